@@ -1,0 +1,171 @@
+//! Requests to the API server, in JSON, each with a deadline.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use tower::ServiceExt;
+
+use super::connection::{self, Connection};
+use super::pacing::Throttle;
+use crate::config::{self, VERSION};
+use crate::host::with_causes;
+
+const JSON: &str = "application/json";
+const TIMEOUT: Duration = Duration::from_secs(10);
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("{message}")]
+    Refused { code: StatusCode, message: String },
+    #[error("the API server is unreachable: {0}")]
+    Unreachable(String),
+    #[error("the API server's reply is malformed: {0}")]
+    Malformed(String),
+    #[error("there is no API server to ask, because keelet runs without --kubeconfig")]
+    Standalone,
+}
+
+impl Error {
+    pub fn is(&self, wanted: StatusCode) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    /// Whether the same request may well succeed later.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Refused { code, .. } => code.is_server_error() || *code == StatusCode::TOO_MANY_REQUESTS,
+            other => matches!(other, Self::Unreachable(_)),
+        }
+    }
+
+    /// From a `Status` object, or whatever a load balancer sent in its place.
+    pub(super) fn from_status(fallback: StatusCode, body: &[u8]) -> Self {
+        let status: Value = serde_json::from_slice(body).unwrap_or_default();
+        let code = status["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+        let message =
+            status["message"].as_str().map_or_else(|| format!("the API server answered {fallback}"), Into::into);
+        Self::Refused { code: code.unwrap_or(fallback), message }
+    }
+
+    pub(super) fn unreachable(cause: &(dyn std::error::Error + 'static)) -> Self {
+        Self::Unreachable(with_causes(cause))
+    }
+}
+
+/// In standalone mode, every request fails with [`Error::Standalone`].
+#[derive(Clone)]
+pub struct Api {
+    connection: Option<Connection>,
+    throttle: Arc<Throttle>,
+}
+
+impl Api {
+    pub async fn new(kubeconfig: Option<&Path>, throttle: Throttle) -> Result<Self, config::Error> {
+        let connection = match kubeconfig {
+            None => None,
+            Some(path) => Some(
+                connection::from_kubeconfig(path)
+                    .await
+                    .map_err(|error| config::Error::new(path.display(), with_causes(&*error)))?,
+            ),
+        };
+        Ok(Self { connection, throttle: Arc::new(throttle) })
+    }
+
+    pub fn is_standalone(&self) -> bool {
+        self.connection.is_none()
+    }
+
+    /// The same connections under a rate limit of their own, so that heartbeats never queue behind pods.
+    pub fn throttled_by(&self, throttle: Throttle) -> Self {
+        Self { connection: self.connection.clone(), throttle: Arc::new(throttle) }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        decode(&self.exchange(Method::GET, path, JSON, None, TIMEOUT).await?)
+    }
+
+    pub(super) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        decode(&self.exchange(Method::GET, path, JSON, None, LIST_TIMEOUT).await?)
+    }
+
+    pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T, Error> {
+        decode(&self.exchange(Method::POST, path, JSON, Some(object), TIMEOUT).await?)
+    }
+
+    /// A strategic merge patch.
+    pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Value) -> Result<T, Error> {
+        decode(
+            &self.exchange(Method::PATCH, path, "application/strategic-merge-patch+json", Some(patch), TIMEOUT).await?,
+        )
+    }
+
+    /// Deletes at once, and only the object with this UID. One that is already gone is no error.
+    pub async fn delete(&self, path: &str, uid: &str) -> Result<(), Error> {
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
+        match self.exchange(Method::DELETE, path, JSON, Some(&options), TIMEOUT).await {
+            Err(error) if error.is(StatusCode::NOT_FOUND) || error.is(StatusCode::CONFLICT) => Ok(()),
+            other => other.and_then(|body| decode::<IgnoredAny>(&body)).map(drop),
+        }
+    }
+
+    /// Opens a watch. It does not count against the rate limit.
+    pub(super) async fn stream(&self, path: &str) -> Result<Response<Incoming>, Error> {
+        timeout(TIMEOUT, self.send(Method::GET, path, JSON, None)).await.unwrap_or_else(|_| Err(silence(TIMEOUT)))
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        format: &str,
+        body: Option<&Value>,
+        limit: Duration,
+    ) -> Result<Bytes, Error> {
+        self.throttle.pass().await;
+        let exchange = async { read(self.send(method, path, format, body).await?).await };
+        Box::pin(timeout(limit, exchange)).await.unwrap_or_else(|_| Err(silence(limit)))
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        format: &str,
+        body: Option<&Value>,
+    ) -> Result<Response<Incoming>, Error> {
+        let connection = self.connection.clone().ok_or(Error::Standalone)?;
+        // The API server takes the text before the slash as the field manager, which stays upstream's.
+        let request = Request::builder().method(method).uri(path).header(USER_AGENT, format!("kubelet/{VERSION}"));
+        let body = Full::new(body.map(Value::to_string).unwrap_or_default().into());
+        let request = request.header(ACCEPT, JSON).header(CONTENT_TYPE, format).body(body);
+        let request = request.map_err(|error| Error::unreachable(&error))?;
+        let reply = connection.oneshot(request).await.map_err(|error| Error::unreachable(&*error))?;
+        match reply.status() {
+            code if code.is_success() => Ok(reply),
+            code => Err(Error::from_status(code, &read(reply).await?)),
+        }
+    }
+}
+
+async fn read(reply: Response<Incoming>) -> Result<Bytes, Error> {
+    Ok(reply.collect().await.map_err(|error| Error::unreachable(&error))?.to_bytes())
+}
+
+fn silence(limit: Duration) -> Error {
+    Error::Unreachable(format!("no answer within {limit:?}"))
+}
+
+pub(super) fn decode<'a, T: serde::Deserialize<'a>>(json: &'a [u8]) -> Result<T, Error> {
+    serde_json::from_slice(json).map_err(|error| Error::Malformed(error.to_string()))
+}

@@ -1,0 +1,147 @@
+//! Events. Recording one never waits: a task of its own correlates them and sends them.
+
+mod correlator;
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tracing::{debug, info, warn};
+
+use super::model::{Pod, Role};
+use super::pacing::BackOff;
+use super::{Api, Error};
+use correlator::{Correlator, Series};
+
+const QUEUE: usize = 1000;
+const MAX_MESSAGE: usize = 10 << 10;
+
+/// What an event is about.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Subject {
+    api_version: &'static str,
+    kind: &'static str,
+    namespace: String,
+    name: String,
+    uid: String,
+    field_path: String,
+}
+
+#[derive(Clone, Debug)]
+struct Event {
+    subject: Arc<Subject>,
+    severity: &'static str,
+    reason: String,
+    message: String,
+    time: Timestamp,
+}
+
+/// Records events about one subject, and leads to the recorders of others.
+#[derive(Clone)]
+pub struct Recorder {
+    queue: mpsc::Sender<Event>,
+    subject: Arc<Subject>,
+}
+
+impl Recorder {
+    /// The recorder for the Node. In standalone mode, events reach only the log.
+    pub fn start(api: Api, node_name: &str) -> Self {
+        let (queue, events) = mpsc::channel(QUEUE);
+        if !api.is_standalone() {
+            tokio::spawn(deliver(api, node_name.to_owned(), events));
+        }
+        // `kubectl describe node` looks for the name in place of the UID.
+        let node = Subject { kind: "Node", name: node_name.into(), uid: node_name.into(), ..Subject::default() };
+        Self { queue, subject: Arc::new(node) }
+    }
+
+    pub fn about_pod(&self, pod: &Pod) -> Self {
+        let (namespace, name, uid) = (pod.meta.namespace.clone(), pod.meta.name.clone(), pod.meta.uid.clone());
+        self.about(Subject { api_version: "v1", kind: "Pod", namespace, name, uid, field_path: String::new() })
+    }
+
+    /// Narrows a pod's recorder to one of its containers.
+    pub fn about_container(&self, role: Role, name: &str) -> Self {
+        let list = match role {
+            Role::Init | Role::Sidecar => "initContainers",
+            Role::Main => "containers",
+            Role::Ephemeral => "ephemeralContainers",
+        };
+        self.about(Subject { field_path: format!("spec.{list}{{{name}}}"), ..Subject::clone(&self.subject) })
+    }
+
+    fn about(&self, subject: Subject) -> Self {
+        Self { queue: self.queue.clone(), subject: Arc::new(subject) }
+    }
+
+    pub fn normal(&self, reason: &str, message: impl ToString) {
+        self.record("Normal", reason, message.to_string());
+    }
+
+    pub fn warning(&self, reason: &str, message: impl ToString) {
+        self.record("Warning", reason, message.to_string());
+    }
+
+    fn record(&self, severity: &'static str, reason: &str, mut message: String) {
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
+        let Subject { namespace, name, field_path, .. } = &*self.subject;
+        let object = format_args!("{namespace}{}{name}", if namespace.is_empty() { "" } else { "/" });
+        let part = Some(field_path).filter(|path| !path.is_empty());
+        match severity {
+            "Normal" => info!(%object, part, reason, detail = message, "event"),
+            _ => warn!(%object, part, reason, detail = message, "event"),
+        }
+        let event =
+            Event { subject: self.subject.clone(), severity, reason: reason.into(), message, time: Timestamp::now() };
+        // A full queue means that the API server is away. The log has the event all the same.
+        drop(self.queue.try_send(event));
+    }
+}
+
+async fn deliver(api: Api, node_name: String, mut events: mpsc::Receiver<Event>) {
+    let mut correlator = Correlator::default();
+    while let Some(event) = events.recv().await {
+        let Some((event, series)) = correlator.admit(event, Instant::now()) else { continue };
+        let mut back_off = BackOff::for_api();
+        loop {
+            match send(&api, &node_name, &event, &series).await {
+                Err(error) if error.is_transient() => back_off.wait().await,
+                Err(error) => break debug!(%error, event.reason, "the API server refused an event"),
+                Ok(IgnoredAny) => break,
+            }
+        }
+    }
+}
+
+async fn send(api: &Api, node_name: &str, event: &Event, series: &Series) -> Result<IgnoredAny, Error> {
+    let namespace = Some(event.subject.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
+    let collection = format!("/api/v1/namespaces/{namespace}/events");
+    let stem = &event.subject.name[..event.subject.name.floor_char_boundary(235)];
+    let name = format!("{}.{:x}", stem.trim_end_matches(['-', '.']), series.first.as_nanosecond());
+    let mut body =
+        json!({"count": series.count, "message": event.message, "lastTimestamp": format!("{:.0}", event.time)});
+    if series.count > 1 {
+        match api.patch(&format!("{collection}/{name}"), &body).await {
+            Err(error) if error.is(StatusCode::NOT_FOUND) => {}
+            other => return other,
+        }
+    }
+    let rest = json!({
+        "metadata": {"name": name},
+        "involvedObject": event.subject,
+        "type": event.severity,
+        "reason": event.reason,
+        "firstTimestamp": format!("{:.0}", series.first),
+        "source": {"component": "kubelet", "host": node_name},
+        "reportingComponent": "kubelet",
+        "reportingInstance": node_name,
+    });
+    crate::config::document::merge(&mut body, rest);
+    api.create(&collection, &body).await
+}

@@ -1,0 +1,13 @@
+//! The API server: the client, watches, events, and compact models of the objects that a node reads.
+
+mod api;
+mod connection;
+pub mod events;
+pub mod model;
+pub mod objects;
+pub mod pacing;
+pub mod services;
+pub mod tokens;
+pub mod watch;
+
+pub use api::{Api, Error};

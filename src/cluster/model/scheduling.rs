@@ -1,0 +1,111 @@
+//! Whether a pod's selectors and tolerations suit a node.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Pod;
+use crate::config::Taint;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Affinity {
+    node_affinity: NodeAffinity,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct NodeAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: Option<Selector>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Selector {
+    node_selector_terms: Vec<Term>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Term {
+    match_expressions: Vec<Requirement>,
+    match_fields: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Requirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+impl Requirement {
+    fn holds_for(&self, value: Option<&str>) -> bool {
+        let is_listed = value.is_some_and(|value| self.values.iter().any(|listed| listed == value));
+        let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));
+        match self.operator.as_str() {
+            "In" => is_listed,
+            "NotIn" => !is_listed,
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
+            "Lt" => numbers().is_some_and(|(value, bound)| value < bound),
+            _ => false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Toleration {
+    key: String,
+    operator: String,
+    value: String,
+    effect: String,
+}
+
+impl Pod {
+    pub fn selects(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
+        let matches = |term: &Term| {
+            *term != Term::default()
+                && term.match_expressions.iter().all(|one| one.holds_for(labels.get(&one.key).map(String::as_str)))
+                && term.match_fields.iter().all(|one| one.holds_for((one.key == "metadata.name").then_some(node_name)))
+        };
+        let required = self.spec.affinity.node_affinity.required.as_ref();
+        self.spec.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && required.is_none_or(|selector| selector.node_selector_terms.iter().any(matches))
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.spec.tolerations.iter().any(|toleration| {
+            ["", taint.effect.name()].contains(&toleration.effect.as_str())
+                && ["", &taint.key].contains(&toleration.key.as_str())
+                && (toleration.operator == "Exists" || toleration.value == taint.value)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_whole_term_has_to_match() {
+        let selects = |terms: &str| {
+            let affinity =
+                format!("{{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: {terms}}}}}");
+            let labels = BTreeMap::from([("zone".into(), "a".into()), ("size".into(), "8".into())]);
+            Pod::sample(&format!("affinity: {{nodeAffinity: {affinity}}}")).selects("node", &labels)
+        };
+        assert!(selects(
+            "[{}, {matchExpressions: [{key: size, operator: Gt, values: ['4']}, {key: gpu, operator: NotIn}]}]"
+        ));
+        assert!(selects("[{matchFields: [{key: metadata.name, operator: In, values: [node]}]}]"));
+        assert!(!selects(
+            "[{matchExpressions: [{key: zone, operator: In, values: [a]}, {key: gpu, operator: Exists}]}]"
+        ));
+        assert!(!selects("[{}]") && !selects("[]"));
+    }
+}

@@ -1,0 +1,110 @@
+//! Back-off and rate limits.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::host::lock;
+
+/// Delays that double up to a limit.
+#[derive(Clone, Debug)]
+pub struct BackOff {
+    first: Duration,
+    limit: Duration,
+    next: Duration,
+}
+
+impl BackOff {
+    pub const fn new(first: Duration, limit: Duration) -> Self {
+        Self { first, limit, next: first }
+    }
+
+    /// For a failed request to the API server.
+    pub const fn for_api() -> Self {
+        Self::new(Duration::from_millis(50), Duration::from_secs(7))
+    }
+
+    pub fn step(&mut self) -> Duration {
+        let delay = self.next;
+        self.next = (delay * 2).min(self.limit);
+        delay
+    }
+
+    /// Sleeps for the next delay and up to half as long again, so that many nodes do not return at once.
+    pub async fn wait(&mut self) {
+        sleep(jittered(self.step(), 0.5)).await;
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.first;
+    }
+}
+
+/// `period`, lengthened at random by up to `share` of it.
+pub fn jittered(period: Duration, share: f64) -> Duration {
+    period.mul_f64(1.0 + share * fastrand::f64())
+}
+
+/// A token bucket, kept as the time at which it will be full again.
+#[derive(Debug)]
+pub struct Bucket {
+    refill: Duration,
+    burst: u32,
+    full_at: Instant,
+}
+
+impl Bucket {
+    pub fn new(refill: Duration, burst: u32, now: Instant) -> Self {
+        Self { refill, burst: burst.max(1), full_at: now }
+    }
+
+    fn wait_for_token(&self, now: Instant) -> Duration {
+        self.full_at.saturating_duration_since(now).saturating_sub(self.refill * (self.burst - 1))
+    }
+
+    /// Takes a token, on credit if need be, and returns how long until it is due.
+    fn reserve(&mut self, now: Instant) -> Duration {
+        let wait = self.wait_for_token(now);
+        self.full_at = self.full_at.max(now) + self.refill;
+        wait
+    }
+
+    pub fn try_take(&mut self, now: Instant) -> bool {
+        self.wait_for_token(now).is_zero() && self.reserve(now).is_zero()
+    }
+}
+
+/// A rate limit that many tasks share.
+pub struct Throttle(Mutex<Bucket>);
+
+impl Throttle {
+    /// A rate of 0 means no limit.
+    pub fn new(per_second: u32, burst: u32) -> Self {
+        let refill = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
+        Self(Mutex::new(Bucket::new(refill, burst, Instant::now())))
+    }
+
+    pub async fn pass(&self) {
+        let wait = lock(&self.0).reserve(Instant::now());
+        if !wait.is_zero() {
+            sleep(wait).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_throttle_lets_the_burst_through_and_paces_the_rest() {
+        let (throttle, start) = (Throttle::new(10, 3), Instant::now());
+        let mut times = Vec::new();
+        for _ in 0..5 {
+            throttle.pass().await;
+            times.push(start.elapsed().as_millis());
+        }
+        assert_eq!(times, [0, 0, 0, 100, 200]);
+    }
+}

@@ -1,0 +1,77 @@
+//! Service account tokens that are bound to a pod.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::model::Pod;
+use super::pacing::BackOff;
+use super::{Api, Error};
+
+/// The node authorizer learns of a pod by a watch of its own, so it may deny a quick node what a new pod refers to.
+pub(super) const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
+const MAX_AGE: Duration = Duration::from_hours(24);
+
+#[derive(Clone)]
+pub struct Token {
+    pub value: String,
+    /// By the wall clock, which unlike a timer goes on while a machine is suspended.
+    pub renew_at: Timestamp,
+}
+
+/// An empty `audience` means the API server.
+pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>) -> Result<Token, Error> {
+    #[derive(Deserialize)]
+    struct Reply {
+        spec: Spec,
+        status: Status,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Spec {
+        expiration_seconds: u64,
+    }
+    #[derive(Deserialize)]
+    struct Status {
+        token: String,
+    }
+
+    let path =
+        format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", pod.meta.namespace, pod.spec.service_account_name);
+    let request = json!({"spec": {
+        "audiences": if audience.is_empty() { vec![] } else { vec![audience] },
+        "expirationSeconds": seconds,
+        "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod.meta.name, "uid": pod.meta.uid},
+    }});
+    let (started, mut back_off) = (Instant::now(), BackOff::new(Duration::from_millis(5), AUTHORIZER_LAG));
+    let reply: Reply = loop {
+        match api.create(&path, &request).await {
+            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < AUTHORIZER_LAG => {
+                back_off.wait().await
+            }
+            other => break other?,
+        }
+    };
+    Ok(Token { value: reply.status.token, renew_at: Timestamp::now() + renewal_age(reply.spec.expiration_seconds) })
+}
+
+/// Four fifths of the lifetime or a day, whichever is less, and up to 10 s earlier to spread the load.
+fn renewal_age(lifetime_seconds: u64) -> Duration {
+    let age = Duration::from_secs(lifetime_seconds / 5 * 4).min(MAX_AGE);
+    age.saturating_sub(Duration::from_millis(fastrand::u64(..10_000))).max(Duration::from_secs(10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_renewed_well_before_they_expire() {
+        assert!((470..=480).contains(&renewal_age(600).as_secs()));
+        assert!((86_390..=86_400).contains(&renewal_age(u64::MAX).as_secs()));
+    }
+}

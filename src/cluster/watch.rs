@@ -1,0 +1,203 @@
+//! List, then watch, for ever: paged, resumed after breaks, and listed anew when history has run out.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use http::{Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, timeout_at};
+use tracing::{info, warn};
+use url::form_urlencoded::byte_serialize;
+
+use super::api::decode;
+use super::pacing::{BackOff, jittered};
+use super::{Api, Error};
+
+const PAGE: usize = 500;
+const WATCH_PERIOD: Duration = Duration::from_secs(300);
+
+pub enum Change<T> {
+    /// Everything that exists. What is not in it has been deleted.
+    Listed(Vec<T>),
+    Applied(T),
+    Deleted(T),
+}
+
+pub struct Watch<T> {
+    api: Api,
+    query: String,
+    version: Option<String>,
+    stream: Option<Stream>,
+    back_off: BackOff,
+    must_wait: bool,
+    objects: PhantomData<fn() -> T>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Position {
+    resource_version: String,
+    r#continue: String,
+}
+
+impl<T: DeserializeOwned> Watch<T> {
+    pub fn new(api: Api, collection: &str, field_selector: &str) -> Self {
+        let query = format!("{collection}?fieldSelector={}", escape(field_selector));
+        Self {
+            api,
+            query,
+            version: None,
+            stream: None,
+            back_off: BackOff::for_api(),
+            must_wait: false,
+            objects: PhantomData,
+        }
+    }
+
+    /// The next change, however long the API server is away. An outage is logged once.
+    pub async fn next(&mut self) -> Change<T> {
+        let mut warned = false;
+        loop {
+            match self.try_next().await {
+                Ok(change) => {
+                    if warned {
+                        info!(watch = self.query, "the watch works again");
+                    }
+                    return change;
+                }
+                Err(error) if !std::mem::replace(&mut warned, true) => {
+                    warn!(watch = self.query, %error, "cannot watch")
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// The next change, or what stands in its way. The call after an error backs off first.
+    pub async fn try_next(&mut self) -> Result<Change<T>, Error> {
+        loop {
+            if std::mem::take(&mut self.must_wait) {
+                self.back_off.wait().await;
+            }
+            match self.advance().await {
+                Ok(Some(change)) => return Ok(change),
+                Ok(None) => {}
+                Err(error) => {
+                    (self.stream, self.must_wait) = (None, true);
+                    // After an etcd restore our version lies in the future, which is answered with a timeout.
+                    let lost_place = [StatusCode::GONE, StatusCode::GATEWAY_TIMEOUT].iter().any(|code| error.is(*code));
+                    if lost_place || matches!(error, Error::Malformed(_)) {
+                        self.version = None;
+                    }
+                    if !error.is(StatusCode::GONE) {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn advance(&mut self) -> Result<Option<Change<T>>, Error> {
+        #[derive(Deserialize)]
+        struct Event<'a> {
+            r#type: &'a str,
+            object: &'a RawValue,
+        }
+        #[derive(Deserialize)]
+        struct Versioned {
+            metadata: Position,
+        }
+
+        let Some(version) = &self.version else { return Ok(Some(Change::Listed(self.list().await?))) };
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            closed => closed.insert(Stream::open(&self.api, &self.query, version).await?),
+        };
+        let line = stream.next_line().await;
+        let has_lasted = stream.opened.elapsed() > Duration::from_secs(1);
+        if has_lasted {
+            self.back_off.reset();
+        }
+        let Some(line) = line? else {
+            (self.stream, self.must_wait) = (None, !has_lasted);
+            return Ok(None);
+        };
+        let event: Event = decode(&line)?;
+        let object = event.object.get().as_bytes();
+        let change = match event.r#type {
+            "ERROR" => return Err(Error::from_status(StatusCode::INTERNAL_SERVER_ERROR, object)),
+            "ADDED" | "MODIFIED" => Some(Change::Applied(decode(object)?)),
+            "DELETED" => Some(Change::Deleted(decode(object)?)),
+            _ => None,
+        };
+        self.version = Some(decode::<Versioned>(object)?.metadata.resource_version);
+        Ok(change)
+    }
+
+    /// A consistent read, never a cached one: a stale list would stop pods that should run.
+    async fn list(&mut self) -> Result<Vec<T>, Error> {
+        #[derive(Deserialize)]
+        struct Page<T> {
+            metadata: Position,
+            items: Option<Vec<T>>,
+        }
+
+        let (mut all, mut position) = (Vec::new(), Position::default());
+        loop {
+            let path = format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue));
+            let page: Page<T> = self.api.list(&path).await?;
+            all.extend(page.items.into_iter().flatten());
+            position = page.metadata;
+            if position.r#continue.is_empty() {
+                self.version = Some(position.resource_version);
+                return Ok(all);
+            }
+        }
+    }
+}
+
+fn escape(text: &str) -> String {
+    byte_serialize(text.as_bytes()).collect()
+}
+
+struct Stream {
+    reply: Response<Incoming>,
+    unread: BytesMut,
+    opened: Instant,
+    /// When the server should long have ended the watch.
+    overdue: Instant,
+}
+
+impl Stream {
+    async fn open(api: &Api, query: &str, version: &str) -> Result<Self, Error> {
+        let period = jittered(WATCH_PERIOD, 1.0);
+        let (version, seconds) = (escape(version), period.as_secs());
+        let path =
+            format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
+        let (reply, opened) = (api.stream(&path).await?, Instant::now());
+        Ok(Self { reply, unread: BytesMut::new(), opened, overdue: opened + period + Duration::from_secs(30) })
+    }
+
+    async fn next_line(&mut self) -> Result<Option<BytesMut>, Error> {
+        let mut searched = 0;
+        loop {
+            if let Some(offset) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
+                let line = self.unread.split_to(searched + offset + 1);
+                if self.unread.is_empty() {
+                    // An idle watch holds no buffer.
+                    self.unread = BytesMut::new();
+                }
+                return Ok(Some(line));
+            }
+            searched = self.unread.len();
+            let Ok(Some(frame)) = timeout_at(self.overdue, self.reply.frame()).await else { return Ok(None) };
+            self.unread
+                .extend_from_slice(&frame.map_err(|error| Error::unreachable(&error))?.into_data().unwrap_or_default());
+        }
+    }
+}

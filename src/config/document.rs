@@ -1,0 +1,162 @@
+//! YAML and JSON documents as people save them: configuration files and pod manifests.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub const MAX_BYTES: usize = 10 << 20;
+const MAX_DEPTH: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Unreadable(#[from] io::Error),
+    #[error("it is larger than 10 MiB")]
+    TooLarge,
+    #[error("with its aliases expanded, it is larger than 10 MiB or has more than 250,000 values")]
+    ExpandsTooFar,
+    #[error("it nests more than {MAX_DEPTH} levels deep")]
+    TooDeep,
+    #[error("it is empty")]
+    Empty,
+    #[error("it holds {0} YAML documents; keep one in each file")]
+    Several(usize),
+    #[error("it is not a mapping of fields")]
+    NotAMapping,
+    #[error("{0}")]
+    Syntax(String),
+    #[error("{field}: {problem}")]
+    Field { field: String, problem: String },
+}
+
+pub fn read(path: &Path) -> Result<Value, Error> {
+    parse(&read_bytes(path)?)
+}
+
+/// Reads one byte more than [`parse`] accepts, and no further.
+pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The one mapping in `bytes`, without its null fields.
+pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
+    let mut text = String::new();
+    encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes).read_to_string(&mut text)?;
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_BYTES, max_depth: MAX_DEPTH },
+    };
+    let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(explain)?;
+    match documents.pop() {
+        None => Err(Error::Empty),
+        Some(_) if !documents.is_empty() => Err(Error::Several(documents.len() + 1)),
+        Some(mut document @ Value::Object(_)) => {
+            drop_nulls(&mut document);
+            Ok(document)
+        }
+        Some(_) => Err(Error::NotAMapping),
+    }
+}
+
+fn explain(error: serde_saphyr::Error) -> Error {
+    use serde_saphyr::Error::{AliasError, AliasReplayLimitExceeded, Budget};
+    use serde_saphyr::budget::BudgetBreach::Depth;
+    match error {
+        AliasError { error, .. } => explain(*error),
+        Budget { breach: Depth { .. }, .. } => Error::TooDeep,
+        Budget { .. } | AliasReplayLimitExceeded { .. } => Error::ExpandsTooFar,
+        other => Error::Syntax(other.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
+    }
+}
+
+/// Go reads `null` as "not given".
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+/// A typed view of a document, and the fields that the type does not know.
+pub fn interpret<T: DeserializeOwned>(document: &Value) -> Result<(T, Vec<String>), Error> {
+    let mut unknown = Vec::new();
+    let mut note = |path: serde_ignored::Path| unknown.push(path.to_string().replace("?.", ""));
+    let typed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note))
+        .map_err(|error| Error::Field { field: error.path().to_string(), problem: error.into_inner().to_string() })?;
+    Ok((typed, unknown))
+}
+
+/// Lays `over` on `base`. Mappings merge, and everything else is replaced.
+pub fn merge(base: &mut Value, over: Value) {
+    match (base, over) {
+        (Value::Object(base), Value::Object(over)) => {
+            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value));
+        }
+        (base, over) => *base = over,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn files_as_people_save_them_read_like_clean_ones() {
+        let clean = "name: é\nmode: 420\nscript: |\n  a\n  b\n";
+        let wanted = json!({"name": "é", "mode": 420, "script": "a\nb\n"});
+        let marked = format!("\u{feff}{clean}");
+        let forms = [
+            marked.clone().into_bytes(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            clean.replace('\n', "\r\n").into(),
+            format!("# note\n---\n{clean}unset:\n---\n# nothing more\n").into(),
+            clean.replace("420", "0644 # octal").into(),
+            clean.replace("420", "0o644").into(),
+            format!("{wanted:#}").replace("  ", "\t").into(),
+        ];
+        for form in forms {
+            assert_eq!(parse(&form).unwrap(), wanted, "{}", String::from_utf8_lossy(&form));
+        }
+    }
+
+    #[test]
+    fn ambiguous_files_name_the_cause() {
+        assert_eq!(refusal("# only a comment\n"), "it is empty");
+        assert!(refusal("a: 1\n---\na: 2\n").contains("2 YAML documents"));
+        assert!(refusal("a: 1\nb: 2\na: 3\n").contains("line 3"));
+        assert!(refusal("a: [1\n").contains("line"));
+        assert_eq!(refusal("just words"), "it is not a mapping of fields");
+    }
+
+    #[test]
+    fn size_and_nesting_are_bounded() {
+        assert_eq!(refusal(&" ".repeat(MAX_BYTES + 1)), "it is larger than 10 MiB");
+        let aliased = format!("a: &a {}\nb: [{}]\n", "x".repeat(1 << 20), ["*a"; 11].join(","));
+        assert!(refusal(&aliased).contains("10 MiB"), "{}", refusal(&aliased));
+        let level = |n: usize| format!("l{}: &l{} [{}]\n", n + 1, n + 1, vec![format!("*l{n}"); 9].join(","));
+        let laughs = format!("l0: &l0 x\n{}", (0..12).map(level).collect::<String>());
+        assert!(refusal(&laughs).contains("aliases"), "{}", refusal(&laughs));
+        let nested = format!("a: {}", "[".repeat(100_000));
+        assert!(refusal(&nested).contains("nest"), "{}", refusal(&nested));
+    }
+}

@@ -1,0 +1,60 @@
+//! The spelling rules of Kubernetes names.
+
+fn is_word(text: &str, inner: &str, is_edge: fn(char) -> bool) -> bool {
+    text.starts_with(is_edge) && text.ends_with(is_edge) && text.chars().all(|c| is_edge(c) || inner.contains(c))
+}
+
+fn is_dns_word(text: &str) -> bool {
+    is_word(text, "-", |c| c.is_ascii_lowercase() || c.is_ascii_digit())
+}
+
+pub fn is_dns_label(text: &str) -> bool {
+    text.len() <= 63 && is_dns_word(text)
+}
+
+pub fn is_dns_subdomain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_word)
+}
+
+pub fn is_label_value(text: &str) -> bool {
+    text.is_empty() || (text.len() <= 63 && is_word(text, "-_.", |c| c.is_ascii_alphanumeric()))
+}
+
+/// The key of a label or a taint: `name` or `domain/name`.
+pub fn is_qualified_name(text: &str) -> bool {
+    let (domain, name) = text.split_once('/').unwrap_or(("none", text));
+    is_dns_subdomain(domain) && !name.is_empty() && is_label_value(name)
+}
+
+/// Whether a path stays below the directory that it is joined to, symlinks apart.
+pub fn is_descending_path(path: &str) -> bool {
+    !path.starts_with('/') && !path.split('/').any(|part| part == "..")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelNamespace {
+    Ipc,
+    Net,
+}
+
+/// A sysctl with dots between its parts. In the form with slashes, the two characters swap roles.
+pub fn dotted_sysctl(name: &str) -> String {
+    let slashed = name.chars().find(|c| matches!(c, '.' | '/')) == Some('/');
+    let swap = |c| match c {
+        '.' if slashed => '/',
+        '/' if slashed => '.',
+        other => other,
+    };
+    name.chars().map(swap).collect()
+}
+
+/// The namespace that confines a dotted sysctl, or all that begin so. `None` means that it may affect the node.
+pub fn sysctl_namespace(name: &str) -> Option<KernelNamespace> {
+    let ipc = ["sem", "shm", "shmall", "shmmax", "shmmni", "shm_rmid_forced", "msg", "msgmax", "msgmnb", "msgmni"];
+    match name.split_once('.')? {
+        ("net", _) => Some(KernelNamespace::Net),
+        ("fs", rest) if rest.starts_with("mqueue.") => Some(KernelNamespace::Ipc),
+        ("kernel", rest) if ipc.contains(&rest) => Some(KernelNamespace::Ipc),
+        _ => None,
+    }
+}

@@ -1,0 +1,132 @@
+use std::fs;
+
+use serde_json::json;
+
+use super::flags::Flags;
+use super::*;
+
+const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+
+fn from_flags(flags: &str) -> Result<Config, Error> {
+    Config::load(
+        &Flags::parse(format!("keelet --hostname-override=N {flags}").split_whitespace().map(Into::into)).unwrap(),
+    )
+}
+
+fn load(file: &str, flags: &str) -> Result<Config, Error> {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("config.yaml"), format!("{HEADER}{file}")).unwrap();
+    from_flags(&format!("--config {}/config.yaml {flags}", dir.path().display()))
+}
+
+#[test]
+fn zero_values_ask_for_defaults() {
+    let file = "syncFrequency: 0s\ncgroupDriver: \"\"\nmaxPods: 0\nport: null\nevictionHard:\naddress: ''\n\
+        authentication: {webhook: {cacheTTL: 0s}}\nlogging: {flushFrequency: 0, verbosity: 0}\nmemorySwap: {}\n";
+    let config = load(file, "").unwrap();
+    assert_eq!(config.kubelet, KubeletConfig::default());
+    assert_eq!((config.node_name.as_str(), config.warnings.len()), ("n", 0));
+}
+
+#[test]
+fn some_zeros_are_values() {
+    let file = "healthzPort: 0\noomScoreAdj: 0\nresolvConf: \"\"\nevictionHard: {memory.available: 0}\n";
+    let kubelet = load(file, "--max-pods=0").unwrap().kubelet;
+    assert_eq!((kubelet.healthz_port, kubelet.oom_score_adj, kubelet.max_pods), (0, 0, 0));
+    assert_eq!(
+        (json!(kubelet.resolv_conf), json!(kubelet.eviction_hard)),
+        (json!(""), json!({"memory.available": "0"}))
+    );
+}
+
+#[test]
+fn flags_beat_the_file_and_repeat_as_upstreams_do() {
+    let file = "maxPods: 7\nkubeReserved: {cpu: 1, memory: 1Gi}\nfeatureGates: {A: true}\nclusterDNS: [10.0.0.9]\n";
+    let flags = "--max-pods=1 --max_pods 2 --kube-reserved=cpu=100m --kube-reserved pid=5 --feature-gates=B=false \
+        --node-labels=a=1,b=2 --node-labels=a=3 --cluster-dns=10.0.0.1 --cluster-dns=10.0.0.2 -v=4 --fail-swap-on=false \
+        --seccomp-default --oom-score-adj -5 --eviction-hard=nodefs.available<5% --register-with-taints=k=v:NoSchedule \
+        --manifest-url-header=a:1,b:2,a:3 --node-ip=10.0.0.5,fd00::5 --cloud-provider=";
+    let config = load(file, flags).unwrap();
+    let effective = json!(config.kubelet);
+    let wanted = json!({
+        "maxPods": 2, "kubeReserved": {"cpu": "100m", "pid": "5"}, "featureGates": {"A": true, "B": false},
+        "clusterDNS": ["10.0.0.1", "10.0.0.2"], "failSwapOn": false, "seccompDefault": true, "oomScoreAdj": -5,
+        "evictionHard": {"nodefs.available": "5%"}, "staticPodURLHeader": {"a": ["1", "3"], "b": ["2"]},
+        "registerWithTaints": [{"key": "k", "value": "v", "effect": "NoSchedule"}],
+    });
+    for (field, value) in wanted.as_object().unwrap() {
+        assert_eq!(&effective[field], value, "{field}");
+    }
+    assert_eq!(json!(config.options.node_labels), json!({"a": "3", "b": "2"}));
+    assert_eq!((config.kubelet.logging.verbosity, config.options.node_ip.len()), (4, 2));
+}
+
+#[test]
+fn some_defaults_follow_other_fields() {
+    let file = "nodeStatusUpdateFrequency: 3s\nmaxParallelImagePulls: 4\nmergeDefaultEvictionSettings: true\n\
+        evictionHard: {memory.available: 1Gi}\nstaticPodPath: manifests\n";
+    let kubelet = load(file, "").unwrap().kubelet;
+    assert_eq!((kubelet.node_status_report_frequency, kubelet.serialize_image_pulls), (GoDuration::seconds(3), false));
+    assert_eq!((kubelet.eviction_hard.len(), kubelet.eviction_hard[&Signal::Memory].of(0)), (5, 1 << 30));
+    assert!(kubelet.static_pod_path.is_absolute() && kubelet.static_pod_path.ends_with("manifests"));
+    assert_eq!(from_flags("").unwrap().kubelet.authorization.mode, AuthorizationMode::AlwaysAllow);
+}
+
+#[test]
+fn drop_ins_merge_in_name_order() {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, text) in [("10.conf", "maxPods: 1\npodsPerCore: 9"), ("20.conf", "maxPods: 2"), ("30.conf.bak", "[")] {
+        fs::write(dir.path().join(name), format!("{HEADER}{text}")).unwrap();
+    }
+    let kubelet = load("maxPods: 7", &format!("--config-dir={}", dir.path().display())).unwrap().kubelet;
+    assert_eq!((kubelet.max_pods, kubelet.pods_per_core), (2, 9));
+}
+
+#[test]
+fn errors_name_the_origin_and_the_field() {
+    let cases = [
+        ("imageGCHighThresholdPercent: 140", "", "config.yaml: imageGCHighThresholdPercent: must be from 0 to 100"),
+        ("maxPods: many", "", "config.yaml: maxPods: invalid type"),
+        ("authorization: {mode: Open}", "", "config.yaml: authorization.mode: unknown variant `Open`"),
+        ("syncFrequency: 10", "", "config.yaml: syncFrequency: \"10\" is not a duration"),
+        ("evictionHard: {memory.free: 1Gi}", "", "unknown variant `memory.free`"),
+        ("cpuManagerPolicy: static", "", "config.yaml: cpuManagerPolicy: keelet does not support"),
+        ("allowedUnsafeSysctls: [vm.*]", "", "allowedUnsafeSysctls: \"vm.*\""),
+        ("oomScoreAdj: 1", "--oom-score-adj=2000", "--oom-score-adj: oomScoreAdj: must be from -1000 to 1000"),
+        ("", "--port=x", "--port: \"x\" is not a whole number"),
+        ("", "--node-ip=10.0.0.1,10.0.0.2", "--node-ip: must be one address"),
+        ("", "--cloud-provider=aws", "--cloud-provider: unknown variant `aws`"),
+        ("", "--node-labels=node-role.kubernetes.io/x=", "--node-labels: a node may not give itself"),
+    ];
+    for (file, flags, wanted) in cases {
+        let error = load(file, flags).unwrap_err().to_string();
+        assert!(error.contains(wanted), "{error}");
+    }
+    assert!(from_flags("--config=/no/such/file").unwrap_err().to_string().starts_with("/no/such/file: No such file"));
+}
+
+#[test]
+fn unknown_and_inert_settings_are_named() {
+    let file = "maxPod: 0\nauthentication: {webhok: {}}\nhairpinMode: none\n";
+    let warnings = load(file, "--pod-infra-container-image=pause").unwrap().warnings.join("\n");
+    for wanted in
+        ["unknown field maxPod", "unknown field authentication.webhok", "hairpinMode: has no effect", "--pod-infra"]
+    {
+        assert!(warnings.contains(wanted), "{warnings}");
+    }
+}
+
+#[test]
+fn the_support_tables_name_real_fields() {
+    let defaults = json!(KubeletConfig::default());
+    for field in support::REFUSED.iter().chain(support::INERT) {
+        assert!(defaults.pointer(&format!("/{}", field.replace('.', "/"))).is_some(), "{field}");
+    }
+}
+
+impl Config {
+    /// The configuration that these flags give.
+    pub fn sample(flags: &str) -> Self {
+        from_flags(flags).unwrap()
+    }
+}

@@ -1,0 +1,241 @@
+//! CRI calls. Each has a deadline, and its errors name the method.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use prost::Message;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+
+use super::labels::POD_UID;
+use super::wire::{self, Nothing, Text};
+use crate::config::{CgroupDriver, KubeletConfig};
+
+/// A busy node's list of containers outgrows gRPC's usual 4 MiB.
+const MAX_MESSAGE: usize = 16 << 20;
+/// Only a pull that is truly stuck should be given up: large images over slow links take hours.
+const PULL_TIMEOUT: Duration = Duration::from_hours(12);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{method} failed: {message}")]
+pub struct Error {
+    method: &'static str,
+    pub code: Code,
+    pub message: String,
+}
+
+#[derive(Clone)]
+pub struct Runtime {
+    containers: Channel,
+    images: Channel,
+    timeout: Duration,
+}
+
+/// One gRPC call on any channel.
+pub async fn unary<Q, A>(channel: Channel, path: &'static str, question: Q, timeout: Duration) -> Result<A, Status>
+where
+    Q: Message + 'static,
+    A: Message + Default + 'static,
+{
+    let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE);
+    let call = async {
+        client.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let codec = tonic_prost::ProstCodec::default();
+        client.unary(tonic::Request::new(question), PathAndQuery::from_static(path), codec).await
+    };
+    // Boxed, because every pod's worker would otherwise reserve room for each kind of call.
+    match Box::pin(tokio::time::timeout(timeout, call)).await {
+        Ok(reply) => reply.map(tonic::Response::into_inner),
+        Err(_) => Err(Status::deadline_exceeded(format!("no answer within {timeout:?}"))),
+    }
+}
+
+macro_rules! runtime {
+    ($method:literal) => {
+        concat!("/runtime.v1.RuntimeService/", $method)
+    };
+}
+
+macro_rules! images {
+    ($method:literal) => {
+        concat!("/runtime.v1.ImageService/", $method)
+    };
+}
+
+impl Runtime {
+    /// Connects on first use, and again after the runtime has restarted.
+    pub fn new(config: &KubeletConfig) -> Result<Self, tonic::transport::Error> {
+        let channel = |endpoint: &str| {
+            let socket = endpoint.trim_start_matches("unix://");
+            Ok(Endpoint::from_shared(format!("unix://{socket}"))?.connect_lazy())
+        };
+        let containers = channel(&config.container_runtime_endpoint)?;
+        let images = match config.image_service_endpoint.as_str() {
+            "" => containers.clone(),
+            endpoint => channel(endpoint)?,
+        };
+        Ok(Self { containers, images, timeout: config.runtime_request_timeout.0 })
+    }
+
+    async fn call<A: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        question: impl Message + 'static,
+    ) -> Result<A, Error> {
+        self.call_within(self.timeout, path, question).await
+    }
+
+    async fn call_within<A: Message + Default + 'static>(
+        &self,
+        timeout: Duration,
+        path: &'static str,
+        question: impl Message + 'static,
+    ) -> Result<A, Error> {
+        let channel = if path.starts_with(images!("")) { &self.images } else { &self.containers };
+        unary(channel.clone(), path, question, timeout).await.map_err(|status| Error {
+            method: path.rsplit('/').next().unwrap_or(path),
+            code: status.code(),
+            message: status.message().to_owned(),
+        })
+    }
+
+    /// A call that takes only an id, and whose aim is reached if the thing is gone.
+    async fn dispose(&self, path: &'static str, id: &str) -> Result<(), Error> {
+        unless_gone(self.call::<Nothing>(path, Text { value: id.into() }).await).map(drop)
+    }
+
+    pub async fn version(&self) -> Result<wire::Version, Error> {
+        self.call(runtime!("Version"), Text { value: "0.1.0".into() }).await
+    }
+
+    pub(super) async fn health(&self, verbose: bool) -> Result<wire::Health, Error> {
+        self.call_within(Duration::from_secs(10), runtime!("Status"), wire::HealthQuery { verbose }).await
+    }
+
+    /// `None` if the runtime is too old to tell.
+    pub async fn cgroup_driver(&self) -> Result<Option<CgroupDriver>, Error> {
+        let settings: wire::Settings = match self.call(runtime!("RuntimeConfig"), Nothing {}).await {
+            Err(error) if error.code == Code::Unimplemented => return Ok(None),
+            other => other?,
+        };
+        Ok(settings.linux.map(|linux| match linux.cgroup_driver() {
+            wire::settings::Driver::Systemd => CgroupDriver::Systemd,
+            wire::settings::Driver::Cgroupfs => CgroupDriver::Cgroupfs,
+        }))
+    }
+
+    pub async fn set_pod_cidr(&self, cidrs: &str) -> Result<(), Error> {
+        let config = Some(wire::network_update::Config { pod_cidr: Some(Text { value: cidrs.into() }) });
+        self.call::<Nothing>(runtime!("UpdateRuntimeConfig"), wire::NetworkUpdate { config }).await.map(drop)
+    }
+
+    pub async fn run_sandbox(&self, config: wire::SandboxConfig, handler: String) -> Result<(), Error> {
+        let sandbox = wire::NewSandbox { config: Some(config), handler };
+        self.call_within::<Nothing>(2 * self.timeout, runtime!("RunPodSandbox"), sandbox).await.map(drop)
+    }
+
+    pub async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
+        self.dispose(runtime!("StopPodSandbox"), id).await
+    }
+
+    pub async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
+        self.dispose(runtime!("RemovePodSandbox"), id).await
+    }
+
+    /// The sandboxes of one pod, or of all.
+    pub async fn sandboxes(&self, pod_uid: Option<&str>) -> Result<Vec<wire::Sandbox>, Error> {
+        let filter = Some(wire::sandbox_query::Filter { labels: selector(pod_uid) });
+        Ok(self.call::<wire::Sandboxes>(runtime!("ListPodSandbox"), wire::SandboxQuery { filter }).await?.all)
+    }
+
+    pub async fn sandbox(&self, id: &str, verbose: bool) -> Result<Option<wire::SandboxReport>, Error> {
+        unless_gone(self.call(runtime!("PodSandboxStatus"), wire::Lookup { id: id.into(), verbose }).await)
+    }
+
+    pub async fn create_container(&self, container: wire::NewContainer) -> Result<String, Error> {
+        Ok(self.call::<Text>(runtime!("CreateContainer"), container).await?.value)
+    }
+
+    pub async fn start_container(&self, id: &str) -> Result<(), Error> {
+        self.call::<Nothing>(runtime!("StartContainer"), Text { value: id.into() }).await.map(drop)
+    }
+
+    pub async fn stop_container(&self, id: &str, grace_seconds: u32) -> Result<(), Error> {
+        let timeout = self.timeout + Duration::from_secs(grace_seconds.into());
+        let stop = wire::Stop { id: id.into(), grace_seconds: grace_seconds.into() };
+        unless_gone(self.call_within::<Nothing>(timeout, runtime!("StopContainer"), stop).await).map(drop)
+    }
+
+    pub async fn remove_container(&self, id: &str) -> Result<(), Error> {
+        self.dispose(runtime!("RemoveContainer"), id).await
+    }
+
+    /// The containers of one pod, or of all.
+    pub async fn containers(&self, pod_uid: Option<&str>) -> Result<Vec<wire::Container>, Error> {
+        let filter = Some(wire::container_query::Filter { labels: selector(pod_uid) });
+        Ok(self.call::<wire::Containers>(runtime!("ListContainers"), wire::ContainerQuery { filter }).await?.all)
+    }
+
+    pub async fn container(&self, id: &str, verbose: bool) -> Result<Option<wire::ContainerReport>, Error> {
+        unless_gone(self.call(runtime!("ContainerStatus"), wire::Lookup { id: id.into(), verbose }).await)
+    }
+
+    /// Without `timeout_seconds`, the command may run until the caller gives up.
+    pub async fn run_command(
+        &self,
+        id: &str,
+        argv: Vec<String>,
+        timeout_seconds: Option<u32>,
+    ) -> Result<wire::CommandResult, Error> {
+        let timeout =
+            timeout_seconds.map_or(Duration::MAX, |seconds| self.timeout + Duration::from_secs(seconds.into()));
+        let command =
+            wire::Command { container_id: id.into(), argv, timeout_seconds: timeout_seconds.unwrap_or(0).into() };
+        self.call_within(timeout, runtime!("ExecSync"), command).await
+    }
+
+    /// This and the next two return a URL that is good for one stream.
+    pub async fn exec(&self, exec: wire::Exec) -> Result<String, Error> {
+        Ok(self.call::<Text>(runtime!("Exec"), exec).await?.value)
+    }
+
+    pub async fn attach(&self, attach: wire::Attach) -> Result<String, Error> {
+        Ok(self.call::<Text>(runtime!("Attach"), attach).await?.value)
+    }
+
+    pub async fn port_forward(&self, forward: wire::PortForward) -> Result<String, Error> {
+        Ok(self.call::<Text>(runtime!("PortForward"), forward).await?.value)
+    }
+
+    pub async fn images(&self) -> Result<Vec<wire::Image>, Error> {
+        Ok(self.call::<wire::Images>(images!("ListImages"), Nothing {}).await?.all)
+    }
+
+    pub async fn image(&self, name: wire::ImageName) -> Result<Option<wire::Image>, Error> {
+        Ok(self.call::<wire::ImageReport>(images!("ImageStatus"), wire::ImageQuery { name: Some(name) }).await?.image)
+    }
+
+    /// Returns the image's id.
+    pub async fn pull(&self, pull: wire::Pull) -> Result<String, Error> {
+        Ok(self.call_within::<Text>(PULL_TIMEOUT, images!("PullImage"), pull).await?.value)
+    }
+
+    /// A path on the filesystem that holds the images.
+    pub async fn image_filesystem(&self) -> Result<Option<PathBuf>, Error> {
+        let filesystems: wire::ImageFilesystems = self.call(images!("ImageFsInfo"), Nothing {}).await?;
+        Ok(filesystems.all.into_iter().find_map(|filesystem| filesystem.mount_point).map(|path| path.value.into()))
+    }
+}
+
+fn selector(pod_uid: Option<&str>) -> BTreeMap<String, String> {
+    pod_uid.map(|uid| (POD_UID.to_owned(), uid.to_owned())).into_iter().collect()
+}
+
+fn unless_gone<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.code == Code::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,34 @@
+//! What sandboxes and containers carry, so that either agent and every log collector can recognise them.
+
+pub const POD_NAME: &str = "io.kubernetes.pod.name";
+pub const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
+pub const POD_UID: &str = "io.kubernetes.pod.uid";
+pub const CONTAINER_NAME: &str = "io.kubernetes.container.name";
+
+pub const HASH: &str = "io.kubernetes.container.hash";
+pub const RESTART_COUNT: &str = "io.kubernetes.container.restartCount";
+pub const TERMINATION_MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
+pub const TERMINATION_MESSAGE_POLICY: &str = "io.kubernetes.container.terminationMessagePolicy";
+pub const PRE_STOP: &str = "io.kubernetes.container.preStopHandler";
+pub const PORTS: &str = "io.kubernetes.container.ports";
+pub const TERMINATION_GRACE: &str = "io.kubernetes.pod.terminationGracePeriod";
+
+/// Ours: the seconds to wait before the next start, should this container end. It outlives a restart of keelet.
+pub const BACK_OFF: &str = "keelet.io/back-off";
+
+/// The value of [`HASH`]. A container whose hash differs from its spec's is replaced, by upstream too.
+pub fn container_hash(name: &str, image: &str) -> String {
+    let json = serde_json::json!({"image": image, "name": name}).to_string();
+    let bytes: Vec<String> = json.bytes().map(|byte| byte.to_string()).collect();
+    let dump = format!("([]uint8)[{}]", bytes.join(" "));
+    let fnv1a = dump.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    format!("{fnv1a:x}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hash_is_upstreams() {
+        assert_eq!(super::container_hash("test_container", "foo/image:v1"), "8e45cbd0");
+    }
+}

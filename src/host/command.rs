@@ -1,0 +1,63 @@
+//! Running other programs.
+
+use std::io;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use super::IoContext;
+
+const MAX_OUTPUT: u64 = 1 << 20;
+
+/// What a program prints for `input`. It is killed at the deadline, so this suits only programs that change nothing.
+pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io::Result<Vec<u8>> {
+    let program = command.as_std().get_program().to_owned();
+    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = piped.kill_on_drop(true).spawn().on("run", &program)?;
+    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let feed = async {
+        if let Some(mut stdin) = stdin {
+            // A program that does not read its input is judged by its exit code.
+            stdin.write_all(input).await.ok();
+        }
+        Ok(())
+    };
+    let finish = async { tokio::try_join!(feed, drain(stdout), drain(stderr), child.wait()) };
+    let outcome = match tokio::time::timeout(timeout, finish).await {
+        Ok(Ok(((), output, _, status))) if status.success() => Ok(output),
+        Ok(Ok(((), _, errors, status))) => {
+            Err(io::Error::other(format!("{status}: {:.1000}", String::from_utf8_lossy(&errors).trim())))
+        }
+        Ok(Err(error)) => Err(error),
+        Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {timeout:?}"))),
+    };
+    outcome.on("run", &program)
+}
+
+async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let mut output = Vec::new();
+    if let Some(pipe) = pipe
+        && pipe.take(MAX_OUTPUT).read_to_end(&mut output).await? as u64 == MAX_OUTPUT
+    {
+        return Err(io::Error::other("it printed more than 1 MiB"));
+    }
+    Ok(output)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn shell(script: &str) -> io::Result<Vec<u8>> {
+        query(Command::new("sh").args(["-c", script]), b"in", Duration::from_secs(20)).await
+    }
+
+    #[tokio::test]
+    async fn returns_output_or_the_cause() {
+        assert_eq!(shell("cat").await.unwrap(), b"in");
+        assert_eq!(shell("echo no >&2; exit 3").await.unwrap_err().to_string(), "cannot run sh: exit status: 3: no");
+        assert!(shell("exec yes").await.unwrap_err().to_string().contains("more than 1 MiB"));
+    }
+}

@@ -1,0 +1,154 @@
+//! Facts about the machine.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use procfs::{Current, LoadAverage, Meminfo};
+
+use super::files::{names_in, read_text};
+use super::{IoContext, if_present};
+
+#[derive(Debug, Default)]
+pub struct Machine {
+    pub cpus: i64,
+    pub memory_bytes: i64,
+    /// Page size in bytes, to the number of such pages.
+    pub huge_pages: BTreeMap<i64, i64>,
+    pub max_pids: i64,
+    pub kernel: String,
+    pub os_image: String,
+    pub machine_id: String,
+    pub system_uuid: String,
+    pub boot_id: String,
+    pub apparmor: bool,
+    pub selinux: bool,
+    /// The per-CPU files of a thermal side channel, which containers must not see.
+    pub thermal_paths: Vec<String>,
+}
+
+impl Machine {
+    pub fn inspect() -> io::Result<Self> {
+        let first_of =
+            |paths: &[&str]| paths.iter().find_map(|path| read_text(path).ok()).unwrap_or_default().trim().to_owned();
+        let os_release = first_of(&["/etc/os-release", "/usr/lib/os-release"]);
+        let os_image = os_release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Unknown");
+        let cpu_dir = Path::new("/sys/devices/system/cpu");
+        let thermal_paths = names_in(cpu_dir)?.into_iter().map(|cpu| cpu_dir.join(cpu).join("thermal_throttle"));
+        Ok(Self {
+            cpus: count_cpus(&read_text(cpu_dir.join("online"))?),
+            memory_bytes: Meminfo::current().map_err(io::Error::other)?.mem_total.cast_signed(),
+            huge_pages: huge_pages()?,
+            max_pids: number("/proc/sys/kernel/pid_max")?.min(number("/proc/sys/kernel/threads-max")?),
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            os_image: os_image.trim_matches(['"', '\'']).to_owned(),
+            machine_id: first_of(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
+            system_uuid: first_of(&["/sys/class/dmi/id/product_uuid", "/etc/machine-id"]),
+            boot_id: first_of(&["/proc/sys/kernel/random/boot_id"]),
+            apparmor: Path::new("/sys/kernel/security/apparmor").exists()
+                && first_of(&["/sys/module/apparmor/parameters/enabled"]) == "Y",
+            selinux: Path::new("/sys/fs/selinux/enforce").exists(),
+            thermal_paths: thermal_paths.filter(|path| path.exists()).map(|path| path.display().to_string()).collect(),
+        })
+    }
+
+    pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
+        let mut parts = self.kernel.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+        (parts.next(), parts.next()) >= (Some(major), Some(minor))
+    }
+}
+
+/// The architecture as Go and Kubernetes spell it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        same => same,
+    }
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn swap_is_on() -> io::Result<bool> {
+    Ok(if_present(read_text("/proc/swaps"))?.is_some_and(|table| table.lines().count() > 1))
+}
+
+pub fn task_count() -> io::Result<i64> {
+    Ok(LoadAverage::current().map_err(io::Error::other)?.max.into())
+}
+
+/// Memory in use that the kernel cannot drop at once, as the root cgroup of cgroup v2 would report it.
+pub fn memory_working_set() -> io::Result<i64> {
+    let memory = Meminfo::current().map_err(io::Error::other)?;
+    let used = memory.anon_pages.unwrap_or(0) + memory.cached + memory.buffers;
+    Ok(used.saturating_sub(memory.inactive_file.unwrap_or(0)).cast_signed())
+}
+
+/// How much of something exists, and how much of that is free.
+#[derive(Clone, Copy, Debug)]
+pub struct Supply {
+    pub available: i64,
+    pub capacity: i64,
+}
+
+pub struct Filesystem {
+    pub bytes: Supply,
+    pub inodes: Supply,
+}
+
+pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
+    let facts = rustix::fs::statvfs(path).on("measure", path)?;
+    let supply = |available: u64, capacity: u64, unit: u64| Supply {
+        available: available.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
+        capacity: capacity.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
+    };
+    Ok(Filesystem {
+        bytes: supply(facts.f_bavail, facts.f_blocks, facts.f_frsize),
+        inodes: supply(facts.f_ffree, facts.f_files, 1),
+    })
+}
+
+/// A file of the kernel's that holds one number.
+pub fn number(path: impl AsRef<Path>) -> io::Result<i64> {
+    read_text(&path)?.trim().parse().map_err(io::Error::other).on("read", path)
+}
+
+/// Counts a list such as `0-3,8`.
+fn count_cpus(list: &str) -> i64 {
+    let size = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(last.parse::<i64>().ok()? - first.parse::<i64>().ok()? + 1)
+    };
+    list.trim().split(',').filter_map(size).sum()
+}
+
+fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
+    let dir = Path::new("/sys/kernel/mm/hugepages");
+    let mut pages = BTreeMap::new();
+    for name in names_in(dir)? {
+        if let Ok(kibibytes) = name.trim_start_matches("hugepages-").trim_end_matches("kB").parse::<i64>() {
+            pages.insert(kibibytes * 1024, number(dir.join(name).join("nr_hugepages"))?);
+        }
+    }
+    Ok(pages)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_cpu_lists() {
+        assert_eq!((count_cpus("0\n"), count_cpus("0-3,8,10-11\n")), (1, 7));
+    }
+
+    #[test]
+    fn compares_kernel_versions_by_number() {
+        let machine = Machine { kernel: "5.10.0-28-amd64".into(), ..Machine::default() };
+        assert!(machine.kernel_is_at_least(5, 6) && machine.kernel_is_at_least(4, 15));
+        assert!(!machine.kernel_is_at_least(6, 4));
+    }
+}

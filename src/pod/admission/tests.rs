@@ -1,0 +1,120 @@
+use super::*;
+use crate::cluster::model::Source;
+use crate::config::{Config, Taint};
+
+/// Judges `pod` on a node with 1 CPU. A resident is a UID and a spec; it is leaving if its UID says so.
+fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut cri::Health)) -> Verdict {
+    let facts = NodeFacts {
+        labels: [("zone".into(), "a".into())].into(),
+        taints: vec![Taint { key: "drain".into(), value: String::new(), effect: TaintEffect::NoExecute }],
+        allocatable: Amounts(
+            [(CPU.into(), 1000), (MEMORY.into(), 1000), (PODS.into(), 4), ("x.example/gpu".into(), 1)].into(),
+        ),
+        ..NodeFacts::default()
+    };
+    let (mut machine, mut runtime) = (Machine { kernel: "4.9.0".into(), ..Machine::default() }, cri::Health::default());
+    adjust(&mut machine, &mut runtime);
+    let config = Config::sample("--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn").kubelet;
+    let pods: Vec<_> = residents
+        .iter()
+        .map(|(uid, spec)| (uid, Pod::sample(spec)))
+        .map(|(uid, pod)| (uid, pod.requests(), pod))
+        .collect();
+    let residents = pods.iter().map(|(uid, requests, pod)| {
+        let mut pod = pod.clone();
+        pod.meta.uid = uid.to_string();
+        Resident { pod: Arc::new(pod), requests, is_leaving: uid.starts_with("leaving") }
+    });
+    judge(
+        pod,
+        &Node { facts: &facts, config: &config, machine: &machine, runtime: &runtime },
+        &residents.collect::<Vec<_>>(),
+    )
+}
+
+fn tolerant(spec: &str) -> Pod {
+    Pod::sample(&format!("tolerations: [{{operator: Exists}}]\n{spec}"))
+}
+
+fn reason(verdict: Verdict) -> String {
+    match verdict {
+        Verdict::Admit { .. } => "admitted".into(),
+        Verdict::Refuse { failure, .. } => failure.reason,
+    }
+}
+
+fn requesting(resources: &str) -> String {
+    format!("containers: [{{resources: {{requests: {{{resources}}}}}}}]")
+}
+
+fn on_port(port: &str) -> String {
+    format!("containers: [{{ports: [{{hostPort: 80, {port}}}]}}]")
+}
+
+#[test]
+fn each_rule_has_its_reason() {
+    let residents = [("a", requesting("cpu: 600m, x.example/gpu: 1")), ("b", on_port("hostIP: 10.0.0.1"))];
+    let sysctl = |name: &str, more: &str| format!("securityContext: {{sysctls: [{{name: {name}}}]}}\n{more}");
+    let cases = [
+        (requesting("cpu: 400m, elsewhere.example/licence: 9"), "admitted"),
+        (requesting("cpu: 401m, memory: 1001"), "OutOfcpu"),
+        (requesting("x.example/gpu: 1"), "OutOfx.example/gpu"),
+        (on_port(""), "NodePorts"),
+        (on_port("hostIP: 10.0.0.2"), "admitted"),
+        (on_port("protocol: UDP"), "admitted"),
+        ("nodeSelector: {zone: b}".into(), "NodeAffinity"),
+        ("os: {name: windows}".into(), "PodOSNotSupported"),
+        ("resourceClaims: [{name: c}]".into(), "UnsupportedPodField"),
+        ("securityContext: {supplementalGroupsPolicy: Strict}".into(), "SupplementalGroupsPolicyNotSupported"),
+        ("containers: [{securityContext: {appArmorProfile: {type: RuntimeDefault}}}]".into(), "AppArmor"),
+        (sysctl("kernel.msgmax", ""), "admitted"),
+        (sysctl("net.core.somaxconn", "hostIPC: true"), "admitted"),
+        (sysctl("kernel.msgmax", "hostIPC: true"), "SysctlForbidden"),
+        (sysctl("net/ipv4/tcp_syncookies", "hostNetwork: true"), "SysctlForbidden"),
+        (sysctl("net.ipv4.tcp_rmem", ""), "SysctlForbidden"),
+    ];
+    for (spec, wanted) in cases {
+        assert_eq!(reason(judged(&tolerant(&spec), &residents, |_, _| {})), wanted, "{spec}");
+    }
+    assert_eq!(reason(judged(&Pod::sample("containers: []"), &[], |_, _| {})), "TaintToleration");
+    let full = ["a", "b", "c", "d"].map(|uid| (uid, requesting("")));
+    assert_eq!(reason(judged(&tolerant(""), &full, |_, _| {})), "OutOfpods");
+}
+
+#[test]
+fn a_label_that_the_runtime_would_drop_is_refused() {
+    let labelled = |label: &str| tolerant(&format!("containers: [{{securityContext: {{seLinuxOptions: {label}}}}}]"));
+    let careless =
+        |machine: &mut Machine, runtime: &mut cri::Health| (machine.selinux, runtime.ignores_selinux) = (true, true);
+    assert_eq!(reason(judged(&labelled("{level: 's0:c1'}"), &[], careless)), "SELinux");
+    assert_eq!(reason(judged(&labelled("{type: spc_t}"), &[], careless)), "admitted");
+}
+
+#[test]
+fn a_pod_waits_for_leaving_pods_only_if_they_are_in_its_way() {
+    let residents = [("leaving-big", requesting("cpu: 900m")), ("leaving-port", on_port(""))];
+    let after = |spec: String| match judged(&tolerant(&spec), &residents, |_, _| {}) {
+        Verdict::Admit { after, .. } => after,
+        refusal => panic!("{refusal:?}"),
+    };
+    assert_eq!(after(requesting("cpu: 100m")), [""; 0]);
+    assert_eq!(after(on_port("")), ["leaving-port"]);
+    assert!(after(requesting("cpu: 200m")).contains(&"leaving-big".into()));
+}
+
+#[test]
+fn a_critical_pod_preempts_the_least_that_will_do() {
+    let guaranteed = "containers: [{resources: {limits: {cpu: 500m, memory: 1}}}]".to_owned();
+    let residents =
+        [("guaranteed", guaranteed), ("small", requesting("cpu: 100m")), ("medium", requesting("cpu: 400m"))];
+    let victims = |cpu: &str| {
+        let mut pod = Pod::sample(&requesting(&format!("cpu: {cpu}")));
+        pod.source = Source::File;
+        match judged(&pod, &residents, |_, _| {}) {
+            Verdict::Admit { after, preempt } if after == preempt => preempt.join(" "),
+            other => reason(other),
+        }
+    };
+    let outcomes = ["100m", "300m", "500m", "600m", "1001m"].map(victims);
+    assert_eq!(outcomes, ["small", "medium", "medium small", "guaranteed small", "UnexpectedAdmissionError"]);
+}

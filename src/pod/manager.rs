@@ -1,0 +1,309 @@
+//! The one task that knows all pods. It admits them, gives each a worker, and finds orphans. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tracing::{info, warn};
+
+use super::admission::{self, Resident, Verdict};
+use super::mirror::{self, Mirrors};
+use super::sources::{self, Update};
+use super::survey::{self, Survey, Trace};
+use super::worker::{self, Handle, Orders};
+use super::{Directory, Failure, Shared};
+use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
+
+/// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
+const NODE_LAG: Duration = Duration::from_secs(1);
+
+/// Runs the node's pods, for as long as keelet does.
+pub async fn run(shared: Arc<Shared>, directory: Directory) {
+    let survey = survey::take(&shared).await;
+    let mut updates = sources::start(&shared, &survey);
+    let (survey_sender, mut surveys) = mpsc::channel(1);
+    tokio::spawn(survey::repeat(shared.clone(), survey_sender));
+    let mut node = shared.node.clone();
+    let mut manager = Manager::new(shared, directory, survey);
+    loop {
+        let next_doubt = manager.doubted.values().min().copied();
+        tokio::select! {
+            Some(update) = updates.recv() => manager.take_update(update),
+            Some(survey) = surveys.recv() => manager.take_survey(survey),
+            Some(Ok(uid)) = manager.workers.join_next() => manager.forget(&uid),
+            () = manager.pod_stopped.notified() => {}
+            Ok(()) = node.changed(), if next_doubt.is_some() => {}
+            () = sleep_until(next_doubt.unwrap_or_else(Instant::now)), if next_doubt.is_some() => {}
+        }
+        manager.reconcile();
+    }
+}
+
+/// What a source has said. A source that has not been read has no entry, and none of its pods is stopped.
+#[derive(Default)]
+struct Wanted {
+    pods: BTreeMap<String, Arc<Pod>>,
+    /// The UIDs or manifests that it has but could not read.
+    unreadable: BTreeSet<String>,
+}
+
+struct Entry {
+    worker: Handle,
+    requests: Amounts,
+    qos: Qos,
+    /// False for pods that were refused, or had ended before.
+    admitted: bool,
+    /// The pods that have to stop before this one may start.
+    after: Vec<String>,
+}
+
+impl Entry {
+    fn holds_resources(&self) -> bool {
+        self.admitted && !self.worker.has_stopped()
+    }
+}
+
+struct Manager {
+    shared: Arc<Shared>,
+    directory: Directory,
+    wanted: BTreeMap<Source, Wanted>,
+    entries: BTreeMap<String, Entry>,
+    /// Pods that the node shows and no worker looks after.
+    strays: Survey,
+    fingerprints: BTreeMap<String, u64>,
+    /// Pods whose refusal waits for news of the Node, and until when.
+    doubted: BTreeMap<String, Instant>,
+    workers: JoinSet<String>,
+    pod_stopped: Arc<Notify>,
+    mirrors: watch::Sender<Mirrors>,
+    burstable_cpu: watch::Sender<i64>,
+}
+
+impl Manager {
+    fn new(shared: Arc<Shared>, directory: Directory, strays: Survey) -> Self {
+        let (mirrors, burstable_cpu) = (watch::Sender::default(), watch::Sender::default());
+        tokio::spawn(mirror::keep(shared.clone(), mirrors.subscribe()));
+        tokio::spawn(weigh_burstable(shared.clone(), burstable_cpu.subscribe()));
+        Self {
+            shared,
+            directory,
+            wanted: BTreeMap::new(),
+            entries: BTreeMap::new(),
+            strays,
+            fingerprints: BTreeMap::new(),
+            doubted: BTreeMap::new(),
+            workers: JoinSet::new(),
+            pod_stopped: Arc::default(),
+            mirrors,
+            burstable_cpu,
+        }
+    }
+
+    fn take_update(&mut self, update: Update) {
+        match update {
+            Update::All { source, pods, unreadable } => {
+                let pods = pods.into_iter().map(|pod| (pod.meta.uid.clone(), pod)).collect();
+                self.wanted.insert(source, Wanted { pods, unreadable });
+            }
+            Update::Applied(pod) => {
+                drop(self.wanted.entry(Source::Api).or_default().pods.insert(pod.meta.uid.clone(), pod))
+            }
+            Update::Deleted(uid) => {
+                let wanted = self.wanted.entry(Source::Api).or_default();
+                wanted.pods.remove(&uid);
+                wanted.unreadable.remove(&uid);
+            }
+        }
+    }
+
+    fn take_survey(&mut self, mut survey: Survey) {
+        let fingerprints: BTreeMap<_, _> = survey.iter().map(|(uid, trace)| (uid.clone(), trace.fingerprint)).collect();
+        for (uid, entry) in &self.entries {
+            if fingerprints.get(uid) != self.fingerprints.get(uid) {
+                entry.worker.look_again();
+            }
+            survey.remove(uid);
+        }
+        (self.strays, self.fingerprints) = (survey, fingerprints);
+    }
+
+    fn forget(&mut self, uid: &str) {
+        self.entries.remove(uid);
+        self.directory.remove(uid);
+    }
+
+    fn reconcile(&mut self) {
+        self.follow_sources();
+        self.adopt_orphans();
+        self.admit_new_pods();
+        self.release_held_pods();
+        self.match_mirrors();
+        let burstable = self.entries.values().filter(|entry| entry.qos == Qos::Burstable && entry.holds_resources());
+        let cpu = burstable.fold(0, |sum: i64, entry| sum.saturating_add(entry.requests.get(CPU)));
+        self.burstable_cpu.send_if_modified(|old| std::mem::replace(old, cpu) != cpu);
+    }
+
+    /// A pod that was removed stays so. If it is wanted again, it gets a new worker after the old one.
+    fn follow_sources(&mut self) {
+        for (uid, entry) in &self.entries {
+            entry.worker.instruct(|orders| {
+                let Some(wanted) = self.wanted.get(&orders.pod.source).filter(|_| !orders.removed) else { return };
+                match wanted.pods.get(uid) {
+                    Some(pod) => orders.pod = pod.clone(),
+                    None => orders.removed = !wanted.unreadable.contains(uid),
+                }
+            });
+        }
+    }
+
+    fn adopt_orphans(&mut self) {
+        let orphans: Vec<String> =
+            self.strays.iter().filter(|(uid, trace)| self.is_orphan(uid, trace)).map(|(uid, _)| uid.clone()).collect();
+        for uid in orphans {
+            let pod = self.strays.remove(&uid).unwrap_or_default().into_pod(&uid);
+            info!(%pod, uid, "removing a pod that no source wants");
+            self.start_worker(Orders { removed: true, ..Orders::new(Arc::new(pod)) }, true, Vec::new());
+        }
+    }
+
+    fn is_orphan(&self, uid: &str, trace: &Trace) -> bool {
+        let disowns = |source: &Source| {
+            self.wanted.get(source).is_some_and(|wanted| {
+                // The kubelet does not record a pod's manifest, so any unreadable one could be it.
+                let may_be_unreadable = match &trace.manifest {
+                    Some(manifest) => wanted.unreadable.contains(manifest),
+                    None => trace.source == Some(Source::File) && !wanted.unreadable.is_empty(),
+                };
+                !wanted.pods.contains_key(uid) && !wanted.unreadable.contains(uid) && !may_be_unreadable
+            })
+        };
+        trace.source.as_ref().map_or_else(|| Source::ALL.iter().all(disowns), disowns)
+    }
+
+    /// Those that already run come first, and are never refused. The others follow by age.
+    fn admit_new_pods(&mut self) {
+        let is_running = |pod: &Pod| self.strays.get(&pod.meta.uid).is_some_and(|trace| trace.is_running);
+        let wanted = self.wanted.values().flat_map(|wanted| wanted.pods.values());
+        let new = wanted.filter(|pod| pod.mirror_of().is_none() && !self.entries.contains_key(&pod.meta.uid));
+        let mut new: Vec<(bool, Arc<Pod>)> = new.map(|pod| (is_running(pod), pod.clone())).collect();
+        new.sort_by_key(|(is_running, pod)| (!is_running, !pod.is_static(), pod.meta.creation_timestamp));
+        let doubted = std::mem::take(&mut self.doubted);
+        for (is_running, pod) in new {
+            if self.entries.contains_key(&pod.meta.uid) {
+                continue;
+            }
+            if is_running || pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some() {
+                self.start_worker(Orders::new(pod), is_running, Vec::new());
+                continue;
+            }
+            let patience = doubted.get(&pod.meta.uid).copied().unwrap_or_else(|| Instant::now() + NODE_LAG);
+            match self.judge(&pod) {
+                Verdict::Refuse { rests_on_node: true, .. } if Instant::now() < patience => {
+                    self.doubted.insert(pod.meta.uid.clone(), patience);
+                }
+                Verdict::Refuse { failure, .. } => self.refuse(pod, failure),
+                Verdict::Admit { after, preempt } => {
+                    preempt.iter().for_each(|victim| self.preempt(victim));
+                    self.start_worker(Orders { held: !after.is_empty(), ..Orders::new(pod) }, true, after);
+                }
+            }
+        }
+    }
+
+    fn judge(&self, pod: &Pod) -> Verdict {
+        let residents = self.entries.values().filter(|entry| entry.holds_resources()).map(|entry| {
+            let orders = entry.worker.orders();
+            Resident {
+                is_leaving: orders.removed || orders.failure.is_some(),
+                pod: orders.pod,
+                requests: &entry.requests,
+            }
+        });
+        let Shared { config, machine, node, runtime_health, .. } = &*self.shared;
+        let node = admission::Node {
+            facts: &node.borrow(),
+            config: &config.kubelet,
+            machine,
+            runtime: &runtime_health.borrow(),
+        };
+        admission::judge(pod, &node, &residents.collect::<Vec<_>>())
+    }
+
+    fn refuse(&mut self, pod: Arc<Pod>, failure: Failure) {
+        self.shared.events.about_pod(&pod).warning(&failure.reason, &failure.message);
+        let failure = Failure { message: format!("Pod was rejected: {}", failure.message), ..failure };
+        self.start_worker(Orders { failure: Some(failure), ..Orders::new(pod) }, false, Vec::new());
+    }
+
+    fn preempt(&self, uid: &str) {
+        let message = "Preempted in order to admit critical pod";
+        let disruption = Some("Pod was preempted by Kubelet to accommodate a critical pod.");
+        if let Some(entry) = self.entries.get(uid) {
+            self.shared.events.about_pod(&entry.worker.orders().pod).warning("Preempting", message);
+            entry.worker.instruct(|orders| {
+                orders.failure = Some(Failure { disruption, ..Failure::new("Preempting", message) })
+            });
+        }
+    }
+
+    fn release_held_pods(&self) {
+        let is_gone = |uid: &String| self.entries.get(uid).is_none_or(|other| !other.holds_resources());
+        for entry in self.entries.values().filter(|entry| !entry.after.is_empty() && entry.after.iter().all(is_gone)) {
+            entry.worker.instruct(|orders| orders.held = false);
+        }
+    }
+
+    /// Tells each static pod's worker its mirror pod, and the keeper of mirror pods what there should be.
+    fn match_mirrors(&self) {
+        let Some(from_api) = self.wanted.get(&Source::Api) else { return };
+        let existing: Vec<Arc<Pod>> = from_api.pods.values().filter(|pod| pod.mirror_of().is_some()).cloned().collect();
+        let mut mirrors = Mirrors::default();
+        for (uid, entry) in self.entries.iter().filter(|(_, entry)| entry.worker.orders().pod.is_static()) {
+            entry.worker.instruct(|orders| {
+                let is_own = |mirror: &&Arc<Pod>| {
+                    mirror.mirror_of() == Some(uid) && mirror.full_name() == orders.pod.full_name()
+                };
+                orders.mirror =
+                    existing.iter().find(is_own).filter(|mirror| mirror.meta.deletion_timestamp.is_none()).cloned();
+                if orders.mirror.is_none() && !orders.removed && !orders.held {
+                    mirrors.missing.push(orders.pod.clone());
+                }
+            });
+        }
+        let all_read = Source::ALL.iter().all(|source| self.wanted.contains_key(source));
+        let is_known = |uid: &str| {
+            self.entries.contains_key(uid)
+                || self.strays.contains_key(uid)
+                || self.wanted.values().any(|one| one.pods.contains_key(uid))
+        };
+        let is_stale = |mirror: &Arc<Pod>| {
+            mirror.meta.deletion_timestamp.is_some()
+                || mirrors.missing.iter().any(|pod| pod.full_name() == mirror.full_name())
+                || (all_read && !mirror.mirror_of().is_some_and(is_known))
+        };
+        mirrors.stale = existing.iter().filter(|mirror| is_stale(mirror)).cloned().collect();
+        self.mirrors.send_if_modified(|old| std::mem::replace(old, mirrors.clone()) != mirrors);
+    }
+
+    fn start_worker(&mut self, orders: Orders, admitted: bool, after: Vec<String>) {
+        let pod = orders.pod.clone();
+        let (worker, task) = worker::new(self.shared.clone(), orders, self.pod_stopped.clone());
+        self.workers.spawn(task);
+        self.strays.remove(&pod.meta.uid);
+        self.directory.add(&pod.meta.uid, worker.channels());
+        self.entries
+            .insert(pod.meta.uid.clone(), Entry { worker, requests: pod.requests(), qos: pod.qos(), admitted, after });
+    }
+}
+
+async fn weigh_burstable(shared: Arc<Shared>, mut milli_cpus: watch::Receiver<i64>) {
+    while milli_cpus.changed().await.is_ok() {
+        let requested = *milli_cpus.borrow_and_update();
+        if let Err(error) = shared.cgroups.weigh_burstable(requested).await {
+            warn!(%error, "cannot set the CPU weight of Burstable pods");
+        }
+    }
+}

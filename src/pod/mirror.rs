@@ -1,0 +1,78 @@
+//! Mirror pods, which show static pods in the API.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::sync::watch;
+use tracing::warn;
+
+use super::Shared;
+use crate::cluster::Error;
+use crate::cluster::model::{MIRROR_ANNOTATION, Pod};
+use crate::cluster::pacing::BackOff;
+
+/// The work that is open.
+#[derive(Clone, Default)]
+pub struct Mirrors {
+    /// Static pods that have no mirror pod.
+    pub missing: Vec<Arc<Pod>>,
+    /// Mirror pods to delete.
+    pub stale: Vec<Arc<Pod>>,
+}
+
+impl PartialEq for Mirrors {
+    fn eq(&self, other: &Self) -> bool {
+        let uids = |pods: &[Arc<Pod>]| pods.iter().map(|pod| pod.meta.uid.clone()).collect::<Vec<_>>();
+        uids(&self.missing) == uids(&other.missing) && uids(&self.stale) == uids(&other.stale)
+    }
+}
+
+pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
+    let (mut back_off, mut reported) = (BackOff::for_api(), Vec::new());
+    loop {
+        let Mirrors { missing, stale } = work.borrow_and_update().clone();
+        let mut problems = Vec::new();
+        for mirror in &stale {
+            problems.extend(
+                shared
+                    .api
+                    .delete(&mirror.api_path(), &mirror.meta.uid)
+                    .await
+                    .err()
+                    .map(|error| (mirror.to_string(), error)),
+            );
+        }
+        for pod in &missing {
+            problems.extend(create(&shared, pod).await.err().map(|error| (pod.to_string(), error)));
+        }
+        for (pod, error) in problems.iter().filter(|problem| !reported.contains(*problem)) {
+            warn!(pod, %error, "cannot bring a mirror pod up to date; the static pod is not affected");
+        }
+        reported = problems;
+        if reported.is_empty() {
+            back_off.reset();
+        }
+        tokio::select! {
+            Ok(()) = work.changed() => {}
+            () = back_off.wait(), if !reported.is_empty() => {}
+            else => return,
+        }
+    }
+}
+
+async fn create(shared: &Shared, pod: &Pod) -> Result<(), Error> {
+    let node = shared.node.borrow().clone();
+    let source = pod.to_json();
+    let mut annotations = pod.meta.annotations.clone();
+    annotations.insert(MIRROR_ANNOTATION.into(), pod.meta.uid.clone());
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": true});
+    let metadata = json!({"name": pod.meta.name, "labels": pod.meta.labels, "annotations": annotations, "ownerReferences": [owner]});
+    let path = format!("/api/v1/namespaces/{}/pods", pod.meta.namespace);
+    match shared.api.create::<IgnoredAny>(&path, &json!({"metadata": metadata, "spec": source["spec"]})).await {
+        // The watch will show the pod that has the name, and if that one is stale, the work changes.
+        Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
+        other => other.map(drop),
+    }
+}

@@ -1,0 +1,84 @@
+//! Pods, from their sources to their status.
+//!
+//! [`sources`] send pods to the [`manager`], which admits them and gives each a [`worker`]. The worker observes the
+//! runtime, plans, acts, and publishes a [`status`], which [`report`] takes to the API server.
+
+mod admission;
+mod directory;
+mod images;
+mod manager;
+mod mirror;
+mod probe;
+mod report;
+mod sources;
+mod spec;
+mod status;
+mod survey;
+mod worker;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+pub use directory::Directory;
+pub use images::Images;
+pub use manager::run;
+pub use spec::UserIds;
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::cluster::model::NodeFacts;
+use crate::cluster::objects::Objects;
+use crate::cluster::services::Services;
+use crate::config::Config;
+use crate::cri::{self, Runtime};
+use crate::host::machine::Machine;
+use crate::resources::{Cgroups, Sizing};
+use crate::volume::Volumes;
+
+/// The parts of the node that all pods use.
+pub struct Shared {
+    pub config: Arc<Config>,
+    pub machine: Arc<Machine>,
+    pub node: watch::Receiver<NodeFacts>,
+    pub api: Api,
+    /// About the Node.
+    pub events: Recorder,
+    pub objects: Objects,
+    pub services: Services,
+    pub runtime: Runtime,
+    pub runtime_health: watch::Receiver<cri::Health>,
+    pub images: Images,
+    pub volumes: Arc<Volumes>,
+    pub cgroups: Arc<Cgroups>,
+    pub sizing: Sizing,
+    pub user_ids: UserIds,
+}
+
+/// Why the node ends a pod, or never starts it.
+#[derive(Clone, Debug, PartialEq)]
+struct Failure {
+    reason: String,
+    message: String,
+    /// Set if the pod is not to blame. Jobs read it from the condition `DisruptionTarget`.
+    disruption: Option<&'static str>,
+}
+
+impl Failure {
+    fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into(), disruption: None }
+    }
+}
+
+/// Why a container is not starting. The reason goes into its status.
+#[derive(Clone, Debug, PartialEq)]
+struct Obstacle {
+    reason: &'static str,
+    message: String,
+}
+
+impl Obstacle {
+    fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self { reason, message: message.to_string() }
+    }
+}

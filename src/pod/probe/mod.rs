@@ -1,0 +1,134 @@
+//! Startup, liveness and readiness probes. A running container with probes has one task for all three.
+
+pub mod handler;
+mod schedule;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::cluster::events::Recorder;
+use crate::cluster::model::{Container, Probe};
+use handler::{Outcome, Target};
+use schedule::Schedule;
+
+/// A probe that could not be carried out is tried this often, and then counts for nothing.
+const TRIES: usize = 3;
+/// A failure this soon after the start is no news, so it gets no event.
+const QUIET_START: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Startup,
+    Liveness,
+    Readiness,
+}
+
+impl Kind {
+    pub fn of(self, container: &Container) -> Option<&Probe> {
+        match self {
+            Self::Startup => container.startup_probe.as_deref(),
+            Self::Liveness => container.liveness_probe.as_deref(),
+            Self::Readiness => container.readiness_probe.as_deref(),
+        }
+    }
+}
+
+/// `None` until a probe has reached its threshold.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Verdicts {
+    pub started: Option<bool>,
+    pub alive: Option<bool>,
+    pub ready: Option<bool>,
+}
+
+pub struct Prober {
+    pub target: Target,
+    pub started_at: Timestamp,
+    pub events: Recorder,
+    /// Cancelled when the pod is ending. Only readiness matters from then on.
+    pub ending: CancellationToken,
+    /// Told of each change of a verdict.
+    pub listener: Arc<Notify>,
+    pub verdicts: watch::Sender<Verdicts>,
+}
+
+/// Probes its container until it is dropped.
+pub struct Monitor {
+    verdicts: watch::Receiver<Verdicts>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Monitor {
+    pub fn verdicts(&self) -> Verdicts {
+        *self.verdicts.borrow()
+    }
+}
+
+impl Prober {
+    pub fn spawn(self, has_started_before: bool) -> Monitor {
+        let verdicts = self.verdicts.subscribe();
+        let task = tokio::spawn(async move {
+            if !has_started_before && self.ending.run_until_cancelled(self.repeat(Kind::Startup)).await != Some(true) {
+                return;
+            }
+            tokio::join!(self.ending.run_until_cancelled(self.repeat(Kind::Liveness)), self.repeat(Kind::Readiness));
+        });
+        Monitor { verdicts, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Probes until a verdict is final, and returns it. A container passes a probe that it does not have.
+    async fn repeat(&self, kind: Kind) -> bool {
+        let Some(probe) = kind.of(&self.target.container) else { return true };
+        let (began, age_then) =
+            (Instant::now(), Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default());
+        let age = || age_then + began.elapsed();
+        let mut schedule = Schedule::new(kind, probe, age());
+        loop {
+            sleep(schedule.next.saturating_sub(age())).await;
+            let is_worth_telling = schedule.is_regular() && age() >= QUIET_START;
+            let passed = self.once(kind, probe, is_worth_telling).await;
+            let Some(verdict) = schedule.record(passed, age()) else { continue };
+            let is_new = self.verdicts.send_if_modified(|verdicts| {
+                let slot = match kind {
+                    Kind::Startup => &mut verdicts.started,
+                    Kind::Liveness => &mut verdicts.alive,
+                    Kind::Readiness => &mut verdicts.ready,
+                };
+                slot.replace(verdict) != Some(verdict)
+            });
+            if is_new {
+                self.listener.notify_one();
+            }
+            if kind == Kind::Startup || (kind == Kind::Liveness && !verdict) {
+                return verdict;
+            }
+        }
+    }
+
+    /// `None` if the probe could not be carried out.
+    async fn once(&self, kind: Kind, probe: &Probe, is_worth_telling: bool) -> Option<bool> {
+        let mut outcome = Outcome::Passed;
+        for _ in 0..TRIES {
+            outcome = self.target.probe(probe).await;
+            if !matches!(outcome, Outcome::Error(_)) {
+                break;
+            }
+        }
+        let (passed, reason, news) = match outcome {
+            Outcome::Passed => return Some(true),
+            Outcome::Doubtful(text) => (Some(true), "ProbeWarning", format!("warning: {text}")),
+            Outcome::Failed(text) => (Some(false), "Unhealthy", format!("failed: {text}")),
+            Outcome::Error(text) => (None, "Unhealthy", format!("errored and resulted in unknown state: {text}")),
+        };
+        if is_worth_telling || passed == Some(true) {
+            self.events.warning(reason, format!("{kind:?} probe {news}"));
+        }
+        passed
+    }
+}

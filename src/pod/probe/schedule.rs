@@ -1,0 +1,94 @@
+//! When a probe runs, and what its results add up to. All times are ages of the container.
+
+use std::time::Duration;
+
+use super::Kind;
+use crate::cluster::model::Probe;
+
+const FIRST_EXTRA: Duration = Duration::from_millis(250);
+
+pub struct Schedule<'a> {
+    kind: Kind,
+    probe: &'a Probe,
+    period: Duration,
+    pub next: Duration,
+    next_regular: Duration,
+    /// The last result, and how often in a row it came.
+    streak: (bool, u32),
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(kind: Kind, probe: &'a Probe, age: Duration) -> Self {
+        let next = age.max(Duration::from_secs(probe.initial_delay_seconds.into()));
+        Self {
+            kind,
+            probe,
+            period: Duration::from_secs(probe.period_seconds().into()),
+            next,
+            next_regular: next,
+            streak: (true, 0),
+        }
+    }
+
+    /// False for an extra probe between two periods.
+    pub fn is_regular(&self) -> bool {
+        self.next == self.next_regular
+    }
+
+    /// Takes the result of the probe that was due, and returns the verdict if a threshold is met.
+    ///
+    /// The first probe comes so early that few servers are up. So in a container's first period, a failure
+    /// cannot count towards a kill, and readiness is tried again at doubling ages instead of a period later.
+    pub fn record(&mut self, passed: Option<bool>, age: Duration) -> Option<bool> {
+        let is_early_failure = passed == Some(false) && self.next < self.period;
+        if self.is_regular() || passed == Some(true) {
+            self.next_regular = (self.next + self.period).max(age);
+        }
+        let extra = (is_early_failure && self.kind == Kind::Readiness).then(|| (2 * age).max(FIRST_EXTRA));
+        self.next = extra.filter(|age| *age < self.period).unwrap_or(Duration::MAX).min(self.next_regular);
+
+        let passed = passed?;
+        let count = if self.streak.0 == passed { self.streak.1.saturating_add(1) } else { 1 };
+        self.streak = (passed, if is_early_failure { 0 } else { count });
+        (self.streak.1 >= self.probe.threshold(passed)).then_some(passed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays results (`+`, `-`, or `?` for an error), and returns each probe's time in ms with its verdict.
+    fn play(kind: Kind, settings: &str, results: &str) -> String {
+        let probe = serde_json::from_value(
+            crate::config::document::parse(format!("{{exec: {{}}, {settings}}}").as_bytes()).unwrap(),
+        )
+        .unwrap();
+        let mut schedule = Schedule::new(kind, &probe, Duration::ZERO);
+        let step = |result: char| {
+            let at = schedule.next;
+            let verdict = schedule.record((result != '?').then_some(result == '+'), at);
+            format!("{}{}", at.as_millis(), verdict.map_or("", |passed| if passed { "+" } else { "-" }))
+        };
+        results.chars().map(step).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn thresholds_count_results_in_a_row_and_skip_errors() {
+        let settings = "initialDelaySeconds: 2, periodSeconds: 1, successThreshold: 2, failureThreshold: 2";
+        assert_eq!(play(Kind::Readiness, settings, "+-++-?-"), "2000 3000 4000 5000+ 6000 7000 8000-");
+    }
+
+    #[test]
+    fn the_first_probe_comes_at_once_but_cannot_kill() {
+        assert_eq!(play(Kind::Liveness, "failureThreshold: 1", "--"), "0 10000-");
+        assert_eq!(play(Kind::Startup, "periodSeconds: 5", "----"), "0 5000 10000 15000-");
+        assert_eq!(play(Kind::Startup, "periodSeconds: 5", "+"), "0+");
+    }
+
+    #[test]
+    fn early_readiness_is_tried_again_soon() {
+        assert_eq!(play(Kind::Readiness, "periodSeconds: 3", "-------"), "0 250 500 1000 2000 3000 6000");
+        assert_eq!(play(Kind::Readiness, "periodSeconds: 3", "--++"), "0 250 500+ 3500+");
+    }
+}

@@ -1,0 +1,141 @@
+//! Takes one pod's status to the API server, and finishes the pod's deletion there.
+//! It is a task of its own, so that a slow API server never holds up a worker.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tracing::warn;
+
+use super::status::OWNED_CONDITIONS;
+use super::worker::{Orders, Stage, View};
+use crate::cluster::model::{Pod, StatusExt};
+use crate::cluster::pacing::BackOff;
+use crate::cluster::{Api, Error};
+
+pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>) {
+    let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
+    loop {
+        let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
+        let mut error = None;
+        if let Some(object) = &object {
+            error = report(&api, object, &view_now, &mut last).await.err();
+        }
+        match &error {
+            None => back_off.reset(),
+            Some(problem) if error != reported => {
+                warn!(pod = object.as_ref().map(ToString::to_string), error = %problem, "cannot report a pod's status");
+            }
+            Some(_) => {}
+        }
+        reported = error;
+        drop((object, view_now));
+        tokio::select! {
+            () = back_off.wait(), if reported.is_some() => {}
+            Ok(()) = orders.changed(), if reported.is_none() => {}
+            Ok(()) = view.changed(), if reported.is_none() => {}
+            else => return,
+        }
+    }
+}
+
+/// A status that the API server has accepted.
+struct Accepted {
+    sent: Arc<PodStatus>,
+    uid: String,
+    version: Option<u64>,
+    /// What the API server made of it. It drops fields whose feature gates are off.
+    stored: PodStatus,
+}
+
+async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted>) -> Result<(), Error> {
+    let Some(status) = &view.status else { return Ok(()) };
+    // The mirror pod of an earlier life of this static pod cannot leave its final phase. It gets replaced.
+    if object.mirror_of().is_some() && object.status.is_terminal() && status.phase.as_deref() == Some("Pending") {
+        return api.delete(&object.api_path(), &object.meta.uid).await;
+    }
+    let is_current = match last.as_ref().filter(|last| last.uid == object.meta.uid) {
+        // Others write our fields too: the node controller marks the pods of a silent node unready.
+        Some(last) => {
+            last.sent == *status
+                && (object.meta.resource_version <= last.version || owned(&object.status) == last.stored)
+        }
+        None => owned(&object.status) == owned(status),
+    };
+    if !is_current {
+        *last = None;
+        let patch = json!({"metadata": {"uid": object.meta.uid}, "status": patch_for(status, &object.status)});
+        let stored: Stored = match api.patch(&format!("{}/status", object.api_path()), &patch).await {
+            Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(()),
+            other => other?,
+        };
+        let (uid, version) = (object.meta.uid.clone(), stored.metadata.resource_version);
+        *last = Some(Accepted { sent: status.clone(), uid, version, stored: owned(&stored.status) });
+    }
+    let is_due = object.meta.deletion_timestamp.is_some() && object.meta.deletion_grace_period_seconds != Some(0);
+    if is_due && view.stage == Stage::Released {
+        api.delete(&object.api_path(), &object.meta.uid).await?;
+    }
+    Ok(())
+}
+
+#[derive(serde::Deserialize)]
+struct Stored {
+    metadata: crate::cluster::model::Meta,
+    status: PodStatus,
+}
+
+/// The fields that the node writes, in a form that can be compared.
+fn owned(status: &PodStatus) -> PodStatus {
+    let mut conditions: Vec<PodCondition> = owned_conditions(status).cloned().collect();
+    conditions.sort_by(|a, b| a.type_.cmp(&b.type_));
+    let others = PodStatus { nominated_node_name: None, resource_claim_statuses: None, ..status.clone() };
+    PodStatus { conditions: Some(conditions), ..others }
+}
+
+fn owned_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
+    status.conditions.iter().flatten().filter(|condition| OWNED_CONDITIONS.contains(&condition.type_.as_str()))
+}
+
+/// A strategic merge patch that makes the node's fields equal `status`, and leaves everyone else's.
+fn patch_for(status: &PodStatus, stored: &PodStatus) -> Value {
+    let mut patch = json!(status);
+    let clear_missing = |object: &mut Value| ["reason", "message"].map(|field| object[field] = object[field].take());
+    clear_missing(&mut patch);
+    for list in ["podIPs", "hostIPs"] {
+        if let Some(Value::Array(addresses)) = patch.get_mut(list) {
+            addresses.push(json!({"$patch": "replace"}));
+        }
+    }
+    if let Some(Value::Array(conditions)) = patch.get_mut("conditions") {
+        conditions.iter_mut().for_each(|condition| drop(clear_missing(condition)));
+        let dropped = owned_conditions(stored).filter(|old| owned_conditions(status).all(|new| new.type_ != old.type_));
+        conditions.extend(dropped.map(|old| json!({"type": old.type_, "$patch": "delete"})));
+    }
+    patch
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_patch_clears_what_no_longer_holds_and_spares_foreign_conditions() {
+        let status = |json| serde_json::from_value::<PodStatus>(json).unwrap();
+        let ours = status(json!({"podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]}));
+        let stored = status(
+            json!({"conditions": [{"type": "PodResizePending", "status": "True"}, {"type": "gate", "status": "True"}]}),
+        );
+        let wanted = json!({
+            "reason": null, "message": null,
+            "podIPs": [{"ip": "10.0.0.2"}, {"$patch": "replace"}],
+            "conditions": [
+                {"type": "Ready", "status": "True", "reason": null, "message": null},
+                {"type": "PodResizePending", "$patch": "delete"},
+            ],
+        });
+        assert_eq!(patch_for(&ours, &stored), wanted);
+    }
+}

@@ -1,0 +1,88 @@
+//! The pods that are bound to this node in the API server.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
+use tracing::error;
+
+use super::{Shared, Update, stamp};
+use crate::cluster::model::{CPU, MEMORY, Pod, ResourceList, Source, StatusExt};
+use crate::cluster::watch::{Change, Watch};
+
+pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
+    // Admission needs the Node's labels and taints, and its refusals are final.
+    drop(shared.node.clone().wait_for(|node| node.uid.is_some()).await);
+    let selector = format!("spec.nodeName={}", shared.config.node_name);
+    let mut watch = Watch::<Box<RawValue>>::new(shared.api.clone(), "/api/v1/pods", &selector);
+    let mut first_seen = HashMap::new();
+    loop {
+        let update = match watch.next().await {
+            Change::Listed(all) => {
+                let (mut pods, mut unreadable) = (Vec::new(), BTreeSet::new());
+                for object in all {
+                    match read(&object, &mut first_seen) {
+                        (_, Some(pod)) => pods.push(pod),
+                        (uid, None) => drop(unreadable.insert(uid)),
+                    }
+                }
+                first_seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
+                Update::All { source: Source::Api, pods, unreadable }
+            }
+            Change::Applied(object) => match read(&object, &mut first_seen) {
+                (_, Some(pod)) => Update::Applied(pod),
+                (_, None) => continue,
+            },
+            Change::Deleted(object) => {
+                let (uid, _) = read(&object, &mut first_seen);
+                first_seen.remove(&uid);
+                Update::Deleted(uid)
+            }
+        };
+        if updates.send(update).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// The pod's UID, and the pod unless it holds a value that only a later Kubernetes knows.
+fn read(object: &RawValue, first_seen: &mut HashMap<String, Timestamp>) -> (String, Option<Arc<Pod>>) {
+    let mut json: Value = object.get().parse().unwrap_or_default();
+    let [uid, namespace, name] =
+        ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());
+    stamp(&mut json, Source::Api, *first_seen.entry(uid.clone()).or_insert_with(Timestamp::now));
+    match Pod::from_json(json, Source::Api) {
+        Ok(pod) if super::is_usable_uid(&uid) => return (uid, Some(Arc::new(withhold_resize(pod)))),
+        Ok(_) => error!(namespace, name, uid, "a pod's UID cannot name a directory; leaving the pod alone"),
+        Err(error) => error!(namespace, name, %error, "cannot understand a pod; leaving it alone"),
+    }
+    (uid, None)
+}
+
+/// keelet does not resize pods. So a container keeps the size that its status records, also across restarts.
+fn withhold_resize(mut pod: Pod) -> Pod {
+    let restore = |list: &mut ResourceList, given: Option<&std::collections::BTreeMap<String, Quantity>>| {
+        let before = list.clone();
+        for name in [CPU, MEMORY] {
+            match given.and_then(|given| given.get(name)?.0.parse().ok()) {
+                Some(quantity) => list.insert(name.into(), quantity),
+                None => list.remove(name),
+            };
+        }
+        before != *list
+    };
+    for container in pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers) {
+        let Some(status) = pod.status.container(&container.name) else { continue };
+        let Some(actual) = &status.resources else { continue };
+        pod.resize_withheld |= restore(
+            &mut container.resources.requests,
+            status.allocated_resources.as_ref().or(actual.requests.as_ref()),
+        );
+        pod.resize_withheld |= restore(&mut container.resources.limits, actual.limits.as_ref());
+    }
+    pod
+}

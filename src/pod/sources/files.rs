@@ -1,0 +1,108 @@
+//! Watches `staticPodPath`, which is a directory of manifests or a single one.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use inotify::{EventMask, EventStream, Inotify, WatchMask};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout_at};
+use tracing::warn;
+
+use super::Update;
+use super::catalog::{Catalog, Content};
+use crate::config::{Config, document};
+use crate::host::{blocking, files, if_present};
+
+/// Editors save by moving the old file away first. A look in between would stop its pod.
+const SETTLE: Duration = Duration::from_millis(100);
+const POLL_WHILE_UNWATCHED: Duration = Duration::from_secs(1);
+
+pub async fn follow(config: Arc<Config>, mut catalog: Catalog, updates: mpsc::Sender<Update>) {
+    let path = &config.kubelet.static_pod_path;
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+    let mut changes = Changes::new();
+    loop {
+        let is_watched = changes.watch(&path);
+        let (scanned, open) = (path.clone(), changes.being_written.clone());
+        let outcome;
+        (catalog, outcome) = blocking(move || {
+            let outcome =
+                manifests(&scanned).map(|paths| catalog.update(paths.iter().filter_map(|path| content(path, &open))));
+            (catalog, outcome)
+        })
+        .await;
+        match outcome {
+            Ok((update, warnings)) => {
+                warnings.iter().for_each(|warning| warn!("{warning}"));
+                if updates.send(update).await.is_err() {
+                    return;
+                }
+            }
+            Err(error) => warn!(%error, "cannot read the static pods; they stay as they are"),
+        }
+        changes.wait(if is_watched { config.kubelet.file_check_frequency.0 } else { POLL_WHILE_UNWATCHED }).await;
+    }
+}
+
+fn manifests(path: &Path) -> io::Result<Vec<PathBuf>> {
+    if path.is_file() {
+        return Ok(vec![path.to_owned()]);
+    }
+    Ok(files::names_in(path)?.iter().filter(|name| !name.starts_with('.')).map(|name| path.join(name)).collect())
+}
+
+/// `None` for what is not a file.
+fn content(path: &Path, being_written: &BTreeSet<OsString>) -> Option<(String, Content)> {
+    let content = match if_present(path.metadata()).transpose()? {
+        Ok(found) if !found.is_file() => return None,
+        Ok(_) if being_written.contains(path.file_name()?) => Content::BeingWritten,
+        _ => Content::Read(if_present(document::read_bytes(path)).transpose()?),
+    };
+    Some((path.display().to_string(), content))
+}
+
+struct Changes {
+    events: Option<EventStream<[u8; 1024]>>,
+    /// Half of a manifest can be a valid one, so a file is left alone until its writer closes it or falls silent.
+    being_written: BTreeSet<OsString>,
+}
+
+impl Changes {
+    fn new() -> Self {
+        let events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024]));
+        let events =
+            events.inspect_err(|error| warn!(%error, "cannot use inotify; looking at the static pods every second"));
+        Self { events: events.ok(), being_written: BTreeSet::new() }
+    }
+
+    /// To be called before each look, because the directory may have been replaced.
+    fn watch(&self, path: &Path) -> bool {
+        let dir = if path.is_file() { path.parent().unwrap_or(path) } else { path };
+        let content = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::ATTRIB;
+        let names =
+            WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
+        self.events.as_ref().is_some_and(|events| events.watches().add(dir, content | names).is_ok())
+    }
+
+    /// Returns when a change has settled, or after `period`.
+    async fn wait(&mut self, period: Duration) {
+        let Some(events) = &mut self.events else { return sleep(period).await };
+        let (mut deadline, mut latest) = (Instant::now() + period, None);
+        while let Ok(Some(Ok(event))) = timeout_at(deadline, events.next()).await {
+            deadline = (Instant::now() + SETTLE).min(*latest.get_or_insert(Instant::now() + 10 * SETTLE));
+            match event.name {
+                Some(name) if event.mask.contains(EventMask::MODIFY) => drop(self.being_written.insert(name)),
+                Some(name) if !event.mask.contains(EventMask::ATTRIB) => drop(self.being_written.remove(&name)),
+                _ => {}
+            }
+        }
+        if latest.is_none() {
+            self.being_written.clear();
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Where pods come from: the API server, manifest files, and a URL.
+
+mod api;
+mod catalog;
+mod files;
+mod manifest;
+mod url;
+mod validate;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+pub use validate::is_usable_uid;
+
+use super::Shared;
+use super::survey::Survey;
+use crate::cluster::model::{Pod, SEEN_ANNOTATION, SOURCE_ANNOTATION, Source};
+use crate::config::document;
+use catalog::Catalog;
+
+/// Ours: the file that a static pod came from. On its sandbox, it outlives a restart of keelet.
+pub const MANIFEST_ANNOTATION: &str = "keelet.io/manifest";
+
+pub enum Update {
+    /// All that a source has. What `unreadable` names, by UID or by file, is neither wanted nor unwanted.
+    All {
+        source: Source,
+        pods: Vec<Arc<Pod>>,
+        unreadable: BTreeSet<String>,
+    },
+    /// This and the next come from the API server, after its first `All`.
+    Applied(Arc<Pod>),
+    Deleted(String),
+}
+
+/// Starts every source. One that is not configured reports once that it has no pods.
+pub fn start(shared: &Arc<Shared>, running: &Survey) -> mpsc::Receiver<Update> {
+    let (updates, receiver) = mpsc::channel(64);
+    let config = &shared.config;
+    for source in Source::ALL {
+        let updates = updates.clone();
+        match source {
+            Source::Api if !shared.api.is_standalone() => tokio::spawn(api::follow(shared.clone(), updates)),
+            Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => {
+                tokio::spawn(files::follow(config.clone(), Catalog::new(&config.node_name, running), updates))
+            }
+            Source::Http if !config.kubelet.static_pod_url.is_empty() => {
+                tokio::spawn(url::follow(config.clone(), updates))
+            }
+            _ => tokio::spawn(async move {
+                drop(updates.send(Update::All { source, pods: Vec::new(), unreadable: BTreeSet::new() }).await);
+            }),
+        };
+    }
+    receiver
+}
+
+/// Notes on a pod where it came from and when. Its sandbox gets these annotations too.
+fn stamp(pod: &mut Value, source: Source, seen: Timestamp) {
+    let annotations = json!({SOURCE_ANNOTATION: source.name(), SEEN_ANNOTATION: format!("{seen:.9}")});
+    document::merge(pod, json!({"metadata": {"annotations": annotations}}));
+}

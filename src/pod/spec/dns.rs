@@ -1,0 +1,144 @@
+//! A pod's resolv.conf.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
+
+use crate::cluster::model::{DnsPolicy, Pod};
+use crate::config::KubeletConfig;
+use crate::cri::wire::Dns;
+use crate::host::{IoContext, blocking};
+
+/// What the C library reads at most.
+const MAX_SERVERS: usize = 3;
+const MAX_SEARCHES: usize = 32;
+const MAX_SEARCH_LINE: usize = 2048;
+const MAX_DOMAIN: usize = 253;
+
+/// `None` if `resolvConf` is empty.
+pub async fn of_host(path: &Path) -> io::Result<Option<Dns>> {
+    if path.as_os_str().is_empty() {
+        return Ok(None);
+    }
+    let path = path.to_owned();
+    let bytes = blocking(move || std::fs::read(&path).on("read", &path)).await?;
+    Ok(Some(parse(&String::from_utf8_lossy(&bytes))))
+}
+
+fn parse(text: &str) -> Dns {
+    let mut dns = Dns::default();
+    for line in text.trim_start_matches('\u{feff}').lines() {
+        let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
+        match words.next() {
+            Some("nameserver") => dns.servers.extend(words.next().map(Into::into)),
+            Some("search") => {
+                dns.searches = words.filter(|word| *word != ".").map(|word| word.trim_end_matches('.').into()).collect()
+            }
+            Some("options") => words.for_each(|option| set_option(&mut dns, option.into())),
+            _ => {}
+        }
+    }
+    dns
+}
+
+fn set_option(dns: &mut Dns, option: String) {
+    dns.options.retain(|old| old.split(':').next() != option.split(':').next());
+    dns.options.push(option);
+}
+
+/// Returns the settings, and events for what could not be had.
+pub fn of_pod(
+    pod: &Pod,
+    config: &KubeletConfig,
+    host: Option<Dns>,
+    node_ips: &[IpAddr],
+) -> (Dns, Vec<(&'static str, String)>) {
+    let mut warnings = Vec::new();
+    let wants_cluster = match pod.spec.dns_policy {
+        DnsPolicy::ClusterFirst => !pod.spec.host_network,
+        policy => policy == DnsPolicy::ClusterFirstWithHostNet,
+    };
+    let mut dns = if pod.spec.dns_policy == DnsPolicy::None {
+        Dns::default()
+    } else if wants_cluster && !config.cluster_dns.is_empty() {
+        let domain = &config.cluster_domain;
+        let own = [format!("{}.svc.{domain}", pod.meta.namespace), format!("svc.{domain}"), domain.clone()];
+        Dns {
+            servers: config.cluster_dns.iter().map(ToString::to_string).collect(),
+            searches: own.into_iter().filter(|_| !domain.is_empty()).chain(host.unwrap_or_default().searches).collect(),
+            options: vec!["ndots:5".into()],
+        }
+    } else {
+        if wants_cluster {
+            warnings.push((
+                "MissingClusterDNS",
+                "clusterDNS is not configured, so the policy \"ClusterFirst\" falls back to \"Default\"".into(),
+            ));
+        }
+        let loopback = |ip: &IpAddr| if ip.is_ipv6() { "::1" } else { "127.0.0.1" }.to_owned();
+        host.unwrap_or_else(|| Dns {
+            servers: node_ips.iter().map(loopback).collect(),
+            searches: vec![".".into()],
+            options: Vec::new(),
+        })
+    };
+
+    let added = &pod.spec.dns_config;
+    for (list, more) in [(&mut dns.servers, &added.nameservers), (&mut dns.searches, &added.searches)] {
+        let mut seen = BTreeSet::new();
+        list.extend(more.iter().cloned());
+        list.retain(|item| seen.insert(item.clone()));
+    }
+    for option in &added.options {
+        set_option(
+            &mut dns,
+            if option.value.is_empty() { option.name.clone() } else { format!("{}:{}", option.name, option.value) },
+        );
+    }
+    warnings.extend(cut_to_limits(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
+    (dns, warnings)
+}
+
+fn cut_to_limits(dns: &mut Dns) -> Vec<String> {
+    let (servers, searches) = (dns.servers.len(), dns.searches.len());
+    dns.servers.truncate(MAX_SERVERS);
+    dns.searches.truncate(MAX_SEARCHES);
+    dns.searches.retain(|domain| domain.len() <= MAX_DOMAIN);
+    while dns.searches.join(" ").len() > MAX_SEARCH_LINE {
+        dns.searches.pop();
+    }
+    let cuts = [("Nameserver", servers, &dns.servers), ("Search line", searches, &dns.searches)];
+    let cuts = cuts.into_iter().filter(|(_, before, kept)| kept.len() < *before);
+    cuts.map(|(what, _, kept)| format!("{what} limits were exceeded, so only these apply: {}", kept.join(" ")))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    const HOST: &str = "# note\r\nnameserver 10.0.0.1 # ours\r\nsearch old\r\nsearch corp.example. .\r\noptions ndots:1 rotate\r\noptions ndots:2\r\n";
+
+    fn resolved(spec: &str, flags: &str) -> (String, Vec<&'static str>) {
+        let (dns, warnings) = of_pod(&Pod::sample(spec), &Config::sample(flags).kubelet, Some(parse(HOST)), &[]);
+        (
+            [dns.servers, dns.searches, dns.options].map(|list| list.join(" ")).join(" | "),
+            warnings.iter().map(|(reason, _)| *reason).collect(),
+        )
+    }
+
+    #[test]
+    fn each_policy_has_its_settings() {
+        let cluster = "--cluster-dns=10.96.0.10 --cluster-domain=c";
+        let (of_host, of_cluster) =
+            ("10.0.0.1 | corp.example | rotate ndots:2", "10.96.0.10 | ns.svc.c svc.c c corp.example | ndots:5");
+        assert_eq!(resolved("hostNetwork: false", cluster), (of_cluster.into(), vec![]));
+        assert_eq!(resolved("hostNetwork: true", cluster), (of_host.into(), vec![]));
+        assert_eq!(resolved("{hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet}", cluster).0, of_cluster);
+        assert_eq!(resolved("dnsPolicy: ClusterFirst", ""), (of_host.into(), vec!["MissingClusterDNS"]));
+        let own = "{dnsPolicy: None, dnsConfig: {nameservers: [a, b, a, c, d], options: [{name: edns0}, {name: ndots, value: '3'}]}}";
+        assert_eq!(resolved(own, cluster), ("a b c |  | edns0 ndots:3".into(), vec!["DNSConfigForming"]));
+    }
+}

@@ -1,0 +1,71 @@
+//! A pod's hostname and its /etc/hosts.
+
+use std::io;
+use std::net::IpAddr;
+
+use super::Error;
+use crate::cluster::model::Pod;
+use crate::host::if_present;
+
+const STANDARD_ENTRIES: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
+    fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
+
+fn short_name(pod: &Pod) -> &str {
+    let name = if pod.spec.hostname.is_empty() { &pod.meta.name } else { &pod.spec.hostname };
+    name[..name.floor_char_boundary(63)].trim_end_matches(['-', '.'])
+}
+
+fn qualified_name(pod: &Pod, cluster_domain: &str) -> Option<String> {
+    let subdomain = Some(&pod.spec.subdomain).filter(|name| !name.is_empty())?;
+    Some(format!("{}.{subdomain}.{}.svc.{cluster_domain}", short_name(pod), pod.meta.namespace))
+}
+
+/// Empty for a pod that has the node's.
+pub fn kernel_hostname(pod: &Pod, cluster_domain: &str) -> Result<String, Error> {
+    match qualified_name(pod, cluster_domain).filter(|_| pod.spec.set_hostname_as_fqdn) {
+        _ if pod.spec.host_network => Ok(String::new()),
+        Some(name) if name.len() > 64 => {
+            Err(Error::Invalid(format!("setHostnameAsFQDN: {name} is longer than the kernel's 64 characters")))
+        }
+        Some(name) => Ok(name),
+        None => Ok(short_name(pod).into()),
+    }
+}
+
+/// A pod on the node's network starts from the node's file.
+pub async fn file(pod: &Pod, cluster_domain: &str, ips: &[IpAddr]) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    if pod.spec.host_network {
+        text.extend(b"# Kubernetes-managed hosts file (host network).\n");
+        text.extend(if_present(tokio::fs::read("/etc/hosts").await)?.unwrap_or_default());
+    } else {
+        let names = qualified_name(pod, cluster_domain).map(|name| name + "\t").unwrap_or_default() + short_name(pod);
+        text.extend(format!("# Kubernetes-managed hosts file.\n{STANDARD_ENTRIES}").bytes());
+        text.extend(ips.iter().flat_map(|ip| format!("{ip}\t{names}\n").into_bytes()));
+    }
+    if !pod.spec.host_aliases.is_empty() {
+        text.extend(b"\n# Entries added by HostAliases.\n");
+        text.extend(
+            pod.spec
+                .host_aliases
+                .iter()
+                .flat_map(|alias| format!("{}\t{}\n", alias.ip, alias.hostnames.join("\t")).into_bytes()),
+        );
+    }
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostnames_fit_the_kernel() {
+        let mut pod = Pod::sample("{subdomain: d, setHostnameAsFQDN: true}");
+        assert_eq!(kernel_hostname(&pod, "c").unwrap(), "p.d.ns.svc.c");
+        pod.meta.name = format!("{}-tail", "a".repeat(62));
+        assert!(kernel_hostname(&pod, "c").unwrap_err().to_string().contains("64"));
+        pod.spec.set_hostname_as_fqdn = false;
+        assert_eq!(kernel_hostname(&pod, "c").unwrap(), "a".repeat(62));
+    }
+}

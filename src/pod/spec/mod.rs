@@ -1,0 +1,28 @@
+//! From a pod's spec to what the runtime is asked to make.
+
+pub mod container;
+mod dns;
+mod environment;
+mod hosts;
+mod mounts;
+pub mod sandbox;
+mod security;
+mod user_ids;
+
+use std::io;
+
+pub use environment::expand;
+pub use mounts::is_recursively_read_only;
+pub use user_ids::UserIds;
+
+use crate::cluster::objects;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Host(#[from] io::Error),
+    #[error(transparent)]
+    Object(#[from] objects::Error),
+    #[error("{0}")]
+    Invalid(String),
+}

@@ -1,0 +1,115 @@
+//! What a container mounts: its volumes, /etc/hosts, and the file for its last words.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::container::Recipe;
+use super::environment::{self, Variables};
+use super::{Error, expand, hosts};
+use crate::cluster::model::{Propagation, RecursiveReadOnly, VolumeMount};
+use crate::cri::Features;
+use crate::cri::wire::{Mount, mount};
+use crate::host::{blocking, files};
+use crate::volume::sub_path;
+
+const HOSTS: &str = "/etc/hosts";
+
+pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<Mount>, Error> {
+    let Recipe { shared, pod, container, .. } = recipe;
+    let pod_dir = shared.config.paths.pod(&pod.meta.uid);
+    let mut mounts = Vec::new();
+    for (index, mount) in container.volume_mounts.iter().enumerate() {
+        let place = sub_path::place(&pod_dir, &mount.name, &container.name, index);
+        mounts.push(of_volume(recipe, mount, place, variables).await?);
+    }
+
+    let (hosts_path, message_path) =
+        (pod_dir.join("etc-hosts"), pod_dir.join(format!("containers/{}/{:08x}", container.name, fastrand::u32(..))));
+    let hosts = hosts::file(pod, &shared.config.kubelet.cluster_domain, recipe.pod_ips).await?;
+    let own = |inside: &str, outside: &Path| Mount { selinux_relabel: true, ..bind(inside, outside) };
+    if mounts.iter().all(|mount| mount.container_path != HOSTS) {
+        mounts.push(own(HOSTS, &hosts_path));
+    }
+    mounts.push(own(container.termination_message_path(), &message_path));
+    blocking(move || {
+        files::make_dirs(message_path.parent().unwrap_or(&pod_dir), 0o750)?;
+        files::write(&message_path, b"", 0o666)?;
+        // Running containers read this very file, so it is not emptied without need.
+        if std::fs::read(&hosts_path).ok().as_ref() != Some(&hosts) {
+            files::write(&hosts_path, &hosts, 0o644)?;
+        }
+        Ok::<_, io::Error>(())
+    })
+    .await?;
+
+    let ids = recipe.namespaces().user.unwrap_or_default();
+    let finish = |mount: Mount| Mount {
+        selinux_relabel: mount.selinux_relabel && shared.machine.selinux,
+        uids: ids.uids.clone(),
+        gids: ids.gids.clone(),
+        ..mount
+    };
+    Ok(mounts.into_iter().map(finish).collect())
+}
+
+pub fn is_recursively_read_only(mount: &VolumeMount, features: Features) -> bool {
+    mount.read_only && mount.recursive_read_only != RecursiveReadOnly::Disabled && features.recursive_read_only_mounts
+}
+
+fn bind(inside: &str, outside: &Path) -> Mount {
+    Mount {
+        container_path: Path::new("/").join(inside).display().to_string(),
+        host_path: outside.display().to_string(),
+        ..Mount::default()
+    }
+}
+
+async fn of_volume(
+    recipe: &Recipe<'_>,
+    mount: &VolumeMount,
+    place: PathBuf,
+    variables: &Variables,
+) -> Result<Mount, Error> {
+    let invalid = |problem: String| {
+        Error::Invalid(format!("volumeMount {:?} of container {:?}: {problem}", mount.name, recipe.container.name))
+    };
+    let volume = recipe.volumes.get(&mount.name).ok_or_else(|| invalid("the volume is not ready".into()))?;
+    let recursive_read_only = is_recursively_read_only(mount, recipe.features);
+    if mount.recursive_read_only == RecursiveReadOnly::Enabled && !recursive_read_only {
+        return Err(invalid(
+            "recursiveReadOnly: Enabled needs readOnly and a runtime that supports it, such as containerd 2".into(),
+        ));
+    }
+    let mut source = volume.path.clone();
+    if let Some(sub_path) = sub_path_of(mount, variables).map_err(&invalid)? {
+        let volume = std::mem::replace(&mut source, place.clone());
+        let bound = blocking(move || sub_path::bind(&volume, &sub_path, &place)).await;
+        bound.map_err(|error| invalid(format!("failed to prepare subPath: {error}")))?;
+    }
+    let propagation = match mount.mount_propagation {
+        Propagation::None => mount::Propagation::Private,
+        Propagation::HostToContainer => mount::Propagation::HostToContainer,
+        Propagation::Bidirectional => mount::Propagation::Bidirectional,
+    };
+    Ok(Mount {
+        read_only: mount.read_only || volume.read_only,
+        selinux_relabel: volume.relabel,
+        propagation: propagation.into(),
+        recursive_read_only,
+        ..bind(&mount.mount_path, &source)
+    })
+}
+
+/// A variable without a value is an error: it would quietly mount more of the volume than was meant.
+fn sub_path_of(mount: &VolumeMount, variables: &Variables) -> Result<Option<String>, String> {
+    let mut missing = Vec::new();
+    let expanded = expand(&mount.sub_path_expr, |name| {
+        let value = environment::text(variables, name).filter(|value| !value.is_empty());
+        missing.extend(value.is_none().then(|| name.to_owned()));
+        value
+    });
+    match missing.is_empty() {
+        true => Ok([expanded, mount.sub_path.clone()].into_iter().find(|path| !path.is_empty())),
+        false => Err(format!("subPathExpr is missing a value for {}", missing.join(", "))),
+    }
+}

@@ -1,0 +1,171 @@
+//! Users, namespaces, capabilities and profiles, for sandboxes and containers.
+
+use std::path::Path;
+
+use super::Error;
+use super::container::Recipe;
+use crate::cluster::model::{ContainerSecurity, GroupsPolicy, Pod, ProcMount, Profile, SelinuxOptions};
+use crate::cri::wire::namespaces::{Mode, User};
+use crate::cri::wire::profile::Kind;
+use crate::cri::wire::{self, Number};
+
+const MASKED_PATHS: [&str; 12] = [
+    "/proc/asound",
+    "/proc/acpi",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/sys/firmware",
+    "/sys/devices/virtual/powercap",
+];
+const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+
+/// `own_ids` are the node's IDs that stand for the pod's users and groups, if it has a user namespace.
+pub fn of_sandbox(pod: &Pod, own_ids: Option<Vec<wire::IdRange>>) -> wire::SandboxSecurity {
+    let (spec, context) = (&pod.spec, &pod.spec.security_context);
+    let mode = |of_node: bool, otherwise: Mode| if of_node { Mode::Node } else { otherwise }.into();
+    let ids = own_ids.clone().unwrap_or_default();
+    let namespaces = wire::Namespaces {
+        network: mode(spec.host_network, Mode::Pod),
+        ipc: mode(spec.host_ipc, Mode::Pod),
+        pid: mode(spec.host_pid, if spec.share_process_namespace { Mode::Pod } else { Mode::Container }),
+        user: Some(User { mode: mode(own_ids.is_none(), Mode::Pod), uids: ids.clone(), gids: ids }),
+        target_id: String::new(),
+    };
+    wire::SandboxSecurity {
+        namespaces: Some(namespaces),
+        selinux: context.se_linux_options.as_deref().map(selinux_label),
+        run_as_user: context.run_as_user.map(number),
+        // The runtime rejects a group without a user. The containers get the group all the same.
+        run_as_group: context.run_as_group.filter(|_| context.run_as_user.is_some()).map(number),
+        supplemental_groups: groups(pod),
+        groups_policy: groups_policy(pod).into(),
+        privileged: pod.containers().any(|(_, container)| container.security_context.privileged),
+        seccomp: Some(profile(&Profile::RuntimeDefault, Path::new(""))),
+    }
+}
+
+pub fn of_container(recipe: &Recipe) -> Result<wire::ContainerSecurity, Error> {
+    let Recipe { shared, pod, container, image, .. } = recipe;
+    let context = pod.security_of(container);
+    if let Some(problem) = root_objection(&context, image) {
+        return Err(Error::Invalid(format!("{problem} (pod: \"{pod}\", container: {})", container.name)));
+    }
+    let mut namespaces = recipe.namespaces();
+    if let Some(target) = recipe.target_id.clone().filter(|_| namespaces.pid() == Mode::Container) {
+        (namespaces.pid, namespaces.target_id) = (Mode::Target.into(), target);
+    }
+    let (run_as_user, run_as_username) = match context.run_as_user.map(number).or(image.uid) {
+        None if !image.username.is_empty() => (None, image.username.clone()),
+        user => (Some(user.unwrap_or_default()), String::new()),
+    };
+    let default_seccomp =
+        if shared.config.kubelet.seccomp_default { Profile::RuntimeDefault } else { Profile::Unconfined };
+    let (masked_paths, read_only_paths) = match context.proc_mount {
+        ProcMount::Default => (
+            [&MASKED_PATHS.map(String::from)[..], &shared.machine.thermal_paths].concat(),
+            READ_ONLY_PATHS.map(String::from).into(),
+        ),
+        ProcMount::Unmasked => Default::default(),
+    };
+    Ok(wire::ContainerSecurity {
+        capabilities: context
+            .capabilities
+            .map(|given| wire::container_security::Capabilities { add: given.add, drop: given.drop }),
+        privileged: context.privileged,
+        namespaces: Some(namespaces),
+        selinux: context.se_linux_options.as_deref().map(selinux_label),
+        run_as_user,
+        run_as_username,
+        run_as_group: context.run_as_group.map(number),
+        supplemental_groups: groups(pod),
+        groups_policy: groups_policy(pod).into(),
+        read_only_root: context.read_only_root_filesystem,
+        no_new_privileges: context.allow_privilege_escalation == Some(false),
+        masked_paths,
+        read_only_paths,
+        seccomp: Some(profile(
+            &context.seccomp_profile.unwrap_or(default_seccomp),
+            &shared.config.paths.seccomp_profiles(),
+        )),
+        apparmor: context.app_armor_profile.as_ref().map(|given| profile(given, Path::new(""))),
+        apparmor_for_old_runtimes: match context.app_armor_profile {
+            None => String::new(),
+            Some(Profile::RuntimeDefault) => "runtime/default".into(),
+            Some(Profile::Unconfined) => "unconfined".into(),
+            Some(Profile::Localhost(name)) => format!("localhost/{name}"),
+        },
+    })
+}
+
+fn root_objection(context: &ContainerSecurity, image: &wire::Image) -> Option<String> {
+    match (context.run_as_user, image.uid.map(|uid| uid.value)) {
+        _ if context.run_as_non_root != Some(true) => None,
+        (Some(0), _) => Some("container's runAsUser breaks non-root policy".into()),
+        (Some(_), _) | (None, Some(1..=0x7fff_ffff)) => None,
+        (None, None) if !image.username.is_empty() => Some(format!(
+            "container has runAsNonRoot and image has non-numeric user ({}), cannot verify user is non-root",
+            image.username
+        )),
+        // A number past 32 bits could wrap around to root.
+        (None, _) => Some("container has runAsNonRoot and image will run as root".into()),
+    }
+}
+
+fn number(id: u32) -> Number {
+    Number { value: id.into() }
+}
+
+fn groups(pod: &Pod) -> Vec<i64> {
+    let context = &pod.spec.security_context;
+    context.fs_group.iter().chain(&context.supplemental_groups).map(|group| i64::from(*group)).collect()
+}
+
+fn groups_policy(pod: &Pod) -> wire::GroupsPolicy {
+    match pod.spec.security_context.supplemental_groups_policy {
+        GroupsPolicy::Merge => wire::GroupsPolicy::Merge,
+        GroupsPolicy::Strict => wire::GroupsPolicy::Strict,
+    }
+}
+
+fn selinux_label(options: &SelinuxOptions) -> wire::SelinuxLabel {
+    let SelinuxOptions { user, role, r#type, level } = options.clone();
+    wire::SelinuxLabel { user, role, r#type, level }
+}
+
+/// A profile of the node's own is looked for in `dir`.
+fn profile(profile: &Profile, dir: &Path) -> wire::Profile {
+    let (kind, localhost_ref) = match profile {
+        Profile::RuntimeDefault => (Kind::RuntimeDefault, String::new()),
+        Profile::Unconfined => (Kind::Unconfined, String::new()),
+        Profile::Localhost(name) => (Kind::Localhost, dir.join(name).display().to_string()),
+    };
+    wire::Profile { kind: kind.into(), localhost_ref }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn run_as_non_root_needs_proof() {
+        let passes = |run_as_user, uid: Option<i64>, username: &str| {
+            let context = ContainerSecurity { run_as_non_root: Some(true), run_as_user, ..Default::default() };
+            let image =
+                wire::Image { uid: uid.map(|value| Number { value }), username: username.into(), ..Default::default() };
+            root_objection(&context, &image).is_none()
+        };
+        assert!(passes(Some(1), Some(0), "") && passes(None, Some(1000), ""));
+        assert!(
+            !passes(Some(0), Some(1000), "")
+                && !passes(None, None, "")
+                && !passes(None, None, "app")
+                && !passes(None, Some(1 << 32), "")
+        );
+    }
+}

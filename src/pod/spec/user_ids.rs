@@ -1,0 +1,138 @@
+//! Ranges of the node's user and group IDs for pods with a user namespace.
+//! A pod's range is recorded in its directory, in upstream's format, and is free again when that is gone.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+use tokio::sync::Mutex;
+
+use crate::config::Config;
+use crate::cri::wire::IdRange;
+use crate::host::{IoContext, blocking, command, files, if_present};
+
+const RECORD: &str = "userns";
+/// Everything but the node's own users, and the ID that means "none".
+const DEFAULT_POOL: Range<u64> = 1 << 16..u32::MAX as u64;
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Record {
+    uid_mappings: [Mapping; 1],
+    gid_mappings: [Mapping; 1],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Mapping {
+    host_id: u32,
+    container_id: u32,
+    length: u32,
+}
+
+pub struct UserIds {
+    config: Arc<Config>,
+    /// Looked up on first use. The lock also keeps two pods from picking one range.
+    pool: Arc<Mutex<Option<Range<u64>>>>,
+}
+
+impl UserIds {
+    pub fn new(config: Arc<Config>) -> Self {
+        Self { config, pool: Arc::default() }
+    }
+
+    pub(super) async fn of(&self, uid: &str) -> io::Result<Vec<IdRange>> {
+        let mut guard = self.pool.clone().lock_owned().await;
+        let pool = match &*guard {
+            Some(pool) => pool.clone(),
+            None => guard.insert(subordinate_ids().await?).clone(),
+        };
+        let (pods, uid, length) =
+            (self.config.paths.pods(), uid.to_owned(), self.config.kubelet.user_namespaces.ids_per_pod);
+        let Mapping { host_id, container_id, length } =
+            blocking(move || (assign(&pods, &uid, pool, length), guard).0).await?;
+        Ok(vec![IdRange { host_id, container_id, length }])
+    }
+}
+
+fn assign(pods: &Path, uid: &str, pool: Range<u64>, length: u32) -> io::Result<Mapping> {
+    if let Some(own) = read(&pods.join(uid))? {
+        return Ok(own);
+    }
+    // A record that cannot be read may hold any range, so none is safe to give out.
+    let others = files::names_in(pods)?.into_iter().map(|other| pods.join(other)).filter(|dir| dir.is_dir());
+    let taken: Vec<Mapping> = others.filter_map(|dir| read(&dir).transpose()).collect::<io::Result<_>>()?;
+    let size = u64::from(length);
+    let overlaps = |start: u64, other: &Mapping| {
+        start < u64::from(other.host_id) + u64::from(other.length) && u64::from(other.host_id) < start + size
+    };
+    let mut starts =
+        (pool.start.next_multiple_of(size)..pool.end).step_by(length as usize).filter(|start| start + size <= pool.end);
+    let free = starts
+        .find(|start| !taken.iter().any(|other| overlaps(*start, other)))
+        .and_then(|start| u32::try_from(start).ok());
+    let host_id = free
+        .ok_or_else(|| io::Error::other("no range of user IDs is free; give the user kubelet more in /etc/subuid"))?;
+
+    let mapping = Mapping { host_id, container_id: 0, length };
+    files::make_dirs(&pods.join(uid), 0o750)?;
+    files::write_durably(
+        &pods.join(uid).join(RECORD),
+        &serde_json::to_vec(&Record { uid_mappings: [mapping], gid_mappings: [mapping] })?,
+        0o600,
+    )?;
+    Ok(mapping)
+}
+
+fn read(pod_dir: &Path) -> io::Result<Option<Mapping>> {
+    let path = pod_dir.join(RECORD);
+    let Some(bytes) = if_present(fs::read(&path)).on("read", &path)? else { return Ok(None) };
+    Ok(Some(serde_json::from_slice::<Record>(&bytes).on("read", &path)?.uid_mappings[0]))
+}
+
+/// The range of the user `kubelet`, if the node has such a user and `getsubids`.
+async fn subordinate_ids() -> io::Result<Range<u64>> {
+    let ask = async |program: &str, arguments: &[&str]| {
+        command::query(Command::new(program).args(arguments), b"", Duration::from_secs(30)).await
+    };
+    if ask("id", &["kubelet"]).await.is_err() {
+        return Ok(DEFAULT_POOL);
+    }
+    let Some(users) = if_present(ask("getsubids", &["kubelet"]).await)? else { return Ok(DEFAULT_POOL) };
+    let is_shared = users == ask("getsubids", &["-g", "kubelet"]).await?;
+    let numbers: Vec<Option<u32>> =
+        String::from_utf8_lossy(&users).split_whitespace().map(|word| word.parse().ok()).collect();
+    match numbers[..] {
+        [_, _, Some(first @ 65536..), Some(count)] if is_shared => {
+            Ok(first.into()..DEFAULT_POOL.end.min(u64::from(first) + u64::from(count)))
+        }
+        _ => Err(io::Error::other(
+            "the user kubelet needs one range from 65536 up, the same in /etc/subuid and /etc/subgid",
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_are_kept_disjoint_and_reused() {
+        let pods = tempfile::tempdir().unwrap();
+        let first = |uid| assign(pods.path(), uid, 65536..65536 * 3, 65536).map(|mapping| mapping.host_id);
+        assert_eq!(["a", "b", "a"].map(|uid| first(uid).unwrap()), [65536, 131_072, 65536]);
+        assert!(first("c").unwrap_err().to_string().contains("no range"));
+        let mapping = r#"[{"hostId":65536,"containerId":0,"length":65536}]"#;
+        assert_eq!(
+            fs::read_to_string(pods.path().join("a/userns")).unwrap(),
+            format!(r#"{{"uidMappings":{mapping},"gidMappings":{mapping}}}"#)
+        );
+        fs::remove_dir_all(pods.path().join("a")).unwrap();
+        assert_eq!(first("c").unwrap(), 65536);
+    }
+}

@@ -1,0 +1,127 @@
+//! One container's status.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus,
+    ContainerUser, LinuxContainerUser, ResourceRequirements, VolumeMountStatus,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::{Facts, time, unless_empty};
+use crate::cluster::model::{Container, ResourceList, Role};
+use crate::pod::spec::is_recursively_read_only;
+use crate::pod::worker::observe::{Exit, Run, RunState};
+use crate::pod::worker::plan::Progress;
+
+/// All termination messages of a pod share this.
+const MAX_MESSAGES: usize = 12 << 10;
+
+pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStatus {
+    // A container that was only created has not run, and does not count as a restart.
+    let mut runs = facts.observed.runs_of(&container.name).iter().filter(|run| run.state != RunState::Created);
+    let (latest, earlier) = (runs.next(), runs.next());
+    let obstacle = facts.obstacles.get(container.name.as_str()).filter(|_| facts.progress == Progress::Active);
+    let of = |run: &Run| state_of(facts, run);
+    let (state, last_state) = match (latest, obstacle) {
+        (Some(run), Some(obstacle)) if run.exit().is_some() => {
+            (waiting(obstacle.reason, &obstacle.message), Some(of(run)))
+        }
+        (Some(run), _) => (of(run), earlier.map(of)),
+        (None, Some(obstacle)) => (waiting(obstacle.reason, &obstacle.message), None),
+        (None, None) if was_cut_short(facts, role, container) => (terminated(facts, &Exit::unseen(), None), None),
+        (None, None) if facts.pod.spec.init_containers.is_empty() => (waiting("ContainerCreating", ""), None),
+        (None, None) => (waiting("PodInitializing", ""), None),
+    };
+    let health = facts.health_of(container);
+    let (requests, limits) = (quantities(&container.resources.requests), quantities(&container.resources.limits));
+    let user = latest.and_then(|run| run.user.clone());
+    ContainerStatus {
+        name: container.name.clone(),
+        state: Some(state),
+        last_state: Some(last_state.unwrap_or_default()),
+        ready: if role == Role::Init { latest.is_some_and(Run::has_succeeded) } else { health.ready },
+        started: (role != Role::Ephemeral).then_some(health.started),
+        restart_count: latest.map_or(0, |run| run.attempt.try_into().unwrap_or(i32::MAX)),
+        image: latest.map_or(&container.image, |run| &run.image).clone(),
+        image_id: latest.map(|run| run.image_ref.clone()).unwrap_or_default(),
+        container_id: latest.map(|run| id_of(facts, run)),
+        allocated_resources: latest.and(requests.clone()),
+        resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
+        volume_mounts: unless_empty(volume_mounts(facts, container)),
+        user: user.map(|user| ContainerUser {
+            linux: Some(LinuxContainerUser {
+                uid: user.uid,
+                gid: user.gid,
+                supplemental_groups: unless_empty(user.supplemental_groups),
+            }),
+        }),
+        ..ContainerStatus::default()
+    }
+}
+
+/// Whether the pod has ended while this container was next to start. Those further back keep waiting.
+fn was_cut_short(facts: &Facts, role: Role, container: &Container) -> bool {
+    let next_init = facts.incomplete_init().first().copied();
+    facts.progress == Progress::Stopped && next_init.map_or(role == Role::Main, |name| name == container.name)
+}
+
+fn id_of(facts: &Facts, run: &Run) -> String {
+    format!("{}://{}", facts.runtime.name, run.id)
+}
+
+fn state_of(facts: &Facts, run: &Run) -> ContainerState {
+    match &run.state {
+        RunState::Running(since) => ContainerState {
+            running: Some(ContainerStateRunning { started_at: Some(time(*since)) }),
+            ..ContainerState::default()
+        },
+        RunState::Exited(exit) => terminated(facts, exit, Some(id_of(facts, run))),
+        RunState::Created | RunState::Unknown => {
+            waiting("ContainerStatusUnknown", "the runtime has lost track of the container")
+        }
+    }
+}
+
+fn waiting(reason: &str, message: &str) -> ContainerState {
+    ContainerState {
+        waiting: Some(ContainerStateWaiting { reason: text(reason), message: text(message) }),
+        ..ContainerState::default()
+    }
+}
+
+fn terminated(facts: &Facts, exit: &Exit, container_id: Option<String>) -> ContainerState {
+    let share = MAX_MESSAGES / facts.pod.containers().count().max(1);
+    let ended = ContainerStateTerminated {
+        exit_code: exit.code,
+        reason: text(&exit.reason),
+        message: text(&exit.message[..exit.message.floor_char_boundary(share)]),
+        started_at: exit.started_at.map(time),
+        finished_at: exit.finished_at.map(time),
+        container_id,
+        signal: None,
+    };
+    ContainerState { terminated: Some(ended), ..ContainerState::default() }
+}
+
+fn volume_mounts(facts: &Facts, container: &Container) -> Vec<VolumeMountStatus> {
+    let features = facts.runtime.features_of(facts.observed.sandboxes.first().map_or("", |sandbox| &sandbox.handler));
+    let statuses = container.volume_mounts.iter().map(|mount| VolumeMountStatus {
+        name: mount.name.clone(),
+        mount_path: mount.mount_path.clone(),
+        read_only: mount.read_only.then_some(true),
+        recursive_read_only: mount
+            .read_only
+            .then(|| if is_recursively_read_only(mount, features) { "Enabled" } else { "Disabled" }.into()),
+    });
+    statuses.collect()
+}
+
+fn quantities(list: &ResourceList) -> Option<BTreeMap<String, Quantity>> {
+    (!list.is_empty())
+        .then(|| list.iter().map(|(name, quantity)| (name.clone(), Quantity(quantity.to_string()))).collect())
+}
+
+fn text(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.to_owned())
+}

@@ -1,0 +1,155 @@
+//! A pod's status, as a pure function of what its worker knows.
+
+mod conditions;
+mod containers;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+pub use conditions::OWNED_CONDITIONS;
+
+use super::worker::observe::{Observed, Run, RunState};
+use super::worker::plan::{Health, Progress};
+use super::{Failure, Obstacle};
+use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
+use crate::cri;
+
+pub struct Facts<'a> {
+    pub pod: &'a Pod,
+    pub observed: &'a Observed,
+    /// Of running containers, by id.
+    pub health: &'a BTreeMap<String, Health>,
+    /// By container name.
+    pub(super) obstacles: &'a BTreeMap<&'a str, &'a Obstacle>,
+    pub progress: Progress,
+    pub is_removed: bool,
+    pub(super) failure: Option<&'a Failure>,
+    pub pod_ips: &'a [IpAddr],
+    pub node_ips: &'a [IpAddr],
+    pub runtime: &'a cri::Health,
+    /// Our own last status, for its times.
+    pub previous: &'a PodStatus,
+    /// The API server's, for the conditions that others set.
+    pub reported: &'a PodStatus,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+pub fn compute(facts: &Facts) -> PodStatus {
+    let is_stopped = facts.progress == Progress::Stopped;
+    // A final phase frees the pod's resources for the scheduler, so it waits until nothing runs.
+    let phase = facts.outcome().filter(|_| is_stopped).unwrap_or_else(|| facts.phase_so_far());
+    let failure = facts.failure.filter(|_| is_stopped);
+    let status = PodStatus {
+        phase: Some(format!("{phase:?}")),
+        reason: failure.map(|failure| failure.reason.clone()),
+        message: failure.map(|failure| failure.message.clone()),
+        start_time: facts.previous.start_time.clone().or(Some(time(facts.now))),
+        // The API server forbids a change of its own verdict.
+        qos_class: facts.reported.qos_class.clone().or_else(|| Some(format!("{:?}", facts.pod.qos()))),
+        observed_generation: facts.generation(),
+        ..PodStatus::default()
+    };
+    let was_refused =
+        failure.is_some() && facts.previous.start_time.is_none() && facts.observed.all_runs().next().is_none();
+    if was_refused {
+        return status;
+    }
+    let listed = |wanted: fn(Role) -> bool| {
+        facts
+            .pod
+            .containers()
+            .filter(|(role, _)| wanted(*role))
+            .map(|(role, one)| containers::status(facts, role, one))
+            .collect()
+    };
+    let by_name = |mut list: Vec<k8s_openapi::api::core::v1::ContainerStatus>| {
+        list.sort_by(|a, b| a.name.cmp(&b.name));
+        list
+    };
+    PodStatus {
+        init_container_statuses: unless_empty(listed(|role| matches!(role, Role::Init | Role::Sidecar))),
+        container_statuses: unless_empty(by_name(listed(|role| role == Role::Main))),
+        ephemeral_container_statuses: unless_empty(by_name(listed(|role| role == Role::Ephemeral))),
+        conditions: Some(conditions::all(facts)),
+        host_ip: facts.node_ips.first().map(ToString::to_string),
+        host_ips: unless_empty(facts.node_ips.iter().map(|ip| HostIP { ip: ip.to_string() }).collect()),
+        pod_ip: facts.pod_ips.first().map(ToString::to_string),
+        pod_ips: unless_empty(facts.pod_ips.iter().map(|ip| PodIP { ip: ip.to_string() }).collect()),
+        ..status
+    }
+}
+
+impl Facts<'_> {
+    /// The final phase, as soon as it is certain. A static pod that is only being removed has none.
+    fn outcome(&self) -> Option<Phase> {
+        let latest = || self.pod.spec.containers.iter().map(|container| self.observed.latest(&container.name));
+        if self.failure.is_some() {
+            Some(Phase::Failed)
+        } else if self.progress == Progress::Active || latest().flatten().any(Run::is_alive) {
+            None
+        } else if self.pod.is_static() && self.is_removed && self.pod.spec.restart_policy == RestartPolicy::Always {
+            None
+        } else if latest().all(|run| run.and_then(Run::exit).is_some_and(|exit| exit.code == 0)) {
+            Some(Phase::Succeeded)
+        } else {
+            Some(Phase::Failed)
+        }
+    }
+
+    /// Pending until every main container has run once, and no longer.
+    fn phase_so_far(&self) -> Phase {
+        if self.pod.spec.containers.iter().all(|container| self.has_run(container)) {
+            Phase::Running
+        } else {
+            Phase::Pending
+        }
+    }
+
+    fn has_run(&self, container: &Container) -> bool {
+        self.observed.runs_of(&container.name).iter().any(|run| run.state != RunState::Created)
+    }
+
+    fn health_of(&self, container: &Container) -> Health {
+        self.observed.latest(&container.name).and_then(|run| self.health.get(&run.id)).copied().unwrap_or_default()
+    }
+
+    /// The init containers that the main ones still wait for.
+    fn incomplete_init(&self) -> Vec<&str> {
+        let is_incomplete = |(role, container): &(Role, &Container)| match role {
+            Role::Init => !self.observed.latest(&container.name).is_some_and(Run::has_succeeded),
+            Role::Sidecar => !self.health_of(container).started,
+            Role::Main | Role::Ephemeral => false,
+        };
+        let is_past_init = self.pod.spec.containers.iter().any(|container| self.has_run(container));
+        self.pod
+            .containers()
+            .filter(|one| !is_past_init && is_incomplete(one))
+            .map(|(_, container)| container.name.as_str())
+            .collect()
+    }
+
+    fn generation(&self) -> Option<i64> {
+        Some(self.pod.meta.generation).filter(|generation| *generation > 0)
+    }
+}
+
+/// In whole seconds, as the API server stores it.
+fn time(instant: Timestamp) -> Time {
+    Time(Timestamp::from_second(instant.as_second()).unwrap_or_default())
+}
+
+fn unless_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
+    (!list.is_empty()).then_some(list)
+}

@@ -1,0 +1,104 @@
+//! The safety net: a slow look at everything on the node, which finds orphans and changes that no exit announced.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::Shared;
+use super::sources::MANIFEST_ANNOTATION;
+use crate::cluster::model::{Pod, SOURCE_ANNOTATION, Source};
+use crate::cluster::pacing::BackOff;
+use crate::cri::labels::{POD_NAME, POD_NAMESPACE, POD_UID, TERMINATION_GRACE};
+use crate::cri::wire::SandboxState;
+use crate::host::{blocking, files, with_causes};
+
+/// By pod UID.
+pub type Survey = BTreeMap<String, Trace>;
+
+/// What the node shows of a pod. Of one that has only a directory, nothing is known.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    pub namespace: String,
+    pub name: String,
+    pub source: Option<Source>,
+    pub manifest: Option<String>,
+    pub is_running: bool,
+    grace_seconds: Option<i64>,
+    /// Differs when a sandbox or a container has come, gone or changed its state.
+    pub fingerprint: u64,
+}
+
+impl Trace {
+    /// Enough of a pod to end it properly.
+    pub fn into_pod(self, uid: &str) -> Pod {
+        let mut pod = Pod::default();
+        (pod.meta.uid, pod.meta.namespace, pod.meta.name) = (uid.into(), self.namespace, self.name);
+        pod.source = self.source.unwrap_or_default();
+        pod.spec.termination_grace_period_seconds = self.grace_seconds;
+        pod
+    }
+
+    fn note(&mut self, id: &str, state: i32) {
+        let mut hasher = DefaultHasher::new();
+        (id, state).hash(&mut hasher);
+        self.fingerprint ^= hasher.finish();
+    }
+}
+
+pub async fn repeat(shared: Arc<Shared>, surveys: mpsc::Sender<Survey>) {
+    loop {
+        sleep(shared.config.kubelet.sync_frequency.0).await;
+        if surveys.send(take(&shared).await).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Waits until the node can be read in full.
+pub async fn take(shared: &Shared) -> Survey {
+    let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(10));
+    loop {
+        match try_take(shared).await {
+            Ok(survey) => return survey,
+            Err(error) => warn!(error, "cannot list the node's pods"),
+        }
+        back_off.wait().await;
+    }
+}
+
+async fn try_take(shared: &Shared) -> Result<Survey, String> {
+    let pods_dir = shared.config.paths.pods();
+    let dirs = blocking(move || {
+        let names = files::names_in(&pods_dir)?;
+        Ok::<Vec<_>, std::io::Error>(names.into_iter().filter(|name| pods_dir.join(name).is_dir()).collect())
+    });
+    let mut survey: Survey =
+        dirs.await.map_err(|error| with_causes(&error))?.into_iter().map(|uid| (uid, Trace::default())).collect();
+
+    // A sandbox without the label was made by hand, and is not ours to stop.
+    for mut sandbox in shared.runtime.sandboxes(None).await.map_err(|error| error.to_string())? {
+        let Some(uid) = sandbox.labels.remove(POD_UID) else { continue };
+        let trace = survey.entry(uid).or_default();
+        trace.note(&sandbox.id, sandbox.state);
+        trace.is_running |= sandbox.state() == SandboxState::Ready;
+        trace.namespace = sandbox.labels.remove(POD_NAMESPACE).unwrap_or_default();
+        trace.name = sandbox.labels.remove(POD_NAME).unwrap_or_default();
+        let source = sandbox.annotations.get(SOURCE_ANNOTATION);
+        trace.source = Source::ALL.into_iter().find(|known| source.is_some_and(|name| name == known.name()));
+        trace.manifest = sandbox.annotations.remove(MANIFEST_ANNOTATION);
+    }
+    for mut container in shared.runtime.containers(None).await.map_err(|error| error.to_string())? {
+        let Some(uid) = container.labels.remove(POD_UID) else { continue };
+        let trace = survey.entry(uid).or_default();
+        trace.note(&container.id, container.state);
+        trace.grace_seconds = container.annotations.get(TERMINATION_GRACE).and_then(|text| text.parse().ok());
+    }
+    // A UID names a directory that will be removed.
+    survey.retain(|uid, _| super::sources::is_usable_uid(uid));
+    Ok(survey)
+}

@@ -1,0 +1,248 @@
+//! The actions of a plan that make or remove things. Each runs as a task of its own.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::observe::{Run, RunState, Sandbox};
+use super::plan::{Cause, Start};
+use super::stop::WindDown;
+use crate::cluster::events::Recorder;
+use crate::cluster::model::{Container, Pod};
+use crate::cluster::objects::Reader;
+use crate::cluster::pacing::BackOff;
+use crate::host::{IoContext, blocking, files};
+use crate::pod::probe::handler::Target;
+use crate::pod::spec::container::Recipe;
+use crate::pod::spec::{self, sandbox};
+use crate::pod::{Obstacle, Shared, images};
+use crate::volume::MountedVolumes;
+
+pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
+
+/// What every action needs: the pod as it was when the action began.
+pub struct Job {
+    pub shared: Arc<Shared>,
+    pub pod: Arc<Pod>,
+    pub events: Recorder,
+    pub pod_ips: Vec<IpAddr>,
+    pub wind_down: watch::Receiver<WindDown>,
+}
+
+/// What only the start of a container needs.
+pub struct Launch {
+    pub start: Start,
+    pub sandbox: Sandbox,
+    pub volumes: MountedVolumes,
+    pub objects: Arc<Reader>,
+    pub target_id: Option<String>,
+    pub pull_backing_off_from: Option<String>,
+    /// Ends a wait for an image or a hook. The calls that change the runtime are always seen through.
+    pub cancel: CancellationToken,
+}
+
+impl Job {
+    pub async fn run_sandbox(&self, attempt: u32) -> Result<(), Obstacle> {
+        if attempt > 0 {
+            self.events.normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
+        }
+        self.try_run_sandbox(attempt).await.map_err(|error| {
+            self.events.warning("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}"));
+            Obstacle::new("CreatePodSandboxError", error)
+        })
+    }
+
+    async fn try_run_sandbox(&self, attempt: u32) -> Result<(), spec::Error> {
+        let Self { shared, pod, .. } = self;
+        // The pod's directory comes first and goes last, so that it leads to whatever a crash leaves behind.
+        let (pod_dir, log_dir) = (shared.config.paths.pod(&pod.meta.uid), sandbox::log_dir(&shared.config.paths, pod));
+        blocking(move || {
+            ["volumes", "plugins"].iter().try_for_each(|name| files::make_dirs(&pod_dir.join(name), 0o750))?;
+            files::make_dirs(&log_dir, 0o755)
+        })
+        .await?;
+        let handler = sandbox::handler(shared, pod).await?;
+        let sandbox = sandbox::build(shared, pod, attempt, &handler).await?;
+        sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
+        shared.cgroups.create_for(pod).await?;
+        shared.runtime.run_sandbox(sandbox.config, handler).await.map_err(|error| spec::Error::Invalid(error.message))
+    }
+
+    /// `Ok` also if it was cancelled.
+    pub async fn start(&self, launch: Launch) -> Result<(), Obstacle> {
+        let Some((role, container)) = self.pod.container(&launch.start.name) else { return Ok(()) };
+        let events = self.events.about_container(role, &container.name);
+        let Some((id, attempt)) =
+            self.create(&launch, &events).await.inspect_err(|obstacle| tell(&events, obstacle))?
+        else {
+            return Ok(());
+        };
+
+        let log =
+            sandbox::log_dir(&self.shared.config.paths, &self.pod).join(format!("{}/{attempt}.log", container.name));
+        let link = self.log_link(&container.name, &id);
+        let (started, linked) =
+            tokio::join!(self.shared.runtime.start_container(&id), blocking(move || relink(&log, &link)));
+        if let Err(error) = linked {
+            warn!(pod = %self.pod, %error, "log collectors may miss this container");
+        }
+        started
+            .map_err(|error| Obstacle::new("RunContainerError", error.message))
+            .inspect_err(|obstacle| tell(&events, obstacle))?;
+        events.normal("Started", format!("Started container {}", container.name));
+
+        let Some(hook) = &container.lifecycle.post_start else { return Ok(()) };
+        let Some(Err(problem)) = launch.cancel.run_until_cancelled(self.target(&id, container).hook(hook)).await else {
+            return Ok(());
+        };
+        // A hook's output may hold secrets, and events are more widely readable than the pod.
+        events.warning("FailedPostStartHook", "PostStartHook failed");
+        let run = Run {
+            id,
+            name: container.name.clone(),
+            state: RunState::Running(jiff::Timestamp::now()),
+            ..Run::default()
+        };
+        self.stop(&run, Cause::PostStartFailed, &[]).await;
+        Err(Obstacle::new("PostStartHookError", problem))
+    }
+
+    /// The container's id and attempt, unless cancelled.
+    async fn create(&self, launch: &Launch, events: &Recorder) -> Result<Option<(String, u32)>, Obstacle> {
+        let (Self { shared, pod, pod_ips, .. }, start) = (self, &launch.start);
+        let Some((role, container)) = pod.container(&start.name) else { return Ok(None) };
+        let config_error = |error: spec::Error| Obstacle::new(CONFIG_ERROR, error);
+        let log_dir = sandbox::log_dir(&shared.config.paths, pod).join(&container.name);
+        let first_free =
+            blocking(move || files::make_dirs(&log_dir, 0o755).and_then(|()| first_free_attempt(&log_dir))).await;
+        let attempt = start.attempt.unwrap_or(first_free.map_err(|error| config_error(error.into()))?);
+        if let Some(id) = &start.resume {
+            return Ok(Some((id.clone(), attempt)));
+        }
+
+        let Sandbox { id: sandbox_id, handler, .. } = &launch.sandbox;
+        let sandbox = &sandbox::build(shared, pod, launch.sandbox.attempt, handler).await.map_err(config_error)?.config;
+        let (objects, backing_off_from) = (&*launch.objects, launch.pull_backing_off_from.as_deref());
+        let image = async {
+            if !pod.is_static() {
+                shared.services.listed().await;
+            }
+            shared
+                .images
+                .ensure(images::Request { pod, container, sandbox, secrets: objects, events, backing_off_from })
+                .await
+        };
+        let Some(image) = launch.cancel.run_until_cancelled(image).await.transpose()? else { return Ok(None) };
+        if !container.target_container_name.is_empty() && launch.target_id.is_none() {
+            return Err(Obstacle::new(
+                CONFIG_ERROR,
+                format!("the target container {} is not running", container.target_container_name),
+            ));
+        }
+        let features = shared.runtime_health.borrow().features_of(handler);
+        let (back_off, volumes, target_id) = (start.back_off, &launch.volumes, launch.target_id.clone());
+        let recipe = Recipe {
+            shared,
+            pod,
+            role,
+            container,
+            attempt,
+            back_off,
+            image: &image,
+            sandbox,
+            features,
+            pod_ips,
+            volumes,
+            objects,
+            target_id,
+        };
+        let config = recipe.build().await.map_err(config_error)?;
+
+        let message_file = config.mounts.last().map(|mount| PathBuf::from(&mount.host_path));
+        let request = crate::cri::wire::NewContainer {
+            sandbox_id: sandbox_id.clone(),
+            config: Some(config),
+            sandbox_config: Some(sandbox.clone()),
+        };
+        match shared.runtime.create_container(request).await {
+            Ok(id) => {
+                events.normal("Created", format!("Created container: {}", container.name));
+                Ok(Some((id, attempt)))
+            }
+            // After a timeout the container may exist, and need the file.
+            Err(error) if error.code != tonic::Code::Unknown => {
+                Err(Obstacle::new("CreateContainerError", error.message))
+            }
+            Err(error) => {
+                drop(blocking(move || message_file.map(|file| files::remove_file(&file))).await);
+                Err(Obstacle::new("CreateContainerError", error.message))
+            }
+        }
+    }
+
+    /// Removes a container that has ended, with its log and its message.
+    pub async fn remove(&self, run: &Run) {
+        let paths = &self.shared.config.paths;
+        let own_dirs = [paths.pod(&self.pod.meta.uid).join("containers"), sandbox::log_dir(paths, &self.pod)];
+        let mut own: Vec<PathBuf> =
+            run.files.iter().filter(|file| own_dirs.iter().any(|dir| file.starts_with(dir))).cloned().collect();
+        own.push(self.log_link(&run.name, &run.id));
+        self.persist("remove a container", || self.shared.runtime.remove_container(&run.id)).await;
+        if let Err(error) = blocking(move || own.iter().try_for_each(|file| files::remove_file(file))).await {
+            warn!(pod = %self.pod, %error, "cannot remove a container's files");
+        }
+    }
+
+    /// Repeats a step of tearing down until it succeeds. There is no other way on.
+    pub async fn persist<E: ToString, F: Future<Output = Result<(), E>>>(&self, what: &str, step: impl Fn() -> F) {
+        let (mut back_off, mut told) = (BackOff::new(Duration::from_millis(100), Duration::from_secs(10)), None);
+        while let Err(problem) = step().await.map_err(|error| error.to_string()) {
+            match told.replace(problem.clone()) {
+                Some(before) if before == problem => {}
+                _ if self.pod.meta.name.is_empty() => {
+                    warn!(uid = self.pod.meta.uid, problem, "cannot {what}; will keep trying")
+                }
+                _ => self.events.warning("FailedKillPod", format!("cannot {what}: {problem}")),
+            }
+            back_off.wait().await;
+        }
+    }
+
+    pub fn target(&self, id: &str, container: &Container) -> Target {
+        Target {
+            runtime: self.shared.runtime.clone(),
+            id: id.into(),
+            container: container.clone(),
+            pod_ip: self.pod_ips.first().copied(),
+        }
+    }
+
+    fn log_link(&self, container: &str, id: &str) -> PathBuf {
+        let stem = format!("{}_{}_{container}-{id}", self.pod.meta.name, self.pod.meta.namespace).replace('/', "");
+        self.shared.config.paths.container_logs.join(format!("{}.log", &stem[..stem.floor_char_boundary(251)]))
+    }
+}
+
+fn tell(events: &Recorder, obstacle: &Obstacle) {
+    // The image's own events have given the details.
+    let is_about_image = obstacle.reason.contains("Image");
+    events.warning("Failed", format!("Error: {}", if is_about_image { obstacle.reason } else { &obstacle.message }));
+}
+
+fn relink(log: &Path, link: &Path) -> io::Result<()> {
+    files::remove_file(link)?;
+    std::os::unix::fs::symlink(log, link).on("link", link)
+}
+
+/// Logs outlive a runtime that has lost its state, and a new run must not write into an old one's.
+fn first_free_attempt(log_dir: &Path) -> io::Result<u32> {
+    let attempts =
+        files::names_in(log_dir)?.into_iter().filter_map(|name| name.split_once(".log")?.0.parse::<u32>().ok());
+    Ok(attempts.max().map_or(0, |last| last.saturating_add(1)))
+}

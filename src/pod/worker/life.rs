@@ -1,0 +1,404 @@
+//! The loop that runs a pod: observe, plan, act, publish, wait. It ends when nothing of the pod runs any more.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::PodStatus;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use super::act::{Job, Launch};
+use super::observe::{Observed, Run};
+use super::plan::{Action, Health, Progress, Situation, Start, Task, plan};
+use super::setbacks::Setbacks;
+use super::stop::WindDown;
+use super::watchers::Watchers;
+use super::{Link, Orders, Stage};
+use crate::cluster::events::Recorder;
+use crate::cluster::model::{Pod, StatusExt, one_of_each_family, seconds};
+use crate::cluster::objects::Reader;
+use crate::config::GoDuration;
+use crate::pod::{Failure, Obstacle, Shared, status};
+use crate::volume::{MountedVolumes, PodVolumes};
+
+const RUNTIME_RETRY: Duration = Duration::from_millis(500);
+
+pub struct Life {
+    shared: Arc<Shared>,
+    link: Link,
+    orders: Orders,
+    events: Recorder,
+    objects: Arc<Reader>,
+    /// For the volumes, which show the pod's labels and annotations.
+    current_pod: watch::Sender<Arc<Pod>>,
+    volumes: Option<PodVolumes>,
+
+    observed: Observed,
+    /// Set while `observed` may be behind the runtime. Nothing is planned then.
+    is_stale: bool,
+    has_observed: bool,
+    watchers: Watchers,
+    pod_ips: Vec<IpAddr>,
+
+    progress: Progress,
+    failure: Option<Failure>,
+    actions: JoinSet<(Task, Result<(), Obstacle>)>,
+    busy: BTreeMap<Task, CancellationToken>,
+    setbacks: Setbacks,
+    replaced: BTreeSet<String>,
+    backed_off: BTreeSet<String>,
+    wind_down: watch::Sender<WindDown>,
+    /// The last complaint about the node, so that each is made once.
+    complaint: Option<String>,
+
+    /// The last status, whose times the next one carries on.
+    status: Arc<PodStatus>,
+    has_met_mirror: bool,
+}
+
+impl Life {
+    pub fn new(shared: Arc<Shared>, link: Link) -> Self {
+        let orders = link.orders.borrow().clone();
+        let pod = orders.pod.clone();
+        let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
+        Self {
+            events: shared.events.about_pod(&pod),
+            objects: Arc::new(shared.objects.reader(&pod.meta.namespace)),
+            current_pod: watch::Sender::new(pod),
+            volumes: None,
+            observed: Observed::from_status(&status),
+            is_stale: true,
+            has_observed: false,
+            watchers: Watchers::new(link.runtime_changed.clone()),
+            pod_ips: status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect(),
+            progress: Progress::Active,
+            failure: None,
+            actions: JoinSet::new(),
+            busy: BTreeMap::new(),
+            setbacks: Setbacks::default(),
+            replaced: BTreeSet::new(),
+            backed_off: BTreeSet::new(),
+            wind_down: watch::Sender::default(),
+            complaint: None,
+            status,
+            has_met_mirror: false,
+            shared,
+            link,
+            orders,
+        }
+    }
+
+    pub async fn live(mut self) -> Job {
+        loop {
+            let now = Instant::now();
+            self.take_orders();
+            self.observe().await;
+            let reported = self.orders.api_object().unwrap_or(&self.orders.pod).clone();
+            let health = self.watchers.health(&self.job(), &self.observed, &reported.status);
+            if !self.is_stale {
+                self.plan_and_act(&health, now);
+            }
+            if self.has_observed {
+                self.publish(&health, &reported.status);
+            }
+            if self.progress == Progress::Stopped {
+                break;
+            }
+            drop(reported);
+            self.wait(now).await;
+        }
+        if let Some(volumes) = self.volumes.take() {
+            volumes.let_go().await;
+        }
+        self.job()
+    }
+
+    fn job(&self) -> Job {
+        let (shared, pod, events) = (self.shared.clone(), self.orders.pod.clone(), self.events.clone());
+        Job { shared, pod, events, pod_ips: self.pod_ips.clone(), wind_down: self.wind_down.subscribe() }
+    }
+
+    fn take_orders(&mut self) {
+        let old = std::mem::replace(&mut self.orders, self.link.orders.borrow_and_update().clone()).pod;
+        let pod = self.orders.pod.clone();
+        for (_, container) in
+            pod.containers().filter(|(_, new)| old.container(&new.name).is_some_and(|(_, old)| old.image != new.image))
+        {
+            let task = Task::Start(container.name.clone());
+            self.setbacks.forget(&task);
+            self.busy.get(&task).map(CancellationToken::cancel);
+        }
+        self.current_pod.send_if_modified(|current| {
+            let before = std::mem::replace(current, pod.clone());
+            (&before.meta.labels, &before.meta.annotations, &before.spec)
+                != (&pod.meta.labels, &pod.meta.annotations, &pod.spec)
+        });
+        // A static pod's times are kept by its mirror pod while keelet is away.
+        if let Some(mirror) = &self.orders.mirror
+            && !std::mem::replace(&mut self.has_met_mirror, true)
+            && mirror.status.start_time.is_some()
+            && mirror.status.is_terminal() == self.status.is_terminal()
+        {
+            self.status = Arc::new(mirror.status.clone());
+        }
+        self.failure = self.failure.take().or(self.orders.failure.clone());
+    }
+
+    async fn observe(&mut self) {
+        if !self.is_stale {
+            return;
+        }
+        let starting: Vec<&str> = self
+            .busy
+            .keys()
+            .filter_map(|task| if let Task::Start(name) = task { Some(name.as_str()) } else { None })
+            .collect();
+        if let Err(error) = self.observed.refresh(&self.shared.runtime, &self.orders.pod.meta.uid, &starting).await {
+            if self.complaint.replace(error.to_string()) != self.complaint {
+                warn!(pod = %self.orders.pod, %error, "cannot observe a pod");
+            }
+            return;
+        }
+        (self.is_stale, self.has_observed) = (false, true);
+        if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
+            self.pod_ips = one_of_each_family(&sandbox.ips, self.shared.node.borrow().ips.first());
+        }
+        self.watchers.watch_exits(&self.job(), &self.observed);
+        for ids in [&mut self.replaced, &mut self.backed_off] {
+            ids.retain(|id| self.observed.all_runs().any(|run| run.id == *id));
+        }
+    }
+
+    fn plan_and_act(&mut self, health: &BTreeMap<String, Health>, now: Instant) {
+        let pod = self.orders.pod.clone();
+        if pod.spec.host_network {
+            self.pod_ips = self.shared.node.borrow().ips.clone();
+        }
+        if self.progress == Progress::Active
+            && self.failure.is_none()
+            && !pod.status.is_terminal()
+            && self.time_left() == Some(Duration::ZERO)
+        {
+            let message = "Pod was active on the node longer than the specified deadline";
+            self.events.normal("DeadlineExceeded", message);
+            self.failure = Some(Failure::new("DeadlineExceeded", message));
+        }
+        let is_unwanted = self.orders.removed
+            || pod.meta.deletion_timestamp.is_some()
+            || pod.status.is_terminal()
+            || self.failure.is_some();
+        let must_end = is_unwanted || self.progress > Progress::Active;
+        let volumes = self.volumes.as_mut().map(|held| held.mounted.borrow_and_update().clone()).unwrap_or_default();
+        let (progress, actions) = plan(&Situation {
+            pod: &pod,
+            may_begin: !must_end && !self.orders.held && self.has_network(),
+            observed: &self.observed,
+            health,
+            busy: &self.busy.keys().cloned().collect(),
+            resting: &self.setbacks.resting(now),
+            replaced: &self.replaced,
+            backed_off: &self.backed_off,
+            volumes: &volumes,
+            must_end,
+            max_back_off: self.shared.config.kubelet.crash_loop_back_off.max_container_restart_period.0,
+            now: Timestamp::now(),
+        });
+
+        self.progress = progress;
+        let mut news = WindDown {
+            ended: self.observed.all_runs().filter(|run| !run.is_alive()).map(|run| run.id.clone()).collect(),
+            deadline: None,
+        };
+        if progress > Progress::Active {
+            news.deadline = self.wind_down.borrow().deadline.into_iter().chain([Instant::now() + pod.grace()]).min();
+            self.watchers.ending.cancel();
+            self.busy.values().for_each(CancellationToken::cancel);
+        } else if self.volumes.is_none() && !self.orders.held {
+            self.volumes = Some(self.shared.volumes.hold(self.current_pod.subscribe(), self.events.clone()));
+        }
+        self.wind_down.send_if_modified(|old| std::mem::replace(old, news.clone()) != news);
+        for action in actions {
+            debug!(%pod, ?action, "acting");
+            self.act(action, &volumes, now);
+        }
+    }
+
+    /// Until `activeDeadlineSeconds` is over.
+    fn time_left(&self) -> Option<Duration> {
+        let allowed = seconds(self.orders.pod.spec.active_deadline_seconds?);
+        let used = self
+            .status
+            .start_time
+            .as_ref()
+            .and_then(|start| Duration::try_from(Timestamp::now().duration_since(start.0)).ok());
+        Some(allowed.saturating_sub(used.unwrap_or_default()))
+    }
+
+    fn has_network(&mut self) -> bool {
+        let pod = &self.orders.pod;
+        let problem = self.shared.runtime_health.borrow().network_problem.clone();
+        let problem = problem.filter(|_| !pod.spec.host_network && self.observed.usable_sandbox(pod).is_none());
+        if let Some(problem) = problem.as_ref().filter(|_| problem != self.complaint) {
+            self.events.warning("NetworkNotReady", format!("network is not ready: {problem}"));
+        }
+        self.complaint = problem;
+        self.complaint.is_none()
+    }
+
+    fn act(&mut self, action: Action, volumes: &MountedVolumes, now: Instant) {
+        let (job, task, cancel) = (self.job(), action.task(), CancellationToken::new());
+        let run = |id: &str| self.observed.all_runs().find(|run| run.id == id).cloned().unwrap_or_default();
+        let work: futures::future::BoxFuture<Result<(), Obstacle>> = match action {
+            Action::BackOff { name, after_run, delay, left } => return self.back_off(&name, after_run, delay, left),
+            Action::RunSandbox { attempt } => Box::pin(async move { job.run_sandbox(attempt).await }),
+            Action::Start(start) => {
+                let launch = self.launch(start, volumes, cancel.clone(), now);
+                Box::pin(async move { job.start(launch).await })
+            }
+            Action::Stop { id, cause, after } => {
+                let run = run(&id);
+                self.replaced.extend(job.replaces(&run.name, cause).then_some(id));
+                infallible(async move { job.stop(&run, cause, &after).await })
+            }
+            Action::StopSandbox { id } => {
+                self.observed
+                    .sandboxes
+                    .iter_mut()
+                    .filter(|sandbox| sandbox.id == id)
+                    .for_each(|sandbox| sandbox.stopped = true);
+                infallible(
+                    async move { job.persist("stop the sandbox", || job.shared.runtime.stop_sandbox(&id)).await },
+                )
+            }
+            Action::Remove { id } => {
+                let run = run(&id);
+                infallible(async move { job.remove(&run).await })
+            }
+            Action::RemoveSandbox { id } => {
+                infallible(
+                    async move { job.persist("remove a sandbox", || job.shared.runtime.remove_sandbox(&id)).await },
+                )
+            }
+        };
+        self.busy.insert(task.clone(), cancel);
+        self.actions.spawn(async move { (task, work.await) });
+    }
+
+    fn launch(&self, start: Start, volumes: &MountedVolumes, cancel: CancellationToken, now: Instant) -> Launch {
+        let target = self
+            .orders
+            .pod
+            .container(&start.name)
+            .and_then(|(_, container)| self.observed.latest(&container.target_container_name));
+        Launch {
+            sandbox: self.observed.sandboxes.first().cloned().unwrap_or_default(),
+            volumes: volumes.clone(),
+            objects: self.objects.clone(),
+            target_id: target.filter(|run| Run::is_alive(run)).map(|run| run.id.clone()),
+            pull_backing_off_from: self.setbacks.pull_backing_off_from(&Task::Start(start.name.clone()), now),
+            cancel,
+            start,
+        }
+    }
+
+    fn back_off(&mut self, name: &str, after_run: String, delay: Duration, left: Duration) {
+        let pod = &self.orders.pod;
+        let title = format!("{}_{}({})", pod.meta.name, pod.meta.namespace, pod.meta.uid);
+        if let Some((role, _)) = pod.container(name) {
+            self.events
+                .about_container(role, name)
+                .warning("BackOff", format!("Back-off restarting failed container {name} in pod {title}"));
+        }
+        let message = format!("back-off {} restarting failed container={name} pod={title}", GoDuration(delay));
+        self.setbacks.record(
+            Task::Start(name.into()),
+            Obstacle::new("CrashLoopBackOff", message),
+            Some(left),
+            Instant::now(),
+        );
+        self.backed_off.insert(after_run);
+    }
+
+    fn publish(&mut self, health: &BTreeMap<String, Health>, reported: &PodStatus) {
+        let pod = &self.orders.pod;
+        // A final status that the API server already has stays as it is.
+        if pod.status.is_terminal() && !self.status.is_terminal() {
+            self.status = Arc::new(pod.status.clone());
+        } else if !pod.status.is_terminal() {
+            self.status = Arc::new(status::compute(&status::Facts {
+                pod,
+                observed: &self.observed,
+                health,
+                obstacles: &self.setbacks.obstacles(),
+                progress: self.progress,
+                is_removed: self.orders.removed,
+                failure: self.failure.as_ref(),
+                pod_ips: &self.pod_ips,
+                node_ips: &self.shared.node.borrow().ips,
+                runtime: &self.shared.runtime_health.borrow(),
+                previous: &self.status,
+                reported,
+                now: Timestamp::now(),
+            }));
+        }
+        let stage = if self.progress == Progress::Stopped { Stage::Stopped } else { Stage::Live };
+        self.link.view.send_if_modified(|view| {
+            let is_new = view.status.as_ref() != Some(&self.status) || view.stage < stage;
+            (view.status, view.stage) = (Some(self.status.clone()), stage);
+            is_new
+        });
+        if stage == Stage::Stopped {
+            self.link.pod_stopped.notify_one();
+        }
+    }
+
+    /// `planned_at` is the time by which the last plan judged what is still resting.
+    async fn wait(&mut self, planned_at: Instant) {
+        let retry = self.setbacks.next_retry(planned_at).map(|at| at.saturating_duration_since(Instant::now()));
+        let deadline = self.time_left().filter(|_| self.progress == Progress::Active && !self.is_stale);
+        let timer = [retry, deadline, self.is_stale.then_some(RUNTIME_RETRY)].into_iter().flatten().min();
+        let mut runtime_health = self.shared.runtime_health.clone();
+        let network_returns =
+            async { runtime_health.wait_for(|health| health.network_problem.is_none()).await.is_ok() };
+        let volume_changes = async { self.volumes.as_ref()?.mounted.clone().changed().await.ok() };
+        let (finished, objects_changed) = tokio::select! {
+            Some(finished) = self.actions.join_next() => (Some(finished), false),
+            () = self.objects.changed() => (None, true),
+            () = self.link.runtime_changed.notified() => return self.is_stale = true,
+            () = self.watchers.verdict_changed.notified() => return,
+            () = sleep(timer.unwrap_or(Duration::MAX)) => return,
+            Ok(()) = self.link.orders.changed() => return,
+            Some(()) = volume_changes, if !self.is_stale => return,
+            true = network_returns, if self.complaint.is_some() && !self.is_stale => return,
+        };
+        if objects_changed {
+            self.setbacks.hasten(Instant::now());
+        }
+        match finished {
+            Some(Ok((task, outcome))) => self.finish(task, outcome),
+            Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self, task: Task, outcome: Result<(), Obstacle>) {
+        self.is_stale = true;
+        let was_cancelled = self.busy.remove(&task).is_some_and(|cancel| cancel.is_cancelled());
+        match outcome {
+            Err(obstacle) if !was_cancelled => self.setbacks.record(task, obstacle, None, Instant::now()),
+            _ => self.setbacks.forget(&task),
+        }
+    }
+}
+
+fn infallible(
+    work: impl Future<Output = ()> + Send + 'static,
+) -> futures::future::BoxFuture<'static, Result<(), Obstacle>> {
+    Box::pin(futures::FutureExt::map(work, Ok))
+}

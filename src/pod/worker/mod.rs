@@ -1,0 +1,151 @@
+//! One task for each pod, from its admission until nothing of it is left.
+
+mod act;
+mod life;
+pub mod observe;
+pub mod plan;
+mod setbacks;
+mod stop;
+mod watchers;
+mod wipe;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::PodStatus;
+use tokio::sync::{Notify, watch};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::error;
+
+use super::{Failure, Shared, report};
+use crate::cluster::model::Pod;
+use life::Life;
+
+/// What the manager wants of a worker.
+#[derive(Clone)]
+pub struct Orders {
+    pub pod: Arc<Pod>,
+    pub mirror: Option<Arc<Pod>>,
+    /// Its source no longer has it.
+    pub removed: bool,
+    /// Other pods have to stop first.
+    pub held: bool,
+    pub(super) failure: Option<Failure>,
+}
+
+impl Orders {
+    pub fn new(pod: Arc<Pod>) -> Self {
+        Self { pod, mirror: None, removed: false, held: false, failure: None }
+    }
+
+    /// The object in the API that carries the pod's status.
+    pub fn api_object(&self) -> Option<&Arc<Pod>> {
+        if self.pod.is_static() { self.mirror.as_ref() } else { Some(&self.pod).filter(|_| !self.removed) }
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        let identity = |orders: &Self| {
+            (Arc::as_ptr(&orders.pod), orders.mirror.as_ref().map(Arc::as_ptr), orders.removed, orders.held)
+        };
+        identity(self) == identity(other) && self.failure == other.failure
+    }
+}
+
+/// What a worker shows of its pod.
+#[derive(Clone, Default)]
+pub struct View {
+    /// `None` until the runtime has been asked.
+    pub status: Option<Arc<PodStatus>>,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Stage {
+    #[default]
+    Live,
+    /// Nothing of it runs, or ever will again.
+    Stopped,
+    /// Its volumes and its cgroup are gone too, so its object may go.
+    Released,
+}
+
+/// The manager's end of a worker.
+pub struct Handle {
+    orders: watch::Sender<Orders>,
+    link: Link,
+}
+
+/// The worker's end.
+#[derive(Clone)]
+struct Link {
+    orders: watch::Receiver<Orders>,
+    view: watch::Sender<View>,
+    runtime_changed: Arc<Notify>,
+    pod_stopped: Arc<Notify>,
+}
+
+impl Handle {
+    pub fn orders(&self) -> Orders {
+        self.orders.borrow().clone()
+    }
+
+    /// Wakes the worker only if `change` changed something.
+    pub fn instruct(&self, change: impl FnOnce(&mut Orders)) {
+        self.orders.send_if_modified(|orders| {
+            let before = orders.clone();
+            change(orders);
+            !orders.is_same(&before)
+        });
+    }
+
+    pub fn look_again(&self) {
+        self.link.runtime_changed.notify_one();
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.link.view.borrow().stage >= Stage::Stopped
+    }
+
+    pub fn channels(&self) -> (watch::Receiver<Orders>, watch::Receiver<View>) {
+        (self.orders.subscribe(), self.link.view.subscribe())
+    }
+}
+
+/// Returns the handle, and the task, which ends with the pod's UID. `pod_stopped` is told when nothing of it runs.
+pub fn new(
+    shared: Arc<Shared>,
+    orders: Orders,
+    pod_stopped: Arc<Notify>,
+) -> (Handle, impl Future<Output = String> + use<>) {
+    let uid = orders.pod.meta.uid.clone();
+    let (orders, receiver) = watch::channel(orders);
+    let link = Link { orders: receiver, view: watch::Sender::default(), runtime_changed: Arc::default(), pod_stopped };
+    let handle = Handle { orders, link: link.clone() };
+    let task = async move {
+        // All that a worker knows it can observe again, so a panic costs a second.
+        while let Err(panic) = tokio::spawn(work(shared.clone(), link.clone())).await {
+            error!(uid, %panic, "a pod's worker failed; starting it again");
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        uid
+    };
+    (handle, task)
+}
+
+async fn work(shared: Arc<Shared>, mut link: Link) {
+    let _reporter = AbortOnDropHandle::new(tokio::spawn(report::run(
+        shared.api.clone(),
+        link.orders.clone(),
+        link.view.subscribe(),
+    )));
+    let job = Box::pin(Life::new(shared, link.clone()).live()).await;
+    job.release().await;
+    link.view.send_modify(|view| view.stage = Stage::Released);
+    // The containers and their logs stay for as long as someone can ask for them.
+    if link.orders.wait_for(|orders| orders.removed).await.is_ok() {
+        job.wipe().await;
+    }
+}
+
+#[cfg(test)]
+mod tests;

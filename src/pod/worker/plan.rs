@@ -1,0 +1,335 @@
+//! What to do next for a pod. A pure function of its spec and of what was observed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::observe::{Observed, RUNS_KEPT, Run, RunState, Sandbox};
+use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
+use crate::pod::probe::Kind;
+use crate::volume::MountedVolumes;
+
+const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
+/// A container that lasted this long starts again with a clean record.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+
+pub struct Situation<'a> {
+    pub pod: &'a Pod,
+    pub observed: &'a Observed,
+    /// Of running containers, by id.
+    pub health: &'a BTreeMap<String, Health>,
+    /// What is under way, or has failed and waits for its next try.
+    pub busy: &'a BTreeSet<Task>,
+    pub resting: &'a BTreeSet<Task>,
+    /// Runs, by id, that we stopped in order to replace them. They get a successor whatever their exit code.
+    pub replaced: &'a BTreeSet<String>,
+    /// Runs, by id, whose back-off has been imposed.
+    pub backed_off: &'a BTreeSet<String>,
+    pub volumes: &'a MountedVolumes,
+    /// The pod has been deleted, refused, preempted or has run out of time.
+    pub must_end: bool,
+    /// False while a sandbox has to wait for the pod network or for other pods.
+    pub may_begin: bool,
+    pub max_back_off: Duration,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Health {
+    pub started: bool,
+    pub ready: bool,
+    pub failed: Option<Kind>,
+}
+
+/// At most one action with the same task is under way.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Task {
+    Sandbox,
+    /// By container name.
+    Start(String),
+    /// By id, as the next.
+    Stop(String),
+    Remove(String),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    RunSandbox {
+        attempt: u32,
+    },
+    StopSandbox {
+        id: String,
+    },
+    RemoveSandbox {
+        id: String,
+    },
+    Start(Start),
+    BackOff {
+        name: String,
+        after_run: String,
+        delay: Duration,
+        left: Duration,
+    },
+    /// Its hook runs at once, but the signal waits until the runs in `after` have ended.
+    Stop {
+        id: String,
+        cause: Cause,
+        after: Vec<String>,
+    },
+    Remove {
+        id: String,
+    },
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Start {
+    pub name: String,
+    /// `None` if no earlier run is known.
+    pub attempt: Option<u32>,
+    pub back_off: Duration,
+    /// A container that was created but never started, as when keelet was killed in between.
+    pub resume: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    PodEnds,
+    SandboxLost,
+    SpecChanged,
+    Probe(Kind),
+    StateUnknown,
+    /// It is not the latest run of a container in the spec.
+    Stray,
+    PostStartFailed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Progress {
+    #[default]
+    Active,
+    /// Nothing will start again.
+    Ending,
+    /// Nothing runs.
+    Stopped,
+}
+
+impl Action {
+    pub fn task(&self) -> Task {
+        match self {
+            Self::RunSandbox { .. } | Self::StopSandbox { .. } => Task::Sandbox,
+            Self::Start(Start { name, .. }) | Self::BackOff { name, .. } => Task::Start(name.clone()),
+            Self::Stop { id, .. } => Task::Stop(id.clone()),
+            Self::Remove { id } | Self::RemoveSandbox { id } => Task::Remove(id.clone()),
+        }
+    }
+}
+
+pub fn plan(situation: &Situation) -> (Progress, Vec<Action>) {
+    let (progress, mut actions) = if situation.must_end || situation.has_run_its_course() {
+        let (is_clear, actions) = situation.clear_out(Cause::PodEnds);
+        (if is_clear { Progress::Stopped } else { Progress::Ending }, actions)
+    } else if let Some(sandbox) = situation.observed.usable_sandbox(situation.pod) {
+        let actions = situation.stops(sandbox).chain(situation.starts(sandbox)).chain(situation.garbage(sandbox));
+        (Progress::Active, actions.collect())
+    } else {
+        (Progress::Active, situation.replace_sandbox())
+    };
+    actions.retain(|action| !situation.busy.contains(&action.task()));
+    (progress, actions)
+}
+
+impl Situation<'_> {
+    /// Whether the restart policy leaves nothing more to do.
+    fn has_run_its_course(&self) -> bool {
+        let latest = |container: &Container| self.observed.latest(&container.name);
+        let has_failed = |run: &Run| run.exit().is_some() && !run.has_succeeded();
+        let init_failed = self
+            .pod
+            .containers()
+            .any(|(role, container)| role == Role::Init && latest(container).is_some_and(has_failed));
+        // A new sandbox would run the init containers again.
+        let lost_sandbox = self.observed.usable_sandbox(self.pod).is_none()
+            && self.observed.all_runs().any(|run| run.state != RunState::Created);
+        let is_done = |container: &Container| {
+            latest(container).is_some_and(|run| run.exit().is_some() && !self.wants_successor(run))
+        };
+        (self.pod.spec.restart_policy == RestartPolicy::Never && (init_failed || lost_sandbox))
+            || self.pod.spec.containers.iter().all(is_done)
+    }
+
+    /// For a main container's run that has ended.
+    fn wants_successor(&self, run: &Run) -> bool {
+        self.replaced.contains(&run.id)
+            || match self.pod.spec.restart_policy {
+                RestartPolicy::Always => true,
+                RestartPolicy::OnFailure => run.exit().is_some_and(|exit| exit.code != 0),
+                RestartPolicy::Never => false,
+            }
+    }
+
+    /// Stops the containers, and then the sandboxes. Says whether all of that is done.
+    fn clear_out(&self, cause: Cause) -> (bool, Vec<Action>) {
+        let alive: Vec<&Run> = self.observed.all_runs().filter(|run| run.is_alive()).collect();
+        // A sidecar outlasts the main containers, and the sidecars that started after it.
+        let turn = |run: &Run| {
+            self.pod.containers().position(|(role, container)| role == Role::Sidecar && container.name == run.name)
+        };
+        let before = |run: &Run| {
+            let earlier =
+                alive.iter().filter(|other| turn(run).is_some_and(|own| turn(other).is_none_or(|theirs| theirs > own)));
+            earlier.map(|other| other.id.clone()).collect()
+        };
+        if !alive.is_empty() || self.busy.iter().any(|task| !matches!(task, Task::Remove(_))) {
+            return (
+                false,
+                alive.iter().map(|run| Action::Stop { id: run.id.clone(), cause, after: before(run) }).collect(),
+            );
+        }
+        let open = self.observed.sandboxes.iter().find(|sandbox| !sandbox.stopped);
+        (open.is_none(), open.map(|sandbox| Action::StopSandbox { id: sandbox.id.clone() }).into_iter().collect())
+    }
+
+    fn replace_sandbox(&self) -> Vec<Action> {
+        let (is_clear, mut actions) = self.clear_out(Cause::SandboxLost);
+        let has_volumes =
+            self.pod.containers().all(|(role, container)| role == Role::Ephemeral || self.has_volumes(container));
+        if is_clear && self.may_begin && has_volumes && !self.resting.contains(&Task::Sandbox) {
+            actions.push(Action::RunSandbox {
+                attempt: self.observed.sandboxes.first().map_or(0, |last| last.attempt.saturating_add(1)),
+            });
+        }
+        actions.extend(self.empty_sandboxes());
+        actions
+    }
+
+    fn has_volumes(&self, container: &Container) -> bool {
+        container.volume_mounts.iter().all(|mount| self.volumes.contains_key(&mount.name))
+    }
+
+    fn stops(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {
+        self.observed.all_runs().filter(|run| run.is_alive()).filter_map(|run| {
+            let is_current = run.sandbox_id == sandbox.id
+                && self.observed.latest(&run.name).is_some_and(|latest| latest.id == run.id);
+            let cause = match self.pod.container(&run.name).filter(|_| is_current) {
+                None => Cause::Stray,
+                Some(_) if run.state == RunState::Unknown => Cause::StateUnknown,
+                Some((Role::Main | Role::Sidecar, container)) if run.is_outdated(container) => Cause::SpecChanged,
+                Some(_) => Cause::Probe(self.health.get(&run.id)?.failed?),
+            };
+            Some(Action::Stop { id: run.id.clone(), cause, after: Vec::new() })
+        })
+    }
+
+    /// Containers start one at a time and in order, since pods use a postStart hook to hold back the next.
+    /// One that cannot start holds back none. Ephemeral containers wait for nobody.
+    fn starts(&self, sandbox: &Sandbox) -> Vec<Action> {
+        let is_starting = |container: &Container| self.busy.contains(&Task::Start(container.name.clone()));
+        let mut has_turn =
+            !self.pod.containers().any(|(role, container)| role != Role::Ephemeral && is_starting(container));
+        let mut actions = Vec::new();
+        for (role, container) in self.due(sandbox) {
+            if self.resting.contains(&Task::Start(container.name.clone())) || !self.has_volumes(container) {
+                continue;
+            }
+            match self.start(container, sandbox) {
+                Some(start @ Action::Start(_)) if role != Role::Ephemeral => {
+                    actions.extend(std::mem::take(&mut has_turn).then_some(start))
+                }
+                other => actions.extend(other),
+            }
+        }
+        actions
+    }
+
+    /// The containers that should run now and do not.
+    fn due(&self, sandbox: &Sandbox) -> Vec<(Role, &Container)> {
+        let here =
+            |container: &Container| self.observed.latest(&container.name).filter(|run| run.sandbox_id == sandbox.id);
+        // Whatever came before a container of this sandbox has done its part, even if the runtime has lost it since.
+        let staged: Vec<(Role, &Container)> = self.pod.containers().collect();
+        let reached = staged
+            .iter()
+            .rposition(|(role, container)| *role != Role::Ephemeral && here(container).is_some())
+            .unwrap_or(0);
+        let (mut due, mut is_blocked) = (Vec::new(), false);
+        for (index, (role, container)) in staged.into_iter().enumerate() {
+            let latest = self.observed.latest(&container.name);
+            let has_ended = latest.filter(|run| run.exit().is_some());
+            let (is_wanted, lets_pass) = match role {
+                Role::Init => {
+                    let is_done = index < reached || here(container).is_some_and(Run::has_succeeded);
+                    (!is_done, is_done)
+                }
+                Role::Sidecar => (
+                    true,
+                    index < reached
+                        || here(container)
+                            .and_then(|run| self.health.get(&run.id))
+                            .is_some_and(|health| health.started),
+                ),
+                Role::Main => (has_ended.is_none_or(|run| self.wants_successor(run)), true),
+                Role::Ephemeral => (has_ended.is_none(), true),
+            };
+            if is_wanted && (!is_blocked || role == Role::Ephemeral) && !latest.is_some_and(Run::is_alive) {
+                due.push((role, container));
+            }
+            is_blocked |= !lets_pass;
+        }
+        due
+    }
+
+    /// The first restart comes at once. Each further one waits twice as long as the last, counted from the exit.
+    fn start(&self, container: &Container, sandbox: &Sandbox) -> Option<Action> {
+        let name = container.name.clone();
+        let Some(last) = self.observed.latest(&name) else {
+            return Some(Action::Start(Start { name, ..Start::default() }));
+        };
+        let Some(exit) = last.exit() else {
+            let resume =
+                Start { name, attempt: Some(last.attempt), back_off: last.back_off, resume: Some(last.id.clone()) };
+            return self.can_resume(last, sandbox).then_some(Action::Start(resume));
+        };
+        let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();
+        let finished = exit.finished_at.unwrap_or_default();
+        let is_forgiven = last.is_outdated(container) || span(last.created_at, finished) > FORGIVEN_AFTER;
+        let delay = if is_forgiven { Duration::ZERO } else { last.back_off.min(self.max_back_off) };
+        let left = delay.saturating_sub(span(finished, self.now));
+        Some(if left.is_zero() || self.backed_off.contains(&last.id) {
+            let back_off = (2 * delay).max(FIRST_BACK_OFF).min(self.max_back_off);
+            Action::Start(Start { name, attempt: Some(last.attempt.saturating_add(1)), back_off, resume: None })
+        } else {
+            Action::BackOff { name, after_run: last.id.clone(), delay, left }
+        })
+    }
+
+    fn can_resume(&self, run: &Run, sandbox: &Sandbox) -> bool {
+        let is_latest = self.observed.latest(&run.name).is_some_and(|latest| latest.id == run.id);
+        is_latest
+            && run.sandbox_id == sandbox.id
+            && self.pod.container(&run.name).is_some_and(|(_, container)| !run.is_outdated(container))
+    }
+
+    fn garbage(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {
+        let runs = self.observed.runs.values().flat_map(|runs| runs.iter().enumerate());
+        let useless = runs.filter(|(age, run)| match run.state {
+            RunState::Exited(_) => *age >= RUNS_KEPT && !run.removed,
+            RunState::Created => !self.can_resume(run, sandbox),
+            RunState::Running(_) | RunState::Unknown => false,
+        });
+        useless.map(|(_, run)| Action::Remove { id: run.id.clone() }).chain(self.empty_sandboxes())
+    }
+
+    /// The newest sandbox stays, because it carries the count of attempts.
+    fn empty_sandboxes(&self) -> impl Iterator<Item = Action> {
+        let is_empty = |sandbox: &&Sandbox| {
+            !sandbox.ready && self.observed.all_runs().all(|run| run.removed || run.sandbox_id != sandbox.id)
+        };
+        self.observed
+            .sandboxes
+            .iter()
+            .skip(1)
+            .filter(is_empty)
+            .map(|sandbox| Action::RemoveSandbox { id: sandbox.id.clone() })
+    }
+}

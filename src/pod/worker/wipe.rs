@@ -1,0 +1,53 @@
+//! Removing what a stopped pod leaves on the node.
+
+use std::io;
+use std::path::Path;
+
+use super::act::Job;
+use crate::config::Paths;
+use crate::cri;
+use crate::host::{blocking, files, tree};
+
+impl Job {
+    pub async fn release(&self) {
+        let (shared, uid) = (&self.shared, &self.pod.meta.uid);
+        self.persist("tear down the volumes", || shared.volumes.tear_down(uid)).await;
+        self.persist("remove the cgroup", || shared.cgroups.remove_for(uid)).await;
+    }
+
+    pub async fn wipe(&self) {
+        let (runtime, uid) = (&self.shared.runtime, &self.pod.meta.uid);
+        let empty_runtime = || async {
+            for container in runtime.containers(Some(uid)).await? {
+                runtime.remove_container(&container.id).await?;
+            }
+            for sandbox in runtime.sandboxes(Some(uid)).await? {
+                runtime.remove_sandbox(&sandbox.id).await?;
+            }
+            Ok::<_, cri::Error>(())
+        };
+        self.persist("remove the containers", empty_runtime).await;
+        let remove_files = || {
+            let (paths, uid) = (self.shared.config.paths.clone(), uid.clone());
+            blocking(move || remove_logs(&paths, &uid).and_then(|()| tree::remove(&paths.pod(&uid))))
+        };
+        self.persist("remove the pod's files", remove_files).await;
+    }
+}
+
+/// Goes by the UID alone, which is all that is known of some orphans.
+fn remove_logs(paths: &Paths, uid: &str) -> io::Result<()> {
+    let is_own = |name: &str| name.splitn(3, '_').nth(2) == Some(uid);
+    let leads_here = |target: &Path| {
+        target.strip_prefix(&paths.pod_logs).ok().and_then(|rest| rest.iter().next()?.to_str()).is_some_and(is_own)
+    };
+    for link in files::names_in(&paths.container_logs)?.iter().map(|name| paths.container_logs.join(name)) {
+        if link.read_link().is_ok_and(|target| leads_here(&target)) {
+            files::remove_file(&link)?;
+        }
+    }
+    files::names_in(&paths.pod_logs)?
+        .iter()
+        .filter(|name| is_own(name))
+        .try_for_each(|name| tree::remove(&paths.pod_logs.join(name)))
+}

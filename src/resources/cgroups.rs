@@ -1,0 +1,220 @@
+//! The cgroups above containers: one for all pods, one for each lower class of service, and one for each pod.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Capacity;
+use super::limits::{Limits, MIN_SHARES, Quota, shares};
+use crate::cluster::model::{CPU, MEMORY, Pod, Qos};
+use crate::config::{CgroupDriver, Config};
+use crate::host::cgroupfs::Cgroupfs;
+use crate::host::machine::{self, Machine};
+use crate::host::systemd::Systemd;
+use crate::host::{blocking, if_present};
+
+/// A cgroup's place in the tree, which each driver spells in its own way.
+#[derive(Clone, Debug)]
+struct Name(Vec<String>);
+
+impl Name {
+    /// Reads `cgroupRoot`, in either spelling.
+    fn parse(path: &str) -> Self {
+        match path.rsplit('/').next().and_then(|last| last.strip_suffix(".slice")) {
+            Some(slice) => Self(slice.split('-').filter(|part| !part.is_empty()).map(Into::into).collect()),
+            None => Self(path.split('/').filter(|part| !part.is_empty()).map(Into::into).collect()),
+        }
+    }
+
+    fn child(&self, name: &str) -> Self {
+        Self(self.0.iter().cloned().chain([name.to_owned()]).collect())
+    }
+
+    /// The slice of the first `depth` parts. A dash is systemd's separator, so it cannot be in a part.
+    fn slice(&self, depth: usize) -> String {
+        let parts: Vec<String> = self.0.iter().take(depth).map(|part| part.replace('-', "_")).collect();
+        format!("{}.slice", parts.join("-"))
+    }
+
+    fn path(&self, driver: CgroupDriver) -> PathBuf {
+        match driver {
+            CgroupDriver::Cgroupfs => self.0.iter().collect(),
+            CgroupDriver::Systemd => (1..=self.0.len()).map(|depth| self.slice(depth)).collect(),
+        }
+    }
+}
+
+pub struct Cgroups {
+    config: Arc<Config>,
+    driver: CgroupDriver,
+    fs: Arc<Cgroupfs>,
+    systemd: Systemd,
+    all_pods: Name,
+    page_sizes: Vec<i64>,
+}
+
+impl Cgroups {
+    pub fn new(config: Arc<Config>, driver: CgroupDriver, machine: &Machine) -> io::Result<Self> {
+        let fs = Arc::new(Cgroupfs::detect()?);
+        let all_pods = Name::parse(&config.kubelet.cgroup_root).child("kubepods");
+        let can_limit_pages = fs.file(Path::new(""), "hugetlb.max").is_some();
+        let page_sizes = machine.huge_pages.keys().copied().filter(|_| can_limit_pages).collect();
+        Ok(Self { config, driver, fs, systemd: Systemd::default(), all_pods, page_sizes })
+    }
+
+    pub fn is_v2(&self) -> bool {
+        self.fs.is_v2()
+    }
+
+    /// Whether the kernel accounts for swap. Its root cgroup does not tell, so ours has to exist.
+    pub fn can_limit_swap(&self) -> bool {
+        let (cgroup, file) = match self.is_v2() {
+            true => (self.all_pods.path(self.driver), "memory.swap.max"),
+            false => (PathBuf::new(), "memory.memsw.limit_in_bytes"),
+        };
+        self.fs.file(&cgroup, file).is_some_and(|path| path.exists())
+    }
+
+    /// Creates the cgroups that all pods share, and holds pods to what is not reserved.
+    pub async fn set_up(&self, capacity: &Capacity, machine: &Machine) -> io::Result<()> {
+        let is_enforced = self.config.kubelet.enforce_node_allocatable == ["pods"];
+        let less_reserved = |total: i64, name| if is_enforced { total - capacity.reserved.get(name) } else { total };
+        let limits = Limits {
+            cpu_shares: shares(less_reserved(capacity.total.get(CPU), CPU)),
+            cpu_quota: None,
+            memory: Some(less_reserved(machine.memory_bytes, MEMORY)),
+            pids: Some(less_reserved(machine.max_pids, "pid"))
+                .filter(|_| self.fs.file(Path::new(""), "pids.max").is_some()),
+            huge_pages: capacity
+                .total
+                .huge_pages()
+                .into_iter()
+                .filter(|(size, _)| self.page_sizes.contains(size))
+                .collect(),
+        };
+        if limits.memory <= Some(0) || limits.pids.is_some_and(|pids| pids <= 0) {
+            return Err(io::Error::other(
+                "kubeReserved and systemReserved leave no memory or no PIDs for pods; lower them",
+            ));
+        }
+        self.ensure(&self.all_pods, limits).await?;
+        self.ensure(&self.of_class(Qos::BestEffort), Limits { cpu_shares: MIN_SHARES, ..Limits::default() }).await?;
+        if !self.fs.exists(&self.of_class(Qos::Burstable).path(self.driver)) {
+            self.weigh_burstable(0).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the Burstable pods together the CPU that they request.
+    pub async fn weigh_burstable(&self, milli_cpus: i64) -> io::Result<()> {
+        self.ensure(&self.of_class(Qos::Burstable), Limits { cpu_shares: shares(milli_cpus), ..Limits::default() })
+            .await
+    }
+
+    /// The parent of a pod's containers, as the runtime wants it spelled.
+    pub fn parent_for(&self, pod: &Pod) -> String {
+        match self.config.kubelet.cgroups_per_qos {
+            true => format!("/{}", self.of_pod(pod.qos(), &pod.meta.uid).path(self.driver).display()),
+            false => String::new(),
+        }
+    }
+
+    pub async fn create_for(&self, pod: &Pod) -> io::Result<()> {
+        let (kubelet, requests) = (&self.config.kubelet, pod.requests());
+        let period = kubelet.cpu_cfs_quota_period.0.as_micros() as i64;
+        let pages = requests.huge_pages();
+        let limits = Limits {
+            cpu_shares: if pod.qos() == Qos::BestEffort { MIN_SHARES } else { shares(requests.get(CPU)) },
+            cpu_quota: pod.limit(CPU).filter(|_| kubelet.cpu_cfs_quota).map(|limit| Quota::new(limit, period)),
+            memory: pod.limit(MEMORY),
+            pids: Some(kubelet.pod_pids_limit).filter(|limit| *limit > 0),
+            huge_pages: self.page_sizes.iter().map(|size| (*size, pages.get(size).copied().unwrap_or(0))).collect(),
+        };
+        self.ensure(&self.of_pod(pod.qos(), &pod.meta.uid), limits).await
+    }
+
+    /// Looks in every class, because an orphan's is unknown.
+    pub async fn remove_for(&self, uid: &str) -> io::Result<()> {
+        for name in [Qos::BestEffort, Qos::Burstable, Qos::Guaranteed].map(|qos| self.of_pod(qos, uid)) {
+            let (fs, path) = (self.fs.clone(), name.path(self.driver));
+            if !fs.exists(&path) {
+                continue;
+            }
+            if self.driver == CgroupDriver::Systemd {
+                self.systemd.stop_slice(&name.slice(name.0.len())).await?;
+            }
+            blocking(move || fs.remove(&path)).await?;
+        }
+        Ok(())
+    }
+
+    /// The memory that the node uses and cannot drop at once. Blocks.
+    pub fn node_working_set(&self) -> io::Result<i64> {
+        if self.is_v2() { machine::memory_working_set() } else { self.working_set(Path::new("")) }
+    }
+
+    /// The same for all pods together, if they have a cgroup. Blocks.
+    pub fn pods_working_set(&self) -> io::Result<Option<i64>> {
+        if_present(self.working_set(&self.all_pods.path(self.driver)))
+    }
+
+    fn working_set(&self, cgroup: &Path) -> io::Result<i64> {
+        let file = |name| self.fs.file(cgroup, name).ok_or_else(|| io::Error::other("the kernel has no memory cgroup"));
+        let (usage, idle) = match self.is_v2() {
+            true => ("memory.current", "inactive_file "),
+            false => ("memory.usage_in_bytes", "total_inactive_file "),
+        };
+        let statistics = crate::host::files::read_text(file("memory.stat")?)?;
+        let idle = statistics.lines().find_map(|line| line.strip_prefix(idle)?.parse::<i64>().ok()).unwrap_or(0);
+        Ok((machine::number(file(usage)?)? - idle).max(0))
+    }
+
+    fn of_class(&self, qos: Qos) -> Name {
+        match qos {
+            Qos::BestEffort => self.all_pods.child("besteffort"),
+            Qos::Burstable => self.all_pods.child("burstable"),
+            Qos::Guaranteed => self.all_pods.clone(),
+        }
+    }
+
+    fn of_pod(&self, qos: Qos, uid: &str) -> Name {
+        self.of_class(qos).child(&format!("pod{uid}"))
+    }
+
+    async fn ensure(&self, name: &Name, limits: Limits) -> io::Result<()> {
+        if !self.config.kubelet.cgroups_per_qos {
+            return Ok(());
+        }
+        if self.driver == CgroupDriver::Systemd {
+            self.systemd.ensure_slice(&name.slice(name.0.len()), &limits.systemd_properties(self.is_v2())).await?;
+        }
+        // Also under systemd, which knows neither huge pages nor most hierarchies of version 1.
+        let (fs, path) = (self.fs.clone(), name.path(self.driver));
+        blocking(move || {
+            fs.create(&path)?;
+            limits.files(fs.is_v2()).iter().try_for_each(|(file, value)| fs.write(&path, file, value))
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_upstreams_under_both_drivers() {
+        let pod = Name::parse("/").child("kubepods").child("burstable").child("poda-b");
+        assert_eq!(pod.path(CgroupDriver::Cgroupfs), Path::new("kubepods/burstable/poda-b"));
+        assert_eq!(
+            pod.path(CgroupDriver::Systemd),
+            Path::new("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-poda_b.slice")
+        );
+        for root in ["/kubelet", "/kubelet.slice"] {
+            assert_eq!(
+                Name::parse(root).child("kubepods").path(CgroupDriver::Systemd),
+                Path::new("kubelet.slice/kubelet-kubepods.slice")
+            );
+        }
+    }
+}

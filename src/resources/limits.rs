@@ -1,0 +1,116 @@
+//! A cgroup's limits, and how each cgroup version and systemd spell them.
+
+use std::collections::BTreeMap;
+
+use crate::config::Quantity;
+
+pub const MIN_SHARES: i64 = 2;
+
+/// What is `None` stays as it is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub cpu_shares: i64,
+    pub cpu_quota: Option<Quota>,
+    pub memory: Option<i64>,
+    pub pids: Option<i64>,
+    /// Page size to limit, both in bytes.
+    pub huge_pages: BTreeMap<i64, i64>,
+}
+
+/// Microseconds of CPU time in each period of microseconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quota {
+    pub time: i64,
+    pub period: i64,
+}
+
+impl Quota {
+    /// The kernel takes no less than a millisecond.
+    pub fn new(milli_cpus: i64, period: i64) -> Self {
+        Self { time: (milli_cpus.saturating_mul(period) / 1000).max(1000), period }
+    }
+}
+
+pub fn shares(milli_cpus: i64) -> i64 {
+    (milli_cpus.saturating_mul(1024) / 1000).clamp(MIN_SHARES, 262_144)
+}
+
+/// A huge page size as cgroup files have it: `2MB`.
+pub fn page_size_name(bytes: i64) -> String {
+    Quantity::from_bytes(bytes).to_string().replace('i', "B")
+}
+
+impl Limits {
+    fn cpu_weight(&self) -> i64 {
+        1 + (self.cpu_shares - MIN_SHARES) * 9999 / 262_142
+    }
+
+    /// Control files and their content, in the order in which to write them.
+    pub fn files(&self, v2: bool) -> Vec<(String, String)> {
+        let mut files = Vec::new();
+        let mut set = |name: &str, value: Option<String>| files.extend(value.map(|value| (name.to_owned(), value)));
+        let text = |number: Option<i64>| number.map(|number| number.to_string());
+        if v2 {
+            set("cpu.weight", text(Some(self.cpu_weight())));
+            set("cpu.max", self.cpu_quota.map(|quota| format!("{} {}", quota.time, quota.period)));
+            set("memory.max", text(self.memory));
+        } else {
+            set("cpu.shares", text(Some(self.cpu_shares)));
+            set("cpu.cfs_period_us", text(self.cpu_quota.map(|quota| quota.period)));
+            set("cpu.cfs_quota_us", text(self.cpu_quota.map(|quota| quota.time)));
+            set("memory.limit_in_bytes", text(self.memory));
+        }
+        set("pids.max", text(self.pids));
+        for (size, limit) in &self.huge_pages {
+            set(
+                &format!("hugetlb.{}.{}", page_size_name(*size), if v2 { "max" } else { "limit_in_bytes" }),
+                text(Some(*limit)),
+            );
+        }
+        files
+    }
+
+    /// systemd has to know the limits too, or it would undo them at its next reload.
+    pub fn systemd_properties(&self, v2: bool) -> Vec<(&'static str, u64)> {
+        // It stores a quota as whole percent, so round up rather than let it round down.
+        let per_second =
+            |quota: Quota| (quota.time.saturating_mul(100).saturating_add(quota.period - 1) / quota.period) * 10_000;
+        let properties = [
+            if v2 { ("CPUWeight", Some(self.cpu_weight())) } else { ("CPUShares", Some(self.cpu_shares)) },
+            ("CPUQuotaPerSecUSec", self.cpu_quota.map(per_second)),
+            ("CPUQuotaPeriodUSec", self.cpu_quota.map(|quota| quota.period).filter(|period| *period != 100_000)),
+            (if v2 { "MemoryMax" } else { "MemoryLimit" }, self.memory),
+            ("TasksMax", self.pids),
+        ];
+        properties.into_iter().filter_map(|(name, value)| Some((name, value?.unsigned_abs()))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_manager_gets_its_own_spelling() {
+        let cpu_quota = Some(Quota::new(505, 100_000));
+        let limits = Limits {
+            cpu_shares: shares(1000),
+            cpu_quota,
+            memory: Some(64),
+            pids: None,
+            huge_pages: [(2 << 20, 0)].into(),
+        };
+        let files =
+            |v2| limits.files(v2).iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ");
+        assert_eq!(files(true), "cpu.weight=39, cpu.max=50500 100000, memory.max=64, hugetlb.2MB.max=0");
+        assert_eq!(
+            files(false),
+            "cpu.shares=1024, cpu.cfs_period_us=100000, cpu.cfs_quota_us=50500, memory.limit_in_bytes=64, hugetlb.2MB.limit_in_bytes=0"
+        );
+        assert_eq!(
+            limits.systemd_properties(true),
+            [("CPUWeight", 39), ("CPUQuotaPerSecUSec", 510_000), ("MemoryMax", 64)]
+        );
+        assert_eq!((shares(0), shares(i64::MAX), Quota::new(1, 100_000).time), (2, 262_144, 1000));
+    }
+}

@@ -1,0 +1,149 @@
+//! Replaces all files of a volume at one instant, in the layout that programs in pods watch for:
+//! each top-level name links into `..data`, which links to a directory with the current content.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::os::unix::fs::{chown, fchown, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::host::{IoContext, files, tree};
+
+const CURRENT: &str = "..data";
+const NEXT: &str = "..data_tmp";
+
+#[derive(Hash)]
+pub struct File {
+    pub data: Vec<u8>,
+    pub mode: u32,
+    pub owner: Option<u32>,
+}
+
+/// By relative path.
+pub type Payload = BTreeMap<String, File>;
+
+pub fn is_populated(dir: &Path) -> bool {
+    dir.join(CURRENT).exists()
+}
+
+/// Equal content causes no swap. What an interrupted call left behind is cleared away.
+pub fn write(dir: &Path, payload: &Payload, group: Option<u32>) -> io::Result<()> {
+    let payload =
+        payload.iter().map(|(path, file)| Ok((checked(path)?, file))).collect::<io::Result<BTreeMap<_, _>>>()?;
+    let generation = match fs::read_link(dir.join(CURRENT)) {
+        Ok(generation) if holds(&dir.join(CURRENT), &payload) => generation,
+        _ => swap_in(dir, &payload, group)?,
+    };
+
+    let visible: BTreeSet<&Path> = payload.keys().filter_map(|path| path.iter().next()).map(Path::new).collect();
+    for name in visible.iter().filter(|name| !dir.join(name).is_symlink()) {
+        symlink(Path::new(CURRENT).join(name), dir.join(name)).on("link", dir.join(name))?;
+    }
+    for name in files::names_in(dir)? {
+        let path = dir.join(&name);
+        if name == CURRENT || generation == Path::new(&name) || visible.contains(Path::new(&name)) {
+            continue;
+        }
+        // Anything else is a mount point that the runtime made for a volume nested in this one.
+        if path.is_symlink() {
+            files::remove_file(&path)?;
+        } else if name.starts_with("..") {
+            tree::remove_unmounted(&path)?;
+        }
+    }
+    Ok(())
+}
+
+fn checked(path: &str) -> io::Result<PathBuf> {
+    let clean: PathBuf = Path::new(path).components().filter(|part| *part != Component::CurDir).collect();
+    let descends = clean.components().all(|part| matches!(part, Component::Normal(_)));
+    if !descends || clean.to_str().is_none_or(|text| text.is_empty() || text.starts_with("..")) {
+        return Err(io::Error::other(format!(
+            "the path {path:?} must be relative, and neither contain nor start with '..'"
+        )));
+    }
+    Ok(clean)
+}
+
+fn holds(generation: &Path, payload: &BTreeMap<PathBuf, &File>) -> bool {
+    let same = |(path, file): (&PathBuf, &&File)| fs::read(generation.join(path)).is_ok_and(|data| data == file.data);
+    payload.iter().all(same) && count_files(generation).is_ok_and(|count| count == payload.len())
+}
+
+fn count_files(dir: &Path) -> io::Result<usize> {
+    let count = |entry: fs::DirEntry| if entry.file_type()?.is_dir() { count_files(&entry.path()) } else { Ok(1) };
+    fs::read_dir(dir)?.map(|entry| count(entry?)).sum()
+}
+
+fn swap_in(dir: &Path, payload: &BTreeMap<PathBuf, &File>, group: Option<u32>) -> io::Result<PathBuf> {
+    let generation =
+        PathBuf::from(format!("{}{}", Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S."), fastrand::u32(..)));
+    let root = dir.join(&generation);
+    if let Err(error) = fill(&root, payload, group) {
+        tree::remove_unmounted(&root)?;
+        return Err(error);
+    }
+    files::remove_file(&dir.join(NEXT))?;
+    symlink(&generation, dir.join(NEXT)).on("link", dir.join(NEXT))?;
+    fs::rename(dir.join(NEXT), dir.join(CURRENT)).on("replace", dir.join(CURRENT))?;
+    Ok(generation)
+}
+
+fn fill(root: &Path, payload: &BTreeMap<PathBuf, &File>, group: Option<u32>) -> io::Result<()> {
+    let (dir_mode, file_bits) = if group.is_some() { (0o2755, 0o440) } else { (0o755, 0) };
+    let parents: BTreeSet<&Path> =
+        payload.keys().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
+    for dir in parents.iter().map(|parent| root.join(parent)) {
+        fs::create_dir(&dir).on("create", &dir)?;
+        chown(&dir, None, group).on("set the group of", &dir)?;
+        files::set_mode(&dir, dir_mode)?;
+    }
+    for (path, file) in payload {
+        let written = files::write(&root.join(path), &file.data, file.mode & 0o777 | file_bits)?;
+        fchown(written, file.owner, group).on("set the owner of", root.join(path))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn payload(files: &[(&str, &str)]) -> Payload {
+        files
+            .iter()
+            .map(|(path, text)| (path.to_string(), File { data: text.as_bytes().into(), mode: 0o644, owner: None }))
+            .collect()
+    }
+
+    #[test]
+    fn swaps_only_for_a_change_and_leaves_nothing_old() {
+        let dir = tempfile::tempdir().unwrap();
+        let generation = |files: &[(&str, &str)]| {
+            write(dir.path(), &payload(files), None).unwrap();
+            fs::read_link(dir.path().join(CURRENT)).unwrap()
+        };
+        let first = generation(&[("a", "1"), ("./d/b", "2"), ("d/c", "3")]);
+        fs::create_dir(dir.path().join("..2020_interrupted")).unwrap();
+        fs::create_dir(dir.path().join("nested-volume")).unwrap();
+        fs::remove_file(dir.path().join("a")).unwrap();
+        assert_eq!(generation(&[("a", "1"), ("d/b", "2"), ("d/c", "3")]), first);
+        assert_eq!(fs::read_to_string(dir.path().join("a")).unwrap(), "1");
+
+        let second = generation(&[("d/b", "2")]);
+        assert_eq!(files::names_in(dir.path()).unwrap(), [second.to_str().unwrap(), CURRENT, "d", "nested-volume"]);
+        assert_eq!(files::names_in(&dir.path().join("d")).unwrap(), ["b"]);
+    }
+
+    #[test]
+    fn a_bad_payload_changes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        for path in ["/etc/x", "a/../../x", "..data", "./..x", "", "."] {
+            assert!(write(dir.path(), &payload(&[(path, "")]), None).is_err(), "{path}");
+        }
+        assert!(write(dir.path(), &payload(&[("a", ""), ("a/b", "")]), None).is_err());
+        assert_eq!(files::names_in(dir.path()).unwrap(), [""; 0]);
+    }
+}

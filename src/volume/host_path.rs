@@ -1,0 +1,30 @@
+//! hostPath volumes. They belong to the node, so there is nothing to tear down.
+
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+
+use super::{Error, Mounted};
+use crate::cluster::model::{HostPath, HostPathType};
+use crate::host::{IoContext, files, if_present};
+
+pub fn set_up(HostPath { path, r#type }: &HostPath) -> Result<Mounted, Error> {
+    let mounted = Mounted { path: path.clone(), read_only: false, relabel: false };
+    let (noun, fits): (_, fn(&fs::FileType) -> bool) = match r#type {
+        HostPathType::Unchecked => return Ok(mounted),
+        HostPathType::Directory | HostPathType::DirectoryOrCreate => ("directory", fs::FileType::is_dir),
+        HostPathType::File | HostPathType::FileOrCreate => ("file", fs::FileType::is_file),
+        HostPathType::Socket => ("socket file", FileTypeExt::is_socket),
+        HostPathType::CharDevice => ("character device", FileTypeExt::is_char_device),
+        HostPathType::BlockDevice => ("block device", FileTypeExt::is_block_device),
+    };
+    match (if_present(fs::metadata(path)).on("inspect", path)?, r#type) {
+        (Some(found), _) if fits(&found.file_type()) => {}
+        (None, HostPathType::DirectoryOrCreate) => files::make_dirs(path, 0o755)?,
+        // Appending creates the file, yet spares what someone wrote a moment ago.
+        (None, HostPathType::FileOrCreate) => {
+            drop(fs::File::options().append(true).create(true).open(path).on("create", path)?)
+        }
+        _ => return Err(Error::Invalid(format!("hostPath type check failed: {} is not a {noun}", path.display()))),
+    }
+    Ok(mounted)
+}

@@ -1,0 +1,71 @@
+//! Where a pod's volumes lie: `volumes/PLUGIN/NAME` in the pod's directory.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::cluster::model::FilesKind;
+use crate::host::{IoContext, files, if_present, mounts, tree};
+
+const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
+const CONFIG_MAP: &str = "kubernetes.io~configmap";
+const SECRET: &str = "kubernetes.io~secret";
+const DOWNWARD_API: &str = "kubernetes.io~downward-api";
+const PROJECTED: &str = "kubernetes.io~projected";
+
+pub struct Place {
+    pod_dir: PathBuf,
+    plugin: String,
+    name: String,
+}
+
+impl Place {
+    fn new(pod_dir: &Path, plugin: &str, name: &str) -> Self {
+        Self { pod_dir: pod_dir.into(), plugin: plugin.into(), name: name.into() }
+    }
+
+    pub fn of_empty_dir(pod_dir: &Path, name: &str) -> Self {
+        Self::new(pod_dir, EMPTY_DIR, name)
+    }
+
+    pub fn of_files(pod_dir: &Path, kind: FilesKind, name: &str) -> Self {
+        let plugin = match kind {
+            FilesKind::ConfigMap => CONFIG_MAP,
+            FilesKind::Secret => SECRET,
+            FilesKind::DownwardApi => DOWNWARD_API,
+            FilesKind::Projected => PROJECTED,
+        };
+        Self::new(pod_dir, plugin, name)
+    }
+
+    pub fn all_in(pod_dir: &Path) -> io::Result<Vec<Self>> {
+        let mut places = Vec::new();
+        for plugin in files::names_in(&pod_dir.join("volumes"))? {
+            let names = files::names_in(&pod_dir.join("volumes").join(&plugin))?;
+            places.extend(names.iter().map(|name| Self::new(pod_dir, &plugin, name)));
+        }
+        Ok(places)
+    }
+
+    pub fn dir(&self) -> PathBuf {
+        self.pod_dir.join("volumes").join(&self.plugin).join(&self.name)
+    }
+
+    /// Holds the file `ready` once the volume's directory has its mode and owner.
+    pub fn marker_dir(&self) -> PathBuf {
+        let prefix = if self.plugin == EMPTY_DIR { "" } else { "wrapped_" };
+        self.pod_dir.join("plugins").join(EMPTY_DIR).join(format!("{prefix}{}", self.name))
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        let dir = self.dir();
+        if ![EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED].contains(&self.plugin.as_str()) {
+            // Whatever is in here may be the only copy of someone's data.
+            let action = format!("release a volume of the unsupported plugin {}; empty or unmount", self.plugin);
+            return if_present(fs::remove_dir(&dir)).map(drop).on(&action, &dir);
+        }
+        files::remove_file(&self.marker_dir().join("ready"))?;
+        mounts::unmount(&dir)?;
+        tree::remove(&dir)
+    }
+}
