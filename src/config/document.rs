@@ -48,8 +48,7 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }
-    let mut text = String::new();
-    encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes).read_to_string(&mut text)?;
+    let text = text(bytes)?;
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
@@ -65,6 +64,11 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
         }
         Some(_) => Err(Error::NotAMapping),
     }
+}
+
+/// UTF-8, or what a byte order mark announces.
+pub fn text(bytes: &[u8]) -> io::Result<String> {
+    io::read_to_string(encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes))
 }
 
 fn explain(error: serde_saphyr::Error) -> Error {

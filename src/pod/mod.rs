@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-pub use directory::Directory;
+pub use directory::{Directory, Listing};
 pub use images::Images;
 pub use manager::run;
 pub use spec::UserIds;

@@ -45,6 +45,7 @@ pub struct Life {
     has_observed: bool,
     watchers: Watchers,
     pod_ips: Vec<IpAddr>,
+    node_ips: Vec<IpAddr>,
 
     progress: Progress,
     failure: Option<Failure>,
@@ -77,6 +78,7 @@ impl Life {
             has_observed: false,
             watchers: Watchers::new(link.runtime_changed.clone()),
             pod_ips: status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect(),
+            node_ips: Vec::new(),
             progress: Progress::Active,
             failure: None,
             actions: JoinSet::new(),
@@ -97,6 +99,7 @@ impl Life {
     pub async fn live(mut self) -> Job {
         loop {
             let now = Instant::now();
+            self.node_ips.clone_from(&self.shared.node.borrow().ips);
             self.take_orders();
             self.observe().await;
             let reported = self.orders.api_object().unwrap_or(&self.orders.pod).clone();
@@ -167,7 +170,7 @@ impl Life {
         }
         (self.is_stale, self.has_observed) = (false, true);
         if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
-            self.pod_ips = one_of_each_family(&sandbox.ips, self.shared.node.borrow().ips.first());
+            self.pod_ips = one_of_each_family(&sandbox.ips, self.node_ips.first());
         }
         self.watchers.watch_exits(&self.job(), &self.observed);
         for ids in [&mut self.replaced, &mut self.backed_off] {
@@ -178,7 +181,7 @@ impl Life {
     fn plan_and_act(&mut self, health: &BTreeMap<String, Health>, now: Instant) {
         let pod = self.orders.pod.clone();
         if pod.spec.host_network {
-            self.pod_ips = self.shared.node.borrow().ips.clone();
+            self.pod_ips.clone_from(&self.node_ips);
         }
         if self.progress == Progress::Active
             && self.failure.is_none()
@@ -340,7 +343,7 @@ impl Life {
                 is_removed: self.orders.removed,
                 failure: self.failure.as_ref(),
                 pod_ips: &self.pod_ips,
-                node_ips: &self.shared.node.borrow().ips,
+                node_ips: &self.node_ips,
                 runtime: &self.shared.runtime_health.borrow(),
                 previous: &self.status,
                 reported,
@@ -367,6 +370,7 @@ impl Life {
         let network_returns =
             async { runtime_health.wait_for(|health| health.network_problem.is_none()).await.is_ok() };
         let volume_changes = async { self.volumes.as_ref()?.mounted.clone().changed().await.ok() };
+        let node_moves = async { self.shared.node.clone().wait_for(|node| node.ips != self.node_ips).await.is_ok() };
         let (finished, objects_changed) = tokio::select! {
             Some(finished) = self.actions.join_next() => (Some(finished), false),
             () = self.objects.changed() => (None, true),
@@ -374,6 +378,7 @@ impl Life {
             () = self.watchers.verdict_changed.notified() => return,
             () = sleep(timer.unwrap_or(Duration::MAX)) => return,
             Ok(()) = self.link.orders.changed() => return,
+            true = node_moves => return,
             Some(()) = volume_changes, if !self.is_stale => return,
             true = network_returns, if self.complaint.is_some() && !self.is_stale => return,
         };

@@ -1,0 +1,140 @@
+//! The bootstrap, to be read top to bottom. It is the only place that wires the parts together.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tracing::{info, warn};
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::cluster::objects::Objects;
+use crate::cluster::pacing::Throttle;
+use crate::cluster::services::Services;
+use crate::config::Config;
+use crate::cri::{self, Runtime};
+use crate::host::machine::{self, Machine};
+use crate::host::{files, mounts, process};
+use crate::housekeeping::pressure;
+use crate::resources::{Capacity, Cgroups, Sizing};
+use crate::volume::Volumes;
+use crate::{node, pod, server};
+
+/// Returns only if the node cannot be run.
+pub async fn run(config: Config) -> Result<()> {
+    let config = Arc::new(config);
+    let kubelet = &config.kubelet;
+
+    // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
+    let listeners = server::Listeners::bind(kubelet).await?;
+    let machine = Arc::new(Machine::inspect()?);
+    let api = connect(&config).await?;
+    let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;
+    let images = pod::Images::new(config.clone(), runtime.clone(), api.clone())?;
+    ensure!(
+        !(kubelet.fail_swap_on && machine::swap_is_on()?),
+        "the node has swap on; turn it off, or set failSwapOn: false"
+    );
+    let listeners = listeners.secure(&config, &api)?;
+
+    prepare_host(&config)?;
+    let runtime_health = cri::Health::monitor(runtime.clone()).await;
+    let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
+    let events = Throttle::new(kubelet.event_record_qps, kubelet.event_burst);
+    let events = Recorder::start(api.throttled_by(events), &config.node_name);
+    events.normal("Starting", "Starting kubelet.");
+    let cgroups = Arc::new(set_up_cgroups(&config, &runtime, &machine, &capacity, &events).await?);
+
+    let objects = Objects::new(api.clone());
+    let volumes = Arc::new(Volumes {
+        paths: config.paths.clone(),
+        api: api.clone(),
+        objects: objects.clone(),
+        allocatable: capacity.allocatable.clone(),
+        forbid_swap: !kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4),
+    });
+    let pressure =
+        pressure::monitor(config.clone(), machine.clone(), &capacity, cgroups.clone(), runtime.clone()).await;
+    let (node, node_upkeep) = node::start(node::Sources {
+        config: config.clone(),
+        machine: machine.clone(),
+        capacity,
+        api: api.clone(),
+        events: events.clone(),
+        runtime: runtime.clone(),
+        runtime_health: runtime_health.clone(),
+        pressure,
+    })
+    .await;
+
+    let pods = pod::Directory::default();
+    let shared = pod::Shared {
+        sizing: Sizing::new(kubelet, &machine, &cgroups),
+        user_ids: pod::UserIds::new(config.clone()),
+        services: Services::watch(&api),
+        config: config.clone(),
+        runtime: runtime.clone(),
+        machine,
+        node,
+        api,
+        events,
+        objects,
+        runtime_health,
+        images,
+        volumes,
+        cgroups,
+    };
+    listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime });
+    info!("running");
+
+    // Without either of these the node would only seem to work. A restart costs no pod anything.
+    tokio::try_join!(tokio::spawn(pod::run(Arc::new(shared), pods)), tokio::spawn(node_upkeep))?;
+    Ok(())
+}
+
+async fn connect(config: &Config) -> Result<Api> {
+    let (options, kubelet) = (&config.options, &config.kubelet);
+    ensure!(
+        options.bootstrap_kubeconfig.is_none() || options.kubeconfig.as_ref().is_some_and(|path| path.exists()),
+        "--bootstrap-kubeconfig: keelet cannot request credentials; put a kubeconfig at the path of --kubeconfig"
+    );
+    if options.kubeconfig.is_none() {
+        info!("without --kubeconfig, only static pods run");
+    }
+    Ok(Api::new(options.kubeconfig.as_deref(), Throttle::new(kubelet.kube_api_qps, kubelet.kube_api_burst)).await?)
+}
+
+fn prepare_host(config: &Config) -> Result<()> {
+    let (paths, kubelet) = (&config.paths, &config.kubelet);
+    for outcome in
+        [process::set_oom_score_adj(kubelet.oom_score_adj), process::raise_open_files(kubelet.max_open_files)]
+    {
+        if let Err(error) = outcome {
+            warn!(%error, "cannot apply oomScoreAdj or maxOpenFiles");
+        }
+    }
+    files::make_dirs(&paths.pods(), 0o750)?;
+    files::make_dirs(&paths.pod_logs, 0o755)?;
+    files::make_dirs(&paths.container_logs, 0o755)?;
+    Ok(mounts::ensure_shared(&paths.root)?)
+}
+
+async fn set_up_cgroups(
+    config: &Arc<Config>,
+    runtime: &Runtime,
+    machine: &Machine,
+    capacity: &Capacity,
+    events: &Recorder,
+) -> Result<Cgroups> {
+    let kubelet = &config.kubelet;
+    let driver = runtime.cgroup_driver().await?.unwrap_or(kubelet.cgroup_driver);
+    let cgroups = Cgroups::new(config.clone(), driver, machine)?;
+    if !cgroups.is_v2() {
+        ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");
+        events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
+    }
+    cgroups.set_up(capacity, machine).await.context("cannot set up the cgroups for pods")?;
+    if kubelet.enforce_node_allocatable == ["pods"] {
+        events.normal("NodeAllocatableEnforced", "Updated Node Allocatable limit across pods");
+    }
+    Ok(cgroups)
+}

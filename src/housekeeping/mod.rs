@@ -1,0 +1,3 @@
+//! The node looking after itself.
+
+pub mod pressure;

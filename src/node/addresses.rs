@@ -1,0 +1,86 @@
+//! The node's addresses: from `--node-ip`, its name, its default route or a cloud controller.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::cluster::model::{NodeAddress, one_of_each_family};
+use crate::config::Config;
+use crate::host::{addresses, blocking};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The addresses that the machine itself can tell. Once found, they hold for as long as an interface has them.
+pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
+    let (sender, mut receiver) = watch::channel(Vec::new());
+    tokio::spawn(async move {
+        let mut last = None;
+        loop {
+            let known = sender.borrow().clone();
+            let found = find(&config, &known).await.map_err(|error| error.to_string());
+            if last.as_ref() != Some(&found) {
+                match &found {
+                    Ok(ips) => info!(?ips, "the node's own addresses"),
+                    Err(problem) => warn!(problem, "cannot tell the node's address"),
+                }
+                sender.send_replace(found.clone().unwrap_or(known));
+            }
+            last = Some(found);
+            sleep(config.kubelet.node_status_update_frequency.0).await;
+        }
+    });
+    drop(receiver.changed().await);
+    receiver
+}
+
+async fn find(config: &Config, known: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
+    let (given, name) = (&config.options.node_ip, config.node_name.as_str());
+    let local: Vec<IpAddr> = blocking(addresses::reachable).await?.into_iter().map(|(_, ip)| ip).collect();
+    if given.iter().any(|ip| !ip.is_unspecified()) {
+        return match given.iter().find(|ip| !local.contains(ip)) {
+            Some(ip) => Err(io::Error::other(format!("--node-ip: {ip} is loopback, link-local or on no interface"))),
+            None => Ok(given.clone()),
+        };
+    }
+    if given.is_empty() && config.options.cloud_provider.is_some() {
+        return Ok(Vec::new());
+    }
+    if let Some(ip) = name.parse().ok().or(known.iter().copied().find(|ip| local.contains(ip))) {
+        return Ok(vec![ip]);
+    }
+
+    let named = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((name, 0))).await.into_iter().flatten().flatten();
+    let mut candidates: Vec<IpAddr> = named.map(|address| address.ip()).filter(|ip| local.contains(ip)).collect();
+    if candidates.is_empty() {
+        for ipv6 in [false, true] {
+            candidates.extend(blocking(move || addresses::of_default_route(ipv6)).await?);
+        }
+    }
+    match one_of_each_family(&candidates, given.first()).first() {
+        Some(ip) => Ok(vec![*ip]),
+        None => Err(io::Error::other("neither its name nor a default route leads to one; give --node-ip")),
+    }
+}
+
+/// `None` if the Node's addresses are to stay as they are: a cloud controller owns them, or we know no better.
+pub fn to_report(config: &Config, own_ips: &[IpAddr], stored: &[NodeAddress]) -> Option<Vec<NodeAddress>> {
+    if !stored.is_empty() && (own_ips.is_empty() || config.options.cloud_provider.is_some()) {
+        return None;
+    }
+    let entry = |kind: &str, address: String| NodeAddress { r#type: kind.into(), address };
+    let internal = own_ips.iter().map(|ip| entry("InternalIP", ip.to_string()));
+    Some(internal.chain([entry("Hostname", config.node_name.clone())]).collect())
+}
+
+/// What pods see as their host's addresses. Internal ones come before external ones.
+pub fn ips_among(addresses: &[NodeAddress]) -> Vec<IpAddr> {
+    let of_kind = |kind| addresses.iter().filter(move |entry| entry.r#type == kind);
+    let all = of_kind("InternalIP").chain(of_kind("ExternalIP"));
+    let ips: Vec<IpAddr> = all.filter_map(|entry| entry.address.parse().ok()).collect();
+    one_of_each_family(&ips, ips.first())
+}

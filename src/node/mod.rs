@@ -1,0 +1,142 @@
+//! The Node object and its lease.
+//!
+//! One task watches the Node and tells the pods its [`NodeFacts`]. Another registers it and owns its [`status`].
+
+mod addresses;
+mod lease;
+mod registration;
+mod report;
+mod status;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::cluster::model::{Amounts, Node, NodeFacts, is_extended_resource};
+use crate::cluster::pacing::{BackOff, Throttle};
+use crate::cluster::watch::{Change, Watch};
+use crate::config::Config;
+use crate::cri::{self, Runtime};
+use crate::host::machine::Machine;
+use crate::housekeeping::pressure::Pressure;
+use crate::resources::Capacity;
+
+/// All that the Node is made from.
+pub struct Sources {
+    pub config: Arc<Config>,
+    pub machine: Arc<Machine>,
+    pub capacity: Capacity,
+    pub api: Api,
+    pub events: Recorder,
+    pub runtime: Runtime,
+    pub runtime_health: watch::Receiver<cri::Health>,
+    pub pressure: watch::Receiver<Pressure>,
+}
+
+/// Returns the facts, which need no API server, and the task that keeps them and the Node current.
+pub async fn start(mut sources: Sources) -> (watch::Receiver<NodeFacts>, impl Future<Output = ()>) {
+    let kubelet = &sources.config.kubelet;
+    // Heartbeats must never queue behind pods.
+    sources.api = sources.api.throttled_by(Throttle::new(kubelet.kube_api_qps, kubelet.kube_api_burst));
+    let own_ips = addresses::monitor(sources.config.clone()).await;
+    let (facts, receiver) = watch::channel(facts_of(&sources, &own_ips.borrow(), None));
+    let upkeep = async move {
+        let node = watch::Sender::new(None);
+        let in_cluster = async {
+            if !sources.api.is_standalone() {
+                let report = report::run(&sources, node.subscribe(), own_ips.clone());
+                tokio::join!(follow(&sources, &node), report, lease::renew(&sources, node.subscribe()));
+            }
+        };
+        let tell_pods = tell_pods(&sources, node.subscribe(), own_ips.clone(), facts);
+        tokio::join!(in_cluster, tell_pods, tell_runtime(&sources, node.subscribe()));
+    };
+    (receiver, upkeep)
+}
+
+impl Sources {
+    fn node_path(&self) -> String {
+        format!("/api/v1/nodes/{}", self.config.node_name)
+    }
+}
+
+async fn follow(sources: &Sources, node: &watch::Sender<Option<Node>>) {
+    let selector = format!("metadata.name={}", sources.config.node_name);
+    let mut watch = Watch::<Node>::new(sources.api.clone(), "/api/v1/nodes", &selector);
+    loop {
+        let next = match watch.next().await {
+            Change::Listed(mut all) => all.pop(),
+            Change::Applied(found) => Some(found),
+            Change::Deleted(_) => None,
+        };
+        let is_gone = next.is_none();
+        if node.send_replace(next).is_some() && is_gone {
+            warn!("the Node was deleted; restart keelet to register it again");
+        }
+    }
+}
+
+async fn tell_pods(
+    sources: &Sources,
+    mut node: watch::Receiver<Option<Node>>,
+    mut own_ips: watch::Receiver<Vec<IpAddr>>,
+    facts: watch::Sender<NodeFacts>,
+) {
+    loop {
+        tokio::select! {
+            Ok(()) = node.changed() => {}
+            Ok(()) = own_ips.changed() => {}
+            else => return,
+        }
+        let next = facts_of(sources, &own_ips.borrow(), node.borrow().as_ref());
+        if *facts.borrow() != next {
+            facts.send_replace(next);
+        }
+    }
+}
+
+fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeFacts {
+    let config = &sources.config;
+    let mut facts = NodeFacts {
+        name: config.node_name.clone(),
+        labels: registration::labels(config),
+        ips: own_ips.to_vec(),
+        allocatable: sources.capacity.allocatable.clone(),
+        ..NodeFacts::default()
+    };
+    if let Some(node) = node {
+        facts.uid = Some(node.meta.uid.clone());
+        (facts.labels, facts.taints) = (node.meta.labels.clone(), node.spec.taints.clone());
+        let extended = node.status.capacity.iter().filter(|(name, _)| is_extended_resource(name));
+        facts.allocatable.add(&Amounts::of(extended));
+        if addresses::to_report(config, own_ips, &node.status.addresses).is_none() {
+            facts.ips = addresses::ips_among(&node.status.addresses);
+        }
+    }
+    facts
+}
+
+/// Some runtimes build their network configuration from the pod CIDRs.
+async fn tell_runtime(sources: &Sources, mut node: watch::Receiver<Option<Node>>) {
+    let (mut told, mut back_off) = (String::new(), BackOff::for_api());
+    loop {
+        let assigned = node.borrow_and_update().as_ref().map(|node| node.spec.pod_cidrs.join(","));
+        let cidrs = assigned.unwrap_or_else(|| sources.config.kubelet.pod_cidr.clone());
+        if !cidrs.is_empty() && cidrs != told {
+            if let Err(error) = sources.runtime.set_pod_cidr(&cidrs).await {
+                warn!(cidrs, %error, "cannot give the runtime the pod CIDRs");
+                back_off.wait().await;
+                continue;
+            }
+            info!(cidrs, "gave the runtime the pod CIDRs");
+            told = cidrs;
+        }
+        if node.changed().await.is_err() {
+            return;
+        }
+    }
+}

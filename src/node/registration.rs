@@ -1,0 +1,90 @@
+//! Creating the Node, or claiming the one that exists.
+
+use std::collections::BTreeMap;
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::Sources;
+use crate::cluster::Error;
+use crate::cluster::model::Node;
+use crate::config::{Config, Taint, TaintEffect, document};
+use crate::host::machine::architecture;
+
+const ATTACHED_BY_CONTROLLER: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
+const PROVIDED_IPS: &str = "alpha.kubernetes.io/provided-node-ip";
+const AWAITS_CLOUD: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+
+/// The labels that are set anew at each start. All others are the operator's once the Node exists.
+const RECONCILED: [&str; 9] = [
+    "beta.kubernetes.io/arch",
+    "beta.kubernetes.io/instance-type",
+    "failure-domain.beta.kubernetes.io/region",
+    "failure-domain.beta.kubernetes.io/zone",
+    "kubernetes.io/arch",
+    "kubernetes.io/hostname",
+    "node.kubernetes.io/instance-type",
+    "topology.kubernetes.io/region",
+    "topology.kubernetes.io/zone",
+];
+
+pub fn labels(config: &Config) -> BTreeMap<String, String> {
+    let standard = [
+        ("kubernetes.io/hostname", config.node_name.as_str()),
+        ("kubernetes.io/os", "linux"),
+        ("kubernetes.io/arch", architecture()),
+        ("beta.kubernetes.io/os", "linux"),
+        ("beta.kubernetes.io/arch", architecture()),
+    ];
+    let standard = standard.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned()));
+    standard.chain(config.options.node_labels.clone()).collect()
+}
+
+/// Returns the Node, and whether it is new. Only a new one gets `status`.
+pub async fn register(sources: &Sources, status: &Value) -> Result<(Node, bool), Error> {
+    let (api, config) = (&sources.api, &sources.config);
+    match api.get::<Node>(&sources.node_path()).await {
+        Ok(node) => Ok((claim(sources, node).await?, false)),
+        Err(error) if error.is(StatusCode::NOT_FOUND) && config.kubelet.register_node => {
+            Ok((api.create("/api/v1/nodes", &new_node(config, status)).await?, true))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn claim(sources: &Sources, node: Node) -> Result<Node, Error> {
+    let mut labels = labels(&sources.config);
+    labels.retain(|key, _| RECONCILED.contains(&key.as_str()) || key.ends_with("kubernetes.io/os"));
+    labels.retain(|key, value| node.meta.labels.get(key) != Some(value));
+    let mut annotations = annotations(&sources.config);
+    annotations.retain(|key, value| node.meta.annotations.get(*key) != value.as_ref());
+    if labels.is_empty() && annotations.is_empty() {
+        return Ok(node);
+    }
+    let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+    sources.api.patch(&format!("{}/status", sources.node_path()), &patch).await
+}
+
+/// `None` for one that must not be there.
+fn annotations(config: &Config) -> BTreeMap<&'static str, Option<String>> {
+    let given = config.options.node_ip.iter().filter(|ip| !ip.is_unspecified());
+    let given = given.map(ToString::to_string).collect::<Vec<_>>().join(",");
+    BTreeMap::from([
+        (ATTACHED_BY_CONTROLLER, config.kubelet.enable_controller_attach_detach.then(|| "true".into())),
+        (PROVIDED_IPS, (config.options.cloud_provider.is_some() && !given.is_empty()).then_some(given)),
+    ])
+}
+
+fn new_node(config: &Config, status: &Value) -> Value {
+    let mut taints = config.kubelet.register_with_taints.clone();
+    if config.options.cloud_provider.is_some() && taints.iter().all(|taint| taint.key != AWAITS_CLOUD) {
+        taints.push(Taint { key: AWAITS_CLOUD.into(), value: "true".into(), effect: TaintEffect::NoSchedule });
+    }
+    let mut node = json!({
+        "metadata": {"name": config.node_name, "labels": labels(config), "annotations": annotations(config)},
+        "spec": {"taints": taints, "providerID": config.kubelet.provider_id},
+        "status": status,
+    });
+    document::drop_nulls(&mut node);
+    node
+}

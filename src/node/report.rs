@@ -1,0 +1,125 @@
+//! The task that owns the Node's status. It writes when something has changed, and now and then regardless.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::status::{Status, image_list};
+use super::{Sources, registration};
+use crate::cluster::Error;
+use crate::cluster::model::{Node, NodeStatus};
+use crate::cluster::pacing::{BackOff, Bucket, jittered};
+
+const IMAGE_PERIOD: Duration = Duration::from_secs(30);
+/// So many changes by others are undone at once. After that, a quarrel goes at the pace of the status period.
+const QUICK_REPAIRS: u32 = 5;
+
+pub async fn run(
+    sources: &Sources,
+    mut node: watch::Receiver<Option<Node>>,
+    mut own_ips: watch::Receiver<Vec<IpAddr>>,
+) {
+    let period = sources.config.kubelet.node_status_update_frequency.0;
+    let (mut runtime_health, mut pressure) = (sources.runtime_health.clone(), sources.pressure.clone());
+    let (image_sender, mut images) = watch::channel(json!([]));
+    let report = async {
+        let repairs = Bucket::new(period, QUICK_REPAIRS, Instant::now());
+        let mut reporter = Reporter { sources, stored: None, sent: None, heartbeat_due: Instant::now(), repairs };
+        let (mut back_off, mut told) = (BackOff::for_api(), None);
+        loop {
+            reporter.learn(node.borrow_and_update().as_ref());
+            let (ips, image_list) = (own_ips.borrow_and_update().clone(), images.borrow_and_update().clone());
+            if let Err(error) = reporter.bring_up_to_date(&ips, &image_list).await {
+                if told.as_ref() != Some(&error) {
+                    warn!(%error, "cannot report the Node");
+                }
+                told = Some(error);
+                back_off.wait().await;
+                continue;
+            }
+            (back_off, told) = (BackOff::for_api(), None);
+            tokio::select! {
+                () = sleep(period) => {}
+                Ok(()) = node.changed() => {}
+                Ok(()) = own_ips.changed() => {}
+                Ok(()) = images.changed() => {}
+                Ok(()) = runtime_health.changed() => {}
+                Ok(()) = pressure.changed() => {}
+            }
+        }
+    };
+    tokio::join!(report, list_images(sources, image_sender));
+}
+
+/// Apart from the report, which must go out also while the runtime hangs.
+async fn list_images(sources: &Sources, list: watch::Sender<Value>) {
+    loop {
+        if let Ok(images) = sources.runtime.images().await {
+            list.send_replace(image_list(images, sources.config.kubelet.node_status_max_images));
+        }
+        sleep(IMAGE_PERIOD).await;
+    }
+}
+
+struct Reporter<'a> {
+    sources: &'a Sources,
+    /// The newest that the watch or a reply has shown. `None` until the Node is registered.
+    stored: Option<Node>,
+    sent: Option<Status>,
+    heartbeat_due: Instant,
+    repairs: Bucket,
+}
+
+impl Reporter<'_> {
+    fn learn(&mut self, watched: Option<&Node>) {
+        if let Some((stored, watched)) = self.stored.as_mut().zip(watched)
+            && watched.meta.resource_version > stored.meta.resource_version
+        {
+            *stored = watched.clone();
+        }
+    }
+
+    async fn bring_up_to_date(&mut self, own_ips: &[IpAddr], images: &Value) -> Result<(), Error> {
+        let sources = self.sources;
+        let stored = match &self.stored {
+            Some(node) => node.status.clone(),
+            None => self.register(Status::new(sources, own_ips, images, &NodeStatus::default())).await?,
+        };
+        let (status, now) = (Status::new(sources, own_ips, images, &stored), Instant::now());
+        let is_due = self.sent.as_ref() != Some(&status) || now >= self.heartbeat_due;
+        if is_due || (status.differs_from(&stored) && self.repairs.try_take(now)) {
+            let patch = json!({"status": status.to_patch(&stored, Timestamp::now())});
+            self.stored = Some(sources.api.patch(&format!("{}/status", sources.node_path()), &patch).await?);
+            self.announce(status, &stored);
+        }
+        Ok(())
+    }
+
+    async fn register(&mut self, status: Status) -> Result<NodeStatus, Error> {
+        let (sources, blank) = (self.sources, NodeStatus::default());
+        let (node, is_new) = registration::register(sources, &status.to_json(&blank, Timestamp::now())).await?;
+        info!(is_new, "registered the Node");
+        let (name, boot) = (&sources.config.node_name, &sources.machine.boot_id);
+        if is_new {
+            self.announce(status, &blank);
+        } else if !["", boot].contains(&node.status.node_info.boot_id.as_str()) {
+            sources.events.warning("Rebooted", format!("Node {name} has been rebooted, boot id: {boot}"));
+        }
+        Ok(self.stored.insert(node).status.clone())
+    }
+
+    /// Takes note of a status that has replaced `before` in the API.
+    fn announce(&mut self, status: Status, before: &NodeStatus) {
+        let Sources { config, events, .. } = self.sources;
+        for changed in status.conditions.iter().filter(|condition| condition.unchanged_in(before).is_none()) {
+            events.normal(changed.event, format!("Node {} status is now: {}", config.node_name, changed.event));
+        }
+        self.sent = Some(status);
+        self.heartbeat_due = Instant::now() + jittered(config.kubelet.node_status_report_frequency.0, 0.04);
+    }
+}

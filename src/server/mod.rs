@@ -1,0 +1,89 @@
+//! The HTTPS API, through which the API server reaches pods, and the health port.
+
+mod auth;
+mod connections;
+mod logs;
+mod reloaded;
+mod routes;
+mod streams;
+mod tls;
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use axum::middleware;
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+use crate::cluster::Api;
+use crate::config::{self, Config, KubeletConfig};
+use crate::cri::Runtime;
+use crate::pod;
+
+/// What the routes read.
+#[derive(Clone)]
+pub struct Backend {
+    pub config: Arc<Config>,
+    pub pods: pod::Directory,
+    pub runtime: Runtime,
+}
+
+/// The ports, bound but not yet served.
+pub struct Listeners {
+    api: Option<TcpListener>,
+    health: Option<TcpListener>,
+}
+
+/// The same, with the API's certificate and guard.
+pub struct SecuredListeners {
+    api: Option<(TcpListener, TlsAcceptor, auth::Guard)>,
+    health: Option<TcpListener>,
+}
+
+impl Listeners {
+    pub async fn bind(config: &KubeletConfig) -> io::Result<Self> {
+        let (mut api, mut health) = (None, None);
+        if config.enable_server {
+            api = Some(listen(config.address, config.port).await?);
+        }
+        if config.healthz_port > 0 {
+            health = Some(listen(config.healthz_bind_address, config.healthz_port).await?);
+        }
+        Ok(Self { api, health })
+    }
+
+    pub fn secure(self, config: &Config, api: &Api) -> Result<SecuredListeners, config::Error> {
+        let secure = |listener| {
+            let guard = auth::Guard::new(config, api)?;
+            Ok((listener, tls::acceptor(config)?, guard))
+        };
+        Ok(SecuredListeners { api: self.api.map(secure).transpose()?, health: self.health })
+    }
+}
+
+impl SecuredListeners {
+    pub fn serve(self, backend: Backend) {
+        if let Some((listener, tls, guard)) = self.api {
+            let routes = routes::api(backend).layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
+            tokio::spawn(connections::serve(listener, Some(tls), routes));
+        }
+        if let Some(listener) = self.health {
+            tokio::spawn(connections::serve(listener, None, routes::health()));
+        }
+    }
+}
+
+/// As in Go, `0.0.0.0` stands for both families where the kernel has both.
+async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+    if ip.is_unspecified()
+        && let Ok(listener) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await
+    {
+        return Ok(listener);
+    }
+    let address = SocketAddr::new(ip, port);
+    TcpListener::bind(address).await.map_err(|error| {
+        let hint = if error.kind() == io::ErrorKind::AddrInUse { "; is another node agent running?" } else { "" };
+        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
+    })
+}

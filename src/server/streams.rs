@@ -1,0 +1,129 @@
+//! exec, attach and port-forward. The runtime speaks SPDY and WebSocket, so we only pass the upgrade and the bytes on.
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::response::Response;
+use http::StatusCode;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use hyper_util::rt::TokioIo;
+use serde::Deserialize;
+use tracing::debug;
+use url::{Url, form_urlencoded};
+
+use super::Backend;
+use super::routes::{Refusal, runtime_failed};
+use crate::cri::wire::{self, ContainerState, SandboxState};
+use crate::host::http::Client;
+use crate::pod::Listing;
+
+#[derive(Deserialize)]
+pub struct Target {
+    namespace: String,
+    pod: String,
+    uid: Option<String>,
+    #[serde(default)]
+    container: String,
+}
+
+pub async fn exec(
+    State(backend): State<Backend>,
+    Path(target): Path<Target>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let wire::Attach { container_id, stdin, tty, stdout, stderr } = streams(&backend, &target, &request).await?;
+    let exec = wire::Exec { container_id, argv: values(&request, "command"), tty, stdin, stdout, stderr };
+    relay(&backend.runtime.exec(exec).await.map_err(runtime_failed)?, request).await
+}
+
+pub async fn attach(
+    State(backend): State<Backend>,
+    Path(target): Path<Target>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let mut attach = streams(&backend, &target, &request).await?;
+    // Whether there is a terminal was settled when the container was made.
+    attach.tty = target.find(&backend)?.pod.container(&target.container).is_some_and(|(_, container)| container.tty);
+    attach.stderr &= !attach.tty;
+    relay(&backend.runtime.attach(attach).await.map_err(runtime_failed)?, request).await
+}
+
+pub async fn port_forward(
+    State(backend): State<Backend>,
+    Path(target): Path<Target>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let port = |text: &str| match text.parse::<u16>() {
+        Ok(port @ 1..) => Ok(port.into()),
+        _ => Err((StatusCode::BAD_REQUEST, format!("{text:?} is not a port"))),
+    };
+    let ports = values(&request, "port").iter().flat_map(|list| list.split(',')).map(port).collect::<Result<_, _>>()?;
+    let uid = &target.find(&backend)?.pod.meta.uid;
+    let sandboxes = backend.runtime.sandboxes(Some(uid)).await.map_err(runtime_failed)?;
+    let sandbox = sandboxes.into_iter().find(|sandbox| sandbox.state() == SandboxState::Ready);
+    let sandbox_id = sandbox.ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {:?} is not running", target.pod)))?.id;
+    relay(
+        &backend.runtime.port_forward(wire::PortForward { sandbox_id, ports }).await.map_err(runtime_failed)?,
+        request,
+    )
+    .await
+}
+
+impl Target {
+    /// A static pod also answers to the UID of its mirror pod.
+    fn find(&self, backend: &Backend) -> Result<Listing, Refusal> {
+        let has_uid = |found: &Listing| {
+            self.uid.as_ref().is_none_or(|uid| found.mirror.iter().chain([&found.pod]).any(|pod| pod.meta.uid == *uid))
+        };
+        let found = backend.pods.find(&self.namespace, &self.pod).filter(has_uid);
+        found.ok_or_else(|| (StatusCode::NOT_FOUND, "pod does not exist".into()))
+    }
+}
+
+fn values(request: &Request, name: &str) -> Vec<String> {
+    let pairs = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    pairs.filter(|(key, _)| key == name).map(|(_, value)| value.into_owned()).collect()
+}
+
+/// The container and the streams that are asked for. The runtime is asked, not the pod's status,
+/// so that a container whose postStart hook hangs can be looked into.
+fn streams<'a>(
+    backend: &'a Backend,
+    target: &'a Target,
+    request: &Request,
+) -> impl Future<Output = Result<wire::Attach, Refusal>> + use<'a> {
+    let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|name| values(request, name) == ["1"]);
+    async move {
+        let stderr = stderr && !tty;
+        if !(stdin || stdout || stderr) {
+            return Err((StatusCode::BAD_REQUEST, "you must specify at least 1 of stdin, stdout, stderr".into()));
+        }
+        let uid = &target.find(backend)?.pod.meta.uid;
+        let containers = backend.runtime.containers(Some(uid)).await.map_err(runtime_failed)?;
+        let running = containers.into_iter().find(|container| {
+            container.state() == ContainerState::Running
+                && container.name.as_ref().is_some_and(|name| name.name == target.container)
+        });
+        let missing = || (StatusCode::INTERNAL_SERVER_ERROR, format!("container not found ({:?})", target.container));
+        Ok(wire::Attach { container_id: running.ok_or_else(missing)?.id, stdin, tty, stdout, stderr })
+    }
+}
+
+async fn relay(url: &str, mut request: Request) -> Result<Response, Refusal> {
+    let failed = |cause: String| (StatusCode::BAD_GATEWAY, format!("cannot reach the runtime's stream: {cause}"));
+    let url = Url::parse(url).map_err(|error| failed(error.to_string()))?;
+    let mut headers = request.headers().clone();
+    for own in [HOST, AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING] {
+        headers.remove(own);
+    }
+    let reply = Client::local().send(request.method().clone(), &url, headers).await;
+    let mut reply = reply.map_err(|error| failed(error.to_string()))?;
+    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let upgrades = futures::future::try_join(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut reply));
+        tokio::spawn(async move {
+            let Ok((client, runtime)) = upgrades.await else { return };
+            let outcome = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(runtime)).await;
+            debug!(?outcome, "a stream ended");
+        });
+    }
+    Ok(reply.map(Body::new))
+}

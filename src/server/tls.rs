@@ -1,0 +1,154 @@
+//! The server's side of TLS.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::version::{TLS12, TLS13};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite};
+use tokio_rustls::TlsAcceptor;
+use tracing::{info, warn};
+
+use super::reloaded::Reloaded;
+use crate::config::{Config, Error, TlsVersion};
+use crate::host::files;
+
+pub fn acceptor(config: &Config) -> Result<TlsAcceptor, Error> {
+    let kubelet = &config.kubelet;
+    let mut pair = [kubelet.tls_cert_file.clone(), kubelet.tls_private_key_file.clone()];
+    if kubelet.tls_cert_file.as_os_str().is_empty() {
+        let dir = config.options.cert_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet/pki"));
+        pair = ["kubelet.crt", "kubelet.key"].map(|name| dir.join(name));
+        if !pair.iter().all(|file| file.exists()) {
+            self_sign(&config.node_name, dir, &pair).map_err(|error| Error::new("--cert-dir", error))?;
+        }
+    }
+    let versions: &[_] = if kubelet.tls_min_version == TlsVersion::Tls13 { &[&TLS13] } else { &[&TLS12, &TLS13] };
+    let provider = limited_to(&kubelet.tls_cipher_suites);
+    let any_client = Arc::new(AnyClient {
+        is_asked: !kubelet.authentication.x509.client_ca_file.as_os_str().is_empty(),
+        algorithms: provider.signature_verification_algorithms,
+    });
+    let mut server = ServerConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(versions)
+        .map_err(|error| Error::new("tlsCipherSuites", error))?
+        .with_client_cert_verifier(any_client)
+        .with_cert_resolver(Arc::new(Reloaded::new(pair, load_pair)?));
+    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(server).into())
+}
+
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let found = CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>();
+    let found = found.map_err(|error| Error::new(path.display(), error))?;
+    Some(found).filter(|all| !all.is_empty()).ok_or_else(|| Error::new(path.display(), "it holds no PEM certificate"))
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
+    let text = std::fs::read(path).and_then(|bytes| crate::config::document::text(&bytes));
+    text.map(String::into_bytes).map_err(|error| Error::new(path.display(), error))
+}
+
+fn load_pair([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>, Error> {
+    let chain = certificates(certificate)?;
+    let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?);
+    let secret = secret.map_err(|_| Error::new(key.display(), "it holds no unencrypted PEM private key"))?;
+    let pair = CertifiedKey::from_der(chain, secret, &crypto::ring::default_provider());
+    let misfit = |error| Error::new(key.display(), format!("it does not go with {}: {error}", certificate.display()));
+    pair.map(Arc::new).map_err(misfit)
+}
+
+fn self_sign(node_name: &str, dir: &Path, [certificate, key]: &[PathBuf; 2]) -> std::io::Result<()> {
+    let mut subject = rcgen::CertificateParams::new([node_name.to_owned()]).map_err(std::io::Error::other)?;
+    subject.distinguished_name.push(rcgen::DnType::CommonName, node_name);
+    let secret = rcgen::KeyPair::generate().map_err(std::io::Error::other)?;
+    let signed = subject.self_signed(&secret).map_err(std::io::Error::other)?;
+    files::make_dirs(dir, 0o755)?;
+    // The certificate goes first and comes last, so that no crash leaves it beside another key.
+    files::remove_file(certificate)?;
+    files::write_durably(key, secret.serialize_pem().as_bytes(), 0o600)?;
+    files::write_durably(certificate, signed.pem().as_bytes(), 0o644)?;
+    info!(file = %certificate.display(), "made a self-signed serving certificate");
+    Ok(())
+}
+
+/// As in Go, the list does not apply to TLS 1.3.
+fn limited_to(names: &[String]) -> CryptoProvider {
+    let is_called = |suite: &SupportedCipherSuite, name: &str| {
+        let own = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
+        own == name || own == format!("{name}_SHA256")
+    };
+    let mut provider = crypto::ring::default_provider();
+    for name in names.iter().filter(|name| !provider.cipher_suites.iter().any(|suite| is_called(suite, name))) {
+        warn!("tlsCipherSuites: keelet does not offer {name}");
+    }
+    provider
+        .cipher_suites
+        .retain(|suite| names.is_empty() || suite.tls13().is_some() || names.iter().any(|name| is_called(suite, name)));
+    provider
+}
+
+impl ResolvesServerCert for Reloaded<Arc<CertifiedKey>, 2> {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.get())
+    }
+}
+
+/// Lets in any client that holds its certificate's key. The chain is judged at each request, where
+/// a client with an unknown one can still show a token, and an expired one stops working.
+#[derive(Debug)]
+struct AnyClient {
+    is_asked: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ClientCertVerifier for AnyClient {
+    fn offer_client_auth(&self) -> bool {
+        self.is_asked
+    }
+
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
