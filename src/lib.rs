@@ -5,6 +5,7 @@ mod cluster;
 mod commands;
 mod config;
 mod cri;
+#[allow(unsafe_code, reason = "it is the door to the kernel")]
 mod host;
 mod housekeeping;
 mod node;

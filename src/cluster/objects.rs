@@ -84,10 +84,13 @@ struct Shared {
     _watch: AbortOnDropHandle<()>,
 }
 
+/// An object's kind, namespace and name.
+type Key = (Kind, String, String);
+
 #[derive(Clone)]
 pub struct Objects {
     api: Api,
-    watched: Arc<Mutex<HashMap<(Kind, String, String), Weak<Shared>>>>,
+    watched: Arc<Mutex<HashMap<Key, Weak<Shared>>>>,
 }
 
 impl Objects {

@@ -97,14 +97,10 @@ impl Throttle {
 mod tests {
     use super::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn a_throttle_lets_the_burst_through_and_paces_the_rest() {
-        let (throttle, start) = (Throttle::new(10, 3), Instant::now());
-        let mut times = Vec::new();
-        for _ in 0..5 {
-            throttle.pass().await;
-            times.push(start.elapsed().as_millis());
-        }
-        assert_eq!(times, [0, 0, 0, 100, 200]);
+    #[test]
+    fn a_bucket_lets_the_burst_through_and_paces_the_rest() {
+        let now = Instant::now();
+        let mut bucket = Bucket::new(Duration::from_millis(100), 3, now);
+        assert_eq!([(); 5].map(|()| bucket.reserve(now).as_millis()), [0, 0, 0, 100, 200]);
     }
 }

@@ -16,6 +16,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
+use super::crypto;
 use super::proxy::{Proxies, bare_host, dial_directly};
 use super::with_causes;
 
@@ -30,7 +31,7 @@ impl Client {
     /// For pods and the runtime: no proxy, and no check of certificates, which nobody issued to them.
     pub fn local() -> &'static Self {
         static LOCAL: LazyLock<Client> = LazyLock::new(|| {
-            let tls = ClientConfig::builder().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
+            let tls = crypto::client().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
             Client { proxies: Proxies::default(), tls: Arc::new(tls.with_no_client_auth()) }
         });
         &LOCAL
@@ -38,9 +39,9 @@ impl Client {
 
     /// For the wider world: the environment's proxies, and the system's certificate authorities.
     pub fn public() -> Self {
-        let tls = ClientConfig::builder()
+        let tls = crypto::client()
             .with_native_roots()
-            .unwrap_or_else(|_| ClientConfig::builder().with_root_certificates(rustls::RootCertStore::empty()));
+            .unwrap_or_else(|_| crypto::client().with_root_certificates(rustls::RootCertStore::empty()));
         Self { proxies: Proxies::from_environment(), tls: Arc::new(tls.with_no_client_auth()) }
     }
 
@@ -149,6 +150,6 @@ impl ServerCertVerifier for AnyServer {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        rustls::crypto::ring::default_provider().signature_verification_algorithms.supported_schemes()
+        crypto::provider().signature_verification_algorithms.supported_schemes()
     }
 }

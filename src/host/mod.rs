@@ -3,6 +3,7 @@
 pub mod addresses;
 pub mod cgroupfs;
 pub mod command;
+pub mod crypto;
 pub mod files;
 pub mod http;
 pub mod machine;

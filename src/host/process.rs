@@ -19,7 +19,11 @@ impl Process {
     pub fn of_container(pid: i32, container_id: &str) -> Option<Self> {
         let pidfd = pidfd_open(Pid::from_raw(pid.max(0))?, PidfdFlags::empty()).ok()?;
         let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        cgroups.contains(container_id).then(|| AsyncFd::with_interest(pidfd, Interest::READABLE).ok().map(Self))?
+        if !cgroups.contains(container_id) {
+            return None;
+        }
+        // SAFETY: an `OwnedFd` stays open and the same until it is dropped, which is when the `AsyncFd` is.
+        unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok().map(Self)
     }
 
     pub async fn ended(self) {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::sync::Mutex;
 use zbus::Connection;
-use zbus::zvariant::{DynamicType, Value};
+use zbus::Variant;
+use zbus::zvariant::DynamicType;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -18,12 +19,13 @@ pub struct Systemd {
 impl Systemd {
     /// Asks for a slice with these limits, whether or not it exists. Its cgroup appears a moment later.
     pub async fn ensure_slice(&self, slice: &str, limits: &[(&'static str, u64)]) -> io::Result<()> {
-        let accounting = ["MemoryAccounting", "CPUAccounting", "TasksAccounting"].map(|name| (name, Value::from(true)));
-        let mut properties: Vec<(&str, Value)> = limits.iter().map(|&(name, value)| (name, value.into())).collect();
+        let accounting =
+            ["MemoryAccounting", "CPUAccounting", "TasksAccounting"].map(|name| (name, Variant::from(true)));
+        let mut properties: Vec<(&str, Variant)> = limits.iter().map(|&(name, value)| (name, value.into())).collect();
         properties.extend(accounting);
         // Without this, systemd would stop the slice, and the pods in it, early in a shutdown.
         properties.push(("DefaultDependencies", false.into()));
-        let no_other_units: &[(&str, &[(&str, Value)])] = &[];
+        let no_other_units: &[(&str, &[(&str, Variant)])] = &[];
         if !self
             .call("StartTransientUnit", slice, &(slice, "replace", &properties, no_other_units), "UnitExists")
             .await?

@@ -102,7 +102,11 @@ fn owned_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
 /// A strategic merge patch that makes the node's fields equal `status`, and leaves everyone else's.
 fn patch_for(status: &PodStatus, stored: &PodStatus) -> Value {
     let mut patch = json!(status);
-    let clear_missing = |object: &mut Value| ["reason", "message"].map(|field| object[field] = object[field].take());
+    let clear_missing = |object: &mut Value| {
+        for field in ["reason", "message"] {
+            object[field] = object[field].take();
+        }
+    };
     clear_missing(&mut patch);
     for list in ["podIPs", "hostIPs"] {
         if let Some(Value::Array(addresses)) = patch.get_mut(list) {
@@ -110,7 +114,7 @@ fn patch_for(status: &PodStatus, stored: &PodStatus) -> Value {
         }
     }
     if let Some(Value::Array(conditions)) = patch.get_mut("conditions") {
-        conditions.iter_mut().for_each(|condition| drop(clear_missing(condition)));
+        conditions.iter_mut().for_each(clear_missing);
         let dropped = owned_conditions(stored).filter(|old| owned_conditions(status).all(|new| new.type_ != old.type_));
         conditions.extend(dropped.map(|old| json!({"type": old.type_, "$patch": "delete"})));
     }

@@ -1,9 +1,11 @@
 //! Every route, and the small ones' handlers.
 
 use axum::extract::State;
+use axum::response::IntoResponse;
 use axum::routing::{any, get};
 use axum::{Json, Router};
 use http::StatusCode;
+use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::{Backend, logs, streams};
@@ -32,7 +34,7 @@ pub fn api(backend: Backend) -> Router {
         ("/portForward/{namespace}/{pod}", forward.clone()),
         ("/portForward/{namespace}/{pod}/{uid}", forward),
     ];
-    let mut routes = health().route("/pods", get(pods)).route("/pods/", get(pods));
+    let mut routes = health().route("/pods", get(pods)).route("/pods/", get(pods)).route("/metrics", get(metrics));
     for (path, handler) in debugging {
         routes = match backend.config.kubelet.enable_debugging_handlers {
             true => routes.route(path, handler),
@@ -51,6 +53,13 @@ async fn pods(State(backend): State<Backend>) -> Json<Value> {
         item
     });
     Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items.collect::<Value>()}))
+}
+
+/// All that the parts have put in the default registry.
+async fn metrics() -> Result<impl IntoResponse, Refusal> {
+    let text = prometheus::TextEncoder.encode_to_string(&prometheus::gather());
+    let text = text.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
 async fn configz(State(backend): State<Backend>) -> Json<Value> {

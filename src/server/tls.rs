@@ -17,6 +17,7 @@ use tracing::{info, warn};
 
 use super::reloaded::Reloaded;
 use crate::config::{Config, Error, TlsVersion};
+use crate::host::crypto::provider;
 use crate::host::files;
 
 pub fn acceptor(config: &Config) -> Result<TlsAcceptor, Error> {
@@ -59,7 +60,7 @@ fn load_pair([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>, Err
     let chain = certificates(certificate)?;
     let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?);
     let secret = secret.map_err(|_| Error::new(key.display(), "it holds no unencrypted PEM private key"))?;
-    let pair = CertifiedKey::from_der(chain, secret, &crypto::ring::default_provider());
+    let pair = CertifiedKey::from_der(chain, secret, &provider());
     let misfit = |error| Error::new(key.display(), format!("it does not go with {}: {error}", certificate.display()));
     pair.map(Arc::new).map_err(misfit)
 }
@@ -84,7 +85,7 @@ fn limited_to(names: &[String]) -> CryptoProvider {
         let own = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
         own == name || own == format!("{name}_SHA256")
     };
-    let mut provider = crypto::ring::default_provider();
+    let mut provider = CryptoProvider::clone(&provider());
     for name in names.iter().filter(|name| !provider.cipher_suites.iter().any(|suite| is_called(suite, name))) {
         warn!("tlsCipherSuites: keelet does not offer {name}");
     }

@@ -17,6 +17,7 @@ use crate::host::http::{Client, read_start};
 use crate::host::with_causes;
 use crate::pod::spec::expand;
 
+#[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
 mod health {
     include!(concat!(env!("OUT_DIR"), "/grpc.health.v1.rs"));
 }

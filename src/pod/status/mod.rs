@@ -95,11 +95,11 @@ impl Facts<'_> {
     /// The final phase, as soon as it is certain. A static pod that is only being removed has none.
     fn outcome(&self) -> Option<Phase> {
         let latest = || self.pod.spec.containers.iter().map(|container| self.observed.latest(&container.name));
+        let may_return =
+            self.pod.is_static() && self.is_removed && self.pod.spec.restart_policy == RestartPolicy::Always;
         if self.failure.is_some() {
             Some(Phase::Failed)
-        } else if self.progress == Progress::Active || latest().flatten().any(Run::is_alive) {
-            None
-        } else if self.pod.is_static() && self.is_removed && self.pod.spec.restart_policy == RestartPolicy::Always {
+        } else if self.progress == Progress::Active || may_return || latest().flatten().any(Run::is_alive) {
             None
         } else if latest().all(|run| run.and_then(Run::exit).is_some_and(|exit| exit.code == 0)) {
             Some(Phase::Succeeded)

@@ -11,6 +11,7 @@ use x509_parser::x509::AttributeTypeAndValue;
 
 use super::User;
 use crate::config::Error;
+use crate::host::crypto;
 use crate::server::reloaded::Reloaded;
 use crate::server::tls;
 
@@ -35,7 +36,8 @@ fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<dyn ClientCertVerifier>, Error>
     for certificate in tls::certificates(path)? {
         roots.add(certificate).map_err(|error| Error::new(path.display(), error))?;
     }
-    WebPkiClientVerifier::builder(Arc::new(roots)).build().map_err(|error| Error::new(path.display(), error))
+    let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), crypto::provider());
+    verifier.build().map_err(|error| Error::new(path.display(), error))
 }
 
 fn subject_of(certificate: &CertificateDer) -> Result<User, String> {
