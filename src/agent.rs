@@ -26,6 +26,7 @@ pub async fn run(config: Config) -> Result<()> {
 
     // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
     let listeners = server::Listeners::bind(kubelet).await?;
+    config.proxy_source()?;
     let machine = Arc::new(Machine::inspect()?);
     let api = connect(&config).await?;
     let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;

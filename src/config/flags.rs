@@ -143,6 +143,7 @@ const OPTIONS: &[(&str, Syntax, &str)] = &[
     ("node-ip", Text, "The node's address, or one of each family, instead of the default route's"),
     ("node-labels", Pairs('='), "Labels to register the Node with"),
     ("cloud-provider", Text, "\"external\" leaves the Node's addresses to a cloud controller"),
+    ("proxy-config", Text, "A KubeProxyConfiguration file, or \"kubeadm\". With it, keelet replaces kube-proxy"),
     ("root-dir", Text, "Where pods' directories lie [default: /var/lib/kubelet]"),
     ("cert-dir", Text, "Where the serving certificate lies [default: /var/lib/kubelet/pki]"),
     ("image-credential-provider-config", Text, "A CredentialProviderConfig file, or a directory of them"),

@@ -32,6 +32,7 @@ macro_rules! section {
     (@default) => { Default::default() };
     (@default $default:expr) => { $default };
 }
+pub(super) use section;
 
 section!(KubeletConfig {
     // Static pods

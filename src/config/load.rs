@@ -55,6 +55,7 @@ pub struct Options {
     hostname_override: Option<String>,
     root_dir: Option<PathBuf>,
     pub cert_dir: Option<PathBuf>,
+    pub proxy_config: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub bootstrap_kubeconfig: Option<PathBuf>,
     #[serde(deserialize_with = "comma_separated")]
@@ -78,6 +79,8 @@ pub struct Config {
     pub paths: Paths,
     pub options: Options,
     pub kubelet: KubeletConfig,
+    /// Laid over the KubeProxyConfiguration. `Null` if there is nothing to lay.
+    pub proxy_overlay: Value,
     /// To be logged once logging is set up.
     pub warnings: Vec<String>,
 }
@@ -104,7 +107,7 @@ impl Config {
             pod_logs: kubelet.pod_logs_dir.clone(),
             container_logs: "/var/log/containers".into(),
         };
-        Ok(Self { node_name, paths, options, kubelet, warnings })
+        Ok(Self { node_name, paths, options, kubelet, proxy_overlay: Value::Null, warnings })
     }
 }
 

@@ -7,6 +7,8 @@ mod kubelet;
 mod load;
 pub mod names;
 mod paths;
+#[allow(dead_code, unused_imports, reason = "the proxier reads it")]
+pub mod proxy;
 mod quantity;
 mod support;
 mod taint;
