@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::cluster::Api;
@@ -20,8 +21,10 @@ use crate::volume::Volumes;
 use crate::{node, pod, server};
 
 /// Returns only if the node cannot be run.
-pub async fn run(config: Config) -> Result<()> {
-    let config = Arc::new(config);
+///
+/// While `config` is on trial, `proven` holds the last-known-good one, and afterwards `config` itself. Whatever
+/// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `proven`.
+pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> Result<()> {
     let kubelet = &config.kubelet;
 
     // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
@@ -40,10 +43,11 @@ pub async fn run(config: Config) -> Result<()> {
     prepare_host(&config)?;
     let runtime_health = cri::Health::monitor(runtime.clone()).await;
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
+    capacity.leaves_room_for_pods(&machine)?;
     let events = Throttle::new(kubelet.event_record_qps, kubelet.event_burst);
     let events = Recorder::start(api.throttled_by(events), &config.node_name);
     events.normal("Starting", "Starting kubelet.");
-    let cgroups = Arc::new(set_up_cgroups(&config, &runtime, &machine, &capacity, &events).await?);
+    let cgroups = set_up_cgroups(&config, proven.clone(), &runtime, &machine, &events).await?;
 
     let objects = Objects::new(api.clone());
     let volumes = Arc::new(Volumes {
@@ -54,7 +58,7 @@ pub async fn run(config: Config) -> Result<()> {
         forbid_swap: !kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4),
     });
     let pressure =
-        pressure::monitor(config.clone(), machine.clone(), &capacity, cgroups.clone(), runtime.clone()).await;
+        pressure::monitor(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
     let (node, node_upkeep) = node::start(node::Sources {
         config: config.clone(),
         machine: machine.clone(),
@@ -121,19 +125,30 @@ fn prepare_host(config: &Config) -> Result<()> {
 
 async fn set_up_cgroups(
     config: &Arc<Config>,
+    mut proven: watch::Receiver<Arc<Config>>,
     runtime: &Runtime,
-    machine: &Machine,
-    capacity: &Capacity,
+    machine: &Arc<Machine>,
     events: &Recorder,
-) -> Result<Cgroups> {
+) -> Result<Arc<Cgroups>> {
     let kubelet = &config.kubelet;
     let driver = runtime.cgroup_driver().await?.unwrap_or(kubelet.cgroup_driver);
-    let cgroups = Cgroups::new(config.clone(), driver, machine)?;
+    let cgroups = Arc::new(Cgroups::new(config.clone(), driver, machine)?);
     if !cgroups.is_v2() {
         ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");
         events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
     }
-    cgroups.set_up(capacity, machine).await.context("cannot set up the cgroups for pods")?;
+    let (own, machine) = (cgroups.clone(), machine.clone());
+    let capacity = Capacity::new(&proven.borrow_and_update(), &machine, 0);
+    own.set_up(&capacity, &machine).await.context("cannot set up the cgroups for pods")?;
+    // A lower limit on all pods can kill some, so it waits for the end of its trial.
+    tokio::spawn(async move {
+        while proven.changed().await.is_ok() {
+            let capacity = Capacity::new(&proven.borrow_and_update(), &machine, 0);
+            if let Err(error) = own.set_up(&capacity, &machine).await {
+                warn!(%error, "cannot apply the new reservations to the cgroups");
+            }
+        }
+    });
     if kubelet.enforce_node_allocatable == ["pods"] {
         events.normal("NodeAllocatableEnforced", "Updated Node Allocatable limit across pods");
     }

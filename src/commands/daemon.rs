@@ -1,6 +1,9 @@
 //! `keelet` without a command: the node agent, until it is told to stop.
 
+use std::sync::Arc;
+
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::agent;
@@ -11,7 +14,7 @@ use crate::config::{Config, VERSION};
 const THREADS: usize = 2;
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let config = Config::load(flags)?;
+    let config = Arc::new(Config::load(flags)?);
     super::logging::start(&config.kubelet.logging);
     info!(version = VERSION, node = config.node_name, "starting");
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
@@ -20,7 +23,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::select! {
-            outcome = agent::run(config) => return outcome,
+            outcome = agent::run(config.clone(), watch::channel(config).1) => return outcome,
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

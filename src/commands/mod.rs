@@ -1,33 +1,57 @@
 //! The command line.
 
+mod config;
 mod daemon;
 mod logging;
 
-use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
+use clap::{ArgMatches, Command};
+
 use crate::config::VERSION;
-use crate::config::flags::Flags;
+use crate::config::flags::{self, Flags};
 use crate::host::with_causes;
+
+/// How a command is spelled, and what it does.
+type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<()>);
+
+const SUBCOMMANDS: &[Subcommand] = &[(config::command, config::run)];
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
-    let arguments: Vec<OsString> = std::env::args_os().collect();
-    let flags = Flags::parse(arguments.clone()).unwrap_or_else(|error| error.exit());
-    let outcome = if flags.asks_for_version() { print_version(&arguments) } else { daemon::run(&flags) };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("keelet: {}", with_causes(&*error));
-            ExitCode::FAILURE
+    let given = match command_line().try_get_matches() {
+        Ok(given) => given,
+        Err(usage) => {
+            usage.print().ok();
+            return ExitCode::from(u8::from(usage.use_stderr()));
         }
+    };
+    dispatch(given).unwrap_or_else(|error| {
+        eprintln!("keelet: {}", with_causes(&*error));
+        ExitCode::FAILURE
+    })
+}
+
+fn command_line() -> Command {
+    flags::declare(Command::new("keelet").about(env!("CARGO_PKG_DESCRIPTION")))
+        .subcommands(SUBCOMMANDS.iter().map(|(command, _)| command()))
+        .args_conflicts_with_subcommands(true)
+}
+
+fn dispatch(mut given: ArgMatches) -> anyhow::Result<ExitCode> {
+    if let Some((name, own)) = given.remove_subcommand()
+        && let Some((_, run)) = SUBCOMMANDS.iter().find(|(command, _)| command().get_name() == name)
+    {
+        return run(own).map(|()| ExitCode::SUCCESS);
     }
+    let flags = Flags(given);
+    if flags.asks_for_version() { print_version() } else { daemon::run(&flags) }.map(|()| ExitCode::SUCCESS)
 }
 
 /// kubeadm runs `kubelet --version`, and accepts only upstream's wording.
-fn print_version(arguments: &[OsString]) -> anyhow::Result<()> {
-    let is_kubelet = arguments.first().is_some_and(|program| Path::new(program).ends_with("kubelet"));
+fn print_version() -> anyhow::Result<()> {
+    let is_kubelet = std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubelet"));
     Ok(writeln!(std::io::stdout(), "{} {VERSION}", if is_kubelet { "Kubernetes" } else { "keelet" })?)
 }

@@ -1,7 +1,5 @@
 //! The kubelet's flags, read as its flag library reads them.
 
-use std::ffi::OsString;
-
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use serde_json::{Map, Value, json};
 
@@ -192,13 +190,11 @@ pub struct Setting {
     pub value: Value,
 }
 
-pub struct Flags(ArgMatches);
+/// What was given to a command that [`declare`] has equipped.
+#[derive(Clone)]
+pub struct Flags(pub ArgMatches);
 
 impl Flags {
-    pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        command().try_get_matches_from(arguments).map(Self)
-    }
-
     pub fn asks_for_version(&self) -> bool {
         self.0.get_one::<String>("version").is_some_and(|value| value != "false")
     }
@@ -225,16 +221,14 @@ impl Flags {
     }
 }
 
-fn command() -> Command {
+/// Gives a command the daemon's flags.
+pub fn declare(command: Command) -> Command {
     let options = OPTIONS.iter().map(|&(flag, syntax, help)| syntax.argument(flag).help(help));
     let fields = FIELDS.iter().map(|&(flag, syntax, path)| {
         syntax.argument(flag).help(path).help_heading("Flags that override a field of the KubeletConfiguration")
     });
     let inert = INERT.iter().map(|&(flag, syntax)| syntax.argument(flag).hide(true));
-    Command::new("keelet")
-        .about(env!("CARGO_PKG_DESCRIPTION"))
-        .args(options.chain(fields).chain(inert))
-        .arg(Switch.argument("version").help("Print the version"))
+    command.args(options.chain(fields).chain(inert)).arg(Switch.argument("version").help("Print the version"))
 }
 
 impl Syntax {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{GoDuration, Quantity, Signal, Taint, Threshold};
 
@@ -182,6 +182,18 @@ section!(KubeletConfig {
     "tracing" tracing: Option<Value>,
     "runOnce" run_once: bool,
 });
+
+impl KubeletConfig {
+    /// As JSON, without the headers' values, which usually hold a credential.
+    pub fn for_display(&self) -> Value {
+        let mut fields = json!(self);
+        for name in self.static_pod_url_header.keys() {
+            fields["staticPodURLHeader"][name] = json!(["<masked>"]);
+        }
+        super::document::drop_nulls(&mut fields);
+        fields
+    }
+}
 
 section!(Authentication {
     "x509" x509: X509,

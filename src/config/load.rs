@@ -11,8 +11,8 @@ use super::flags::{Flags, Setting};
 use super::{Error, GoDuration, KubeletConfig, Paths, document, support, validate};
 use crate::host::{files, machine};
 
-const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
-const KIND: &str = "KubeletConfiguration";
+pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
+pub const KIND: &str = "KubeletConfiguration";
 
 /// Fields for which `0`, `0s` or `""` is a value of its own. For all others it asks for the default.
 const ZERO_IS_A_VALUE: &[&str] = &[

@@ -17,7 +17,7 @@ mod validate;
 
 pub use duration::GoDuration;
 pub use kubelet::{AuthorizationMode, CgroupDriver, KubeletConfig, LogFormat, Logging, TlsVersion};
-pub use load::{Config, Options};
+pub use load::{API_VERSION, Config, KIND, Options};
 pub use paths::Paths;
 pub use quantity::Quantity;
 pub use taint::{Taint, TaintEffect};

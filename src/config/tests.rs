@@ -8,9 +8,7 @@ use super::*;
 const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 
 fn from_flags(flags: &str) -> Result<Config, Error> {
-    Config::load(
-        &Flags::parse(format!("keelet --hostname-override=N {flags}").split_whitespace().map(Into::into)).unwrap(),
-    )
+    Config::load(&Flags::sample(flags))
 }
 
 fn load(file: &str, flags: &str) -> Result<Config, Error> {
@@ -128,5 +126,12 @@ impl Config {
     /// The configuration that these flags give.
     pub fn sample(flags: &str) -> Self {
         from_flags(flags).unwrap()
+    }
+}
+
+impl Flags {
+    pub fn sample(flags: &str) -> Self {
+        let line = format!("keelet --hostname-override=N {flags}");
+        Self(flags::declare(clap::Command::new("keelet")).try_get_matches_from(line.split_whitespace()).unwrap())
     }
 }

@@ -10,12 +10,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use crate::cluster::model::MEMORY;
+use crate::cluster::model::{Amounts, MEMORY};
 use crate::config::{Config, KubeletConfig, Signal};
 use crate::cri::Runtime;
 use crate::host::blocking;
 use crate::host::machine::{self, Machine, Supply};
-use crate::resources::{Capacity, Cgroups};
+use crate::resources::Cgroups;
 
 const PERIOD: Duration = Duration::from_secs(10);
 
@@ -24,18 +24,19 @@ pub struct Pressure {
     pub memory: bool,
     pub disk: bool,
     pub pids: bool,
+    /// A signal that is past a threshold only by the configuration on trial. The fields above go by the proven one.
+    pub by_trial: Option<Signal>,
 }
 
 /// Returns after the first measurement, so that the node never reports a guess.
 pub async fn monitor(
     config: Arc<Config>,
+    proven: watch::Receiver<Arc<Config>>,
     machine: Arc<Machine>,
-    capacity: &Capacity,
     cgroups: Arc<Cgroups>,
     runtime: Runtime,
 ) -> watch::Receiver<Pressure> {
-    let pod_memory = capacity.total.get(MEMORY) - capacity.reserved.get(MEMORY);
-    let gauges = Arc::new(Gauges { config, machine, cgroups, pod_memory });
+    let gauges = Arc::new(Gauges { config, machine, cgroups });
     let (sender, mut receiver) = watch::channel(Pressure::default());
     tokio::spawn(async move {
         let (mut history, mut images, mut told) = (History::default(), None, None);
@@ -48,7 +49,10 @@ pub async fn monitor(
             if !problems.is_empty() && told.as_ref() != Some(&problems) {
                 warn!(?problems, "cannot measure all of the node's resources");
             }
-            let pressure = history.judge(&gauges.config.kubelet, &supplies, Instant::now());
+            let proven = proven.borrow().clone();
+            let mut pressure = history.judge(&proven.kubelet, &supplies, Instant::now());
+            pressure.by_trial =
+                short_of(&gauges.config.kubelet, &supplies).find(|signal| !history.0.contains_key(signal));
             if told.replace(problems).is_none() || *sender.borrow() != pressure {
                 sender.send_replace(pressure);
             }
@@ -63,7 +67,6 @@ struct Gauges {
     config: Arc<Config>,
     machine: Arc<Machine>,
     cgroups: Arc<Cgroups>,
-    pod_memory: i64,
 }
 
 impl Gauges {
@@ -74,7 +77,7 @@ impl Gauges {
             let found = path.map(machine::filesystem).transpose()?;
             Ok(found.into_iter().flat_map(|disk| [(bytes, disk.bytes), (inodes, disk.inodes)]).collect())
         };
-        let of_pods = |used| rest(Signal::AllocatableMemory, self.pod_memory, used);
+        let of_pods = |used| rest(Signal::AllocatableMemory, self.machine.memory_bytes, used);
         let readings = [
             self.cgroups.node_working_set().map(|used| vec![rest(Signal::Memory, self.machine.memory_bytes, used)]),
             self.cgroups.pods_working_set().map(|used| Vec::from_iter(used.map(of_pods))),
@@ -87,6 +90,23 @@ impl Gauges {
     }
 }
 
+/// The signals that are past a threshold of `config`.
+fn short_of(config: &KubeletConfig, supplies: &BTreeMap<Signal, Supply>) -> impl Iterator<Item = Signal> {
+    let reserved = Amounts::of(&config.kube_reserved).get(MEMORY) + Amounts::of(&config.system_reserved).get(MEMORY);
+    let is_short = move |(signal, supply): &(&Signal, &Supply)| {
+        let of_pods = **signal == Signal::AllocatableMemory;
+        let withheld = if of_pods { reserved } else { 0 };
+        let also_pods = of_pods && config.enforce_node_allocatable == ["pods"];
+        let hard = config.eviction_hard.get(if also_pods { &Signal::Memory } else { signal });
+        let thresholds = hard.into_iter().chain(config.eviction_soft.get(signal));
+        let floor = thresholds.map(|threshold| threshold.of(supply.capacity - withheld)).max();
+        // Pods that need more than the reservations leave are short even where no threshold says so.
+        floor.or(also_pods.then_some(0)).is_some_and(|floor| supply.available - withheld < floor)
+    };
+    // Some filesystems have no fixed number of inodes, and report none.
+    supplies.iter().filter(|(_, supply)| supply.capacity > 0).filter(is_short).map(|(signal, _)| *signal)
+}
+
 /// When each signal was last past a threshold.
 #[derive(Default)]
 struct History(BTreeMap<Signal, Instant>);
@@ -95,15 +115,7 @@ impl History {
     /// A pressure outlasts its cause by the transition period, so that it does not flap.
     fn judge(&mut self, config: &KubeletConfig, supplies: &BTreeMap<Signal, Supply>, now: Instant) -> Pressure {
         self.0.retain(|_, last| now.duration_since(*last) < config.eviction_pressure_transition_period.0);
-        // Some filesystems have no fixed number of inodes, and report none.
-        for (&signal, supply) in supplies.iter().filter(|(_, supply)| supply.capacity > 0) {
-            let also_pods = signal == Signal::AllocatableMemory && config.enforce_node_allocatable == ["pods"];
-            let hard = config.eviction_hard.get(if also_pods { &Signal::Memory } else { &signal });
-            let mut thresholds = hard.into_iter().chain(config.eviction_soft.get(&signal));
-            if thresholds.any(|threshold| supply.available < threshold.of(supply.capacity)) {
-                self.0.insert(signal, now);
-            }
-        }
+        self.0.extend(short_of(config, supplies).map(|signal| (signal, now)));
         let mut pressure = Pressure::default();
         for signal in self.0.keys() {
             match signal {

@@ -1,5 +1,7 @@
 //! What the node has, and what of it is left for pods.
 
+use std::io;
+
 use crate::cluster::model::{Amounts, CPU, HUGE_PAGES, MEMORY, PODS, STORAGE};
 use crate::config::{Config, Quantity, Signal};
 use crate::host::machine::Machine;
@@ -40,6 +42,13 @@ impl Capacity {
         }
         let allocatable = total.0.iter().map(|(name, amount)| (name.clone(), (amount - withheld.get(name)).max(0)));
         Self { allocatable: Amounts(allocatable.collect()), total, reserved }
+    }
+
+    pub fn leaves_room_for_pods(&self, machine: &Machine) -> io::Result<()> {
+        if self.reserved.get(MEMORY) < machine.memory_bytes && self.reserved.get("pid") < machine.max_pids {
+            return Ok(());
+        }
+        Err(io::Error::other("kubeReserved and systemReserved leave no memory or no PIDs for pods; lower them"))
     }
 }
 

@@ -92,11 +92,6 @@ impl Cgroups {
                 .filter(|(size, _)| self.page_sizes.contains(size))
                 .collect(),
         };
-        if limits.memory <= Some(0) || limits.pids.is_some_and(|pids| pids <= 0) {
-            return Err(io::Error::other(
-                "kubeReserved and systemReserved leave no memory or no PIDs for pods; lower them",
-            ));
-        }
         self.ensure(&self.all_pods, limits).await?;
         self.ensure(&self.of_class(Qos::BestEffort), Limits { cpu_shares: MIN_SHARES, ..Limits::default() }).await?;
         if !self.fs.exists(&self.of_class(Qos::Burstable).path(self.driver)) {

@@ -63,13 +63,7 @@ async fn metrics() -> Result<impl IntoResponse, Refusal> {
 }
 
 async fn configz(State(backend): State<Backend>) -> Json<Value> {
-    let mut config = json!(backend.config.kubelet);
-    // These headers usually hold a credential.
-    for values in config["staticPodURLHeader"].as_object_mut().into_iter().flat_map(|headers| headers.values_mut()) {
-        *values = json!(["<masked>"]);
-    }
-    crate::config::document::drop_nulls(&mut config);
-    Json(json!({"kubeletconfig": config}))
+    Json(json!({"kubeletconfig": backend.config.kubelet.for_display()}))
 }
 
 pub fn runtime_failed(error: cri::Error) -> Refusal {
