@@ -77,6 +77,7 @@ fn explain(error: serde_saphyr::Error) -> Error {
     match error {
         AliasError { error, .. } => explain(*error),
         Budget { breach: Depth { .. }, .. } => Error::TooDeep,
+        serde_saphyr::Error::ExternalMessage { msg, .. } if msg.contains("recursion limit") => Error::TooDeep,
         Budget { .. } | AliasReplayLimitExceeded { .. } => Error::ExpandsTooFar,
         other => Error::Syntax(other.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
     }

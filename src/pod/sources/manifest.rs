@@ -104,7 +104,10 @@ pub mod tests {
     fn a_static_pod_gets_its_name_defaults_and_a_stable_uid() {
         let spec = "hostNetwork: true, containers: [{name: c, image: i, comand: [x], ports: [{containerPort: 80}], resources: {limits: {cpu: 1}}}]";
         let (pod, unknown) = read(&manifest("web", spec)).unwrap();
-        assert_eq!((pod.full_name(), pod.meta.uid.as_str()), (("default", "web-n"), "UID"));
+        assert_eq!(
+            (pod.full_name(), pod.meta.uid.as_str()),
+            (("default", "web-n"), "5c2358b50e4c8f7c474f5a69f4526561")
+        );
         assert_eq!(unknown, ["spec.containers.0.comand"]);
         let container = &pod.spec.containers[0];
         assert_eq!((container.ports[0].host_port, container.resources.requests["cpu"].milli()), (80, 1000));
