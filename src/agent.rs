@@ -56,6 +56,7 @@ pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> R
         objects: objects.clone(),
         allocatable: capacity.allocatable.clone(),
         forbid_swap: !kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4),
+        held: Default::default(),
     });
     let pressure =
         pressure::monitor(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, chown};
 
 use super::layout::Place;
+use super::stats::Meter;
 use super::{Error, Mounted, Volumes};
 use crate::cluster::model::{EmptyDir, FilesKind, MEMORY, Pod};
 use crate::config::Quantity;
@@ -54,7 +55,12 @@ impl Spec {
             files::make_dirs(&place.marker_dir(), 0o750)?;
             files::write(&marker, b"", 0o644)?;
         }
-        Ok(Mounted { path: dir, read_only: false, relabel: true })
+        Ok(self.mounted(place))
+    }
+
+    pub fn mounted(&self, place: &Place) -> Mounted {
+        let meter = if self.filesystem.is_some() { Meter::Filesystem } else { Meter::Walk };
+        Mounted { path: place.dir(), relabel: true, meter, ..Mounted::default() }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::cluster::model::{HostPath, HostPathType};
 use crate::host::{IoContext, files, if_present};
 
 pub fn set_up(HostPath { path, r#type }: &HostPath) -> Result<Mounted, Error> {
-    let mounted = Mounted { path: path.clone(), read_only: false, relabel: false };
+    let mounted = Mounted { path: path.clone(), ..Mounted::default() };
     let (noun, fits): (_, fn(&fs::FileType) -> bool) = match r#type {
         HostPathType::Unchecked => return Ok(mounted),
         HostPathType::Directory | HostPathType::DirectoryOrCreate => ("directory", fs::FileType::is_dir),

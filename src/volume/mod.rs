@@ -5,12 +5,13 @@ mod empty_dir;
 mod host_path;
 mod layout;
 mod projected;
+pub mod stats;
 pub mod sub_path;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -25,9 +26,10 @@ use crate::cluster::objects::{self, Objects};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{self, Api};
 use crate::config::Paths;
-use crate::host::blocking;
+use crate::host::{blocking, lock};
 use layout::Place;
 use projected::Projector;
+use stats::Meter;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -44,12 +46,13 @@ enum Error {
 }
 
 /// A volume that containers can use.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mounted {
     pub path: PathBuf,
     pub read_only: bool,
     /// Whether the runtime may give its files the pod's SELinux label.
     pub relabel: bool,
+    pub meter: Meter,
 }
 
 /// A pod's usable volumes, by name.
@@ -62,6 +65,8 @@ pub struct Volumes {
     pub allocatable: Amounts,
     /// Whether tmpfs has to be told to keep Secrets out of swap.
     pub forbid_swap: bool,
+    /// By pod UID.
+    pub held: Mutex<BTreeMap<String, watch::Receiver<MountedVolumes>>>,
 }
 
 /// The volumes of one pod while it runs.
@@ -83,6 +88,7 @@ impl Volumes {
     /// Sets up every volume that a container of the pod mounts, now or later.
     pub fn hold(self: &Arc<Self>, pod: watch::Receiver<Arc<Pod>>, events: Recorder) -> PodVolumes {
         let (sender, mounted) = watch::channel(MountedVolumes::new());
+        lock(&self.held).insert(pod.borrow().meta.uid.clone(), mounted.clone());
         let stop = CancellationToken::new();
         let keeper = Keeper { volumes: self.clone(), pod, events, mounted: sender, stop: stop.clone() };
         PodVolumes { mounted, stop, task: AbortOnDropHandle::new(tokio::spawn(keeper.keep_all())) }
@@ -90,6 +96,7 @@ impl Volumes {
 
     /// Removes whatever volumes the node shows for a pod. Its containers must have ended.
     pub async fn tear_down(&self, uid: &str) -> io::Result<()> {
+        lock(&self.held).remove(uid);
         let pod_dir = self.paths.pod(uid);
         blocking(move || {
             sub_path::release_all(&pod_dir)?;
@@ -169,7 +176,8 @@ impl Keeper {
             }
             VolumeSource::Files(source) => {
                 let place = Place::of_files(&pod_dir, source.kind, name);
-                let mounted = Mounted { path: place.dir(), read_only: true, relabel: true };
+                let spec = empty_dir::Spec::for_files(source.kind, pod, &self.volumes);
+                let mounted = Mounted { read_only: true, ..spec.mounted(&place) };
                 let Some(gathered) = self.stop.run_until_cancelled(projector.gather(source, pod, &self.volumes)).await
                 else {
                     return Ok(());
@@ -178,7 +186,7 @@ impl Keeper {
                 if gathered.is_err() && atomic_writer::is_populated(&mounted.path) {
                     self.publish(name, mounted.clone());
                 }
-                projector.write(gathered?, place, empty_dir::Spec::for_files(source.kind, pod, &self.volumes)).await?;
+                projector.write(gathered?, place, spec).await?;
                 self.publish(name, mounted);
                 projector.take_renewal_error()?;
             }
