@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use crate::cluster::Api;
@@ -14,8 +14,9 @@ use crate::cluster::services::Services;
 use crate::config::Config;
 use crate::cri::{self, Runtime};
 use crate::host::machine::{self, Machine};
-use crate::host::{files, mounts, process};
+use crate::host::{files, mounts, process, service};
 use crate::housekeeping::pressure;
+use crate::reconfigure::Links;
 use crate::resources::{Capacity, Cgroups, Sizing};
 use crate::volume::Volumes;
 use crate::{node, pod, server};
@@ -24,23 +25,32 @@ use crate::{node, pod, server};
 ///
 /// While `config` is on trial, `proven` holds the last-known-good one, and afterwards `config` itself. Whatever
 /// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `proven`.
-pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> Result<()> {
+pub async fn run(
+    config: Arc<Config>,
+    proven: watch::Receiver<Arc<Config>>,
+    running: oneshot::Sender<Links>,
+) -> Result<()> {
     let kubelet = &config.kubelet;
 
     // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
     let listeners = server::Listeners::bind(kubelet).await?;
     config.proxy_source()?;
     let machine = Arc::new(Machine::inspect()?);
-    let api = connect(&config).await?;
+    let api = Api::of_node(&config)?;
+    if api.is_standalone() {
+        info!("without --kubeconfig, only static pods run");
+    }
     let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;
     let images = pod::Images::new(config.clone(), runtime.clone(), api.clone())?;
     ensure!(
         !(kubelet.fail_swap_on && machine::swap_is_on()?),
         "the node has swap on; turn it off, or set failSwapOn: false"
     );
-    let listeners = listeners.secure(&config, &api)?;
+    let watched_node = watch::Sender::new(None);
+    let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
     prepare_host(&config)?;
+    service::report_waiting("the container runtime");
     let runtime_health = cri::Health::monitor(runtime.clone()).await;
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
@@ -60,6 +70,13 @@ pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> R
     });
     let pressure =
         pressure::monitor(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
+    let links = Links {
+        api: api.clone(),
+        events: events.clone(),
+        node: watched_node.subscribe(),
+        pressure: pressure.clone(),
+        runtime_health: runtime_health.clone(),
+    };
     let (node, node_upkeep) = node::start(node::Sources {
         config: config.clone(),
         machine: machine.clone(),
@@ -69,6 +86,7 @@ pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> R
         runtime: runtime.clone(),
         runtime_health: runtime_health.clone(),
         pressure,
+        node: watched_node,
     })
     .await;
 
@@ -90,23 +108,15 @@ pub async fn run(config: Arc<Config>, proven: watch::Receiver<Arc<Config>>) -> R
         cgroups,
     };
     listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime });
-    info!("running");
+    let pulse = service::Pulse::default();
+    tokio::spawn(pulse.relay(|| {
+        info!("running");
+        drop(running.send(links));
+    }));
 
     // Without either of these the node would only seem to work. A restart costs no pod anything.
-    tokio::try_join!(tokio::spawn(pod::run(Arc::new(shared), pods)), tokio::spawn(node_upkeep))?;
+    tokio::try_join!(tokio::spawn(pod::run(Arc::new(shared), pods, pulse)), tokio::spawn(node_upkeep))?;
     Ok(())
-}
-
-async fn connect(config: &Config) -> Result<Api> {
-    let (options, kubelet) = (&config.options, &config.kubelet);
-    ensure!(
-        options.bootstrap_kubeconfig.is_none() || options.kubeconfig.as_ref().is_some_and(|path| path.exists()),
-        "--bootstrap-kubeconfig: keelet cannot request credentials; put a kubeconfig at the path of --kubeconfig"
-    );
-    if options.kubeconfig.is_none() {
-        info!("without --kubeconfig, only static pods run");
-    }
-    Ok(Api::new(options.kubeconfig.as_deref(), Throttle::new(kubelet.kube_api_qps, kubelet.kube_api_burst)).await?)
 }
 
 fn prepare_host(config: &Config) -> Result<()> {

@@ -11,12 +11,13 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use tokio::time::timeout;
-use tower::ServiceExt;
+use tokio::time::{Instant, timeout};
 
-use super::connection::{self, Connection};
+use super::connection::Connection;
+use super::credentials::{self, Joining};
+use super::metrics;
 use super::pacing::Throttle;
-use crate::config::{self, VERSION};
+use crate::config::{self, Config, VERSION};
 use crate::host::with_causes;
 
 const JSON: &str = "application/json";
@@ -65,21 +66,26 @@ impl Error {
 /// In standalone mode, every request fails with [`Error::Standalone`].
 #[derive(Clone)]
 pub struct Api {
-    connection: Option<Connection>,
+    connection: Option<Arc<Connection>>,
     throttle: Arc<Throttle>,
 }
 
 impl Api {
+    /// With the credentials that a kubeconfig holds or leads to.
+    #[allow(dead_code, reason = "the proxier has a kubeconfig of its own")]
     pub async fn new(kubeconfig: Option<&Path>, throttle: Throttle) -> Result<Self, config::Error> {
-        let connection = match kubeconfig {
-            None => None,
-            Some(path) => Some(
-                connection::from_kubeconfig(path)
-                    .await
-                    .map_err(|error| config::Error::new(path.display(), with_causes(&*error)))?,
-            ),
-        };
-        Ok(Self { connection, throttle: Arc::new(throttle) })
+        let connection = kubeconfig.map(|path| credentials::connect(Joining::by(path))).transpose()?;
+        Ok(Self::over(connection, throttle))
+    }
+
+    /// As the node, which may request and renew its own certificate.
+    pub fn of_node(config: &Config) -> Result<Self, config::Error> {
+        let throttle = Throttle::new(config.kubelet.kube_api_qps, config.kubelet.kube_api_burst);
+        Ok(Self::over(Joining::of_node(config).map(credentials::connect).transpose()?, throttle))
+    }
+
+    pub(super) fn over(connection: Option<Arc<Connection>>, throttle: Throttle) -> Self {
+        Self { connection, throttle: Arc::new(throttle) }
     }
 
     pub fn is_standalone(&self) -> bool {
@@ -121,7 +127,9 @@ impl Api {
 
     /// Opens a watch. It does not count against the rate limit.
     pub(super) async fn stream(&self, path: &str) -> Result<Response<Incoming>, Error> {
-        timeout(TIMEOUT, self.send(Method::GET, path, JSON, None)).await.unwrap_or_else(|_| Err(silence(TIMEOUT)))
+        timeout(TIMEOUT, self.send(Method::GET, path, JSON, String::new()))
+            .await
+            .unwrap_or_else(|_| Err(silence(TIMEOUT)))
     }
 
     async fn exchange(
@@ -132,25 +140,30 @@ impl Api {
         body: Option<&Value>,
         limit: Duration,
     ) -> Result<Bytes, Error> {
+        let (host, began) = (self.connection()?.host(), Instant::now());
         self.throttle.pass().await;
-        let exchange = async { read(self.send(method, path, format, body).await?).await };
-        Box::pin(timeout(limit, exchange)).await.unwrap_or_else(|_| Err(silence(limit)))
+        let (throttled, body) = (began.elapsed(), body.map(Value::to_string).unwrap_or_default());
+        let sent = body.len();
+        let exchange = async { read(self.send(method.clone(), path, format, body).await?).await };
+        let reply = Box::pin(timeout(limit, exchange)).await.unwrap_or_else(|_| Err(silence(limit)));
+        let received = reply.as_ref().map_or(0, Bytes::len);
+        metrics::measure_exchange(host, &method, [throttled, began.elapsed()], [sent, received]);
+        reply
     }
 
-    async fn send(
-        &self,
-        method: Method,
-        path: &str,
-        format: &str,
-        body: Option<&Value>,
-    ) -> Result<Response<Incoming>, Error> {
-        let connection = self.connection.clone().ok_or(Error::Standalone)?;
+    fn connection(&self) -> Result<&Connection, Error> {
+        self.connection.as_deref().ok_or(Error::Standalone)
+    }
+
+    async fn send(&self, method: Method, path: &str, format: &str, body: String) -> Result<Response<Incoming>, Error> {
+        let connection = self.connection()?;
         // The API server takes the text before the slash as the field manager, which stays upstream's.
-        let request = Request::builder().method(method).uri(path).header(USER_AGENT, format!("kubelet/{VERSION}"));
-        let body = Full::new(body.map(Value::to_string).unwrap_or_default().into());
-        let request = request.header(ACCEPT, JSON).header(CONTENT_TYPE, format).body(body);
-        let request = request.map_err(|error| Error::unreachable(&error))?;
-        let reply = connection.oneshot(request).await.map_err(|error| Error::unreachable(&*error))?;
+        let request = Request::builder().method(&method).header(USER_AGENT, format!("kubelet/{VERSION}"));
+        let request = request.uri(connection.url(path)).header(ACCEPT, JSON).header(CONTENT_TYPE, format);
+        let request = request.body(Full::new(body.into())).map_err(|error| Error::unreachable(&error))?;
+        let reply = connection.send(request).await;
+        metrics::count_request(connection.host(), &method, reply.as_ref().ok().map(Response::status));
+        let reply = reply.map_err(|error| Error::unreachable(&*error))?;
         match reply.status() {
             code if code.is_success() => Ok(reply),
             code => Err(Error::from_status(code, &read(reply).await?)),

@@ -1,22 +1,26 @@
 //! Authenticated HTTP/2 connections to the API server, as a kubeconfig describes them.
 
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, Uri};
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, Request, Response, StatusCode, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use kube::client::ConfigExt;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use rustls::client::WantsClientCert;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{ClientConfig, ConfigBuilder};
 use tokio::net::TcpStream;
+use tower::BoxError;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceBuilder};
 
+use super::credentials::{Credentials, Identity, Kubeconfig};
+use crate::config;
 use crate::host::lock;
 use crate::host::proxy::Proxies;
 
@@ -25,54 +29,69 @@ const STREAMS_PER_CONNECTION: usize = 90;
 const PING_PERIOD: Duration = Duration::from_secs(25);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Takes a request with only a path. A reply's stream counts as open until its extensions are dropped.
-pub type Connection = BoxCloneSyncService<Request<Full<Bytes>>, Response<Incoming>, BoxError>;
 type Connector = HttpsConnector<BoxCloneSyncService<Uri, TokioIo<TcpStream>, std::io::Error>>;
+/// One connection. Its reference count is its number of open streams.
 type Lane = Arc<Client<Connector, Full<Bytes>>>;
 
-pub async fn from_kubeconfig(path: &Path) -> Result<Connection, BoxError> {
-    let file = Kubeconfig::read_from(path)?;
-    let named_proxy =
-        file.clusters.iter().any(|named| named.cluster.as_ref().is_some_and(|one| one.proxy_url.is_some()));
-    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    let proxies = match &config.proxy_url {
-        Some(proxy) if named_proxy => Proxies::always(&proxy.to_string()),
-        _ => Proxies::from_environment(),
-    };
-    let dialer = tower::service_fn(move |target| {
-        let proxies = proxies.clone();
-        async move { proxies.dial(target).await }
-    });
-    let mut https = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
-    if let Some(name) = config.tls_server_name.clone() {
-        https = https.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
-    }
-    let lanes = Arc::new(Lanes {
-        connector: https.enable_http1().enable_http2().wrap_connector(BoxCloneSyncService::new(dialer)),
-        open: Mutex::default(),
-    });
-    let send = move |request| {
-        let lane = lanes.with_room();
-        async move {
-            let mut reply = lane.request(request).await?;
-            reply.extensions_mut().insert(lane);
-            Ok::<_, BoxError>(reply)
-        }
-    };
-    let layers = ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(config.auth_layer()?);
-    Ok(BoxCloneSyncService::new(layers.layer(config.extra_headers_layer()?).service_fn(send)))
+pub struct Connection {
+    server: Uri,
+    server_name: Option<ServerName<'static>>,
+    trust: ConfigBuilder<ClientConfig, WantsClientCert>,
+    proxies: Proxies,
+    headers: HeaderMap,
+    credentials: Credentials,
+    lanes: Mutex<Lanes>,
 }
 
-/// One connection each. A lane's reference count is its number of open streams.
+#[derive(Default)]
 struct Lanes {
-    connector: Connector,
-    open: Mutex<Vec<Lane>>,
+    /// The certificate that they have shown.
+    identity: Option<Identity>,
+    open: Vec<Lane>,
 }
 
-impl Lanes {
-    fn with_room(&self) -> Lane {
-        let mut open = lock(&self.open);
-        if let Some(lane) = open.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION) {
+impl Connection {
+    pub fn new(kubeconfig: &Kubeconfig, credentials: Credentials) -> Result<Arc<Self>, config::Error> {
+        Ok(Arc::new(Self {
+            server: kubeconfig.server()?,
+            server_name: kubeconfig.server_name()?,
+            trust: kubeconfig.trust()?,
+            proxies: kubeconfig.cluster.proxy_url.as_deref().map_or_else(Proxies::from_environment, Proxies::always),
+            headers: kubeconfig.impersonation()?,
+            credentials,
+            lanes: Mutex::default(),
+        }))
+    }
+
+    pub fn host(&self) -> &str {
+        self.server.authority().map_or("", |authority| authority.as_str())
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("{}{path}", self.server.to_string().trim_end_matches('/'))
+    }
+
+    /// The reply's stream counts as open until its extensions are dropped.
+    pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>, BoxError> {
+        let credential = self.credentials.current().await?;
+        request.headers_mut().extend(self.headers.clone());
+        request.headers_mut().extend(credential.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let lane = self.lane_with_room(credential.identity.as_ref());
+        let mut reply = lane.request(request).await?;
+        if reply.status() == StatusCode::UNAUTHORIZED {
+            self.credentials.doubt(&credential).await;
+        }
+        reply.extensions_mut().insert(lane);
+        Ok(reply)
+    }
+
+    fn lane_with_room(&self, identity: Option<&Identity>) -> Lane {
+        let mut lanes = lock(&self.lanes);
+        // A new certificate needs new connections. The old ones close with their last stream, so no request is lost.
+        if lanes.identity.as_ref() != identity {
+            *lanes = Lanes { identity: identity.cloned(), open: Vec::new() };
+        }
+        if let Some(lane) = lanes.open.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION) {
             return lane.clone();
         }
         let client = Client::builder(TokioExecutor::new())
@@ -81,7 +100,25 @@ impl Lanes {
             .http2_keep_alive_interval(PING_PERIOD)
             .http2_keep_alive_timeout(PING_TIMEOUT)
             .http2_keep_alive_while_idle(true)
-            .build(self.connector.clone());
-        open.push_mut(Arc::new(client)).clone()
+            .build(self.connector(identity));
+        lanes.open.push_mut(Arc::new(client)).clone()
+    }
+
+    fn connector(&self, identity: Option<&Identity>) -> Connector {
+        let trust = self.trust.clone();
+        let tls = match identity {
+            Some(own) => trust.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.pair.clone()))),
+            None => trust.with_no_client_auth(),
+        };
+        let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+        if let Some(name) = self.server_name.clone() {
+            https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
+        }
+        let proxies = self.proxies.clone();
+        let dialer = tower::service_fn(move |target| {
+            let proxies = proxies.clone();
+            async move { proxies.dial(target).await }
+        });
+        https.enable_http1().enable_http2().wrap_connector(BoxCloneSyncService::new(dialer))
     }
 }

@@ -2,7 +2,9 @@
 
 mod api;
 mod connection;
+pub mod credentials;
 pub mod events;
+mod metrics;
 pub mod model;
 pub mod objects;
 pub mod pacing;

@@ -4,16 +4,27 @@ use std::io::Write;
 
 use clap::{ArgMatches, Command};
 
+use crate::cluster::credentials::Kubeconfig;
 use crate::config::flags::{self, Flags};
-use crate::config::{API_VERSION, Config, KIND};
+use crate::config::proxy::ProxySource;
+use crate::config::{API_VERSION, KIND};
+use crate::reconfigure;
 
 pub fn command() -> Command {
     flags::declare(Command::new("config").about("Check the daemon's flags and files, and print what they add up to"))
 }
 
 pub fn run(given: ArgMatches) -> anyhow::Result<()> {
-    let config = Config::load(&Flags(given))?;
-    config.warnings.iter().for_each(|warning| eprintln!("keelet: warning: {warning}"));
+    let (config, mut warnings) = reconfigure::preview(&Flags(given))?;
+    if let Some(ProxySource::File { warnings: more, .. }) = config.proxy_source()? {
+        warnings.extend(more);
+    }
+    // A kubeconfig may be yet to come, or be only root's to read.
+    let kubeconfigs = [&config.options.kubeconfig, &config.options.bootstrap_kubeconfig];
+    for path in kubeconfigs.into_iter().flatten().filter(|path| std::fs::File::open(path).is_ok()) {
+        Kubeconfig::read(path)?;
+    }
+    warnings.iter().for_each(|warning| eprintln!("keelet: warning: {warning}"));
     let mut fields = config.kubelet.for_display();
     (fields["apiVersion"], fields["kind"]) = (API_VERSION.into(), KIND.into());
     Ok(writeln!(std::io::stdout(), "{fields:#}")?)

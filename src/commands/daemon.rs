@@ -1,34 +1,53 @@
-//! `keelet` without a command: the node agent, until it is told to stop.
+//! `keelet` without a command: the node agent, until it is told to stop or needs a restart.
 
-use std::sync::Arc;
+use std::process::ExitCode;
 
+use futures::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
-use tracing::{info, warn};
+use tokio::sync::oneshot;
+use tracing::info;
 
+use super::lock::Lock;
 use crate::agent;
 use crate::config::flags::Flags;
-use crate::config::{Config, VERSION};
+use crate::config::{Options, VERSION};
+use crate::host::{service, with_causes};
+use crate::reconfigure::Controller;
 
 /// The work is waiting, not computing. More threads would only cost memory on large machines.
 const THREADS: usize = 2;
+/// `EX_TEMPFAIL`. It is not 0, so that a supervisor which restarts only on failure restarts too.
+const RESTART: u8 = 75;
 
-pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let config = Arc::new(Config::load(flags)?);
-    super::logging::start(&config.kubelet.logging);
-    info!(version = VERSION, node = config.node_name, "starting");
-    config.warnings.iter().for_each(|warning| warn!("{warning}"));
-
+pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
+    let options = Options::of(&flags)?;
+    let lock = options.lock_file.as_deref().map(Lock::acquire).transpose()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build()?;
     let outcome = runtime.block_on(async {
+        // Before a trial begins, or an early stop would count as a crash.
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        tokio::select! {
-            outcome = agent::run(config.clone(), watch::channel(config).1) => return outcome,
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        info!("stopping; the pods keep running");
-        Ok(())
+        let contention = lock.as_ref().filter(|_| options.exit_on_lock_contention).map(Lock::contention).transpose()?;
+
+        let mut controller = Controller::bootstrap(flags)?;
+        super::logging::start(&controller.config.kubelet.logging);
+        info!(version = VERSION, node = controller.config.node_name, "starting");
+        controller.log_choice();
+
+        let (running, links) = oneshot::channel();
+        let agent = agent::run(controller.config.clone(), controller.proven.subscribe(), running);
+        let outcome = tokio::select! {
+            outcome = agent => outcome.map(|()| ("the agent has ended", 0)),
+            () = controller.run(links) => Ok(("another configuration is due", RESTART)),
+            Some(()) = OptionFuture::from(contention) => Ok(("another process wants the lock file", 0)),
+            _ = terminate.recv() => Ok(("SIGTERM", 0)),
+            _ = interrupt.recv() => Ok(("SIGINT", 0)),
+        };
+        let (cause, code) =
+            outcome.inspect_err(|error| controller.blame(format!("keelet failed: {}", with_causes(&**error))))?;
+        controller.stop();
+        service::report_stopping();
+        info!(cause, "stopping; the pods keep running");
+        Ok(ExitCode::from(code))
     });
     // A thread may be stuck on a dead mount.
     runtime.shutdown_background();

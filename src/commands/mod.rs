@@ -1,8 +1,11 @@
 //! The command line.
 
+mod completions;
 mod config;
 mod daemon;
+mod lock;
 mod logging;
+mod switch;
 
 use std::io::Write;
 use std::path::Path;
@@ -17,7 +20,12 @@ use crate::host::with_causes;
 /// How a command is spelled, and what it does.
 type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<()>);
 
-const SUBCOMMANDS: &[Subcommand] = &[(config::command, config::run)];
+const SUBCOMMANDS: &[Subcommand] = &[
+    (config::command, config::run),
+    (switch::activate_command, switch::activate),
+    (switch::deactivate_command, switch::deactivate),
+    (completions::command, completions::run),
+];
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
@@ -29,7 +37,7 @@ pub fn main() -> ExitCode {
         }
     };
     dispatch(given).unwrap_or_else(|error| {
-        eprintln!("keelet: {}", with_causes(&*error));
+        logging::last_words(&with_causes(&*error));
         ExitCode::FAILURE
     })
 }
@@ -47,7 +55,7 @@ fn dispatch(mut given: ArgMatches) -> anyhow::Result<ExitCode> {
         return run(own).map(|()| ExitCode::SUCCESS);
     }
     let flags = Flags(given);
-    if flags.asks_for_version() { print_version() } else { daemon::run(&flags) }.map(|()| ExitCode::SUCCESS)
+    if flags.asks_for_version() { print_version().map(|()| ExitCode::SUCCESS) } else { daemon::run(flags) }
 }
 
 /// kubeadm runs `kubelet --version`, and accepts only upstream's wording.

@@ -45,6 +45,19 @@ pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
 
 /// The one mapping in `bytes`, without its null fields.
 pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
+    let mut document = parse_with_nulls(bytes)?;
+    drop_nulls(&mut document);
+    Ok(document)
+}
+
+pub fn parse_with_nulls(bytes: &[u8]) -> Result<Value, Error> {
+    match only_document(bytes)? {
+        document @ Value::Object(_) => Ok(document),
+        _ => Err(Error::NotAMapping),
+    }
+}
+
+pub(super) fn only_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }
@@ -54,15 +67,11 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
         with_snippet: false,
         budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_BYTES, max_depth: MAX_DEPTH },
     };
-    let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(explain)?;
+    let mut documents: Vec<T> = serde_saphyr::from_multiple_with_options(&text, options).map_err(explain)?;
     match documents.pop() {
         None => Err(Error::Empty),
         Some(_) if !documents.is_empty() => Err(Error::Several(documents.len() + 1)),
-        Some(mut document @ Value::Object(_)) => {
-            drop_nulls(&mut document);
-            Ok(document)
-        }
-        Some(_) => Err(Error::NotAMapping),
+        Some(document) => Ok(document),
     }
 }
 

@@ -229,7 +229,17 @@ section!(Logging {
     "verbosity" verbosity: u32,
     "flushFrequency" flush_frequency: Value = "5s".into(),
     "vmodule" vmodule: Option<Value>,
-    "options" options: Option<Value>,
+    "options" options: LogOptions,
+});
+
+section!(LogOptions {
+    "text" text: LogStream,
+    "json" json: LogStream,
+});
+
+section!(LogStream {
+    "splitStream" split_stream: bool,
+    "infoBufferSize" info_buffer_size: Option<Quantity>,
 });
 
 section!(MemorySwap {

@@ -3,9 +3,13 @@
 pub mod document;
 mod duration;
 pub mod flags;
+mod gates;
 mod kubelet;
+mod layers;
+mod lines;
 mod load;
 pub mod names;
+mod overlay;
 mod paths;
 #[allow(dead_code, unused_imports, reason = "the proxier reads it")]
 pub mod proxy;
@@ -17,7 +21,9 @@ mod validate;
 
 pub use duration::GoDuration;
 pub use kubelet::{AuthorizationMode, CgroupDriver, KubeletConfig, LogFormat, Logging, TlsVersion};
-pub use load::{API_VERSION, Config, KIND, Options};
+pub use layers::{API_VERSION, KIND};
+pub use lines::Lines;
+pub use load::{Config, Options};
 pub use paths::Paths;
 pub use quantity::Quantity;
 pub use taint::{Taint, TaintEffect};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 #[derive(Clone, Debug)]
 pub struct Paths {
     pub root: PathBuf,
+    pub certificates: PathBuf,
     pub pod_logs: PathBuf,
     /// Holds a symlink to each container's log, for log collectors.
     pub container_logs: PathBuf,

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::flags::Flags;
 use super::*;
 
-const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+pub const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 
 fn from_flags(flags: &str) -> Result<Config, Error> {
     Config::load(&Flags::sample(flags))
@@ -39,15 +39,16 @@ fn some_zeros_are_values() {
 
 #[test]
 fn flags_beat_the_file_and_repeat_as_upstreams_do() {
-    let file = "maxPods: 7\nkubeReserved: {cpu: 1, memory: 1Gi}\nfeatureGates: {A: true}\nclusterDNS: [10.0.0.9]\n";
-    let flags = "--max-pods=1 --max_pods 2 --kube-reserved=cpu=100m --kube-reserved pid=5 --feature-gates=B=false \
+    let file =
+        "maxPods: 7\nkubeReserved: {cpu: 1, memory: 1Gi}\nfeatureGates: {EnvFiles: true}\nclusterDNS: [10.0.0.9]\n";
+    let flags = "--max-pods=1 --max_pods 2 --kube-reserved=cpu=100m --kube-reserved pid=5 --feature-gates=KubeletPSI=false \
         --node-labels=a=1,b=2 --node-labels=a=3 --cluster-dns=10.0.0.1 --cluster-dns=10.0.0.2 -v=4 --fail-swap-on=false \
         --seccomp-default --oom-score-adj -5 --eviction-hard=nodefs.available<5% --register-with-taints=k=v:NoSchedule \
         --manifest-url-header=a:1,b:2,a:3 --node-ip=10.0.0.5,fd00::5 --cloud-provider=";
     let config = load(file, flags).unwrap();
     let effective = json!(config.kubelet);
     let wanted = json!({
-        "maxPods": 2, "kubeReserved": {"cpu": "100m", "pid": "5"}, "featureGates": {"A": true, "B": false},
+        "maxPods": 2, "kubeReserved": {"cpu": "100m", "pid": "5"}, "featureGates": {"EnvFiles": true, "KubeletPSI": false},
         "clusterDNS": ["10.0.0.1", "10.0.0.2"], "failSwapOn": false, "seccompDefault": true, "oomScoreAdj": -5,
         "evictionHard": {"nodefs.available": "5%"}, "staticPodURLHeader": {"a": ["1", "3"], "b": ["2"]},
         "registerWithTaints": [{"key": "k", "value": "v", "effect": "NoSchedule"}],
@@ -81,16 +82,53 @@ fn drop_ins_merge_in_name_order() {
 }
 
 #[test]
+fn a_drop_in_takes_back_with_zero_or_null_and_merges_with_the_default_thresholds() {
+    let dir = tempfile::tempdir().unwrap();
+    let text = "readOnlyPort: 0\nmaxPods: null\nevictionHard: {memory.available: 1Gi, nodefs.available: null}\n";
+    fs::write(dir.path().join("a.conf"), format!("{HEADER}{text}")).unwrap();
+    let flag = format!("--config-dir={}", dir.path().display());
+    let kubelet = load("readOnlyPort: 10255\nmaxPods: 7", &flag).unwrap().kubelet;
+    assert_eq!((kubelet.read_only_port, kubelet.max_pods), (0, 110));
+    let wanted = json!({
+        "memory.available": "1Gi", "nodefs.inodesFree": "5%", "imagefs.available": "15%", "imagefs.inodesFree": "5%",
+    });
+    assert_eq!(json!(kubelet.eviction_hard), wanted);
+}
+
+#[test]
+fn a_gate_is_warned_about_unless_keelet_behaves_so() {
+    let warnings = load("featureGates: {EventedPLEG: true, NodeSwap: true, ImageVolume: false}", "").unwrap().warnings;
+    assert!(matches!(&warnings[..], [one] if one.ends_with("featureGates.EventedPLEG: has no effect on keelet")));
+}
+
+#[test]
 fn errors_name_the_origin_and_the_field() {
     let cases = [
-        ("imageGCHighThresholdPercent: 140", "", "config.yaml: imageGCHighThresholdPercent: must be from 0 to 100"),
-        ("maxPods: many", "", "config.yaml: maxPods: invalid type"),
-        ("authorization: {mode: Open}", "", "config.yaml: authorization.mode: unknown variant `Open`"),
-        ("syncFrequency: 10", "", "config.yaml: syncFrequency: \"10\" is not a duration"),
+        (
+            "imageGCHighThresholdPercent: 140",
+            "",
+            "config.yaml, line 3: imageGCHighThresholdPercent: must be from 0 to 100",
+        ),
+        ("maxPods: many", "", "config.yaml, line 3: maxPods: invalid type"),
+        ("authorization: {mode: Open}", "", "config.yaml, line 3: authorization.mode: unknown variant `Open`"),
+        ("syncFrequency: 10", "", "config.yaml, line 3: syncFrequency: \"10\" is not a duration"),
         ("evictionHard: {memory.free: 1Gi}", "", "unknown variant `memory.free`"),
-        ("cpuManagerPolicy: static", "", "config.yaml: cpuManagerPolicy: keelet does not support"),
+        ("cpuManagerPolicy: static", "", "config.yaml, line 3: cpuManagerPolicy: keelet does not support"),
         ("allowedUnsafeSysctls: [vm.*]", "", "allowedUnsafeSysctls: \"vm.*\""),
         ("oomScoreAdj: 1", "--oom-score-adj=2000", "--oom-score-adj: oomScoreAdj: must be from -1000 to 1000"),
+        ("clusterDNS:\n- 10.0.0.1\n- ten", "", "config.yaml, line 5: clusterDNS[1]: invalid IP address"),
+        ("evictionHard:\n  pid.available: 1\n  memory.available: lots", "", "line 5: evictionHard.memory.available: "),
+        ("maxPods: 1\nimageGCHighThresholdPercent: 50", "", "line 4: imageGCLowThresholdPercent: must be less"),
+        ("clusterDomain: \"a\\nnameserver 192.0.2.1\"", "", "line 3: clusterDomain: must be a DNS name"),
+        ("featureGates:\n  Teleport: true", "", "line 4: featureGates.Teleport: Kubernetes 1.34 has no such"),
+        (
+            "",
+            "--feature-gates=SidecarContainers=false",
+            "--feature-gates: featureGates.SidecarContainers: this feature",
+        ),
+        ("featureGates: {MemoryQoS: true}", "", "featureGates.MemoryQoS: keelet does not support"),
+        ("", "--exit-on-lock-contention", "--exit-on-lock-contention: needs --lock-file"),
+        ("", "--config-trial-duration=10", "--config-trial-duration: \"10\" is not a duration"),
         ("", "--port=x", "--port: \"x\" is not a whole number"),
         ("", "--node-ip=10.0.0.1,10.0.0.2", "--node-ip: must be one address"),
         ("", "--cloud-provider=aws", "--cloud-provider: unknown variant `aws`"),
@@ -107,9 +145,12 @@ fn errors_name_the_origin_and_the_field() {
 fn unknown_and_inert_settings_are_named() {
     let file = "maxPod: 0\nauthentication: {webhok: {}}\nhairpinMode: none\n";
     let warnings = load(file, "--pod-infra-container-image=pause").unwrap().warnings.join("\n");
-    for wanted in
-        ["unknown field maxPod", "unknown field authentication.webhok", "hairpinMode: has no effect", "--pod-infra"]
-    {
+    for wanted in [
+        "line 3: maxPod: unknown field",
+        "line 4: authentication.webhok: unknown",
+        "hairpinMode: has no effect",
+        "--pod-infra",
+    ] {
         assert!(warnings.contains(wanted), "{warnings}");
     }
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::Quantity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(remote = "Self")]
 pub enum Signal {
     #[serde(rename = "memory.available")]
     Memory,
@@ -24,6 +25,19 @@ pub enum Signal {
     ContainerFsInodes,
     #[serde(rename = "pid.available")]
     Pids,
+}
+
+/// By way of a string, because the path in an error cannot show a key that is read as an enum.
+impl<'de> Deserialize<'de> for Signal {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::deserialize(de::value::StringDeserializer::new(String::deserialize(deserializer)?))
+    }
+}
+
+impl Serialize for Signal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -58,6 +58,10 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("imageServiceEndpoint", config.image_service_endpoint.is_empty() || is_socket(&config.image_service_endpoint), "must be a socket, as in unix:///run/containerd/containerd.sock"),
         ("staticPodURL", config.static_pod_url.is_empty() || config.static_pod_url.parse().is_ok_and(is_web), "must be an http or https URL"),
         ("staticPodURLHeader", config.static_pod_url_header.iter().all(is_header), "holds an invalid header"),
+        ("clusterDomain", config.cluster_domain.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)), "must be a DNS name"),
+        ("serverTLSBootstrap", !config.server_tls_bootstrap || config.feature_gates.get("RotateKubeletServerCertificate") != Some(&false), "needs the feature gate RotateKubeletServerCertificate"),
+        ("topologyManagerScope", ["container", "pod"].contains(&config.topology_manager_scope.as_str()), "must be container or pod"),
+        ("memoryThrottlingFactor", config.memory_throttling_factor > 0.0 && config.memory_throttling_factor <= 1.0, "must be more than 0 and at most 1"),
         ("podCIDR", config.pod_cidr.split_terminator(',').all(|cidr| cidr.parse::<ipnet::IpNet>().is_ok()), "must be a CIDR such as 10.244.0.0/24"),
         ("kubeReserved", is_reservable(&config.kube_reserved), reservable),
         ("systemReserved", is_reservable(&config.system_reserved), reservable),
@@ -100,10 +104,16 @@ pub fn options(options: &Options, node_name: &str) -> Result<(), Error> {
             return Err(Error::new("--node-labels", format!("a node may not give itself {key}; use kubectl label")));
         }
     }
-    if options.image_credential_provider_config.is_some() && options.image_credential_provider_bin_dir.is_none() {
-        return Err(Error::new("--image-credential-provider-config", "needs --image-credential-provider-bin-dir"));
-    }
-    Ok(())
+    let has_cluster = options.kubeconfig.is_some();
+    #[rustfmt::skip]
+    let needs = [
+        ("--image-credential-provider-config", options.image_credential_provider_config.is_some(),
+            "--image-credential-provider-bin-dir", options.image_credential_provider_bin_dir.is_some()),
+        ("--exit-on-lock-contention", options.exit_on_lock_contention, "--lock-file", options.lock_file.is_some()),
+        ("--bootstrap-kubeconfig", options.bootstrap_kubeconfig.is_some(), "--kubeconfig", has_cluster),
+    ];
+    let unmet = needs.into_iter().find(|(_, is_given, _, is_met)| *is_given && !is_met);
+    unmet.map_or(Ok(()), |(flag, _, needed, _)| Err(Error::new(flag, format!("needs {needed}"))))
 }
 
 /// Whether the NodeRestriction admission plugin lets a node set this label.

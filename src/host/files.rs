@@ -28,7 +28,11 @@ pub fn write(path: &Path, content: &[u8], mode: u32) -> io::Result<File> {
 pub fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let draft = path.with_added_extension("draft");
     write(&draft, content, mode)?.sync_all().on("sync", &draft)?;
-    fs::rename(&draft, path).on("replace", path)?;
+    rename_durably(&draft, path)
+}
+
+pub fn rename_durably(from: &Path, path: &Path) -> io::Result<()> {
+    fs::rename(from, path).on("replace", path)?;
     let parent = path.parent().unwrap_or(Path::new("/"));
     File::open(parent).and_then(|dir| dir.sync_all()).on("sync", parent)
 }

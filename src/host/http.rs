@@ -30,9 +30,9 @@ pub struct Client {
 impl Client {
     /// For pods and the runtime: no proxy, and no check of certificates, which nobody issued to them.
     pub fn local() -> &'static Self {
-        static LOCAL: LazyLock<Client> = LazyLock::new(|| {
-            let tls = crypto::client().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
-            Client { proxies: Proxies::default(), tls: Arc::new(tls.with_no_client_auth()) }
+        static LOCAL: LazyLock<Client> = LazyLock::new(|| Client {
+            proxies: Proxies::default(),
+            tls: Arc::new(trusting_any_server().with_no_client_auth()),
         });
         &LOCAL
     }
@@ -83,6 +83,10 @@ impl Client {
         }
         Err(io::Error::other(format!("stopped after {MAX_REDIRECTS} redirects")))
     }
+}
+
+pub fn trusting_any_server() -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
+    crypto::client().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer))
 }
 
 pub fn redirect(from: &Url, reply: &Response<Incoming>) -> Option<Url> {

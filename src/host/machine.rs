@@ -44,7 +44,7 @@ impl Machine {
             os_image: os_image.trim_matches(['"', '\'']).to_owned(),
             machine_id: first_of(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
             system_uuid: first_of(&["/sys/class/dmi/id/product_uuid", "/etc/machine-id"]),
-            boot_id: first_of(&["/proc/sys/kernel/random/boot_id"]),
+            boot_id: boot_id().unwrap_or_default(),
             apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && first_of(&["/sys/module/apparmor/parameters/enabled"]) == "Y",
             selinux: Path::new("/sys/fs/selinux/enforce").exists(),
@@ -66,6 +66,10 @@ pub fn architecture() -> &'static str {
         "powerpc64" => "ppc64le",
         same => same,
     }
+}
+
+pub fn boot_id() -> io::Result<String> {
+    Ok(super::files::read_text("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
 pub fn hostname() -> String {

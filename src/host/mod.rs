@@ -10,6 +10,7 @@ pub mod machine;
 pub mod mounts;
 pub mod process;
 pub mod proxy;
+pub mod service;
 pub mod systemd;
 pub mod tree;
 

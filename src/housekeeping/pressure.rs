@@ -26,6 +26,8 @@ pub struct Pressure {
     pub pids: bool,
     /// A signal that is past a threshold only by the configuration on trial. The fields above go by the proven one.
     pub by_trial: Option<Signal>,
+    /// Whether any signal is past a threshold of the active configuration, be that on trial or not.
+    pub by_active: bool,
 }
 
 /// Returns after the first measurement, so that the node never reports a guess.
@@ -51,6 +53,7 @@ pub async fn monitor(
             }
             let proven = proven.borrow().clone();
             let mut pressure = history.judge(&proven.kubelet, &supplies, Instant::now());
+            pressure.by_active = short_of(&gauges.config.kubelet, &supplies).next().is_some();
             pressure.by_trial =
                 short_of(&gauges.config.kubelet, &supplies).find(|signal| !history.0.contains_key(signal));
             if told.replace(problems).is_none() || *sender.borrow() != pressure {

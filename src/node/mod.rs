@@ -35,6 +35,8 @@ pub struct Sources {
     pub runtime: Runtime,
     pub runtime_health: watch::Receiver<cri::Health>,
     pub pressure: watch::Receiver<Pressure>,
+    /// Where the watched Node goes, for all who read it.
+    pub node: watch::Sender<Option<Node>>,
 }
 
 /// Returns the facts, which need no API server, and the task that keeps them and the Node current.
@@ -45,7 +47,7 @@ pub async fn start(mut sources: Sources) -> (watch::Receiver<NodeFacts>, impl Fu
     let own_ips = addresses::monitor(sources.config.clone()).await;
     let (facts, receiver) = watch::channel(facts_of(&sources, &own_ips.borrow(), None));
     let upkeep = async move {
-        let node = watch::Sender::new(None);
+        let node = sources.node.clone();
         let in_cluster = async {
             if !sources.api.is_standalone() {
                 let report = report::run(&sources, node.subscribe(), own_ips.clone());

@@ -16,12 +16,13 @@ use super::survey::{self, Survey, Trace};
 use super::worker::{self, Handle, Orders};
 use super::{Directory, Failure, Shared};
 use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
+use crate::host::service::Pulse;
 
 /// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
 const NODE_LAG: Duration = Duration::from_secs(1);
 
 /// Runs the node's pods, for as long as keelet does.
-pub async fn run(shared: Arc<Shared>, directory: Directory) {
+pub async fn run(shared: Arc<Shared>, directory: Directory, mut pulse: Pulse) {
     let survey = survey::take(&shared).await;
     let mut updates = sources::start(&shared, &survey);
     let (survey_sender, mut surveys) = mpsc::channel(1);
@@ -31,6 +32,7 @@ pub async fn run(shared: Arc<Shared>, directory: Directory) {
     loop {
         let next_doubt = manager.doubted.values().min().copied();
         tokio::select! {
+            () = pulse.beat() => continue,
             Some(update) = updates.recv() => manager.take_update(update),
             Some(survey) = surveys.recv() => manager.take_survey(survey),
             Some(Ok(uid)) = manager.workers.join_next() => manager.forget(&uid),

@@ -14,9 +14,11 @@ use std::sync::Arc;
 
 use axum::middleware;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use crate::cluster::Api;
+use crate::cluster::model::Node;
 use crate::config::{self, Config, KubeletConfig};
 use crate::cri::Runtime;
 use crate::pod;
@@ -53,10 +55,15 @@ impl Listeners {
         Ok(Self { api, health })
     }
 
-    pub fn secure(self, config: &Config, api: &Api) -> Result<SecuredListeners, config::Error> {
+    pub fn secure(
+        self,
+        config: &Config,
+        api: &Api,
+        node: watch::Receiver<Option<Node>>,
+    ) -> Result<SecuredListeners, config::Error> {
         let secure = |listener| {
             let guard = auth::Guard::new(config, api)?;
-            Ok((listener, tls::acceptor(config)?, guard))
+            Ok((listener, tls::acceptor(config, api, node)?, guard))
         };
         Ok(SecuredListeners { api: self.api.map(secure).transpose()?, health: self.health })
     }

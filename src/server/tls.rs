@@ -5,31 +5,26 @@ use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::version::{TLS12, TLS13};
 use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
 use super::reloaded::Reloaded;
+use crate::cluster::Api;
+use crate::cluster::credentials::{Identity, serving};
+use crate::cluster::model::Node;
 use crate::config::{Config, Error, TlsVersion};
 use crate::host::crypto::provider;
 use crate::host::files;
 
-pub fn acceptor(config: &Config) -> Result<TlsAcceptor, Error> {
+pub fn acceptor(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
     let kubelet = &config.kubelet;
-    let mut pair = [kubelet.tls_cert_file.clone(), kubelet.tls_private_key_file.clone()];
-    if kubelet.tls_cert_file.as_os_str().is_empty() {
-        let dir = config.options.cert_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet/pki"));
-        pair = ["kubelet.crt", "kubelet.key"].map(|name| dir.join(name));
-        if !pair.iter().all(|file| file.exists()) {
-            self_sign(&config.node_name, dir, &pair).map_err(|error| Error::new("--cert-dir", error))?;
-        }
-    }
     let versions: &[_] = if kubelet.tls_min_version == TlsVersion::Tls13 { &[&TLS13] } else { &[&TLS12, &TLS13] };
     let provider = limited_to(&kubelet.tls_cipher_suites);
     let any_client = Arc::new(AnyClient {
@@ -40,29 +35,47 @@ pub fn acceptor(config: &Config) -> Result<TlsAcceptor, Error> {
         .with_protocol_versions(versions)
         .map_err(|error| Error::new("tlsCipherSuites", error))?
         .with_client_cert_verifier(any_client)
-        .with_cert_resolver(Arc::new(Reloaded::new(pair, load_pair)?));
+        .with_cert_resolver(Arc::new(Serving::new(config, api, node)?));
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(server).into())
 }
 
-pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let found = CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>();
-    let found = found.map_err(|error| Error::new(path.display(), error))?;
-    Some(found).filter(|all| !all.is_empty()).ok_or_else(|| Error::new(path.display(), "it holds no PEM certificate"))
+/// Where the serving certificate comes from. One that the cluster has issued beats the files.
+#[derive(Debug)]
+struct Serving {
+    issued: Option<watch::Receiver<Option<Identity>>>,
+    files: Option<Reloaded<Identity, 2>>,
 }
 
-fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
-    let text = std::fs::read(path).and_then(|bytes| crate::config::document::text(&bytes));
-    text.map(String::into_bytes).map_err(|error| Error::new(path.display(), error))
+impl Serving {
+    fn new(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<Self, Error> {
+        let (kubelet, dir) = (&config.kubelet, &config.paths.certificates);
+        if kubelet.server_tls_bootstrap && api.is_standalone() {
+            return Err(Error::new("serverTLSBootstrap", "needs --kubeconfig"));
+        }
+        let mut pair = Some([kubelet.tls_cert_file.clone(), kubelet.tls_private_key_file.clone()])
+            .filter(|[certificate, _]| !certificate.as_os_str().is_empty());
+        if pair.is_none() && !kubelet.server_tls_bootstrap {
+            let own = pair.insert(["kubelet.crt", "kubelet.key"].map(|name| dir.join(name)));
+            if !own.iter().all(|file| file.exists()) {
+                self_sign(&config.node_name, dir, own).map_err(|error| Error::new("--cert-dir", error))?;
+            }
+        }
+        let files = pair.map(|pair| Reloaded::new(pair, |[certificate, key]| Identity::read(certificate, key)));
+        let files = files.transpose()?;
+        let given = files.as_ref().map(Reloaded::get);
+        Ok(Self {
+            issued: kubelet.server_tls_bootstrap.then(|| serving::keep(config, api.clone(), node, given)),
+            files,
+        })
+    }
 }
 
-fn load_pair([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>, Error> {
-    let chain = certificates(certificate)?;
-    let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?);
-    let secret = secret.map_err(|_| Error::new(key.display(), "it holds no unencrypted PEM private key"))?;
-    let pair = CertifiedKey::from_der(chain, secret, &provider());
-    let misfit = |error| Error::new(key.display(), format!("it does not go with {}: {error}", certificate.display()));
-    pair.map(Arc::new).map_err(misfit)
+impl ResolvesServerCert for Serving {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let issued = self.issued.as_ref().and_then(|issued| issued.borrow().clone());
+        issued.or_else(|| self.files.as_ref().map(Reloaded::get)).map(|identity| identity.pair)
+    }
 }
 
 fn self_sign(node_name: &str, dir: &Path, [certificate, key]: &[PathBuf; 2]) -> std::io::Result<()> {
@@ -93,12 +106,6 @@ fn limited_to(names: &[String]) -> CryptoProvider {
         .cipher_suites
         .retain(|suite| names.is_empty() || suite.tls13().is_some() || names.iter().any(|name| is_called(suite, name)));
     provider
-}
-
-impl ResolvesServerCert for Reloaded<Arc<CertifiedKey>, 2> {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        Some(self.get())
-    }
 }
 
 /// Lets in any client that holds its certificate's key. The chain is judged at each request, where

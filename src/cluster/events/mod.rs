@@ -1,8 +1,9 @@
-//! Events. Recording one never waits: a task of its own correlates them and sends them.
+//! Events. Recording one never waits: a task of its own correlates them and sends them. A few are awaited instead.
 
 mod correlator;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
@@ -10,7 +11,7 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tracing::{debug, info, warn};
 
 use super::model::{Pod, Role};
@@ -45,8 +46,14 @@ struct Event {
 /// Records events about one subject, and leads to the recorders of others.
 #[derive(Clone)]
 pub struct Recorder {
-    queue: mpsc::Sender<Event>,
+    outbox: Arc<Outbox>,
     subject: Arc<Subject>,
+}
+
+struct Outbox {
+    queue: mpsc::Sender<Event>,
+    api: Api,
+    node_name: String,
 }
 
 impl Recorder {
@@ -54,11 +61,11 @@ impl Recorder {
     pub fn start(api: Api, node_name: &str) -> Self {
         let (queue, events) = mpsc::channel(QUEUE);
         if !api.is_standalone() {
-            tokio::spawn(deliver(api, node_name.to_owned(), events));
+            tokio::spawn(deliver(api.clone(), node_name.to_owned(), events));
         }
         // `kubectl describe node` looks for the name in place of the UID.
         let node = Subject { kind: "Node", name: node_name.into(), uid: node_name.into(), ..Subject::default() };
-        Self { queue, subject: Arc::new(node) }
+        Self { outbox: Arc::new(Outbox { queue, api, node_name: node_name.into() }), subject: Arc::new(node) }
     }
 
     pub fn about_pod(&self, pod: &Pod) -> Self {
@@ -77,18 +84,30 @@ impl Recorder {
     }
 
     fn about(&self, subject: Subject) -> Self {
-        Self { queue: self.queue.clone(), subject: Arc::new(subject) }
+        Self { outbox: self.outbox.clone(), subject: Arc::new(subject) }
     }
 
     pub fn normal(&self, reason: &str, message: impl ToString) {
-        self.record("Normal", reason, message.to_string());
+        self.enqueue(self.log("Normal", reason, message.to_string()));
     }
 
     pub fn warning(&self, reason: &str, message: impl ToString) {
-        self.record("Warning", reason, message.to_string());
+        self.enqueue(self.log("Warning", reason, message.to_string()));
     }
 
-    fn record(&self, severity: &'static str, reason: &str, mut message: String) {
+    /// Sends an event past the queue and the limit on floods. False if the API server was away for all of `patience`.
+    pub async fn awaited(&self, severity: &'static str, reason: &str, message: String, patience: Duration) -> bool {
+        let event = self.log(severity, reason, message);
+        let series = Series { first: event.time, count: 1 };
+        timeout(patience, insist(&self.outbox.api, &self.outbox.node_name, &event, &series)).await.is_ok()
+    }
+
+    fn enqueue(&self, event: Event) {
+        // A full queue means that the API server is away. The log has the event all the same.
+        drop(self.outbox.queue.try_send(event));
+    }
+
+    fn log(&self, severity: &'static str, reason: &str, mut message: String) -> Event {
         message.truncate(message.floor_char_boundary(MAX_MESSAGE));
         let Subject { namespace, name, field_path, .. } = &*self.subject;
         let object = format_args!("{namespace}{}{name}", if namespace.is_empty() { "" } else { "/" });
@@ -97,10 +116,7 @@ impl Recorder {
             "Normal" => info!(%object, part, reason, detail = message, "event"),
             _ => warn!(%object, part, reason, detail = message, "event"),
         }
-        let event =
-            Event { subject: self.subject.clone(), severity, reason: reason.into(), message, time: Timestamp::now() };
-        // A full queue means that the API server is away. The log has the event all the same.
-        drop(self.queue.try_send(event));
+        Event { subject: self.subject.clone(), severity, reason: reason.into(), message, time: Timestamp::now() }
     }
 }
 
@@ -108,13 +124,17 @@ async fn deliver(api: Api, node_name: String, mut events: mpsc::Receiver<Event>)
     let mut correlator = Correlator::default();
     while let Some(event) = events.recv().await {
         let Some((event, series)) = correlator.admit(event, Instant::now()) else { continue };
-        let mut back_off = BackOff::for_api();
-        loop {
-            match send(&api, &node_name, &event, &series).await {
-                Err(error) if error.is_transient() => back_off.wait().await,
-                Err(error) => break debug!(%error, event.reason, "the API server refused an event"),
-                Ok(IgnoredAny) => break,
-            }
+        insist(&api, &node_name, &event, &series).await;
+    }
+}
+
+async fn insist(api: &Api, node_name: &str, event: &Event, series: &Series) {
+    let mut back_off = BackOff::for_api();
+    loop {
+        match send(api, node_name, event, series).await {
+            Err(error) if error.is_transient() => back_off.wait().await,
+            Err(error) => break debug!(%error, event.reason, "the API server refused an event"),
+            Ok(IgnoredAny) => break,
         }
     }
 }

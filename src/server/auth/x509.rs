@@ -10,10 +10,10 @@ use rustls::server::danger::ClientCertVerifier;
 use x509_parser::x509::AttributeTypeAndValue;
 
 use super::User;
+use crate::cluster::credentials;
 use crate::config::Error;
 use crate::host::crypto;
 use crate::server::reloaded::Reloaded;
-use crate::server::tls;
 
 pub struct Authorities(Reloaded<Arc<dyn ClientCertVerifier>, 1>);
 
@@ -33,7 +33,7 @@ impl Authorities {
 
 fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<dyn ClientCertVerifier>, Error> {
     let mut roots = RootCertStore::empty();
-    for certificate in tls::certificates(path)? {
+    for certificate in credentials::certificates(path)? {
         roots.add(certificate).map_err(|error| Error::new(path.display(), error))?;
     }
     let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), crypto::provider());
