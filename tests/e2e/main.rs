@@ -1,4 +1,14 @@
 //! The real binary, with a real runtime, control plane and kernel. `./dev test` runs this in private namespaces.
 
+mod admission;
 mod cgroups;
+mod containers;
 mod harness;
+mod https_api;
+mod images;
+mod life;
+mod node;
+mod pod_volumes;
+mod probes;
+mod restarts;
+mod static_pods;

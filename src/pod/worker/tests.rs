@@ -1,1 +1,250 @@
+//! The plan and the status, played against a runtime that exists only as [`Observed`].
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::PodStatus;
+
+use super::observe::{Exit, Observed, Run, RunState, Sandbox};
+use super::plan::{Action, Health, Progress, Situation, Task, plan};
+use crate::cluster::model::{Pod, RestartPolicy, Role, StatusExt};
+use crate::pod::status;
+
+#[derive(Default)]
+struct World {
+    pod: Pod,
+    observed: Observed,
+    /// Actions that have been planned and have yet to take effect.
+    pending: Vec<Action>,
+    must_end: bool,
+    progress: Progress,
+    status: PodStatus,
+    now: Timestamp,
+    ids: u32,
+    /// What has happened, as in `start a`.
+    diary: Vec<String>,
+}
+
+impl World {
+    fn new(spec: &str) -> Self {
+        Self { pod: Pod::sample(&format!("hostNetwork: true\n{spec}")), ..Self::default() }
+    }
+
+    fn plan(&mut self) {
+        let running = self.observed.all_runs().filter(|run| run.is_alive());
+        let health = running.map(|run| (run.id.clone(), Health { started: true, ready: true, failed: None })).collect();
+        let (progress, actions) = plan(&Situation {
+            pod: &self.pod,
+            observed: &self.observed,
+            health: &health,
+            busy: &self.pending.iter().map(Action::task).collect::<BTreeSet<Task>>(),
+            resting: &BTreeSet::new(),
+            replaced: &BTreeSet::new(),
+            backed_off: &BTreeSet::new(),
+            volumes: &BTreeMap::new(),
+            must_end: self.must_end || self.progress > Progress::Active,
+            may_begin: true,
+            max_back_off: Duration::from_secs(300),
+            now: self.now,
+        });
+        self.progress = progress;
+        self.pending.extend(actions.into_iter().filter(|action| !matches!(action, Action::BackOff { .. })));
+        self.status = status::compute(&status::Facts {
+            pod: &self.pod,
+            observed: &self.observed,
+            health: &health,
+            obstacles: &BTreeMap::new(),
+            progress,
+            is_removed: false,
+            failure: None,
+            pod_ips: &[],
+            node_ips: &[],
+            runtime: &Default::default(),
+            previous: &self.status,
+            reported: &self.status,
+            now: self.now,
+        });
+    }
+
+    /// Returns false for a stop whose turn has not come.
+    fn carry_out(&mut self, index: usize) -> bool {
+        if let Action::Stop { after, .. } = &self.pending[index]
+            && self.observed.all_runs().any(|run| run.is_alive() && after.contains(&run.id))
+        {
+            return false;
+        }
+        self.ids += 1;
+        let id = self.ids.to_string();
+        match self.pending.remove(index) {
+            Action::RunSandbox { attempt } => {
+                assert!(self.observed.all_runs().all(|run| !run.is_alive()), "a new sandbox beside running containers");
+                let sandbox = Sandbox { id, attempt, ready: true, host_network: true, ..Sandbox::default() };
+                self.observed.sandboxes.insert(0, sandbox);
+            }
+            Action::StopSandbox { id } => {
+                let sandbox = self.observed.sandboxes.iter_mut().find(|sandbox| sandbox.id == id).unwrap();
+                (sandbox.ready, sandbox.stopped) = (false, true);
+            }
+            Action::RemoveSandbox { id } => self.observed.sandboxes.retain(|sandbox| sandbox.id != id),
+            Action::Start(start) => {
+                assert!(!self.observed.runs_of(&start.name).iter().any(Run::is_alive), "{} runs twice", start.name);
+                self.diary.push(format!("start {}", start.name));
+                let run = Run {
+                    id,
+                    name: start.name.clone(),
+                    sandbox_id: self.observed.sandboxes[0].id.clone(),
+                    attempt: start.attempt.unwrap_or(0),
+                    state: RunState::Running(self.now),
+                    back_off: start.back_off,
+                    created_at: self.now,
+                    ..Run::default()
+                };
+                self.observed.runs.entry(start.name).or_default().insert(0, run);
+            }
+            Action::Stop { id, .. } => {
+                let name =
+                    self.observed.all_runs().find(|run| run.id == id && run.is_alive()).map(|run| run.name.clone());
+                self.diary.extend(name.iter().map(|name| format!("stop {name}")));
+                name.inspect(|name| self.exit(name, 143));
+            }
+            Action::Remove { id } => self.observed.runs.values_mut().for_each(|runs| runs.retain(|run| run.id != id)),
+            Action::BackOff { .. } => {}
+        }
+        true
+    }
+
+    fn exit(&mut self, name: &str, code: i32) {
+        for run in self.observed.runs.get_mut(name).into_iter().flatten().filter(|run| run.is_alive()) {
+            run.state = RunState::Exited(Exit { code, finished_at: Some(self.now), ..Exit::default() });
+        }
+    }
+
+    /// Goes on until nothing is left to do, and tells what was done.
+    fn settle(&mut self) -> String {
+        for _ in 0..100 {
+            self.plan();
+            if !(0..self.pending.len()).any(|index| self.carry_out(index)) {
+                assert_eq!(self.pending, [], "stops wait for each other");
+                return std::mem::take(&mut self.diary).join(", ");
+            }
+        }
+        panic!("the plan does not come to rest");
+    }
+
+    fn after_exit(&mut self, name: &str, code: i32) -> String {
+        self.exit(name, code);
+        self.settle()
+    }
+
+    fn phase(&self) -> &str {
+        self.status.phase.as_deref().unwrap_or_default()
+    }
+}
+
+const STAGED: &str = "initContainers: [{name: s1, restartPolicy: Always}, {name: i}, {name: s2, restartPolicy: Always}]
+containers: [{name: a}, {name: b}]";
+
+#[test]
+fn containers_start_in_order_and_sidecars_stop_last_in_reverse() {
+    let mut world = World::new(STAGED);
+    assert_eq!((world.settle(), world.phase()), ("start s1, start i".into(), "Pending"));
+    assert_eq!((world.after_exit("i", 0), world.phase()), ("start s2, start a, start b".into(), "Running"));
+    assert_eq!(world.after_exit("s1", 0), "start s1");
+    world.must_end = true;
+    assert_eq!((world.settle(), world.phase()), ("stop a, stop b, stop s2, stop s1".into(), "Failed"));
+}
+
+#[test]
+fn each_restart_policy_has_its_outcome() {
+    let cases = [
+        ("Always", 0, "start a", "Running"),
+        ("OnFailure", 1, "start a", "Running"),
+        ("OnFailure", 0, "", "Succeeded"),
+        ("Never", 0, "", "Succeeded"),
+        ("Never", 1, "", "Failed"),
+    ];
+    for (policy, code, actions, phase) in cases {
+        let mut world = World::new(&format!("restartPolicy: {policy}\ncontainers: [{{name: a}}]"));
+        world.settle();
+        assert_eq!((world.after_exit("a", code).as_str(), world.phase()), (actions, phase), "{policy} {code}");
+    }
+}
+
+#[test]
+fn crashes_back_off_and_a_long_run_is_forgiven() {
+    let mut world = World::new("containers: [{name: a}]");
+    world.settle();
+    let mut wait_after = |lifetime| {
+        world.now += Duration::from_secs(lifetime);
+        world.exit("a", 1);
+        let waited = (0..).find(|_| {
+            let has_started = !world.settle().is_empty();
+            world.now += Duration::from_secs(u64::from(!has_started));
+            has_started
+        });
+        waited.unwrap()
+    };
+    assert_eq!([1, 1, 1, 1, 1, 1, 1, 600, 601, 1].map(&mut wait_after), [0, 10, 20, 40, 80, 160, 300, 300, 0, 10]);
+    assert_eq!((world.observed.runs_of("a").len(), world.status.container("a").unwrap().restart_count), (2, 10));
+}
+
+#[test]
+fn a_lost_sandbox_runs_the_init_containers_again_unless_nothing_may_restart() {
+    for (policy, actions, phase) in [("Always", "stop a, start i", "Running"), ("Never", "stop a", "Failed")] {
+        let spec = format!("restartPolicy: {policy}\ninitContainers: [{{name: i}}]\ncontainers: [{{name: a}}]");
+        let mut world = World::new(&spec);
+        world.settle();
+        world.after_exit("i", 0);
+        world.observed.sandboxes[0].ready = false;
+        assert_eq!((world.settle().as_str(), world.phase()), (actions, phase));
+    }
+}
+
+#[test]
+fn any_sequence_of_events_keeps_the_promises() {
+    for seed in 0..400 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let policy = ["Always", "OnFailure", "Never"][random.usize(..3)];
+        let mut world = World::new(&format!("restartPolicy: {policy}\n{STAGED}"));
+        for _ in 0..150 {
+            let before = world.status.clone();
+            match random.u8(..100) {
+                0 => world.must_end = true,
+                1..3 => world.observed.sandboxes.iter_mut().for_each(|sandbox| sandbox.ready = false),
+                // A restart of keelet, which forgets all that is under way.
+                3..6 => world.pending.clear(),
+                6..25 => world.exit(["s1", "i", "i", "s2", "a", "b"][random.usize(..6)], random.i32(0..2)),
+                25..35 => world.now += Duration::from_secs(random.u64(..400)),
+                _ if world.pending.is_empty() => {}
+                _ => _ = world.carry_out(random.usize(..world.pending.len())),
+            }
+            world.plan();
+            check_promises(&world, &before, seed);
+        }
+        world.must_end = true;
+        world.settle();
+        assert!(world.status.is_terminal() && world.observed.sandboxes.iter().all(|one| one.stopped), "seed {seed}");
+    }
+}
+
+fn check_promises(world: &World, before: &PodStatus, seed: u64) {
+    assert!(!before.is_terminal() || before.phase == world.status.phase, "seed {seed}: a final phase changed");
+    assert!(
+        !world.status.is_terminal() || !world.observed.all_runs().any(Run::is_alive),
+        "seed {seed}: ended, yet runs"
+    );
+    assert!(before.phase.as_deref() != Some("Running") || world.phase() != "Pending", "seed {seed}: Pending again");
+    for old in before.containers() {
+        assert!(world.status.container(&old.name).unwrap().restart_count >= old.restart_count, "seed {seed}");
+    }
+    for (role, container) in world.pod.containers() {
+        let starts = world.diary.iter().filter(|entry| **entry == format!("start {}", container.name)).count();
+        let may_restart = role == Role::Sidecar || world.pod.spec.restart_policy != RestartPolicy::Never;
+        assert!(may_restart || starts <= 1, "seed {seed}: {} ran twice", container.name);
+        for run in world.observed.runs_of(&container.name).iter().filter(|run| role == Role::Main && run.is_alive()) {
+            let init = world.observed.latest("i").filter(|init| init.sandbox_id == run.sandbox_id);
+            assert!(init.is_some_and(Run::has_succeeded), "seed {seed}: {} runs before its init container", run.name);
+        }
+    }
+}

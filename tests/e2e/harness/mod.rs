@@ -7,6 +7,7 @@
 
 pub mod agent;
 pub mod api;
+pub mod cri;
 pub mod guest;
 mod space;
 

@@ -1,0 +1,46 @@
+//! What a restart of the agent must not change, and what it has to catch up on.
+
+use crate::harness::agent::Signal;
+use crate::harness::*;
+
+#[test]
+fn a_restart_disturbs_no_pod() {
+    let ns = Space::alone();
+    ns.pod("doomed", "");
+    ns.pod("starting", "startupProbe: {exec: {command: ['false']}, periodSeconds: 1, failureThreshold: 9999}");
+    ns.run("probed", "readinessProbe: {exec: {command: ['true']}, timeoutSeconds: 60}");
+    ns.finish("done", "run: 'true'");
+    ns.ready("doomed");
+    ns.wait("starting", "its start", |pod| pod["status"]["phase"] == "Running");
+    let versions =
+        || ["starting", "probed", "done"].map(|name| ns.get("pods", name)["metadata"]["resourceVersion"].take());
+    let (before, since) = (versions(), condition(&api::node(), "Ready")["lastTransitionTime"].clone());
+
+    agent::stop(Signal::KILL);
+    api::delete(&ns.path("pods", "doomed"));
+    agent::start("", "");
+    ns.gone("doomed");
+    stays("the pods' status", 3, || versions() == before);
+    assert_eq!(condition(&api::node(), "Ready")["lastTransitionTime"], since);
+}
+
+#[test]
+fn orphans_go_but_never_through_a_mount() {
+    let (ns, data) = (Space::alone(), tempfile::tempdir().unwrap());
+    let uid = ns.run("forced", "")["metadata"]["uid"].take();
+    agent::stop(Signal::TERM);
+    api::delete(&format!("{}?gracePeriodSeconds=0", ns.path("pods", "forced")));
+    let [forced, plain, mounted] = [text(&uid), "plain", "mounted"].map(|uid| format!("/var/lib/kubelet/pods/{uid}"));
+    let data = data.path().display();
+    sh(&format!("mkdir -p {plain}/containers/c {mounted}/x; touch {data}/kept; mount --bind {data} {mounted}/x"));
+    let mount = Afterwards(format!("umount {mounted}/x"));
+
+    agent::start("", "");
+    let exists = |path: &str| std::fs::exists(path).unwrap();
+    until("the clean-up", || {
+        !exists(&plain) && !exists(&forced) && agent::log().contains("mounted/x is still mounted")
+    });
+    drop(mount);
+    until("the last orphan to go", || !exists(&mounted));
+    assert!(exists(&format!("{data}/kept")));
+}
