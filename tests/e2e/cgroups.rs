@@ -35,10 +35,10 @@ fn systemd_keeps_a_pods_slice_on_cgroup_v2() {
     ns.pod("guaranteed", "resources: {limits: {cpu: 100m, memory: 64Mi}}");
     let uid = text(&ns.run("p", LIMITED)["metadata"]["uid"]).replace('-', "_");
     let slice = format!("/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid}.slice");
-    let limits = guest::run(&format!("systemctl daemon-reload; cd {slice}; cat memory.max cpu.max cpu.weight"));
-    assert_eq!(limits, "67108864\n50000 100000\n1");
     let inside = "cd /sys/fs/cgroup; cat memory.max memory.oom.group memory.swap.max /proc/1/oom_score_adj";
     assert_eq!(ns.exec("p", inside), "67108864\n1\n0\n984");
+    let limits = guest::run(&format!("systemctl daemon-reload; cd {slice}; cat memory.max cpu.max cpu.weight"));
+    assert_eq!(limits, "67108864\n50000 100000\n1");
     ns.ready("guaranteed");
     assert_eq!(ns.exec("guaranteed", "cat /proc/1/oom_score_adj"), "-997");
     assert_eq!(guest::run("cat /proc/$(systemctl show -P MainPID agent)/oom_score_adj"), "-999");

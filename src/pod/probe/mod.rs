@@ -60,6 +60,7 @@ pub struct Prober {
 
 /// Probes its container until it is dropped.
 pub struct Monitor {
+    pub pod_ip: Option<std::net::IpAddr>,
     verdicts: watch::Receiver<Verdicts>,
     _task: AbortOnDropHandle<()>,
 }
@@ -72,14 +73,14 @@ impl Monitor {
 
 impl Prober {
     pub fn spawn(self, has_started_before: bool) -> Monitor {
-        let verdicts = self.verdicts.subscribe();
+        let (verdicts, pod_ip) = (self.verdicts.subscribe(), self.target.pod_ip);
         let task = tokio::spawn(async move {
             if !has_started_before && self.ending.run_until_cancelled(self.repeat(Kind::Startup)).await != Some(true) {
                 return;
             }
             tokio::join!(self.ending.run_until_cancelled(self.repeat(Kind::Liveness)), self.repeat(Kind::Readiness));
         });
-        Monitor { verdicts, _task: AbortOnDropHandle::new(task) }
+        Monitor { pod_ip, verdicts, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Probes until a verdict is final, and returns it. A container passes a probe that it does not have.

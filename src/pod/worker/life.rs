@@ -99,9 +99,9 @@ impl Life {
     pub async fn live(mut self) -> Job {
         loop {
             let now = Instant::now();
-            self.node_ips.clone_from(&self.shared.node.borrow().ips);
             self.take_orders();
             self.observe().await;
+            self.note_addresses();
             let reported = self.orders.api_object().unwrap_or(&self.orders.pod).clone();
             let health = self.watchers.health(&self.job(), &self.observed, &reported.status);
             if !self.is_stale {
@@ -169,20 +169,23 @@ impl Life {
             return;
         }
         (self.is_stale, self.has_observed) = (false, true);
-        if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
-            self.pod_ips = one_of_each_family(&sandbox.ips, self.node_ips.first());
-        }
         self.watchers.watch_exits(&self.job(), &self.observed);
         for ids in [&mut self.replaced, &mut self.backed_off] {
             ids.retain(|id| self.observed.all_runs().any(|run| run.id == *id));
         }
     }
 
+    fn note_addresses(&mut self) {
+        self.node_ips.clone_from(&self.shared.node.borrow().ips);
+        if self.orders.pod.spec.host_network {
+            self.pod_ips.clone_from(&self.node_ips);
+        } else if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
+            self.pod_ips = one_of_each_family(&sandbox.ips, self.node_ips.first());
+        }
+    }
+
     fn plan_and_act(&mut self, health: &BTreeMap<String, Health>, now: Instant) {
         let pod = self.orders.pod.clone();
-        if pod.spec.host_network {
-            self.pod_ips.clone_from(&self.node_ips);
-        }
         if self.progress == Progress::Active
             && self.failure.is_none()
             && !pod.status.is_terminal()

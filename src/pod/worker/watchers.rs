@@ -72,7 +72,9 @@ impl Watchers {
             let has_started =
                 container.startup_probe.is_none() || told.is_some_and(|status| status.started == Some(true));
             if [Kind::Startup, Kind::Liveness, Kind::Readiness].iter().any(|kind| kind.of(container).is_some()) {
-                let monitor = old.remove(&run.id).unwrap_or_else(|| {
+                // A pod on the node's network can get another address while it runs.
+                let known = old.remove(&run.id).filter(|monitor| monitor.pod_ip == job.pod_ips.first().copied());
+                let monitor = known.unwrap_or_else(|| {
                     let (target, events) =
                         (job.target(&run.id, container), job.events.about_container(role, &run.name));
                     let (ending, listener) = (self.ending.clone(), self.verdict_changed.clone());
