@@ -2,11 +2,17 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["cri.proto", "health.proto"], ["proto"])?;
+    let descriptors = protox::compile(["cri.proto", "csi.proto", "health.proto", "registration.proto"], ["proto"])?;
     prost_build::Config::new()
         .btree_map(["."])
         // These hold passwords and Secrets, which `Debug` would print.
-        .skip_debug([".runtime.v1.Credentials", ".runtime.v1.Variable"])
+        .skip_debug([
+            ".runtime.v1.Credentials",
+            ".runtime.v1.Variable",
+            ".csi.v1.Stage",
+            ".csi.v1.Publish",
+            ".csi.v1.Expand",
+        ])
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::cluster::services::Services;
 use crate::config::Config;
 use crate::cri::{self, Runtime};
 use crate::host::machine::{self, Machine};
-use crate::host::{files, mounts, process, service};
+use crate::host::{files, mounts, namespace, process, service};
 use crate::housekeeping::pressure;
 use crate::reconfigure::Links;
 use crate::resources::{Capacity, Cgroups, Sizing};
@@ -46,6 +46,10 @@ pub async fn run(
         !(kubelet.fail_swap_on && machine::swap_is_on()?),
         "the node has swap on; turn it off, or set failSwapOn: false"
     );
+    if config.options.containerized {
+        let remedy = "--containerized needs a privileged container with the host's root at /rootfs";
+        namespace::reach_through("/rootfs".as_ref(), &config.paths.root).await.context(remedy)?;
+    }
     let watched_node = watch::Sender::new(None);
     let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
@@ -60,14 +64,8 @@ pub async fn run(
     let cgroups = set_up_cgroups(&config, proven.clone(), &runtime, &machine, &events).await?;
 
     let objects = Objects::new(api.clone());
-    let volumes = Arc::new(Volumes {
-        paths: config.paths.clone(),
-        api: api.clone(),
-        objects: objects.clone(),
-        allocatable: capacity.allocatable.clone(),
-        forbid_swap: !kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4),
-        held: Default::default(),
-    });
+    let (volumes, volumes_in_use) =
+        Volumes::start(config.clone(), &machine, capacity.allocatable.clone(), api.clone(), objects.clone());
     let pressure =
         pressure::monitor(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
     let links = Links {
@@ -87,6 +85,7 @@ pub async fn run(
         runtime_health: runtime_health.clone(),
         pressure,
         node: watched_node,
+        volumes: volumes_in_use,
     })
     .await;
 

@@ -13,12 +13,13 @@ use super::pacing::BackOff;
 use super::{Api, Error};
 
 /// The node authorizer learns of a pod by a watch of its own, so it may deny a quick node what a new pod refers to.
-pub(super) const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
+pub const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 const MAX_AGE: Duration = Duration::from_hours(24);
 
 #[derive(Clone)]
 pub struct Token {
     pub value: String,
+    pub expires_at: Timestamp,
     /// By the wall clock, which unlike a timer goes on while a machine is suspended.
     pub renew_at: Timestamp,
 }
@@ -36,8 +37,10 @@ pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>)
         expiration_seconds: u64,
     }
     #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
     struct Status {
         token: String,
+        expiration_timestamp: Timestamp,
     }
 
     let path =
@@ -56,7 +59,8 @@ pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>)
             other => break other?,
         }
     };
-    Ok(Token { value: reply.status.token, renew_at: Timestamp::now() + renewal_age(reply.spec.expiration_seconds) })
+    let renew_at = Timestamp::now() + renewal_age(reply.spec.expiration_seconds);
+    Ok(Token { value: reply.status.token, expires_at: reply.status.expiration_timestamp, renew_at })
 }
 
 /// Four fifths of the lifetime or a day, whichever is less, and up to 10 s earlier to spread the load.

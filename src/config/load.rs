@@ -35,6 +35,7 @@ pub struct Options {
     pub image_credential_provider_config: Option<PathBuf>,
     pub image_credential_provider_bin_dir: Option<PathBuf>,
     pub experimental_allocatable_ignore_eviction: bool,
+    pub containerized: bool,
 }
 
 #[derive(Debug, Deserialize)]

@@ -53,6 +53,5 @@ pub const INERT: &[&str] = &[
     "topologyManagerPolicyOptions",
     "topologyManagerScope",
     "tracing",
-    "volumePluginDir",
     "volumeStatsAggPeriod",
 ];

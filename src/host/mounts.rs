@@ -13,11 +13,18 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::{IoContext, if_present};
 
-const TABLE: &str = "/proc/self/mountinfo";
+/// The thread's own, since a thread may have moved to the host's namespace.
+const TABLE: &str = "/proc/thread-self/mountinfo";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
     pub point: PathBuf,
+    /// The filesystem's number, as `MAJOR:MINOR`.
+    pub device: String,
+    /// The directory of that filesystem which is mounted here.
+    pub root: PathBuf,
+    pub source: PathBuf,
+    pub read_only: bool,
     pub shared: bool,
     pub fs_type: String,
     pub fs_options: String,
@@ -35,6 +42,10 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
     Some(Mount {
         point: unescape(fields.get(4)?),
+        device: text(2)?,
+        root: unescape(fields.get(3)?),
+        source: unescape(fields.get(dash + 2)?),
+        read_only: text(5)?.starts_with("ro") || text(dash + 3)?.starts_with("ro"),
         shared: fields.get(6..dash)?.iter().any(|tag| tag.starts_with(b"shared:")),
         fs_type: text(dash + 1)?,
         fs_options: text(dash + 3)?,
@@ -63,6 +74,14 @@ pub fn below(dir: &Path) -> io::Result<Vec<Mount>> {
     Ok(table()?.into_iter().rev().filter(|mount| mount.point.starts_with(&dir)).collect())
 }
 
+/// The topmost mount on `path`. It never touches `path` itself, which hangs if that is on a dead server.
+pub fn at(path: &Path) -> io::Result<Option<Mount>> {
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(None) };
+    let Some(parent) = if_present(fs::canonicalize(parent)).on("resolve", parent)? else { return Ok(None) };
+    let point = parent.join(name);
+    Ok(table()?.into_iter().rfind(|mount| mount.point == point))
+}
+
 /// Whether `dir` is on another filesystem than its parent. A bind mount within one filesystem goes unnoticed.
 pub fn has_own_filesystem(dir: &Path) -> io::Result<bool> {
     let device = |path: &Path| Ok::<_, io::Error>(fs::metadata(path).on("inspect", path)?.dev());
@@ -79,6 +98,15 @@ pub fn mount_virtual(fs_type: &str, target: &Path, options: &str) -> io::Result<
 /// Binds the very file that is open, wherever its path leads by now.
 pub fn bind_open(source: BorrowedFd, target: &Path) -> io::Result<()> {
     mount::mount_bind(format!("/proc/self/fd/{}", source.as_raw_fd()), target).on("bind a mount on", target)
+}
+
+pub fn bind(source: &Path, target: &Path) -> io::Result<()> {
+    mount::mount_bind(source, target).on(&format!("bind {} on", source.display()), target)
+}
+
+/// Fails the requests that a network filesystem is waiting for, and unmounts it if nothing else uses it.
+pub fn force_unmount(target: &Path) -> io::Result<()> {
+    mount::unmount(target, UnmountFlags::FORCE | UnmountFlags::NOFOLLOW).on("unmount", target)
 }
 
 /// Removes every mount that is stacked on `target`.

@@ -24,6 +24,7 @@ use crate::cri::{self, Runtime};
 use crate::host::machine::Machine;
 use crate::housekeeping::pressure::Pressure;
 use crate::resources::Capacity;
+use crate::volume;
 
 /// All that the Node is made from.
 pub struct Sources {
@@ -37,6 +38,7 @@ pub struct Sources {
     pub pressure: watch::Receiver<Pressure>,
     /// Where the watched Node goes, for all who read it.
     pub node: watch::Sender<Option<Node>>,
+    pub volumes: volume::NodeLink,
 }
 
 /// Returns the facts, which need no API server, and the task that keeps them and the Node current.

@@ -26,6 +26,7 @@ pub async fn run(
 ) {
     let period = sources.config.kubelet.node_status_update_frequency.0;
     let (mut runtime_health, mut pressure) = (sources.runtime_health.clone(), sources.pressure.clone());
+    let mut volumes_in_use = sources.volumes.in_use.clone();
     let (image_sender, mut images) = watch::channel(json!([]));
     let report = async {
         let repairs = Bucket::new(period, QUICK_REPAIRS, Instant::now());
@@ -50,6 +51,7 @@ pub async fn run(
                 Ok(()) = images.changed() => {}
                 Ok(()) = runtime_health.changed() => {}
                 Ok(()) = pressure.changed() => {}
+                Ok(()) = volumes_in_use.changed() => {}
             }
         }
     };
@@ -96,6 +98,9 @@ impl Reporter<'_> {
             let patch = json!({"status": status.to_patch(&stored, Timestamp::now())});
             self.stored = Some(sources.api.patch(&format!("{}/status", sources.node_path()), &patch).await?);
             self.announce(status, &stored);
+        }
+        if let Some((sent, stored)) = self.sent.as_ref().zip(self.stored.as_ref()) {
+            sources.volumes.answer(sent.volumes_in_use.as_ref(), &stored.status);
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use crate::config::{Quantity, VERSION};
 use crate::cri::{self, wire};
 use crate::host::machine::architecture;
 use crate::housekeeping::pressure::Pressure;
+use crate::volume::InUse;
 
 const NAMES_PER_IMAGE: usize = 5;
 
@@ -24,6 +25,8 @@ pub struct Status {
     capacity: ResourceList,
     allocatable: ResourceList,
     pub conditions: Vec<Condition>,
+    /// `None` until the volumes have been rebuilt.
+    pub volumes_in_use: Option<InUse>,
     /// The fields that nobody else writes, so that they are never read back.
     description: Value,
 }
@@ -71,6 +74,7 @@ impl Status {
             capacity: quantities(&sources.capacity.total).chain(extended()).collect(),
             allocatable: quantities(&sources.capacity.allocatable).chain(extended()).collect(),
             conditions: conditions(*sources.pressure.borrow(), &runtime),
+            volumes_in_use: sources.volumes.in_use.borrow().clone(),
             description,
         }
     }
@@ -79,6 +83,7 @@ impl Status {
     pub fn differs_from(&self, stored: &NodeStatus) -> bool {
         self.addresses.as_ref().is_some_and(|addresses| *addresses != stored.addresses)
             || (&self.capacity, &self.allocatable) != (&stored.capacity, &stored.allocatable)
+            || self.volumes_in_use.as_ref().is_some_and(|own| own.names != stored.volumes_in_use)
             || self.conditions.iter().any(|condition| condition.unchanged_in(stored).is_none())
     }
 
@@ -100,6 +105,9 @@ impl Status {
         (status["capacity"], status["allocatable"]) = (json!(self.capacity), json!(self.allocatable));
         if let Some(addresses) = &self.addresses {
             status["addresses"] = json!(addresses);
+        }
+        if let Some(in_use) = &self.volumes_in_use {
+            status["volumesInUse"] = json!(in_use.names);
         }
         status
     }

@@ -4,7 +4,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::cluster::model::FilesKind;
+use super::spec::{CSI, escaped};
+use crate::cluster::model::{FilesKind, VolumeSource};
 use crate::host::{IoContext, files, if_present, mounts, tree};
 
 const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
@@ -12,6 +13,37 @@ const CONFIG_MAP: &str = "kubernetes.io~configmap";
 const SECRET: &str = "kubernetes.io~secret";
 const DOWNWARD_API: &str = "kubernetes.io~downward-api";
 const PROJECTED: &str = "kubernetes.io~projected";
+
+/// Whether a plugin, by the name of its directory, holds nothing that outlives the pod.
+pub fn is_ephemeral(plugin_dir: &str) -> bool {
+    [EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED].contains(&plugin_dir)
+}
+
+pub fn has_persistent(pod_dir: &Path) -> io::Result<bool> {
+    let plugins = [files::names_in(&pod_dir.join("volumes"))?, files::names_in(&pod_dir.join("volumeDevices"))?];
+    Ok(plugins.iter().flatten().any(|plugin| !is_ephemeral(plugin)))
+}
+
+/// The plugin's name, unless the volume is the manager's.
+pub fn plugin_of(source: &VolumeSource) -> Option<String> {
+    let dir = match source {
+        VolumeSource::EmptyDir(_) => EMPTY_DIR,
+        VolumeSource::Files(files) => dir_of(files.kind),
+        VolumeSource::HostPath(_) => "kubernetes.io~host-path",
+        VolumeSource::Unsupported(_) => "N~A",
+        VolumeSource::Inline(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => return None,
+    };
+    Some(dir.replace('~', "/"))
+}
+
+fn dir_of(kind: FilesKind) -> &'static str {
+    match kind {
+        FilesKind::ConfigMap => CONFIG_MAP,
+        FilesKind::Secret => SECRET,
+        FilesKind::DownwardApi => DOWNWARD_API,
+        FilesKind::Projected => PROJECTED,
+    }
+}
 
 pub struct Place {
     pod_dir: PathBuf,
@@ -29,13 +61,7 @@ impl Place {
     }
 
     pub fn of_files(pod_dir: &Path, kind: FilesKind, name: &str) -> Self {
-        let plugin = match kind {
-            FilesKind::ConfigMap => CONFIG_MAP,
-            FilesKind::Secret => SECRET,
-            FilesKind::DownwardApi => DOWNWARD_API,
-            FilesKind::Projected => PROJECTED,
-        };
-        Self::new(pod_dir, plugin, name)
+        Self::new(pod_dir, dir_of(kind), name)
     }
 
     pub fn all_in(pod_dir: &Path) -> io::Result<Vec<Self>> {
@@ -59,10 +85,16 @@ impl Place {
 
     pub fn remove(&self) -> io::Result<()> {
         let dir = self.dir();
-        if ![EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED].contains(&self.plugin.as_str()) {
-            // Whatever is in here may be the only copy of someone's data.
-            let action = format!("release a volume of the unsupported plugin {}; empty or unmount", self.plugin);
-            return if_present(fs::remove_dir(&dir)).map(drop).on(&action, &dir);
+        if !is_ephemeral(&self.plugin) {
+            // The manager has not known it, and whatever is in here may be the only copy of someone's data.
+            let remove_empty = |dir: &Path| {
+                if_present(fs::remove_dir(dir)).map(drop).on("release an unknown volume; empty or unmount", dir)
+            };
+            if self.plugin == escaped(CSI) {
+                remove_empty(&dir.join("mount"))?;
+                files::remove_file(&dir.join("vol_data.json"))?;
+            }
+            return remove_empty(&dir);
         }
         files::remove_file(&self.marker_dir().join("ready"))?;
         mounts::unmount(&dir)?;

@@ -15,7 +15,8 @@ use super::{Error, Volumes, empty_dir};
 use crate::cluster::model::{Fields, Files, Keys, Pod, Projection, TokenFile};
 use crate::cluster::objects::{Kind, Reader};
 use crate::cluster::tokens::{self, Token};
-use crate::host::{blocking, lock};
+use crate::host::lock;
+use crate::host::namespace::on_host;
 
 /// How often a wait for the wall clock looks at it.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
@@ -85,7 +86,7 @@ impl Projector {
         let digest = Some(self.hasher.hash_one(&payload));
         if digest != self.written {
             self.written = None;
-            blocking(move || atomic_writer::write(&carrier.set_up(&place)?.path, &payload, carrier.fs_group)).await?;
+            on_host(move || atomic_writer::write(&carrier.set_up(&place)?.path, &payload, carrier.fs_group)).await?;
             self.written = digest;
         }
         Ok(())

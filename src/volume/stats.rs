@@ -2,9 +2,17 @@
 #![allow(dead_code, reason = "the statistics are its only user")]
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Volumes;
-use crate::host::lock;
+use futures::future::join_all;
+use tokio::time::timeout;
+
+use super::{Mounted, Volumes};
+use crate::host::namespace::on_host;
+use crate::host::{devices, lock};
+
+/// A volume that takes longer to answer is left out.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct VolumeStats {
     pub name: String,
@@ -37,20 +45,37 @@ pub enum Meter {
     None,
     Walk,
     Filesystem,
+    /// A raw device.
+    Size,
+    Driver {
+        driver: String,
+        handle: String,
+        path: PathBuf,
+    },
 }
 
 impl Volumes {
     /// A pod's mounted volumes, without those that cannot be measured.
     pub async fn stats(&self, uid: &str) -> Vec<VolumeStats> {
         let mounted = lock(&self.held).get(uid).map(|mounted| mounted.borrow().clone()).unwrap_or_default();
-        let measured = mounted.into_iter().filter_map(|(name, volume)| {
-            let measure = match volume.meter {
-                Meter::None => return None,
-                Meter::Walk => Measure::Walk,
-                Meter::Filesystem => Measure::Filesystem,
-            };
-            Some(VolumeStats { name, claim: None, path: volume.path, measure })
+        let measured = mounted.into_iter().map(|(name, volume)| async move {
+            let measure = timeout(PATIENCE, self.measure(&volume)).await.ok()??;
+            Some(VolumeStats { name, claim: volume.claim, path: volume.path, measure })
         });
-        measured.collect()
+        join_all(measured).await.into_iter().flatten().collect()
+    }
+
+    async fn measure(&self, volume: &Mounted) -> Option<Measure> {
+        match &volume.meter {
+            Meter::None => None,
+            Meter::Walk => Some(Measure::Walk),
+            Meter::Filesystem => Some(Measure::Filesystem),
+            Meter::Size => {
+                let device = volume.path.clone();
+                let capacity = on_host(move || devices::size(&device)).await.ok()?.try_into().ok()?;
+                Some(Measure::Reported { bytes: Some(Counts { capacity, used: 0, available: 0 }), inodes: None })
+            }
+            Meter::Driver { driver, handle, path } => self.manager.plugins.csi.measure(driver, handle, path).await,
+        }
     }
 }

@@ -19,6 +19,7 @@ pub struct Container {
     pub ports: Vec<Port>,
     pub resources: Requirements,
     pub volume_mounts: Vec<VolumeMount>,
+    pub volume_devices: Vec<VolumeDevice>,
     pub security_context: ContainerSecurity,
     pub startup_probe: Option<Box<Probe>>,
     pub liveness_probe: Option<Box<Probe>>,
@@ -33,7 +34,6 @@ pub struct Container {
     /// The container whose processes an ephemeral one sees.
     pub target_container_name: String,
 
-    pub volume_devices: Vec<IgnoredAny>,
     pub restart_policy_rules: Vec<IgnoredAny>,
 }
 
@@ -41,6 +41,10 @@ impl Container {
     /// Only init containers can be sidecars.
     pub(super) fn is_sidecar(&self) -> bool {
         self.restart_policy == Some(RestartPolicy::Always)
+    }
+
+    pub fn volume_names(&self) -> impl Iterator<Item = &String> {
+        self.volume_mounts.iter().map(|mount| &mount.name).chain(self.volume_devices.iter().map(|device| &device.name))
     }
 
     pub fn termination_message_path(&self) -> &str {
@@ -158,6 +162,13 @@ pub struct VolumeMount {
     pub read_only: bool,
     pub recursive_read_only: RecursiveReadOnly,
     pub mount_propagation: Propagation,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeDevice {
+    pub name: String,
+    pub device_path: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

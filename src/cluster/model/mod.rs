@@ -7,6 +7,7 @@ mod pod;
 mod resources;
 mod scheduling;
 mod security;
+mod storage;
 mod volume;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ pub use pod::*;
 pub use resources::*;
 pub use scheduling::*;
 pub use security::*;
+pub use storage::*;
 pub use volume::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -34,6 +34,15 @@ pub struct NodeStatus {
     pub allocatable: ResourceList,
     pub conditions: Vec<NodeCondition>,
     pub node_info: NodeInfo,
+    pub volumes_in_use: Vec<String>,
+    pub volumes_attached: Vec<AttachedVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttachedVolume {
+    pub name: String,
+    pub device_path: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]

@@ -16,6 +16,8 @@ pub struct PodSecurity {
     pub seccomp_profile: Option<Profile>,
     pub app_armor_profile: Option<Profile>,
     pub fs_group: Option<u32>,
+    pub fs_group_change_policy: String,
+    pub se_linux_change_policy: String,
     pub supplemental_groups: Vec<u32>,
     pub supplemental_groups_policy: GroupsPolicy,
     pub sysctls: Vec<NameValue>,

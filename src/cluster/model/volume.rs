@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use super::{FieldRef, ResourceFieldRef};
+use super::{FieldRef, ResourceFieldRef, Storage};
 use crate::config::Quantity;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -21,8 +21,19 @@ pub enum VolumeSource {
     EmptyDir(EmptyDir),
     HostPath(HostPath),
     Files(Files),
+    Inline(Box<Storage>),
+    Claim(ClaimRef),
+    /// A claim that a controller makes for this pod alone.
+    Ephemeral,
     /// The field name of a kind that has no plugin.
     Unsupported(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimRef {
+    pub claim_name: String,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -153,7 +164,12 @@ impl TryFrom<Map<String, Value>> for Volume {
                     .filter(|source| **source != Value::Object(Map::new()));
                 files(FilesKind::Projected, listed.map(Projection::deserialize).collect::<Result<_, _>>()?)?
             }
-            other => VolumeSource::Unsupported(other.to_owned()),
+            "persistentVolumeClaim" => VolumeSource::Claim(ClaimRef::deserialize(body)?),
+            "ephemeral" => VolumeSource::Ephemeral,
+            other => match Storage::of_kind(other, body).filter(|_| other != "local") {
+                Some(storage) => VolumeSource::Inline(Box::new(storage?)),
+                None => VolumeSource::Unsupported(other.to_owned()),
+            },
         };
         Ok(Self { name, source })
     }

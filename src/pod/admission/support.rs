@@ -49,7 +49,6 @@ fn unsupported_field(pod: &Pod) -> Option<&'static str> {
                 "a container's own restartPolicy or restartPolicyRules",
             ),
             (container.lifecycle.stop_signal.is_some(), "lifecycle.stopSignal"),
-            (!container.volume_devices.is_empty(), "volumeDevices"),
             (from_file, "env.valueFrom.fileKeyRef"),
         ]
     });

@@ -103,8 +103,9 @@ fn api_reference(pod: &Pod) -> Option<&'static str> {
     });
     let in_volume = pod.spec.volumes.iter().any(|volume| match &volume.source {
         VolumeSource::Files(files) => files.sources.iter().any(|source| !matches!(source, Projection::DownwardApi(_))),
-        VolumeSource::Unsupported(kind) => ["persistentVolumeClaim", "ephemeral", "csi"].contains(&kind.as_str()),
-        VolumeSource::EmptyDir(_) | VolumeSource::HostPath(_) => false,
+        VolumeSource::Inline(storage) => storage.refers_to_the_api(),
+        VolumeSource::Claim(_) | VolumeSource::Ephemeral => true,
+        VolumeSource::EmptyDir(_) | VolumeSource::HostPath(_) | VolumeSource::Unsupported(_) => false,
     });
     let references = [
         (!pod.spec.service_account_name.is_empty(), "a service account"),

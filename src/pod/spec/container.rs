@@ -52,6 +52,7 @@ impl Recipe<'_> {
             args: expanded(&container.args),
             working_dir: container.working_dir.clone(),
             mounts: mounts::prepare(self, &variables).await?,
+            devices: mounts::devices(self)?,
             environment: variables.into_iter().map(|(name, value)| wire::Variable { name, value }).collect(),
             labels: sandbox::identity(self.pod)
                 .into_iter()

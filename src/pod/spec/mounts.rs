@@ -1,14 +1,16 @@
 //! What a container mounts: its volumes, /etc/hosts, and the file for its last words.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use super::container::Recipe;
 use super::environment::{self, Variables};
 use super::{Error, expand, hosts};
-use crate::cluster::model::{Propagation, RecursiveReadOnly, VolumeMount};
+use crate::cluster::model::{Propagation, RecursiveReadOnly, VolumeDevice, VolumeMount};
 use crate::cri::Features;
-use crate::cri::wire::{Mount, mount};
+use crate::cri::wire::{Device, Mount, mount};
+use crate::host::namespace::on_host;
 use crate::host::{blocking, files};
 use crate::volume::sub_path;
 
@@ -52,6 +54,26 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
     Ok(mounts.into_iter().map(finish).collect())
 }
 
+/// Its raw block volumes.
+pub fn devices(recipe: &Recipe<'_>) -> Result<Vec<Device>, Error> {
+    let devices = recipe.container.volume_devices.iter().map(|VolumeDevice { name, device_path }| {
+        let invalid = |problem| Error::Invalid(format!("volumeDevice {name:?}: {problem}"));
+        let volume = recipe.volumes.get(name).ok_or_else(|| invalid("the volume is not ready"))?;
+        if !device_path.starts_with('/') {
+            return Err(invalid("devicePath must be absolute"));
+        }
+        let permissions = if volume.read_only { "r" } else { "mrw" }.into();
+        Ok(Device { container_path: device_path.clone(), host_path: volume.path.display().to_string(), permissions })
+    });
+    devices.collect()
+}
+
+/// The groups that the pod's PersistentVolumes add to its own.
+pub fn groups(recipe: &Recipe<'_>) -> impl Iterator<Item = i64> + use<> {
+    let groups: BTreeSet<u32> = recipe.volumes.values().filter_map(|volume| volume.group).collect();
+    groups.into_iter().map(i64::from)
+}
+
 pub fn is_recursively_read_only(mount: &VolumeMount, features: Features) -> bool {
     mount.read_only && mount.recursive_read_only != RecursiveReadOnly::Disabled && features.recursive_read_only_mounts
 }
@@ -83,7 +105,7 @@ async fn of_volume(
     let mut source = volume.path.clone();
     if let Some(sub_path) = sub_path_of(mount, variables).map_err(&invalid)? {
         let volume = std::mem::replace(&mut source, place.clone());
-        let bound = blocking(move || sub_path::bind(&volume, &sub_path, &place)).await;
+        let bound = on_host(move || sub_path::bind(&volume, &sub_path, &place)).await;
         bound.map_err(|error| invalid(format!("failed to prepare subPath: {error}")))?;
     }
     let propagation = match mount.mount_propagation {

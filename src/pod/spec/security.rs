@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Error;
 use super::container::Recipe;
+use super::{Error, mounts};
 use crate::cluster::model::{ContainerSecurity, GroupsPolicy, Pod, ProcMount, Profile, SelinuxOptions};
 use crate::cri::wire::namespaces::{Mode, User};
 use crate::cri::wire::profile::Kind;
@@ -83,7 +83,7 @@ pub fn of_container(recipe: &Recipe) -> Result<wire::ContainerSecurity, Error> {
         run_as_user,
         run_as_username,
         run_as_group: context.run_as_group.map(number),
-        supplemental_groups: groups(pod),
+        supplemental_groups: groups(pod).into_iter().chain(mounts::groups(recipe)).collect(),
         groups_policy: groups_policy(pod).into(),
         read_only_root: context.read_only_root_filesystem,
         no_new_privileges: context.allow_privilege_escalation == Some(false),

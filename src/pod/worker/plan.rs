@@ -204,7 +204,7 @@ impl Situation<'_> {
     }
 
     fn has_volumes(&self, container: &Container) -> bool {
-        container.volume_mounts.iter().all(|mount| self.volumes.contains_key(&mount.name))
+        container.volume_names().all(|name| self.volumes.contains_key(name))
     }
 
     fn stops(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {

@@ -1,0 +1,269 @@
+//! iSCSI LUNs, through open-iscsi.
+//!
+//! A session of ours has only the LUNs that volumes have asked for, so it ends when its last disk has gone.
+
+mod admin;
+mod login;
+mod sessions;
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use futures::future::join_all;
+use serde_json::json;
+use tokio::sync::OwnedMutexGuard;
+use tokio::time::{Instant, sleep};
+
+use super::{Site, check_address, check_text, points};
+use crate::cluster::model::{Iscsi, Storage};
+use crate::host::devices::{self, Multipath};
+use crate::host::namespace::on_host;
+use crate::host::{blocking, lock};
+use crate::volume::spec::{self, ISCSI, Request, digest};
+use crate::volume::{Error, record};
+use admin::{Admin, NodeRecord};
+use sessions::Session;
+
+/// Upstream's record, which lies beneath the mount. keelet writes it so that the kubelet can take the node back.
+const UPSTREAM_RECORD: &str = "iscsi.json";
+const DISK_PATIENCE: Duration = Duration::from_secs(30);
+const MULTIPATH_PATIENCE: Duration = Duration::from_secs(10);
+/// For a lone portal, whose disk multipathd may take all the same.
+const MULTIPATH_GRACE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(100);
+
+/// Lets one volume at a time work on a target's sessions, or on a portal's discovery record.
+#[derive(Default)]
+pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Turns {
+    async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.0);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let known = turns.entry(name.to_lowercase()).or_default();
+            let turn: Arc<_> = known.upgrade().unwrap_or_default();
+            *known = Arc::downgrade(&turn);
+            turn
+        };
+        turn.lock_owned().await
+    }
+}
+
+/// These also name directories of iscsiadm's.
+pub fn check(source: &Iscsi) -> Result<(), Error> {
+    spec::portals(source).iter().try_for_each(|portal| check_address("iscsi portal", portal))?;
+    let initiator = Some(("iscsi.initiatorName", &*source.initiator_name)).filter(|(_, name)| !name.is_empty());
+    for (field, text) in
+        [("iscsi.iqn", &*source.iqn), ("iscsi.iscsiInterface", spec::iface(source))].into_iter().chain(initiator)
+    {
+        check_text(field, text, "/, ")?;
+        if text.starts_with('.') {
+            return Err(Error::Invalid(format!("{field} {text:?} must not start with a dot")));
+        }
+    }
+    Ok(())
+}
+
+/// From a directory `iface-IFACE/PORTAL-IQN-lun-LUN`. `listed` tells whether the volume left out the portal's port.
+pub fn recognise(dir: &Path, listed: &BTreeSet<&str>) -> Option<Storage> {
+    let iface = dir.parent()?.file_name()?.to_str()?.strip_prefix("iface-")?;
+    let (rest, lun) = dir.file_name()?.to_str()?.rsplit_once("-lun-")?;
+    // A host's name may have dashes, but none follows the first colon.
+    let colon = rest.find(':')?;
+    let (portal, iqn) = rest.split_at(colon + rest[colon..].find('-')?);
+    let (iqn, lun) = (&iqn[1..], lun.parse().ok()?);
+    let bare =
+        portal.strip_suffix(":3260").filter(|bare| listed.contains(format!("{ISCSI}/{bare}:{iqn}:{lun}").as_str()));
+    let (target_portal, iqn, iscsi_interface) = (bare.unwrap_or(portal).into(), iqn.into(), iface.into());
+    Some(Storage::Iscsi(Iscsi { target_portal, iqn, lun, iscsi_interface, ..Iscsi::default() }))
+}
+
+/// Returns the device.
+pub async fn connect(site: &mut Site, source: &Iscsi, request: &Request) -> Result<PathBuf, Error> {
+    let chap = login::Chap::read(site, source, request).await?;
+    write_upstream_record(site, source, spec::iface(source)).await?;
+    let turn = site.plugins.iscsi.take(&source.iqn).await;
+    let (sessions, mut problems) = login::everywhere(site, source, &chap).await?;
+    let mut disks = Vec::new();
+    for (session, disk) in sessions.iter().zip(join_all(sessions.iter().map(|it| find_disk(it, source.lun))).await) {
+        match disk {
+            Ok(disk) => disks.push(disk),
+            Err(error) => problems.push(format!("portal {}: {error}", session.portal)),
+        }
+    }
+    drop(turn);
+    let problems = problems.join("; ");
+    let first = disks.first().ok_or_else(|| Error::Invalid(format!("no path to {}: {problems}", source.iqn)))?;
+    if !problems.is_empty() {
+        request.events.warning("DegradedVolume", format!("volume {:?} lacks a path: {problems}", request.spec.name));
+    }
+    write_upstream_record(site, source, sessions.first().map_or("", |session| &session.iface)).await?;
+
+    let patience = match spec::portals(source).len() {
+        1 if points::exists("/run/multipathd.pid".as_ref()).await? => MULTIPATH_GRACE,
+        1 => Duration::ZERO,
+        _ => MULTIPATH_PATIENCE,
+    };
+    let multipath = poll(patience, || async { Ok(multipaths(&disks).await?.pop()) }).await?;
+    Ok(multipath.map_or_else(|| Path::new("/dev").join(first), |multipath| multipath.device))
+}
+
+pub async fn disconnect(site: &mut Site, source: &Iscsi) -> Result<(), Error> {
+    let dir = site.node_dir();
+    if !points::exists(&dir).await? {
+        return Ok(());
+    }
+    points::unmount(&dir).await?;
+    points::at(&dir.join(UPSTREAM_RECORD), record::remove).await?;
+    let _turn = site.plugins.iscsi.take(&source.iqn).await;
+    let admin = Admin { lease: site.lease.clone(), iqn: &source.iqn };
+    login::discard_drafts(site, &admin).await?;
+    let records = admin.node_records().await?;
+    let mut own = sessions_of(&source.iqn).await?;
+    own.retain(|session| records.iter().any(|record| record.is_marked && is_behind(record, session)));
+    if let Err(error) = remove_lun(site, &paths(site, source, &own), source.lun).await {
+        points::end_copies(&dir).await?;
+        return Err(error.into());
+    }
+    for session in own {
+        let id = session.id.clone();
+        if !blocking(move || session.has_disks()).await? {
+            admin.log_out(&id).await?;
+        }
+    }
+    remove_spent_records(source, &admin, &records).await?;
+    points::remove_empty(&dir).await?;
+    // Other LUNs may lie beside it.
+    drop(points::remove_empty(dir.parent().unwrap_or(&dir)).await);
+    Ok(())
+}
+
+/// Ours that have no session, with the ifaces that were cloned for them.
+async fn remove_spent_records(source: &Iscsi, admin: &Admin<'_>, records: &[NodeRecord]) -> io::Result<()> {
+    let left = sessions_of(&source.iqn).await?;
+    let is_spent = |record: &&NodeRecord| record.is_marked && !left.iter().any(|session| is_behind(record, session));
+    let mut ifaces = BTreeSet::from([own_iface(source)]);
+    for record in records.iter().filter(is_spent) {
+        admin.remove_node(&record.portal, &record.iface).await?;
+        // The kubelet names its clones after a portal.
+        let is_clone = record.iface.starts_with("keelet-")
+            || record.iface.starts_with(&format!("{}:", spec::with_port(&source.target_portal)));
+        ifaces.extend(is_clone.then(|| record.iface.clone()));
+    }
+    for iface in ifaces.iter().filter(|iface| left.iter().all(|session| session.iface != **iface)) {
+        admin.remove_iface(iface).await?;
+    }
+    Ok(())
+}
+
+/// Makes the node notice that the LUN has grown.
+pub async fn rescan(site: &Site, source: &Iscsi) -> io::Result<()> {
+    let (paths, lun) = (paths(site, source, &sessions_of(&source.iqn).await?), source.lun);
+    let disks = blocking(move || {
+        paths.iter().try_for_each(|path| path.tell(lun, "rescan"))?;
+        disks(&paths, lun)
+    });
+    for Multipath { name, .. } in multipaths(&disks.await?).await? {
+        site.lease.tool("multipathd").args(["resize", "map", &name]).run().await?;
+    }
+    Ok(())
+}
+
+/// The iface that keelet clones for an initiator name, or to stay clear of a record of the host's.
+fn own_iface(source: &Iscsi) -> String {
+    format!("keelet-{:.16}", digest(&format!("{} {} {}", source.iqn, spec::iface(source), source.initiator_name)))
+}
+
+fn is_behind(record: &NodeRecord, session: &Session) -> bool {
+    (&record.portal, &record.iface) == (&session.portal, &session.iface)
+}
+
+async fn sessions_of(iqn: &str) -> io::Result<Vec<Session>> {
+    let iqn = iqn.to_owned();
+    blocking(move || sessions::of_target(&iqn)).await
+}
+
+/// The sessions on the volume's portals. If those are not all known, all of the target's.
+fn paths(site: &Site, source: &Iscsi, sessions: &[Session]) -> Vec<Session> {
+    let is_listed = |session: &&Session| spec::portals(source).iter().any(|it| sessions::normal(it) == session.portal);
+    sessions.iter().filter(|session| site.record.spec.is_partial || is_listed(session)).cloned().collect()
+}
+
+fn disks(paths: &[Session], lun: u32) -> io::Result<Vec<String>> {
+    paths.iter().filter_map(|path| path.disk(lun).transpose()).collect()
+}
+
+async fn multipaths(disks: &[String]) -> io::Result<Vec<Multipath>> {
+    let disks = disks.to_vec();
+    let mut found: Vec<_> = blocking(move || {
+        disks.iter().filter_map(|disk| devices::multipath_over(disk).transpose()).collect::<io::Result<_>>()
+    })
+    .await?;
+    found.dedup();
+    Ok(found)
+}
+
+async fn find_disk(session: &Session, lun: u32) -> io::Result<String> {
+    let scanned = session.clone();
+    if !blocking(move || scanned.scan(lun)).await? {
+        return Err(io::Error::other(format!("the target has no LUN {lun} for this node")));
+    }
+    let look = || {
+        let session = session.clone();
+        // Its node comes before the kernel has finished with it.
+        on_host(move || Ok(session.disk(lun)?.filter(|disk| devices::size(&Path::new("/dev").join(disk)).is_ok())))
+    };
+    poll(DISK_PATIENCE, look)
+        .await?
+        .ok_or_else(|| io::Error::other(format!("LUN {lun} is not a disk that can be opened")))
+}
+
+async fn remove_lun(site: &Site, paths: &[Session], lun: u32) -> io::Result<()> {
+    let listed = paths.to_vec();
+    let disks = blocking(move || disks(&listed, lun)).await?;
+    for Multipath { name, device } in multipaths(&disks).await? {
+        points::at(&device, devices::ensure_idle).await?;
+        site.lease.tool("multipath").args(["-f", &name]).run().await?;
+    }
+    let paths = paths.to_vec();
+    on_host(move || {
+        disks.iter().try_for_each(|disk| devices::ensure_idle(&Path::new("/dev").join(disk)))?;
+        paths.iter().try_for_each(|path| path.tell(lun, "delete"))
+    })
+    .await
+}
+
+/// Its directory is also the sign that a session of ours may exist.
+async fn write_upstream_record(site: &Site, source: &Iscsi, iface: &str) -> io::Result<()> {
+    let (path, content) = (
+        site.node_dir().join(UPSTREAM_RECORD),
+        json!({
+            "VolName": site.record.spec.name,
+            "Portals": spec::portals(source),
+            "Iqn": source.iqn,
+            "Lun": source.lun.to_string(),
+            "InitIface": spec::iface(source),
+            "Iface": iface,
+            "InitiatorName": source.initiator_name,
+        }),
+    );
+    on_host(move || record::save_json(&path, &content)).await
+}
+
+/// The kernel and multipathd announce new devices only to udev.
+async fn poll<T, F>(patience: Duration, look: impl Fn() -> F) -> io::Result<Option<T>>
+where
+    F: Future<Output = io::Result<Option<T>>>,
+{
+    let end = Instant::now() + patience;
+    loop {
+        match look().await? {
+            None if Instant::now() < end => sleep(POLL).await,
+            found => return Ok(found),
+        }
+    }
+}

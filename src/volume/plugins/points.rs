@@ -1,0 +1,92 @@
+//! Mount points on the host. Removal takes only empty directories, so it cannot reach a volume's data.
+
+use std::io;
+use std::path::Path;
+
+use crate::host::mounts::{self, Mount};
+use crate::host::namespace::on_host;
+use crate::host::tool::Lease;
+use crate::host::{IoContext, files, if_present};
+
+/// Runs blocking work on one path of the host.
+pub async fn at<T: Send + 'static>(path: &Path, work: fn(&Path) -> io::Result<T>) -> io::Result<T> {
+    let path = path.to_owned();
+    on_host(move || work(&path)).await
+}
+
+pub async fn mount_at(path: &Path) -> io::Result<Option<Mount>> {
+    at(path, mounts::at).await
+}
+
+/// Asks the parent, because a mount of a dead server does not answer.
+pub async fn exists(path: &Path) -> io::Result<bool> {
+    at(path, |path| {
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(true) };
+        Ok(files::names_in(parent)?.iter().any(|found| name == found.as_str()))
+    })
+    .await
+}
+
+pub async fn make(dir: &Path) -> io::Result<()> {
+    at(dir, |dir| files::make_dirs(dir, 0o750)).await
+}
+
+pub async fn unmount(path: &Path) -> io::Result<()> {
+    at(path, mounts::unmount).await
+}
+
+/// Fails if it is a mount point, or holds anything.
+pub async fn remove_empty(dir: &Path) -> io::Result<()> {
+    at(dir, |dir| match if_present(std::fs::remove_dir(dir)) {
+        // Some drivers put a link in place of a mount.
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory && dir.is_symlink() => files::remove_file(dir),
+        outcome => outcome.map(drop).on("remove", dir),
+    })
+    .await
+}
+
+pub async fn remove(dir: &Path) -> io::Result<()> {
+    unmount(dir).await?;
+    remove_empty(dir).await
+}
+
+/// A device stays busy while another mount namespace has a copy of its mount. Removing the mount point ends those.
+pub async fn end_copies(dir: &Path) -> io::Result<()> {
+    remove_empty(dir).await?;
+    make(dir).await
+}
+
+pub async fn mount(lease: &Lease, source: &Path, dir: &Path, fs_type: &str, options: &[String]) -> io::Result<()> {
+    make(dir).await?;
+    let options = options.iter().map(String::as_str).filter(|option| !option.is_empty()).collect::<Vec<_>>().join(",");
+    let options = (!options.is_empty()).then(|| format!("--options={options}"));
+    lease
+        .tool("mount")
+        .arg(format!("--types={fs_type}"))
+        .args(options)
+        .arg("--")
+        .args([source, dir])
+        .run()
+        .await
+        .map(drop)
+}
+
+/// The options take a second call, which is repeated in case a crash came in between.
+pub async fn bind(lease: &Lease, source: &Path, dir: &Path, options: &[String]) -> io::Result<()> {
+    if mount_at(dir).await?.is_none() {
+        make(dir).await?;
+        let (source, dir) = (source.to_owned(), dir.to_owned());
+        on_host(move || mounts::bind(&source, &dir)).await?;
+    }
+    if !options.is_empty() {
+        let options = format!("--options=remount,bind,{}", options.join(","));
+        lease.tool("mount").args([&options, "--target"]).arg(dir).run().await?;
+    }
+    Ok(())
+}
+
+/// `options`, and `ro` last so that it wins.
+pub fn with_mode(mut options: Vec<String>, read_only: bool) -> Vec<String> {
+    options.extend(read_only.then(|| "ro".into()));
+    options
+}
