@@ -19,7 +19,7 @@ use crate::housekeeping::pressure;
 use crate::reconfigure::Links;
 use crate::resources::{Capacity, Cgroups, Sizing};
 use crate::volume::Volumes;
-use crate::{node, pod, server};
+use crate::{node, pod, proxy, server};
 
 /// Returns only if the node cannot be run.
 ///
@@ -34,7 +34,7 @@ pub async fn run(
 
     // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
     let listeners = server::Listeners::bind(kubelet).await?;
-    config.proxy_source()?;
+    let proxy_source = config.proxy_source()?;
     let machine = Arc::new(Machine::inspect()?);
     let api = Api::of_node(&config)?;
     if api.is_standalone() {
@@ -54,6 +54,15 @@ pub async fn run(
     let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
     prepare_host(&config)?;
+    // Services do not wait for the container runtime.
+    let pods = pod::Directory::default();
+    if kubelet.make_iptables_util_chains {
+        tokio::spawn(proxy::keep_kubelet_chains());
+    }
+    if let Some(source) = proxy_source {
+        let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
+        tokio::spawn(proxy::Proxier { source, config, machine, api, pods }.run());
+    }
     service::report_waiting("the container runtime");
     let runtime_health = cri::Health::monitor(runtime.clone()).await;
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
@@ -89,7 +98,6 @@ pub async fn run(
     })
     .await;
 
-    let pods = pod::Directory::default();
     let shared = pod::Shared {
         sizing: Sizing::new(kubelet, &machine, &cgroups),
         user_ids: pod::UserIds::new(config.clone()),

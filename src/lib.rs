@@ -10,6 +10,7 @@ mod host;
 mod housekeeping;
 mod node;
 mod pod;
+mod proxy;
 mod reconfigure;
 mod resources;
 mod server;

@@ -59,6 +59,10 @@ impl<T: DeserializeOwned> Watch<T> {
         }
     }
 
+    pub fn with_labels(self, label_selector: &str) -> Self {
+        Self { query: format!("{}&labelSelector={}", self.query, escape(label_selector)), ..self }
+    }
+
     /// The next change, however long the API server is away. An outage is logged once.
     pub async fn next(&mut self) -> Change<T> {
         let mut warned = false;

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cleanup;
 mod completions;
 mod config;
 mod daemon;
@@ -22,6 +23,7 @@ type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<()>);
 
 const SUBCOMMANDS: &[Subcommand] = &[
     (config::command, config::run),
+    (cleanup::command, cleanup::run),
     (switch::activate_command, switch::activate),
     (switch::deactivate_command, switch::deactivate),
     (completions::command, completions::run),

@@ -11,7 +11,6 @@ mod load;
 pub mod names;
 mod overlay;
 mod paths;
-#[allow(dead_code, unused_imports, reason = "the proxier reads it")]
 pub mod proxy;
 mod quantity;
 mod support;

@@ -1,5 +1,6 @@
 //! The machine's own network addresses.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 
@@ -10,6 +11,12 @@ use super::if_present;
 pub fn reachable() -> io::Result<Vec<(String, IpAddr)>> {
     let interfaces = if_addrs::get_if_addrs()?.into_iter().filter(|one| !one.is_loopback() && !one.is_link_local());
     Ok(interfaces.map(|one| (one.name.clone(), one.ip())).collect())
+}
+
+/// All addresses that are not link-local, but for those of one interface.
+pub fn except_on(interface: &str) -> io::Result<Vec<IpAddr>> {
+    let others = if_addrs::get_if_addrs()?.into_iter().filter(|one| one.name != interface && !one.is_link_local());
+    Ok(BTreeSet::from_iter(others.map(|one| one.ip())).into_iter().collect())
 }
 
 /// The first address on the interface of the best default route of one family.

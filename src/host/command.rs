@@ -13,6 +13,19 @@ const MAX_OUTPUT: u64 = 1 << 20;
 
 /// What a program prints for `input`. It is killed at the deadline, so this suits only programs that change nothing.
 pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io::Result<Vec<u8>> {
+    exchange(command, input, timeout, MAX_OUTPUT).await
+}
+
+/// For programs that read or write the kernel's rules, and take no harm from being killed. Call it within
+/// [`super::blocking`].
+pub fn run_blocking(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
+    let mut command = Command::new(program);
+    let run = exchange(command.args(arguments), input.as_bytes(), Duration::from_secs(600), 1 << 30);
+    let output = tokio::runtime::Handle::current().block_on(run)?;
+    Ok(String::from_utf8(output).unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into()))
+}
+
+async fn exchange(command: &mut Command, input: &[u8], timeout: Duration, limit: u64) -> io::Result<Vec<u8>> {
     let program = command.as_std().get_program().to_owned();
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.kill_on_drop(true).spawn().on("run", &program)?;
@@ -24,7 +37,7 @@ pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io
         }
         Ok(())
     };
-    let finish = async { tokio::try_join!(feed, drain(stdout), drain(stderr), child.wait()) };
+    let finish = async { tokio::try_join!(feed, drain(stdout, limit), drain(stderr, MAX_OUTPUT), child.wait()) };
     let outcome = match tokio::time::timeout(timeout, finish).await {
         Ok(Ok(((), output, _, status))) if status.success() => Ok(output),
         Ok(Ok(((), _, errors, status))) => {
@@ -36,12 +49,12 @@ pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io
     outcome.on("run", &program)
 }
 
-async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+async fn drain(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<Vec<u8>> {
     let mut output = Vec::new();
     if let Some(pipe) = pipe
-        && pipe.take(MAX_OUTPUT).read_to_end(&mut output).await? as u64 == MAX_OUTPUT
+        && pipe.take(limit).read_to_end(&mut output).await? as u64 == limit
     {
-        return Err(io::Error::other("it printed more than 1 MiB"));
+        return Err(io::Error::other(format!("it printed more than {} MiB", limit >> 20)));
     }
     Ok(output)
 }

@@ -42,3 +42,12 @@ pub fn raise_open_files(wanted: u64) -> io::Result<()> {
     let set = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     Ok(set(Some(wanted)).or_else(|_| set(getrlimit(Resource::Nofile).maximum))?)
 }
+
+/// glibc keeps what was freed in the middle of its heaps, which after a burst is most of what the process holds.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -76,11 +76,3 @@ pub fn to_report(config: &Config, own_ips: &[IpAddr], stored: &[NodeAddress]) ->
     let internal = own_ips.iter().map(|ip| entry("InternalIP", ip.to_string()));
     Some(internal.chain([entry("Hostname", config.node_name.clone())]).collect())
 }
-
-/// What pods see as their host's addresses. Internal ones come before external ones.
-pub fn ips_among(addresses: &[NodeAddress]) -> Vec<IpAddr> {
-    let of_kind = |kind| addresses.iter().filter(move |entry| entry.r#type == kind);
-    let all = of_kind("InternalIP").chain(of_kind("ExternalIP"));
-    let ips: Vec<IpAddr> = all.filter_map(|entry| entry.address.parse().ok()).collect();
-    one_of_each_family(&ips, ips.first())
-}

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
-use crate::cluster::model::{Amounts, Node, NodeFacts, is_extended_resource};
+use crate::cluster::model::{Amounts, Node, NodeFacts, ips_among, is_extended_resource};
 use crate::cluster::pacing::{BackOff, Throttle};
 use crate::cluster::watch::{Change, Watch};
 use crate::config::Config;
@@ -118,7 +118,7 @@ fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeF
         let extended = node.status.capacity.iter().filter(|(name, _)| is_extended_resource(name));
         facts.allocatable.add(&Amounts::of(extended));
         if addresses::to_report(config, own_ips, &node.status.addresses).is_none() {
-            facts.ips = addresses::ips_among(&node.status.addresses);
+            facts.ips = ips_among(&node.status.addresses);
         }
     }
     facts

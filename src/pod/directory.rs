@@ -1,8 +1,10 @@
 //! The pods that the node knows, for whoever wants to look.
 
 use std::collections::BTreeMap;
+use std::future::ready;
 use std::sync::Arc;
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::watch;
 
@@ -31,6 +33,30 @@ impl Directory {
         let all = self.0.borrow();
         let named = all.values().filter(|(orders, _)| orders.borrow().pod.full_name() == (namespace, name));
         named.min_by_key(|(orders, _)| orders.borrow().removed).map(listing)
+    }
+
+    /// Whether each pod is ready, by UID, as soon as that differs from `known`. A pod without a status is left out.
+    pub async fn readiness_unlike(&self, known: &BTreeMap<String, bool>) -> BTreeMap<String, bool> {
+        let mut members = self.0.subscribe();
+        loop {
+            let mut views: Vec<_> =
+                members.borrow_and_update().iter().map(|(uid, (_, view))| (uid.clone(), view.clone())).collect();
+            let read = |(uid, view): &mut (String, watch::Receiver<View>)| {
+                let status = view.borrow_and_update().status.clone()?;
+                let is_ready =
+                    status.conditions.iter().flatten().any(|one| one.type_ == "Ready" && one.status == "True");
+                Some((uid.clone(), is_ready))
+            };
+            let readiness = views.iter_mut().filter_map(read).collect();
+            if readiness != *known {
+                return readiness;
+            }
+            let changes: FuturesUnordered<_> = views.iter_mut().map(|(_, view)| view.changed()).collect();
+            tokio::select! {
+                _ = members.changed() => {}
+                true = changes.any(|change| ready(change.is_ok())) => {}
+            }
+        }
     }
 
     pub(super) fn add(&self, uid: &str, channels: Channels) {

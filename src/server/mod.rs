@@ -1,7 +1,6 @@
 //! The HTTPS API, through which the API server reaches pods, and the health port.
 
 mod auth;
-mod connections;
 mod logs;
 mod reloaded;
 mod routes;
@@ -9,7 +8,6 @@ mod streams;
 mod tls;
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use axum::middleware;
@@ -21,6 +19,7 @@ use crate::cluster::Api;
 use crate::cluster::model::Node;
 use crate::config::{self, Config, KubeletConfig};
 use crate::cri::Runtime;
+use crate::host::connections::{self, listen};
 use crate::pod;
 
 /// What the routes read.
@@ -79,18 +78,4 @@ impl SecuredListeners {
             tokio::spawn(connections::serve(listener, None, routes::health()));
         }
     }
-}
-
-/// As in Go, `0.0.0.0` stands for both families where the kernel has both.
-async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
-    if ip.is_unspecified()
-        && let Ok(listener) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await
-    {
-        return Ok(listener);
-    }
-    let address = SocketAddr::new(ip, port);
-    TcpListener::bind(address).await.map_err(|error| {
-        let hint = if error.kind() == io::ErrorKind::AddrInUse { "; is another node agent running?" } else { "" };
-        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
-    })
 }

@@ -92,3 +92,11 @@ pub fn one_of_each_family(ips: &[IpAddr], like: Option<&IpAddr>) -> Vec<IpAddr> 
     let ipv6_first = like.is_some_and(IpAddr::is_ipv6);
     [ipv6_first, !ipv6_first].iter().filter_map(|ipv6| ips.iter().find(|ip| ip.is_ipv6() == *ipv6).copied()).collect()
 }
+
+/// What pods see as their host's addresses. Internal ones come before external ones.
+pub fn ips_among(addresses: &[NodeAddress]) -> Vec<IpAddr> {
+    let of_kind = |kind| addresses.iter().filter(move |entry| entry.r#type == kind);
+    let all = of_kind("InternalIP").chain(of_kind("ExternalIP"));
+    let ips: Vec<IpAddr> = all.filter_map(|entry| entry.address.parse().ok()).collect();
+    one_of_each_family(&ips, ips.first())
+}

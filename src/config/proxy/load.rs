@@ -1,5 +1,7 @@
 //! From a document and an overlay to a valid [`ProxyConfig`].
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::{DetectLocalMode, NodePortAddress, ProxyConfig};
@@ -29,14 +31,18 @@ impl Config {
         if path.as_os_str() == "kubeadm" {
             return Ok(Some(ProxySource::Kubeadm));
         }
-        let read = document::read(path).and_then(|file| ProxyConfig::new(file, &self.proxy_overlay));
-        let (config, warnings) = read.map_err(|error| Error::new(path.display(), error))?;
-        let warnings = warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect();
+        let (config, warnings) = ProxyConfig::from_file(path, &self.proxy_overlay)?;
         Ok(Some(ProxySource::File { config: config.into(), warnings }))
     }
 }
 
 impl ProxyConfig {
+    pub fn from_file(path: &Path, overlay: &Value) -> Result<(Self, Vec<String>), Error> {
+        let read = document::read(path).and_then(|file| Self::new(file, overlay));
+        let (config, warnings) = read.map_err(|error| Error::new(path.display(), error))?;
+        Ok((config, warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect()))
+    }
+
     /// The configuration that `overlay` makes of `file`, with warnings. Only `file` needs its kind and version.
     pub fn new(mut file: Value, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
         let invalid = |field: &str, problem| document::Error::Field { field: field.into(), problem };

@@ -114,6 +114,12 @@ pub enum DetectLocalMode {
     InterfaceNamePrefix,
 }
 
+impl Ipvs {
+    pub fn excluded(&self) -> Vec<ipnet::IpNet> {
+        self.exclude_cidrs.iter().map(|range| range.0).collect()
+    }
+}
+
 impl Mode {
     pub fn name(self) -> &'static str {
         match self {

@@ -17,10 +17,10 @@ use serde_json::json;
 use tracing::{debug, warn};
 
 use self::reviews::Reviews;
-use super::connections::ClientChain;
 use crate::cluster::Api;
 use crate::cluster::pacing::Throttle;
 use crate::config::{AuthorizationMode, Config, Error};
+use crate::host::connections::ClientChain;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]

@@ -1,5 +1,7 @@
 //! Accepting connections, in HTTP/1.1 or 2, with or without TLS.
 
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +24,20 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(90);
 /// The chain that a client has shown. It has proved that it holds the key, and nothing else.
 #[derive(Clone, Default)]
 pub struct ClientChain(pub Arc<[CertificateDer<'static>]>);
+
+/// As in Go, `0.0.0.0` stands for both families where the kernel has both.
+pub async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+    if ip.is_unspecified()
+        && let Ok(listener) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await
+    {
+        return Ok(listener);
+    }
+    let address = SocketAddr::new(ip, port);
+    TcpListener::bind(address).await.map_err(|error| {
+        let hint = if error.kind() == io::ErrorKind::AddrInUse { "; is another node agent running?" } else { "" };
+        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
+    })
+}
 
 pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
     loop {

@@ -1,0 +1,44 @@
+//! IPv4 and IPv6.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    #[default]
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(ip: IpAddr) -> Self {
+        if ip.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn of_this_kernel() -> impl Iterator<Item = Self> {
+        Self::BOTH.into_iter().filter(|family| *family == Self::V4 || Path::new("/proc/sys/net/ipv6").exists())
+    }
+
+    pub fn pick<T>(self, ipv4: T, ipv6: T) -> T {
+        if self == Self::V4 { ipv4 } else { ipv6 }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.pick("IPv4", "IPv6")
+    }
+
+    pub fn has(self, ip: IpAddr) -> bool {
+        Self::of(ip) == self
+    }
+
+    pub fn unspecified(self) -> IpAddr {
+        self.pick(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into())
+    }
+
+    pub fn loopback(self) -> ipnet::IpNet {
+        let (ip, length) = self.pick((Ipv4Addr::new(127, 0, 0, 0).into(), 8), (Ipv6Addr::LOCALHOST.into(), 128));
+        ipnet::IpNet::new_assert(ip, length)
+    }
+}

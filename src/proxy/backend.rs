@@ -1,0 +1,57 @@
+//! What the three modes have in common, and how each one's state is removed.
+
+use std::io;
+use std::sync::Arc;
+
+use super::iptables::{IptablesBackend, Ruleset, Tables};
+use super::ipvs::{self, IpvsBackend};
+use super::model::{Port, Site};
+use super::nftables::{self, NftablesBackend};
+use crate::config::proxy::{Mode, ProxyConfig};
+use crate::host::family::Family;
+use crate::host::if_present;
+use crate::host::iptables::Iptables;
+use crate::host::machine::Machine;
+
+/// Writes the ports of one family to the kernel. Every call blocks.
+pub trait Backend: Send {
+    /// Compares everything with the kernel and writes what differs. Returns whether anything did.
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool>;
+
+    /// Puts `new` in the place of `old`, trusting the kernel to hold what was written. After an error, only
+    /// [`Self::reconcile`] can go on.
+    fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()>;
+
+    /// Whether it is certain, without reading the rules, that [`Self::reconcile`] would find nothing to do.
+    fn is_known_intact(&mut self) -> bool;
+}
+
+pub fn open(family: Family, config: &Arc<ProxyConfig>, machine: &Arc<Machine>) -> io::Result<Box<dyn Backend>> {
+    Ok(match config.mode {
+        Mode::Iptables => Box::new(IptablesBackend::new(family)),
+        Mode::Ipvs => Box::new(IpvsBackend::new(family, config.clone(), machine.clone())?),
+        Mode::Nftables => Box::new(NftablesBackend::new(family)?),
+    })
+}
+
+/// Removes what any mode but `kept` has left, be it ours or kube-proxy's. One failure does not stop the rest.
+pub fn remove_modes(kept: Option<Mode>, config: &ProxyConfig) -> io::Result<()> {
+    let mut outcomes = Vec::new();
+    if kept != Some(Mode::Ipvs) {
+        outcomes.push(ipvs::remove_services(&config.ipvs.excluded()));
+    }
+    for family in Family::of_this_kernel() {
+        if kept != Some(Mode::Nftables) {
+            outcomes.push(nftables::remove(family));
+        }
+        // The two modes that use iptables remove each other's chains as they write their own.
+        if matches!(kept, None | Some(Mode::Nftables)) {
+            let variants = Iptables::in_use(family).chain([Iptables::usual(family)]);
+            outcomes.extend(variants.map(|one| if_present(Tables(one).reconcile(&Ruleset::default())).map(drop)));
+        }
+        if kept != Some(Mode::Ipvs) {
+            outcomes.push(ipvs::sets::destroy(family));
+        }
+    }
+    outcomes.into_iter().collect()
+}

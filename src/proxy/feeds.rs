@@ -1,0 +1,150 @@
+//! The watches that feed the proxier.
+
+use std::collections::BTreeMap;
+
+use http::StatusCode;
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use tokio::sync::mpsc::Sender;
+use tracing::{info, warn};
+
+use super::model::{Name, Object, PodReadiness, Service, Slice};
+use crate::cluster::model::{Meta, Node};
+use crate::cluster::watch::{Change, Watch};
+use crate::cluster::{Api, Error};
+use crate::pod;
+
+pub enum Input {
+    Services(Update<Service>),
+    Slices(Update<Slice>),
+    Node(Option<Box<Node>>),
+    ServiceCidrs(Vec<IpNet>),
+    Pods(PodReadiness),
+}
+
+pub enum Update<T> {
+    All(Vec<(Name, T)>),
+    One(Name, Option<T>),
+}
+
+/// An object that is read on its own, so that a malformed one spoils no list.
+struct Lenient<T>(Name, Result<Option<T>, String>);
+
+impl<'de, T: Object> Deserialize<'de> for Lenient<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (name, read) = T::read(Box::<RawValue>::deserialize(deserializer)?.get());
+        Ok(Self(name, read))
+    }
+}
+
+impl<T: Object> Lenient<T> {
+    fn or_skipped(self) -> (Name, Option<T>) {
+        let Self(name, read) = self;
+        let skip = |problem| warn!(name = ?name.to_string(), problem, "skipping a malformed {}", T::KIND);
+        let object = read.map_err(skip).ok().flatten();
+        (name, object)
+    }
+}
+
+pub async fn services(api: Api, inputs: Sender<Input>) {
+    let watch = Watch::new(api, "/api/v1/services", "spec.clusterIP!=None");
+    objects(watch.with_labels("!service.kubernetes.io/service-proxy-name"), Input::Services, inputs).await;
+}
+
+pub async fn slices(api: Api, inputs: Sender<Input>) {
+    let watch = Watch::new(api, "/apis/discovery.k8s.io/v1/endpointslices", "");
+    objects(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;
+}
+
+async fn objects<T: Object>(mut watch: Watch<Lenient<T>>, input: fn(Update<T>) -> Input, inputs: Sender<Input>) {
+    loop {
+        let update = match next(&mut watch, T::KIND).await {
+            Change::Listed(all) => Update::All(
+                all.into_iter().map(Lenient::or_skipped).filter_map(|(name, one)| Some((name, one?))).collect(),
+            ),
+            Change::Applied(one) => {
+                let (name, one) = one.or_skipped();
+                Update::One(name, one)
+            }
+            Change::Deleted(Lenient(name, _)) => Update::One(name, None),
+        };
+        inputs.send(input(update)).await.ok();
+    }
+}
+
+pub async fn node(api: Api, name: String, inputs: Sender<Input>) {
+    let mut watch = Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}"));
+    loop {
+        let node = match next(&mut watch, "Node").await {
+            Change::Listed(mut all) => all.pop(),
+            Change::Applied(node) => Some(node),
+            Change::Deleted(_) => None,
+        };
+        inputs.send(Input::Node(node)).await.ok();
+    }
+}
+
+pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
+    #[derive(Deserialize)]
+    struct ServiceCidr {
+        metadata: Meta,
+        #[serde(default)]
+        spec: Spec,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Spec {
+        cidrs: Vec<String>,
+    }
+
+    let mut watch = Watch::<ServiceCidr>::new(api, "/apis/networking.k8s.io/v1/servicecidrs", "");
+    let mut known = BTreeMap::new();
+    // The first sync waits for an answer, but can do with a refusal.
+    let mut change = watch.try_next().await.unwrap_or(Change::Listed(Vec::new()));
+    loop {
+        match change {
+            Change::Listed(all) => known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect(),
+            Change::Applied(one) => drop(known.insert(one.metadata.name, one.spec.cidrs)),
+            Change::Deleted(one) => drop(known.remove(&one.metadata.name)),
+        }
+        inputs
+            .send(Input::ServiceCidrs(known.values().flatten().filter_map(|text| text.parse().ok()).collect()))
+            .await
+            .ok();
+        change = next(&mut watch, "ServiceCIDR").await;
+    }
+}
+
+pub async fn pods(pods: pod::Directory, inputs: Sender<Input>) {
+    let mut told = PodReadiness::new();
+    loop {
+        told = pods.readiness_unlike(&told).await;
+        inputs.send(Input::Pods(told.clone())).await.ok();
+    }
+}
+
+async fn next<T: DeserializeOwned>(watch: &mut Watch<T>, kind: &str) -> Change<T> {
+    let mut last_problem = None;
+    loop {
+        match watch.try_next().await.map_err(|error| (error.is(StatusCode::FORBIDDEN), explain(&error))) {
+            Ok(change) => {
+                last_problem.inspect(|_| info!("the proxier's watch of {kind}s works again"));
+                return change;
+            }
+            Err((is_forbidden, problem)) => {
+                if last_problem.replace(is_forbidden) != Some(is_forbidden) {
+                    warn!(problem, "the proxier cannot watch {kind}s");
+                }
+            }
+        }
+    }
+}
+
+pub fn explain(error: &Error) -> String {
+    match error.is(StatusCode::FORBIDDEN) {
+        true => format!("{error}; to let nodes do this, apply packaging/proxy-rbac.yaml"),
+        false => error.to_string(),
+    }
+}

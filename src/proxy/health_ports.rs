@@ -1,0 +1,102 @@
+//! Each `healthCheckNodePort`, which tells a load balancer whether this node has endpoints of a Service.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use axum::response::IntoResponse;
+use axum::{Json, Router};
+use serde_json::json;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
+
+use super::health::{Health, status_code};
+use super::model::{Changes, Name, Site};
+use crate::host::connections;
+use crate::host::family::Family;
+
+type Key = (Family, u16);
+
+/// The Service that a port speaks for, and the addresses of its ready endpoints on this node.
+type Answers = BTreeMap<Key, (Name, BTreeSet<IpAddr>)>;
+
+pub struct HealthPorts {
+    health: watch::Receiver<Health>,
+    answers: watch::Sender<Answers>,
+    /// `None` where the port could not be opened.
+    servers: BTreeMap<SocketAddr, Option<AbortOnDropHandle<()>>>,
+}
+
+impl HealthPorts {
+    pub fn new(health: watch::Receiver<Health>) -> Self {
+        Self { health, answers: watch::Sender::default(), servers: BTreeMap::new() }
+    }
+
+    /// Returns whether any health port is concerned.
+    pub fn note(&mut self, changes: &Changes) -> bool {
+        self.answers.send_if_modified(|answers| {
+            for port in &changes.old {
+                port.health_port.and_then(|number| answers.remove(&(port.family, number)));
+            }
+            for (port, number) in changes.new.iter().filter_map(|port| Some((port, port.health_port?))) {
+                let (_, ips) = answers.entry((port.family, number)).or_insert((port.service.clone(), BTreeSet::new()));
+                ips.extend(port.endpoints.local.iter().filter(|_| port.endpoints.local_are_ready).map(SocketAddr::ip));
+            }
+            changes.old.iter().chain(&changes.new).any(|port| port.health_port.is_some())
+        })
+    }
+
+    /// Opens and closes ports, and tries again those that were taken.
+    pub fn listen(&mut self, sites: &[Site]) {
+        let mut wanted = BTreeMap::new();
+        for (&(family, number), (service, _)) in self.answers.borrow().iter() {
+            let site = sites.iter().find(|site| site.family == family);
+            let ips = site.and_then(|site| site.node_port_ips.clone()).unwrap_or(vec![family.unspecified()]);
+            wanted.extend(ips.into_iter().map(|ip| (SocketAddr::new(ip, number), service.clone())));
+        }
+        self.servers.retain(|address, _| wanted.contains_key(address));
+        for (address, service) in wanted {
+            match self.servers.get(&address) {
+                Some(Some(_)) => {}
+                tried => {
+                    let listener = bind(address).inspect_err(|error| {
+                        if tried.is_none() {
+                            warn!(%service, %address, %error, "cannot open the healthCheckNodePort; trying again");
+                        }
+                    });
+                    let server = listener.ok().map(|listener| connections::serve(listener, None, self.routes(address)));
+                    self.servers.insert(address, server.map(tokio::spawn).map(AbortOnDropHandle::new));
+                }
+            }
+        }
+    }
+
+    fn routes(&self, address: SocketAddr) -> Router {
+        let (health, answers) = (self.health.clone(), self.answers.subscribe());
+        let key = (Family::of(address.ip()), address.port());
+        Router::new().fallback(async move || answer(&answers.borrow(), key, health.borrow().is_live(Instant::now())))
+    }
+}
+
+fn answer(answers: &Answers, key: Key, is_healthy: bool) -> impl IntoResponse + use<> {
+    let ((namespace, name), count) = answers.get(&key).map(|(name, ips)| (name.parts(), ips.len())).unwrap_or_default();
+    let body = json!({
+        "service": {"namespace": namespace, "name": name},
+        "localEndpoints": count,
+        "serviceProxyHealthy": is_healthy,
+    });
+    (status_code(is_healthy && count > 0), [("X-Load-Balancing-Endpoint-Weight", count.to_string())], Json(body))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if address.is_ipv6() {
+        rustix::net::sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(1024)
+}

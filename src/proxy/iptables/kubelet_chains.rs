@@ -1,0 +1,74 @@
+//! The chains of `makeIPTablesUtilChains`, which a node has with any proxier or none.
+
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::ruleset::{Script, Table};
+use crate::host::family::Family;
+use crate::host::iptables::{HINT_CHAIN, Iptables};
+use crate::host::{blocking, lock};
+
+const CANARY: &str = "KUBE-KUBELET-CANARY";
+const FIREWALL: &str = "KUBE-FIREWALL";
+const GUARD_LOOPBACK: &str = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m comment --comment \"block incoming localnet connections\" \
+    -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP";
+const CHECK_PERIOD: Duration = Duration::from_secs(60);
+
+pub async fn keep() {
+    let mut last_problems = Vec::new();
+    loop {
+        let outcomes = blocking(|| {
+            [ensure_firewall()].into_iter().chain(Family::of_this_kernel().map(ensure_markers)).collect::<Vec<_>>()
+        });
+        let errors: Vec<_> = outcomes.await.into_iter().filter_map(Result::err).collect();
+        let problems: Vec<_> = errors.iter().map(ToString::to_string).collect();
+        match errors.first() {
+            Some(error) if problems != last_problems && error.kind() == io::ErrorKind::NotFound => {
+                info!(%error, "makeIPTablesUtilChains needs iptables");
+            }
+            Some(error) if problems != last_problems => warn!(%error, "cannot apply makeIPTablesUtilChains"),
+            _ => {}
+        }
+        last_problems = problems;
+        sleep(CHECK_PERIOD).await;
+    }
+}
+
+/// Bars the way from other machines to loopback addresses, which `route_localnet` opens.
+pub fn ensure_firewall() -> io::Result<()> {
+    // The proxier asks too, and a jump must not be added twice.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = lock(&TURN);
+    let (iptables, mut script) = (Iptables::of_this_host(Family::V4), Script::default());
+    let lacks =
+        |chain, rule| !iptables.run(&["-S", chain]).is_ok_and(|rules| rules.contains(&format!("-A {chain} {rule}\n")));
+    let jump = format!("-j {FIREWALL}");
+    if lacks(FIREWALL, GUARD_LOOPBACK) {
+        script.fill(&(Table::Filter, FIREWALL.into()), [&GUARD_LOOPBACK.into()]);
+    }
+    for chain in ["INPUT", "OUTPUT"] {
+        if iptables.run(&["-C", chain, "-j", FIREWALL]).is_err() {
+            script.command(Table::Filter, "-I", chain, &jump);
+        }
+    }
+    apply(iptables, &script)
+}
+
+/// Empty chains, by which network plugins tell which variant of iptables to use.
+fn ensure_markers(family: Family) -> io::Result<()> {
+    let (iptables, mut script) = (Iptables::of_this_host(family), Script::default());
+    for (table, chain) in Table::ALL.map(|table| (table, CANARY)).into_iter().chain([(Table::Mangle, HINT_CHAIN)]) {
+        if iptables.run(&["-t", table.name(), "-S", chain]).is_err() {
+            script.fill(&(table, chain.into()), []);
+        }
+    }
+    apply(iptables, &script)
+}
+
+fn apply(iptables: Iptables, script: &Script) -> io::Result<()> {
+    if script.is_empty() { Ok(()) } else { iptables.restore(&script.text(iptables.is_nft)) }
+}

@@ -1,0 +1,96 @@
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::proxy::model::samples::{Churn, plan, site};
+
+/// Follows scripts as strictly as `iptables-restore` does.
+#[derive(Default)]
+struct FakeTables(BTreeMap<String, BTreeMap<String, Vec<String>>>);
+
+impl FakeTables {
+    fn restore(&mut self, script: &str) {
+        let mut table = "";
+        for line in script.lines().filter(|line| *line != "COMMIT") {
+            table = line.strip_prefix('*').unwrap_or(table);
+            let chains = self.0.entry(table.into()).or_default();
+            match line.splitn(3, ' ').collect::<Vec<_>>()[..] {
+                [first, ..] if first.starts_with(':') => _ = chains.insert(first[1..].into(), Vec::new()),
+                ["-A", chain, rule] => chains.get_mut(chain).unwrap().push(rule.into()),
+                ["-I", chain, rule] => chains.entry(chain.into()).or_default().insert(0, rule.into()),
+                ["-D", chain, rule] => {
+                    assert_eq!(chains.get_mut(chain).unwrap().extract_if(.., |one| one == rule).count(), 1)
+                }
+                ["-X", chain] => assert_eq!(chains.remove(chain), Some(Vec::new())),
+                _ => assert!(line.starts_with('*'), "{line}"),
+            }
+        }
+        for chains in self.0.values() {
+            let mut targets = chains.values().flatten().filter_map(|rule| rule.rsplit(' ').next());
+            assert_eq!(targets.find(|target| target.starts_with("KUBE-") && !chains.contains_key(*target)), None);
+        }
+    }
+
+    fn save(&self) -> String {
+        let mut text = String::new();
+        for (table, chains) in &self.0 {
+            text += &format!("*{table}\n");
+            text.extend(chains.keys().map(|chain| format!(":{chain} - [0:0]\n")));
+            text.extend(
+                chains.iter().flat_map(|(chain, rules)| rules.iter().map(move |rule| format!("-A {chain} {rule}\n"))),
+            );
+        }
+        text
+    }
+
+    fn reconcile(&mut self, wanted: &Ruleset) -> String {
+        let script = wanted.script_over(&Saved::parse(&self.save())).text(false);
+        self.restore(&script);
+        script
+    }
+}
+
+#[test]
+fn chains_have_the_names_that_kube_proxy_gives_them() {
+    let service = "{metadata: {namespace: default, name: kubernetes}, spec: {ports: [{name: https, port: 443}]}}";
+    let (port, site) = (plan(service, "{}"), site());
+    assert_eq!(common::Chains::of(&port, &site).scope(Default::default()), "KUBE-SVC-NPX46M4PTMTKRN6Y");
+}
+
+#[test]
+fn an_endpoint_change_writes_only_its_own_chains() {
+    let with =
+        |host| plan("{}", &format!("endpoints: [{{addresses: [10.244.0.1]}}, {{addresses: [10.244.0.{host}]}}]"));
+    let [old, new] = [2, 3].map(|host| Layout::default().of_ports(&site(), &[&with(host)]));
+    let script = new.script_after(&old).text(false);
+    let mut declared: Vec<_> =
+        script.lines().filter_map(|line| line.strip_prefix(":KUBE-")).map(|name| &name[..3]).collect();
+    declared.sort();
+    assert_eq!(declared, ["SEP", "SEP", "SVC"], "{script}");
+    assert!(!script.contains("KUBE-SERVICES"), "{script}");
+}
+
+#[test]
+fn removal_spares_others_rules_and_the_chains_that_they_need() {
+    let mut tables = FakeTables::default();
+    tables.reconcile(&Layout::default().whole(&site(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")]));
+    tables.restore("*nat\n:CNI-HOSTPORT - [0:0]\n-A CNI-HOSTPORT -j KUBE-MARK-MASQ\n:KUBE-KUBELET-CANARY - [0:0]\n");
+    tables.reconcile(&Ruleset::default());
+    let saved = tables.save();
+    let left: Vec<_> = saved.lines().filter(|line| line.contains("KUBE")).collect();
+    assert_eq!(left, [":KUBE-KUBELET-CANARY - [0:0]", ":KUBE-MARK-MASQ - [0:0]", "-A CNI-HOSTPORT -j KUBE-MARK-MASQ"]);
+}
+
+#[test]
+fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
+    for seed in 0..20 {
+        let (mut churn, mut tables) = (Churn::new(seed, site()), FakeTables::default());
+        let layout = Layout::for_ports(seed as usize % 2 * 10_000);
+        tables.reconcile(&layout.whole(&site(), &[]));
+        for _ in 0..25 {
+            let changes = churn.step();
+            let (old, new) = changes.borrowed();
+            tables.restore(&layout.of_ports(&site(), &new).script_after(&layout.of_ports(&site(), &old)).text(false));
+            assert_eq!(tables.reconcile(&layout.whole(&site(), &churn.model.ports(Family::V4))), "", "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::balancer::{Kernel, Write};
+use super::sets::Entry;
+use super::*;
+use crate::host::lock;
+use crate::host::netlink::ipvs::{Destination, Scheduling, Virtual};
+use crate::proxy::lane::Lane;
+use crate::proxy::model::samples::{self, Churn, plan};
+use crate::proxy::model::{Changes, Model};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct State {
+    services: BTreeMap<Virtual, (Scheduling, BTreeMap<SocketAddr, Destination>)>,
+    addresses: BTreeSet<IpAddr>,
+    entries: BTreeSet<Entry>,
+    /// So many more items are written, and then one write fails.
+    fails_after: Option<usize>,
+}
+
+/// IPVS, the dummy device and the ipsets, in memory.
+#[derive(Clone, Default)]
+struct Fake(Arc<Mutex<State>>);
+
+impl State {
+    fn spend(&mut self) -> io::Result<()> {
+        let before = self.fails_after;
+        self.fails_after = before.and_then(|left| left.checked_sub(1));
+        if before == Some(0) { Err(io::Error::other("injected")) } else { Ok(()) }
+    }
+
+    fn destinations(&mut self, key: Virtual) -> &mut BTreeMap<SocketAddr, Destination> {
+        &mut self.services.get_mut(&key).expect("a destination needs its service").1
+    }
+
+    fn each_destination(&mut self) -> impl Iterator<Item = &mut Destination> {
+        self.services.values_mut().flat_map(|(_, destinations)| destinations.values_mut())
+    }
+}
+
+impl Kernel for Fake {
+    fn services(&self) -> io::Result<Vec<(Virtual, Scheduling)>> {
+        Ok(lock(&self.0).services.iter().map(|(key, (scheduling, _))| (*key, scheduling.clone())).collect())
+    }
+
+    fn destinations(&self, service: Virtual) -> io::Result<Vec<Destination>> {
+        Ok(lock(&self.0).destinations(service).values().copied().collect())
+    }
+
+    fn addresses(&self) -> io::Result<BTreeSet<IpAddr>> {
+        Ok(lock(&self.0).addresses.clone())
+    }
+
+    fn entries(&self) -> io::Result<BTreeSet<Entry>> {
+        Ok(lock(&self.0).entries.clone())
+    }
+
+    fn write(&mut self, write: Write) -> io::Result<()> {
+        let state = &mut *lock(&self.0);
+        state.spend()?;
+        match write {
+            Write::PutService(key, new) => {
+                state.services.entry(key).or_insert((new.clone(), BTreeMap::new())).0 = new.clone()
+            }
+            Write::DeleteService(key) => assert!(state.services.remove(&key).is_some()),
+            Write::Weigh(key, address, weight) => {
+                let new = Destination { address, weight, is_nat: true, connections: 0 };
+                state.destinations(key).entry(address).or_insert(new).weight = weight;
+            }
+            Write::DeleteDestination(key, address) => {
+                let connections = state.destinations(key).remove(&address).unwrap().connections;
+                assert!(connections == 0 || key.protocol != 6, "TCP connections were cut");
+            }
+            Write::Bind(ip) => assert!(state.addresses.insert(ip)),
+            Write::Unbind(ip) => assert!(state.addresses.remove(&ip)),
+            Write::AddEntries(all) => {
+                all.iter().try_for_each(|one| state.spend().map(|()| assert!(state.entries.insert(one.clone()))))?
+            }
+            Write::DeleteEntries(all) => {
+                all.iter().try_for_each(|one| state.spend().map(|()| assert!(state.entries.remove(one))))?
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Backend for Balancer<Fake> {
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool> {
+        Balancer::reconcile(self, Needs::of(site, "rr", ports))
+    }
+
+    fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
+        Balancer::update(self, Needs::of(site, "rr", old), Needs::of(site, "rr", new))
+    }
+
+    fn is_known_intact(&mut self) -> bool {
+        false
+    }
+}
+
+fn site() -> Site {
+    let host_ips = vec![[10, 0, 0, 1].into(), [10, 0, 1, 1].into()];
+    Site { node_port_ips: Some(host_ips.clone()), spells_out_node_ports: true, host_ips, ..samples::site() }
+}
+
+fn lane_on(kernel: &Fake) -> Lane {
+    let kernel = kernel.clone();
+    Lane::new(Family::V4, Duration::ZERO, Box::new(move || Ok(Box::new(Balancer::new(kernel.clone(), Vec::new())))))
+}
+
+fn fresh_sync(model: &Model) -> State {
+    let kernel = Fake::default();
+    lane_on(&kernel).sync(&site(), model, &Changes::default(), false);
+    lock(&kernel.0).clone()
+}
+
+#[test]
+fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
+    let mut failures = 0;
+    for seed in 0..40 {
+        let (mut churn, kernel) = (Churn::new(seed, site()), Fake::default());
+        let mut lane = lane_on(&kernel);
+        for _ in 0..30 {
+            let changes = churn.step();
+            match churn.random.u8(..10) {
+                0 => lane = lane_on(&kernel),
+                1..4 => lock(&kernel.0).fails_after = Some(churn.random.usize(..12)),
+                4..7 => lock(&kernel.0).each_destination().for_each(|one| one.connections = churn.random.u32(..2)),
+                _ => {}
+            }
+            lane.sync(&site(), &churn.model, &changes, false);
+            if lane.failure.is_some() {
+                failures += 1;
+                continue;
+            }
+            let mut live = State { fails_after: None, ..lock(&kernel.0).clone() };
+            live.services.values_mut().for_each(|(_, destinations)| destinations.retain(|_, one| one.weight > 0));
+            live.each_destination().for_each(|one| one.connections = 0);
+            assert_eq!(live, fresh_sync(&churn.fresh()), "seed {seed}");
+        }
+
+        lock(&kernel.0).fails_after = None;
+        lock(&kernel.0).each_destination().for_each(|one| one.connections = 0);
+        lane.sync(&site(), &churn.model, &Changes::default(), true);
+        assert_eq!(*lock(&kernel.0), fresh_sync(&churn.fresh()), "seed {seed}, once drained");
+    }
+    assert!(failures > 100, "only {failures} writes failed");
+}
+
+#[test]
+fn a_draining_endpoint_that_returns_gets_its_weight_back_also_after_a_restart() {
+    let (with, without) = (plan("{}", "endpoints: [{addresses: [10.244.0.1]}]"), plan("{}", "{}"));
+    let kernel = Fake::default();
+    let after = |port| {
+        Backend::reconcile(&mut Balancer::new(kernel.clone(), Vec::new()), &site(), &[port]).unwrap();
+        let mut state = lock(&kernel.0);
+        Vec::from_iter(state.each_destination().map(|one| (one.weight, std::mem::replace(&mut one.connections, 7))))
+    };
+    assert_eq!([&with, &without, &with].map(after), [[(1, 0)], [(0, 7)], [(1, 7)]]);
+}
+
+#[test]
+fn only_excluded_addresses_keep_foreign_services() {
+    let kernel = Fake::default();
+    let foreign =
+        ["192.0.2.1:80", "198.51.100.1:80"].map(|text| Virtual { address: text.parse().unwrap(), protocol: 6 });
+    let scheduling = Scheduling { scheduler: "wlc".into(), flags: 0, timeout: 0 };
+    lock(&kernel.0).services = foreign.map(|key| (key, (scheduling.clone(), BTreeMap::new()))).into();
+    Balancer::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]).reconcile(Needs::default()).unwrap();
+    assert_eq!(Vec::from_iter(lock(&kernel.0).services.keys()), [&foreign[0]]);
+}

@@ -1,0 +1,131 @@
+//! kube-proxy's job. [`feeds`] watch the cluster, the [`model`] says what each address should do, and the [`engine`]
+//! has the [`backend`] of the chosen mode write it. The rest of the node never waits for any of this.
+
+mod backend;
+mod conntrack;
+mod engine;
+mod feeds;
+mod flows;
+mod health;
+mod health_ports;
+mod iptables;
+mod ipvs;
+mod kubeadm;
+mod lane;
+mod metrics;
+mod model;
+mod nftables;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use backend::remove_modes;
+use engine::Engine;
+pub use iptables::kubelet_chains::keep as keep_kubelet_chains;
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::cluster::Api;
+use crate::cluster::pacing::{BackOff, Throttle};
+use crate::config::Config;
+use crate::config::proxy::{Mode, ProxyConfig, ProxySource};
+use crate::host::connections;
+use crate::host::machine::Machine;
+use crate::pod;
+
+/// How many inputs may wait for the engine before the watches have to.
+const QUEUE: usize = 512;
+const PORT_RETRY: Duration = Duration::from_millis(500);
+
+pub struct Proxier {
+    pub source: ProxySource,
+    pub config: Arc<Config>,
+    pub machine: Arc<Machine>,
+    /// With the node's credentials.
+    pub api: Api,
+    pub pods: pod::Directory,
+}
+
+impl Proxier {
+    /// Starts again after whatever stops it. The rules stay in place meanwhile, as they do when keelet exits.
+    pub async fn run(self) {
+        if let ProxySource::File { warnings, .. } = &self.source {
+            warnings.iter().for_each(|warning| warn!("{warning}"));
+        }
+        let (mut back_off, mut last_problem) = (BackOff::for_api(), String::new());
+        loop {
+            let Err(problem) = self.attempt().await;
+            if problem != last_problem {
+                warn!(problem, "the proxier cannot run; trying again");
+            }
+            last_problem = problem;
+            back_off.wait().await;
+        }
+    }
+
+    async fn attempt(&self) -> Result<std::convert::Infallible, String> {
+        let settings = Arc::new(match &self.source {
+            ProxySource::File { config, .. } => ProxyConfig::clone(config),
+            ProxySource::Kubeadm => kubeadm::load(&self.config, &self.api).await?,
+        });
+        let api = self.identity(&settings).await?;
+        let health_port = claim(
+            settings.health_address(),
+            "another proxier holds it, so keelet writes no Service rule until that one is gone",
+        )
+        .await;
+        info!(mode = settings.mode.name(), "the proxier is starting");
+
+        let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), watch::Sender::default(), mpsc::channel(QUEUE));
+        tasks.spawn(feeds::services(api.clone(), inputs.clone()));
+        tasks.spawn(feeds::slices(api.clone(), inputs.clone()));
+        tasks.spawn(feeds::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
+        if settings.mode == Mode::Nftables {
+            tasks.spawn(feeds::service_cidrs(api, inputs.clone()));
+        }
+        tasks.spawn(feeds::pods(self.pods.clone(), inputs));
+        let health_routes = health::routes(health.subscribe());
+        tasks.spawn(Engine::new(&self.config, settings.clone(), self.machine.clone(), health).run(queue));
+        tasks.spawn(connections::serve(health_port, None, health_routes));
+        tasks.spawn(async move {
+            let port = claim(settings.metrics_address(), "the proxier's metrics wait for it").await;
+            connections::serve(port, None, health::metrics_routes(settings)).await;
+        });
+
+        // None of them ends but by a panic.
+        let ended = tasks.join_next().await.and_then(Result::err);
+        tasks.shutdown().await;
+        Err(ended.map_or_else(|| "one of its tasks ended".into(), |panic| panic.to_string()))
+    }
+
+    /// A list comes in many pages where kube-proxy's is one request, so `clientConnection.qps` does not apply.
+    async fn identity(&self, settings: &ProxyConfig) -> Result<Api, String> {
+        let unlimited = Throttle::new(0, 0);
+        match &settings.client_connection.kubeconfig {
+            Some(path) => {
+                Api::new(Some(path), unlimited).await.map_err(|error| format!("clientConnection.kubeconfig: {error}"))
+            }
+            None if self.api.is_standalone() => Err("it needs clientConnection.kubeconfig or --kubeconfig".into()),
+            None => Ok(self.api.throttled_by(unlimited)),
+        }
+    }
+}
+
+/// Waits until the port is free.
+async fn claim(address: SocketAddr, if_taken: &str) -> TcpListener {
+    let mut last_fault = None;
+    loop {
+        match connections::listen(address.ip(), address.port()).await {
+            Ok(listener) => return listener,
+            Err(error) if last_fault.replace(error.kind()) == Some(error.kind()) => {}
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => warn!("{address} is in use: {if_taken}"),
+            Err(error) => warn!(%error, "the proxier waits for its port"),
+        }
+        sleep(PORT_RETRY).await;
+    }
+}

@@ -1,0 +1,85 @@
+//! What has to be written so that a table holds what is wanted.
+
+use std::collections::BTreeMap;
+
+use super::layout::Contents;
+use crate::host::netlink::nftables::{Elements, SetKind, Snapshot, Transaction, Verdict, digest};
+
+/// What a table holds, or the part of it that belongs to some Services.
+#[derive(Debug, Default, PartialEq)]
+pub struct Found {
+    pub objects: Snapshot,
+    pub elements: BTreeMap<&'static str, Elements>,
+}
+
+impl From<Contents> for Found {
+    fn from(Contents { hooks, chains, sets, elements }: Contents) -> Self {
+        let chains = chains.into_iter().map(|(name, rules)| (name, rules.iter().map(digest).collect())).collect();
+        Self { objects: Snapshot { is_sound: true, hooks, chains, sets: sets.into_keys().collect() }, elements }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Difference<'a> {
+    pub new_sets: Vec<(&'a str, SetKind)>,
+    pub new_chains: Vec<&'a str>,
+    pub changed_chains: Vec<&'a str>,
+    pub stale_elements: Vec<(&'static str, Vec<&'a [u8]>)>,
+    pub new_elements: Vec<(&'static str, Vec<Element<'a>>)>,
+    pub stale_chains: Vec<&'a str>,
+    pub stale_sets: Vec<&'a str>,
+}
+
+type Element<'a> = (&'a [u8], Option<&'a Verdict>);
+
+impl<'a> Difference<'a> {
+    pub fn between(found: &'a Found, wanted: &'a Contents) -> Self {
+        let (Snapshot { chains, sets, .. }, mut all) = (&found.objects, Self::default());
+        for (name, rules) in &wanted.chains {
+            match chains.get(name) {
+                None => all.new_chains.push(name),
+                Some(digests) if !rules.iter().map(digest).eq(digests.iter().copied()) => all.changed_chains.push(name),
+                Some(_) => {}
+            }
+        }
+        all.stale_chains.extend(chains.keys().filter(|name| !wanted.chains.contains_key(*name)).map(String::as_str));
+        all.new_sets
+            .extend(wanted.sets.iter().filter(|(name, _)| !sets.contains(*name)).map(|(name, kind)| (&**name, *kind)));
+        all.stale_sets.extend(sets.iter().filter(|name| !wanted.sets.contains_key(*name)).map(String::as_str));
+        all.new_elements = only_in(&wanted.elements, &found.elements).collect();
+        let keys = |(set, elements): (_, Vec<Element<'a>>)| (set, elements.into_iter().map(|(key, _)| key).collect());
+        all.stale_elements = only_in(&found.elements, &wanted.elements).map(keys).collect();
+        all
+    }
+
+    pub fn is_empty(&self) -> bool {
+        [&self.new_chains, &self.changed_chains, &self.stale_chains, &self.stale_sets]
+            .iter()
+            .all(|list| list.is_empty())
+            && (self.new_sets.is_empty() && self.new_elements.is_empty() && self.stale_elements.is_empty())
+    }
+
+    /// Stale chains are only emptied. Nothing may be named before it exists, or deleted while it is named.
+    pub fn write(&self, wanted: &Contents, out: &mut Transaction) {
+        self.new_sets.iter().for_each(|(name, kind)| out.add_set(name, *kind));
+        self.new_chains.iter().for_each(|name| out.add_chain(name, wanted.hooks.get(*name).copied()));
+        self.changed_chains.iter().chain(&self.stale_chains).for_each(|name| out.flush_chain(name));
+        self.stale_elements.iter().for_each(|(set, keys)| out.delete_elements(set, keys));
+        for name in self.new_chains.iter().chain(&self.changed_chains) {
+            wanted.chains[*name].iter().for_each(|rule| out.add_rule(name, rule));
+        }
+        self.new_elements.iter().for_each(|(set, elements)| out.add_elements(set, elements));
+        self.stale_sets.iter().for_each(|name| out.delete_set(name));
+    }
+}
+
+type Sets = BTreeMap<&'static str, Elements>;
+
+fn only_in<'a>(these: &'a Sets, those: &'a Sets) -> impl Iterator<Item = (&'static str, Vec<Element<'a>>)> {
+    let of_set = |(set, elements): (&&'static str, &'a Elements)| {
+        let others = those.get(set);
+        let own = elements.iter().filter(|(key, verdict)| others.and_then(|others| others.get(*key)) != Some(verdict));
+        (*set, own.map(|(key, verdict)| (&key[..], verdict.as_ref())).collect::<Vec<_>>())
+    };
+    these.iter().map(of_set).filter(|(_, elements)| !elements.is_empty())
+}
