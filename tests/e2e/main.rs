@@ -11,4 +11,5 @@ mod node;
 mod pod_volumes;
 mod probes;
 mod restarts;
+mod services;
 mod static_pods;

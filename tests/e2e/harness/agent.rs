@@ -41,7 +41,7 @@ pub fn restart(changes: &str, flags: &str) {
 }
 
 pub fn start(changes: &str, flags: &str) {
-    launch(changes, &format!("{KEELET} --config={CONFIG} {IN_CLUSTER} {flags}"));
+    launch(changes, &format!("{KEELET} --config={CONFIG} {IN_CLUSTER} --proxy-config=scripts/proxy.yaml {flags}"));
     await_health();
 }
 

@@ -1,0 +1,164 @@
+//! The proxier as a part of the node: its identity, its configuration, its health and its failures.
+
+use super::handover::kube_names;
+use super::rig::*;
+use crate::harness::*;
+
+const RBAC: &str = "packaging/proxy-rbac.yaml";
+
+fn served_by_pods(ns: &Space) -> String {
+    let service = ns.create("services", "s", "spec: {selector: {app: web}, ports: [{port: 80, targetPort: 8080}]}");
+    text(&service["spec"]["clusterIP"]).into()
+}
+
+fn web(ns: &Space, name: &str) {
+    let probe = json!({"httpGet": {"port": 8080}, "periodSeconds": 1, "failureThreshold": 1});
+    ns.run(name, &json!({"run": WEB, "readinessProbe": probe, "metadata": {"labels": {"app": "web"}}}).to_string());
+}
+
+#[test]
+fn a_pod_reaches_another_and_itself_through_a_service() {
+    let ns = Space::new();
+    let ip = served_by_pods(&ns);
+    web(&ns, "a");
+    until("an answer", || fetch(&ip) == "a");
+    assert_eq!([ns.output("b", &format!("run: wget -qO- {ip}")), ns.exec("a", &format!("wget -qO- {ip}"))], ["a", "a"]);
+}
+
+#[test]
+fn routing_follows_local_pods_while_the_node_is_cut_off() {
+    let ns = Space::alone();
+    let ip = served_by_pods(&ns);
+    ["a", "b"].into_iter().for_each(|name| web(&ns, name));
+    let answers = || sh(&format!("for _ in $(seq 20); do curl -s -m 3 {ip} || echo x; done | sort -u | xargs"));
+    until("both pods", || answers() == "a b");
+    let id = text(&main_status(&ns.get("pods", "b"))["containerID"]).replace("containerd://", "");
+    let _cut = cut_off("drop");
+    sh(&format!("ctr -n k8s.io tasks exec --exec-id remove {id} rm /tmp/index.html"));
+    until("the ready pod alone", || answers() == "a");
+}
+
+#[test]
+fn kubeadms_configuration_is_read_and_kept_and_a_refusal_names_the_manifest() {
+    let ns = Space::alone();
+    let _restore = Afterwards(format!("kubectl apply -f {RBAC}; kubectl -n kube-system delete configmap kube-proxy"));
+    sh("kubeadm init phase addon kube-proxy --print-manifest --config=/etc/kubernetes/kubeadm.yaml --kubeconfig=$KUBECONFIG |
+        awk -v RS='---' '/kind: ConfigMap/' | sed 's/maxPerCore: null/maxPerCore: 0/; s/mode: \"\"/mode: nftables/' | kubectl apply -f -");
+    let mode = || api::get("http://127.0.0.1:10249/proxyMode");
+    agent::restart("", "--proxy-config=kubeadm");
+    until("kubeadm's mode", || mode() == "nftables");
+
+    sh(&format!("kubectl delete -f {RBAC}"));
+    let mark = agent::log().len();
+    agent::restart("", "--proxy-config=kubeadm");
+    until("the saved mode", || mode() == "nftables");
+    let is_explained = |line: &str| line.contains("cannot watch EndpointSlices") && line.contains(RBAC);
+    until("the manifest's name", || agent::log()[mark..].lines().any(is_explained));
+    assert_eq!(api::call("GET", "http://127.0.0.1:10256/healthz", &Value::Null).0, 503);
+    assert_eq!(ns.output("p", "run: echo unharmed"), "unharmed");
+
+    sh(&format!("kubectl apply -f {RBAC}"));
+    until("its recovery", || api::get("http://127.0.0.1:10256/healthz")["healthy"] == true);
+}
+
+#[test]
+fn the_files_kubeconfig_is_the_proxiers_identity() {
+    let rig = Rig::on_host("iptables");
+    let _restore = Afterwards(format!("kubectl apply -f {RBAC}"));
+    sh(&format!("kubectl delete -f {RBAC}"));
+    sh(
+        "kubeadm kubeconfig user --client-name=system:kube-proxy --config=/etc/kubernetes/kubeadm.yaml >/run/proxy.conf",
+    );
+    rig.restart("clientConnection: {kubeconfig: /run/proxy.conf}");
+    rig.expect("client", &at("TCP", text(&rig.service("")["clusterIP"]), 80), "refused");
+}
+
+#[test]
+fn failed_writes_show_in_the_health_and_leave_no_stale_flow() {
+    let rig = Rig::on_host("iptables");
+    let flow = format!("{},sourceport=4000", at("UDP", text(&rig.service("")["clusterIP"]), 80));
+    rig.serve_from(&["a"]);
+    rig.expect("client", &flow, "a");
+
+    let programs = "$(realpath $(command -v iptables-restore))";
+    let mended = Afterwards(format!("umount {}", sh(&format!("echo {programs}"))));
+    sh(&format!("mount --bind /bin/false {programs}"));
+    rig.serve_from(&["b"]);
+    until("an unhealthy proxier", || rig.health("10256/livez").0 == 503);
+    assert!(rig.metric("sync_proxy_rules_iptables_partial_restore_failures_total") > 0.0);
+    rig.expect("client", &flow, "a");
+    drop(mended);
+    rig.expect("client", &flow, "b");
+    rig.await_rules();
+}
+
+#[test]
+fn a_node_that_is_about_to_go_is_live_but_not_healthy() {
+    let rig = Rig::on_host("nftables");
+    let _untaint = Afterwards(format!("kubectl taint node {NODE} ToBeDeletedByClusterAutoscaler-"));
+    sh(&format!("kubectl taint node {NODE} ToBeDeletedByClusterAutoscaler:NoSchedule"));
+    until("its withdrawal", || rig.health("10256/healthz").1["nodeEligible"] == false);
+    assert_eq!(["10256/healthz", "10256/livez"].map(|path| rig.health(path).0), [503, 200]);
+    assert_eq!(api::get("http://127.0.0.1:10249/configz")["kubeproxy.config.k8s.io"]["mode"], "nftables");
+}
+
+#[test]
+fn changes_wait_for_min_sync_period() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    rig.serve_from(&["a"]);
+    rig.restart("iptables: {syncPeriod: 1h, minSyncPeriod: 1h}");
+    rig.serve_from(&["b"]);
+    until("a pending change", || rig.metric("sync_proxy_rules_endpoint_changes_pending") >= 2.0);
+    stays("the old endpoint", 2, || rig.probe("client", &target).starts_with('a'));
+}
+
+#[test]
+fn the_kubelets_chains_guard_loopback_without_a_proxier() {
+    let rig = Rig::on_host("iptables");
+    agent::stop(agent::Signal::TERM);
+    sh(
+        "for table in nat filter mangle; do for tool in iptables ip6tables; do $tool -t $table -F; $tool -t $table -X; done; done",
+    );
+    sh("ip netns exec client sh -ec 'sysctl -qw net.ipv4.conf.all.route_localnet=1; ip addr flush dev lo'");
+    let loopback = || sh("ip netns exec client curl -s -m 1 127.0.0.1:10248/healthz || true");
+    agent::start("makeIPTablesUtilChains: false", "--proxy-config=");
+    assert_eq!((loopback().as_str(), kube_names(&rig.rules()).as_str()), ("ok", ""), "route_localnet should expose it");
+
+    agent::restart("", "--proxy-config=");
+    until("the chains", || kube_names(&rig.rules()) == "FIREWALL IPTABLES-HINT KUBELET-CANARY");
+    assert_eq!(loopback(), "");
+}
+
+#[test]
+fn the_legacy_variant_is_used_where_the_hint_says_so() {
+    let rig = Rig::on_host("iptables");
+    let flush = |variant| {
+        format!(
+            "for table in nat filter mangle; do for tool in iptables ip6tables; do $tool-{variant} -t $table -F; $tool-{variant} -t $table -X; done; done"
+        )
+    };
+    agent::stop(agent::Signal::TERM);
+    let _flushed = Afterwards(flush("legacy"));
+    sh(&format!("{}; iptables-legacy -t mangle -N KUBE-IPTABLES-HINT", flush("nft")));
+    rig.restart("");
+    let ip = super::handover::elaborate_service(&rig);
+    assert!(sh("iptables-legacy-save").contains(&ip) && !sh("iptables-nft-save").contains("KUBE"));
+    super::handover::assert_restart_writes_nothing(&rig);
+    agent::stop(agent::Signal::TERM);
+    assert!(!sh(&format!("{KEELET} cleanup; iptables-legacy-save")).contains("KUBE-SERVICES"));
+}
+
+#[test]
+fn services_that_want_one_address_block_nobody() {
+    let rig = Rig::on_host("nftables");
+    rig.service("externalIPs: [192.0.2.1]");
+    rig.serve_from(&["a"]);
+    let rival = "spec: {externalIPs: [192.0.2.1, 192.0.2.9], ports: [{port: 80}]}";
+    rig.ns.create("services", "t", rival);
+    rig.expect("client", &at("TCP", "192.0.2.9", 80), "refused");
+    rig.expect("client", &at("TCP", "192.0.2.1", 80), "a");
+    api::delete(&rig.ns.path("services", "s"));
+    rig.expect("client", &at("TCP", "192.0.2.1", 80), "refused");
+    assert_eq!(rig.metric("sync_proxy_rules_nftables_sync_failures_total"), 0.0);
+}
