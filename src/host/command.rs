@@ -20,6 +20,7 @@ pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io
 /// [`super::blocking`].
 pub fn run_blocking(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let mut command = Command::new(program);
+    super::namespace::enter_before(&mut command);
     let run = exchange(command.args(arguments), input.as_bytes(), Duration::from_secs(600), 1 << 30);
     let output = tokio::runtime::Handle::current().block_on(run)?;
     Ok(String::from_utf8(output).unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into()))

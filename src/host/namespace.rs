@@ -52,6 +52,15 @@ where
         .await
 }
 
+/// Has a program be the host's own, with the host's locks and modules.
+pub(super) fn enter_before(command: &mut tokio::process::Command) {
+    // Without a hook, starting it needs no fork.
+    if HOST.get().is_some() {
+        // SAFETY: `enter` makes one system call. It allocates nothing and takes no lock of this process.
+        unsafe { command.pre_exec(|| Ok(enter()?)) };
+    }
+}
+
 /// Makes one system call at most, so it may run between fork and exec.
 pub(super) fn enter() -> rustix::io::Result<()> {
     HOST.get().map_or(Ok(()), |host| move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Mount)))

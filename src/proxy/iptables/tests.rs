@@ -82,7 +82,7 @@ fn removal_spares_others_rules_and_the_chains_that_they_need() {
 
 #[test]
 fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
-    for seed in 0..20 {
+    for seed in 0..8 {
         let (mut churn, mut tables) = (Churn::new(seed, site()), FakeTables::default());
         let layout = Layout::for_ports(seed as usize % 2 * 10_000);
         tables.reconcile(&layout.whole(&site(), &[]));

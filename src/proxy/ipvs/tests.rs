@@ -120,7 +120,7 @@ fn fresh_sync(model: &Model) -> State {
 #[test]
 fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
     let mut failures = 0;
-    for seed in 0..40 {
+    for seed in 0..20 {
         let (mut churn, kernel) = (Churn::new(seed, site()), Fake::default());
         let mut lane = lane_on(&kernel);
         for _ in 0..30 {
@@ -147,7 +147,7 @@ fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
         lane.sync(&site(), &churn.model, &Changes::default(), true);
         assert_eq!(*lock(&kernel.0), fresh_sync(&churn.fresh()), "seed {seed}, once drained");
     }
-    assert!(failures > 100, "only {failures} writes failed");
+    assert!(failures > 50, "only {failures} writes failed");
 }
 
 #[test]

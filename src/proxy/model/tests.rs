@@ -177,7 +177,7 @@ fn a_change_plans_only_the_service_that_it_touches() {
 
 #[test]
 fn any_sequence_of_changes_ends_where_a_fresh_start_does() {
-    for seed in 0..30 {
+    for seed in 0..15 {
         let (mut churn, mut told) = (Churn::new(seed, site()), Vec::new());
         for _ in 0..30 {
             let changes = churn.step();

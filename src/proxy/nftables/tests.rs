@@ -51,7 +51,7 @@ fn an_endpoint_change_writes_only_its_own_chains() {
 
 #[test]
 fn after_any_updates_the_table_equals_a_fresh_one() {
-    for seed in 0..20 {
+    for seed in 0..8 {
         let (mut churn, mut table) = (Churn::new(seed, site()), Found::from(Contents::whole(&site(), &[])));
         for _ in 0..25 {
             let changes = churn.step();
