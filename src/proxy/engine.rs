@@ -4,17 +4,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::feeds::{Input, Update};
-use super::health::{Health, Progress};
+use super::health::Health;
 use super::health_ports::HealthPorts;
 use super::lane::Lane;
 use super::metrics::METRICS;
-use super::model::{Changes, Fate, Kind, Model, Port, Site, Surroundings};
+use super::model::{Changes, Model, Site, Slice, Surroundings};
+use super::progress::Reporter;
 use super::{backend, conntrack, ipvs};
 use crate::cluster::model::{Node, ips_among};
 use crate::config::Config;
@@ -40,13 +40,11 @@ pub struct Engine {
     seen: Surroundings,
     model: Model,
     lanes: Vec<Lane>,
-    health: watch::Sender<Health>,
+    reporter: Reporter,
     health_ports: HealthPorts,
     /// Nothing is written until each of these has been listed.
     unlisted: Vec<List>,
     sites_are_stale: bool,
-    /// When the changes that wait for their rules happened.
-    triggers: Vec<(Family, Timestamp)>,
     next_write: Instant,
     next_check: Instant,
     has_taken_over: bool,
@@ -61,24 +59,20 @@ impl Engine {
         };
         let node_ips: Vec<IpAddr> = agent.options.node_ip.iter().copied().filter(|ip| !ip.is_unspecified()).collect();
         let first_family = node_ips.first().map_or(Family::V4, |ip| Family::of(*ip));
-        let families = [(first_family, Progress { updated: None, waiting_since: Some(now) })].into();
-        health.send_replace(Health { patience: period * 2, families, node_is_eligible: false });
-        METRICS.without_local_endpoints.reset();
         let ranges = (config.mode == Mode::Nftables).then_some(List::ServiceCidrs);
         Self {
             lanes: Family::of_this_kernel().map(lane).collect(),
             seen: Surroundings { node_name: agent.node_name.clone(), node_ips, ..Surroundings::default() },
             model: Model::default(),
             health_ports: HealthPorts::new(health.subscribe()),
+            reporter: Reporter::new(health, first_family, period),
             unlisted: [List::Services, List::Slices, List::Node].into_iter().chain(ranges).collect(),
             sites_are_stale: true,
-            triggers: Vec::new(),
             next_write: now,
             next_check: now,
             has_taken_over: false,
             config,
             machine,
-            health,
         }
     }
 
@@ -92,10 +86,11 @@ impl Engine {
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
                 else => return,
             }
-            if self.has_changes() {
-                self.note_waiting();
+            let is_due = self.due().is_some_and(|due| due <= Instant::now());
+            if is_due || self.has_changes() {
+                self.reporter.work_is_waiting();
             }
-            if self.due().is_some_and(|due| due <= Instant::now()) {
+            if is_due {
                 self = blocking(move || self.sync()).await;
             }
         }
@@ -129,7 +124,11 @@ impl Engine {
             }
             Input::Slices(Update::One(name, slice)) => {
                 METRICS.endpoint_changes.add(1);
-                self.triggers.extend(slice.as_ref().and_then(|slice| Some((slice.family, slice.triggered?))));
+                if let Some(Slice { family, triggered: Some(at), .. }) = &slice
+                    && self.unlisted.is_empty()
+                {
+                    self.reporter.saw_trigger(*family, *at);
+                }
                 self.model.set_slice(name, slice);
             }
             Input::Node(node) => {
@@ -149,11 +148,7 @@ impl Engine {
     }
 
     fn take_node(&mut self, node: Option<Node>) {
-        let is_leaving = |node: &Node| {
-            let is_tainted = node.spec.taints.iter().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
-            is_tainted || node.meta.deletion_timestamp.is_some()
-        };
-        self.health.send_modify(|health| health.node_is_eligible = node.as_ref().is_some_and(|node| !is_leaving(node)));
+        self.reporter.saw_node(node.as_ref());
         let Some(node) = node else { return };
         let ips = ips_among(&node.status.addresses);
         if !ips.is_empty() {
@@ -167,30 +162,26 @@ impl Engine {
         self.lanes.iter().map(|lane| Site::new(lane.family, &self.config, &self.seen)).collect()
     }
 
-    fn note_waiting(&self) {
-        self.health.send_modify(|health| {
-            for (family, progress) in &mut health.families {
-                progress.waiting_since.get_or_insert_with(Instant::now);
-                METRICS.last_queued.with_label_values(&[family.name()]).set(seconds_since(Timestamp::UNIX_EPOCH));
-            }
-        });
-    }
-
     fn sync(mut self) -> Self {
         let (now, settings) = (Instant::now(), self.config.of_mode());
         let is_check = self.next_check <= now;
-        self.next_write = now + settings.min_sync_period;
         let is_surveyed = std::mem::take(&mut self.sites_are_stale) || is_check;
-        if is_surveyed {
-            self.survey();
+        // A check or a retry is no reason to write changes early. New sites are, since the plans must match them.
+        let has_new_sites = is_surveyed && self.survey();
+        let takes_changes = has_new_sites || self.next_write <= now;
+        let changes = if takes_changes { self.model.settle() } else { Changes::default() };
+        if !(changes.old.is_empty() && changes.new.is_empty()) {
+            self.next_write = now + settings.min_sync_period;
         }
 
-        let changes = self.model.settle();
         for (lane, site) in self.lanes.iter_mut().zip(self.model.sites()) {
             lane.sync(site, &self.model, &changes, is_check);
             lane.clear_stale_flows(site);
         }
-        let is_written = self.report(&changes);
+        if takes_changes {
+            self.reporter.took(&changes, &self.lanes);
+        }
+        let is_written = self.reporter.synced(&self.lanes, self.model.sites());
         if self.health_ports.note(&changes) || is_surveyed {
             self.health_ports.listen(self.model.sites());
         }
@@ -205,16 +196,19 @@ impl Engine {
         self
     }
 
-    fn survey(&mut self) {
+    /// Looks at the machine again. Returns whether any site has changed.
+    fn survey(&mut self) -> bool {
         match addresses::except_on(ipvs::DEVICE) {
             Ok(ips) => self.seen.host_ips = ips,
             Err(error) => warn!(%error, "cannot list the node's addresses"),
         }
         self.seen.conntrack_is_liberal = self.config.mode == Mode::Iptables && conntrack::is_liberal();
         let sites = self.sites();
-        if sites != self.model.sites() {
+        let is_new = sites != self.model.sites();
+        if is_new {
             self.model.set_sites(sites);
         }
+        is_new
     }
 
     /// The old mode's rules go only once ours can carry the traffic.
@@ -225,49 +219,4 @@ impl Engine {
             warn!(%error, "cannot remove what another proxy mode has left; `keelet cleanup` tries again");
         }
     }
-
-    /// Updates health and metrics. Returns whether every family that the node has an address in is written.
-    fn report(&mut self, changes: &Changes) -> bool {
-        METRICS.service_changes.settle();
-        METRICS.endpoint_changes.settle();
-        for (ports, step) in [(&changes.old, -1.0), (&changes.new, 1.0)] {
-            ports.iter().for_each(|port| count_if_dropping(port, step));
-        }
-
-        let has_no_address = self.model.sites().iter().all(|site| site.node_ip.is_none());
-        let matters = |site: &Site| site.node_ip.is_some() || (has_no_address && site.family == Family::V4);
-        let mut families = self.health.borrow().families.clone();
-        for (lane, site) in self.lanes.iter().zip(self.model.sites()) {
-            let (label, progress) = ([lane.family.name()], families.entry(lane.family).or_default());
-            if lane.failure.is_some() {
-                progress.waiting_since.get_or_insert_with(Instant::now);
-            } else {
-                *progress = Progress { updated: Some(Timestamp::now()), waiting_since: None };
-                METRICS.last_sync.with_label_values(&label).set(seconds_since(Timestamp::UNIX_EPOCH));
-                for (_, triggered) in self.triggers.iter().filter(|(family, _)| *family == lane.family) {
-                    METRICS.programming.with_label_values(&label).observe(seconds_since(*triggered).max(0.0));
-                }
-            }
-            if !matters(site) {
-                families.remove(&lane.family);
-            }
-        }
-        self.triggers = Vec::new();
-        let is_written = families.values().all(|progress| progress.waiting_since.is_none());
-        self.health.send_modify(|health| health.families = families);
-        is_written
-    }
-}
-
-fn count_if_dropping(port: &Port, step: f64) {
-    for (policy, kind, applies) in
-        [("internal", Kind::ClusterIp, true), ("external", Kind::NodePort, port.is_external())]
-    {
-        let step = if applies && port.fate(kind) == Fate::Drop { step } else { 0.0 };
-        METRICS.without_local_endpoints.with_label_values(&[policy, port.family.name()]).add(step);
-    }
-}
-
-fn seconds_since(then: Timestamp) -> f64 {
-    Timestamp::now().duration_since(then).as_secs_f64()
 }

@@ -15,6 +15,7 @@ mod lane;
 mod metrics;
 mod model;
 mod nftables;
+mod progress;
 
 use std::io;
 use std::net::SocketAddr;

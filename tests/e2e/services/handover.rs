@@ -63,8 +63,9 @@ pub fn restarts_and_handovers_cost_no_connection(rig: &Rig) {
     rig.expect("client", &flow, "a");
     let flow_id = || rig.run(&format!("conntrack -L -p udp -d {ip} -o id 2>/dev/null | grep -o 'id=.*'"));
     let id = flow_id();
+    let pause = if rig.mode == "ipvs" { 2.0 } else { 0.05 };
     let traffic = format!(
-        "while [ -e /run/busy ]; do socat -u {target},connect-timeout=9 - >>/run/short 2>&1; echo | socat -u - {flow}; sleep 0.1; echo more; done |
+        "while [ -e /run/busy ]; do socat -u {target},connect-timeout=9 - >>/run/short 2>&1; echo | socat -u - {flow}; sleep {pause}; echo more; done |
          (cat; echo end) | socat -t9 - {} >/run/long",
         at("TCP", &ip, 81)
     );

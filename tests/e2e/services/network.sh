@@ -4,6 +4,7 @@
 
 join() { # NAME IPV4_PREFIX IPV6_PREFIX
   ip netns add "$1"
+  ip netns exec "$1" sysctl -qw net.ipv4.ip_forward=0
   ip -batch - <<END
 link add v$1 type veth peer name eth0 netns $1
 addr add $2.1/24 dev v$1
