@@ -51,12 +51,14 @@ pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
             warn!(pod, %error, "cannot bring a mirror pod up to date; the static pod is not affected");
         }
         reported = problems;
-        if reported.is_empty() {
+        // Only the watch tells that a mirror pod has gone. An API server that has just started may deny that it exists.
+        let is_done = reported.is_empty() && stale.is_empty();
+        if is_done {
             back_off.reset();
         }
         tokio::select! {
             Ok(()) = work.changed() => {}
-            () = back_off.wait(), if !reported.is_empty() => {}
+            () = back_off.wait(), if !is_done => {}
             else => return,
         }
     }
