@@ -59,9 +59,10 @@ pub async fn run(
     if kubelet.make_iptables_util_chains {
         tokio::spawn(proxy::keep_kubelet_chains());
     }
+    let (health, proxier_health) = watch::channel(proxy::Health::default());
     if let Some(source) = proxy_source {
         let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
-        tokio::spawn(proxy::Proxier { source, config, machine, api, pods }.run());
+        tokio::spawn(proxy::Proxier { source, config, machine, api, pods, health }.run());
     }
     service::report_waiting("the container runtime");
     let runtime_health = cri::Health::monitor(runtime.clone()).await;
@@ -83,6 +84,7 @@ pub async fn run(
         node: watched_node.subscribe(),
         pressure: pressure.clone(),
         runtime_health: runtime_health.clone(),
+        proxier_health,
     };
     let (node, node_upkeep) = node::start(node::Sources {
         config: config.clone(),

@@ -72,7 +72,6 @@ pub struct Api {
 
 impl Api {
     /// With the credentials that a kubeconfig holds or leads to.
-    #[allow(dead_code, reason = "the proxier has a kubeconfig of its own")]
     pub async fn new(kubeconfig: Option<&Path>, throttle: Throttle) -> Result<Self, config::Error> {
         let connection = kubeconfig.map(|path| credentials::connect(Joining::by(path))).transpose()?;
         Ok(Self::over(connection, throttle))

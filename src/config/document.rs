@@ -52,7 +52,10 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
 
 pub fn parse_with_nulls(bytes: &[u8]) -> Result<Value, Error> {
     match only_document(bytes)? {
-        document @ Value::Object(_) => Ok(document),
+        mut document @ Value::Object(_) => {
+            round_whole_numbers(&mut document);
+            Ok(document)
+        }
         _ => Err(Error::NotAMapping),
     }
 }
@@ -67,7 +70,8 @@ pub(super) fn only_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Erro
         with_snippet: false,
         budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_BYTES, max_depth: MAX_DEPTH },
     };
-    let mut documents: Vec<T> = serde_saphyr::from_multiple_with_options(&text, options).map_err(explain)?;
+    let mut documents: Vec<T> = serde_saphyr::from_multiple_with_options(&text, options)
+        .map_err(|error| blame_spaces(explain(error), &text))?;
     match documents.pop() {
         None => Err(Error::Empty),
         Some(_) if !documents.is_empty() => Err(Error::Several(documents.len() + 1)),
@@ -89,6 +93,29 @@ fn explain(error: serde_saphyr::Error) -> Error {
         serde_saphyr::Error::ExternalMessage { msg, .. } if msg.contains("recursion limit") => Error::TooDeep,
         Budget { .. } | AliasReplayLimitExceeded { .. } => Error::ExpandsTooFar,
         other => Error::Syntax(other.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
+    }
+}
+
+/// Text that was copied from a web page can look right, and not be.
+fn blame_spaces(error: Error, text: &str) -> Error {
+    match (error, text.lines().position(|line| line.contains('\u{a0}'))) {
+        (Error::Syntax(cause), Some(index)) => {
+            Error::Syntax(format!("{cause}; line {} has a no-break space, which YAML takes for a letter", index + 1))
+        }
+        (error, _) => error,
+    }
+}
+
+/// Templates write a million as `1e+06`, and Go's YAML reader makes an integer of that.
+fn round_whole_numbers(value: &mut Value) {
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(round_whole_numbers),
+        Value::Array(items) => items.iter_mut().for_each(round_whole_numbers),
+        _ => {
+            if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
     }
 }
 
@@ -146,6 +173,7 @@ mod tests {
             format!("# note\n---\n{clean}unset:\n---\n# nothing more\n").into(),
             clean.replace("420", "0644 # octal").into(),
             clean.replace("420", "0o644").into(),
+            clean.replace("420", "4.2e+02").into(),
             format!("{wanted:#}").replace("  ", "\t").into(),
         ];
         for form in forms {
@@ -158,6 +186,7 @@ mod tests {
         assert_eq!(refusal("# only a comment\n"), "it is empty");
         assert!(refusal("a: 1\n---\na: 2\n").contains("2 YAML documents"));
         assert!(refusal("a: 1\nb: 2\na: 3\n").contains("line 3"));
+        assert!(refusal("a:\u{a0}1\nb: 2\n").contains("line 1 has a no-break space"));
         assert!(refusal("a: [1\n").contains("line"));
         assert_eq!(refusal("just words"), "it is not a mapping of fields");
     }

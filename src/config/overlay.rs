@@ -88,6 +88,9 @@ const PROXY_MAY_CHANGE: &[&str] = &[
     "nftables.syncPeriod",
 ];
 
+/// With too few, keelet could start and yet not reach the API server, and so never hear of a correction.
+const MIN_OPEN_FILES: u64 = 1024;
+
 const STAYS_LOCAL: &str = "only the node's own files and flags can change this; remove it";
 
 impl Config {
@@ -97,6 +100,7 @@ impl Config {
         let mut layers = local.options.files()?;
         let by_files = json!(layers.sum()?);
         let origin = format!("{name}, key kubelet");
+        let blame = |field: &str, problem: &str| Lines::of(kubelet.as_bytes()).blame(&origin, field, problem);
         layers.add_strictly(Layer::parse(origin.clone(), kubelet.as_bytes())?)?;
 
         // It may repeat what the files say, or what a flag makes of that.
@@ -105,9 +109,12 @@ impl Config {
         if let Some(field) =
             forbidden_changes(&by_files, &asked, KUBELET_MAY_CHANGE).intersection(&against_flags).next()
         {
-            return Err(Lines::of(kubelet.as_bytes()).blame(&origin, field, STAYS_LOCAL));
+            return Err(blame(field, STAYS_LOCAL));
         }
         let mut config = Self::assemble(local.options, layers, flags)?;
+        if config.kubelet.max_open_files < MIN_OPEN_FILES.min(local.kubelet.max_open_files) {
+            return Err(blame("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
+        }
         if let Some(text) = proxy {
             config.lay_over_proxy(&format!("{name}, key proxy"), text)?;
         }
@@ -201,6 +208,7 @@ mod tests {
             ("", "healthzBindAddress: 0.0.0.0", "healthzBindAddress"),
             ("", "resolvConf: /etc/shadow", "resolvConf"),
             ("", "tracing: {}", "tracing"),
+            ("", "maxOpenFiles: 20", "maxOpenFiles"),
             ("", "maxPod: 1", "maxPod"),
         ] {
             let refusal = overlaid(flags, text, None).unwrap_err();

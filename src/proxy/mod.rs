@@ -31,6 +31,8 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+pub use health::Health;
+
 use crate::cluster::Api;
 use crate::cluster::pacing::{BackOff, Throttle};
 use crate::config::Config;
@@ -50,6 +52,7 @@ pub struct Proxier {
     /// With the node's credentials.
     pub api: Api,
     pub pods: pod::Directory,
+    pub health: watch::Sender<Health>,
 }
 
 impl Proxier {
@@ -82,7 +85,7 @@ impl Proxier {
         .await;
         info!(mode = settings.mode.name(), "the proxier is starting");
 
-        let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), watch::Sender::default(), mpsc::channel(QUEUE));
+        let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), self.health.clone(), mpsc::channel(QUEUE));
         tasks.spawn(feeds::services(api.clone(), inputs.clone()));
         tasks.spawn(feeds::slices(api.clone(), inputs.clone()));
         tasks.spawn(feeds::node(api.clone(), self.config.node_name.clone(), inputs.clone()));

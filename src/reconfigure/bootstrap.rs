@@ -29,8 +29,12 @@ pub fn choose(flags: &Flags, records: &Records) -> Result<Choice, Error> {
         }
     }
     let Some(Assigned { checkpoint, standing }) = &records.assigned else { return Ok(choice) };
-    if let Standing::RolledBack { cause, .. } = standing {
-        return Ok(Choice { problem: Some(Problem::rolled_back(&checkpoint.source, cause)), ..choice });
+    match standing {
+        Standing::RolledBack { cause, .. } => {
+            return Ok(Choice { problem: Some(Problem::rolled_back(&checkpoint.source, cause)), ..choice });
+        }
+        Standing::Postponed => return Ok(choice),
+        Standing::Clear | Standing::OnTrial { .. } => {}
     }
     let is_proven = choice.checkpoint.as_ref().is_some_and(|good| good.is_same(checkpoint));
     Ok(match checkpoint.load(flags) {

@@ -22,9 +22,9 @@ use crate::cluster::model::Node;
 use crate::cluster::pacing::Throttle;
 use crate::config::flags::Flags;
 use crate::config::{self, Config, Options};
-use crate::cri;
 use crate::host::machine;
 use crate::housekeeping::pressure::Pressure;
+use crate::{cri, proxy};
 
 const TRIAL_DURATION: Duration = Duration::from_secs(600);
 const EVENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -38,6 +38,7 @@ pub struct Links {
     pub node: watch::Receiver<Option<Node>>,
     pub pressure: watch::Receiver<Pressure>,
     pub runtime_health: watch::Receiver<cri::Health>,
+    pub proxier_health: watch::Receiver<proxy::Health>,
 }
 
 pub struct Controller {
@@ -47,13 +48,14 @@ pub struct Controller {
     pub proven: watch::Sender<Arc<Config>>,
     /// `None` without `--dynamic-config-dir`.
     keeper: Option<Keeper>,
+    has_started: bool,
 }
 
 impl Controller {
     pub fn bootstrap(flags: Flags) -> Result<Self, config::Error> {
         let Some(dir) = Options::of(&flags)?.dynamic_config_dir else {
             let config = Arc::new(Config::load(&flags)?);
-            return Ok(Self { proven: watch::Sender::new(config.clone()), config, keeper: None });
+            return Ok(Self { proven: watch::Sender::new(config.clone()), config, keeper: None, has_started: false });
         };
         let unusable = |error| config::Error::new("--dynamic-config-dir", error);
         let disk = Directory::open(&dir).and_then(Directory::lock).map_err(unusable)?;
@@ -64,6 +66,7 @@ impl Controller {
             proven: watch::Sender::new(fallback.unwrap_or_else(|| config.clone())),
             config,
             keeper: Some(keeper),
+            has_started: false,
         })
     }
 
@@ -87,6 +90,7 @@ impl Controller {
             Some(cause) = OptionFuture::from(fallback.map(trial::start_is_overdue)) => return self.blame(cause),
             else => return pending().await,
         };
+        self.has_started = true;
         // No configuration can slow the requests that would replace it.
         links.api = links.api.throttled_by(Throttle::new(0, 0));
         let Some(keeper) = &mut self.keeper else {
@@ -102,8 +106,10 @@ impl Controller {
 
     /// The agent could not go on. That ends a trial, if there is one.
     pub fn blame(&mut self, cause: String) {
-        if let Some(keeper) = &mut self.keeper {
-            keeper.fail_trial(cause);
+        match &mut self.keeper {
+            Some(keeper) if self.has_started => keeper.fail_trial(cause),
+            Some(keeper) => keeper.fail_start(cause),
+            None => {}
         }
     }
 
@@ -129,7 +135,11 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
         let mut problem = wanted.as_ref().and_then(|wanted| keeper.assign(wanted).err());
         let mut deadline = None;
         if keeper.is_on_trial() {
-            match trial.judge(links.is_ready(), *links.pressure.borrow_and_update(), Instant::now()) {
+            match trial.judge(
+                links.is_ready(&keeper.active.config),
+                *links.pressure.borrow_and_update(),
+                Instant::now(),
+            ) {
                 Verdict::Open(end) => deadline = end,
                 Verdict::Failed(cause) => keeper.fail_trial(cause),
                 Verdict::Passed => problem = promote(keeper, proven).err().or(problem),
@@ -155,6 +165,7 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
             Ok(()) = source.changed() => {}
             Ok(()) = links.pressure.changed(), if is_on_trial => {}
             Ok(()) = links.runtime_health.changed(), if is_on_trial => {}
+            Ok(()) = links.proxier_health.changed(), if is_on_trial && tunes_proxier(&keeper.active.config) => {}
             Some(()) = OptionFuture::from(deadline.into_iter().chain(retry).min().map(sleep_until)) => {}
             else => return pending().await,
         }
@@ -162,10 +173,16 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
 }
 
 impl Links {
-    fn is_ready(&mut self) -> bool {
+    /// The proxier counts only for a configuration that could be why it writes no rules.
+    fn is_ready(&mut self, config: &Config) -> bool {
+        let routes = self.proxier_health.borrow_and_update().takes_traffic(Instant::now()) || !tunes_proxier(config);
         let health = self.runtime_health.borrow_and_update();
-        health.runtime_problem.is_none() && health.network_problem.is_none()
+        routes && health.runtime_problem.is_none() && health.network_problem.is_none()
     }
+}
+
+fn tunes_proxier(config: &Config) -> bool {
+    !config.proxy_overlay.is_null()
 }
 
 fn promote(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>) -> Result<(), Problem> {

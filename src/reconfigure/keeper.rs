@@ -59,12 +59,14 @@ impl Keeper {
     }
 
     /// Follows a change of metadata, so that the status names the ConfigMap's current version.
+    /// It also ends a postponement, because a process that hears from the cluster runs.
     fn refresh(&mut self, checkpoint: &Checkpoint) -> io::Result<()> {
         if self.records().last_known_good.as_ref().is_some_and(|good| good.is_same(checkpoint)) {
             self.store.set_last_known_good(Some(checkpoint.clone()))?;
         }
-        let assigned = self.records().assigned.clone();
-        self.store.set_assigned(assigned.map(|assigned| Assigned { checkpoint: checkpoint.clone(), ..assigned }))
+        let standing = self.records().assigned.as_ref().map(|assigned| assigned.standing.clone());
+        let standing = standing.filter(|standing| *standing != Standing::Postponed).unwrap_or(Standing::Clear);
+        self.store.set_assigned(Some(Assigned { checkpoint: checkpoint.clone(), standing }))
     }
 
     /// A checkpoint that was rolled back gets a new trial once anything else has been assigned, usable or not.
@@ -115,6 +117,15 @@ impl Keeper {
         if self.is_on_trial() {
             self.store.roll_back(cause);
         }
+    }
+
+    /// If the fallback cannot start either, the fault is the machine's, as it may be for a while after a reboot.
+    pub fn fail_start(&mut self, cause: String) {
+        if self.unannounced_rollback().is_some() {
+            // If this fails, the rollback stands.
+            self.store.set_standing(Standing::Postponed).ok();
+        }
+        self.fail_trial(cause);
     }
 
     /// For an orderly stop. The next process begins the trial anew.

@@ -35,7 +35,7 @@ impl Problem {
     }
 
     pub fn rolled_back(source: &Reference, cause: &str) -> Self {
-        Self::new("RolledBack", format!("{source} was rolled back: {cause}. Edit or reassign it to try again"))
+        Self::new("RolledBack", format!("{source} was rolled back until it is edited or reassigned: {cause}"))
     }
 }
 

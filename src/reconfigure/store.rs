@@ -28,6 +28,8 @@ pub enum Standing {
     Clear,
     /// A process has begun a trial in this boot of the machine, and has not ended in order.
     OnTrial { boot_id: String },
+    /// It failed, but so did its fallback. It gets a new trial once that runs again.
+    Postponed,
     /// For good, until the assignment changes.
     RolledBack { cause: String, is_announced: bool },
 }

@@ -238,6 +238,20 @@ fn a_change_of_metadata_is_no_new_assignment() {
 }
 
 #[test]
+fn a_start_that_fails_on_last_known_good_too_is_not_held_against_the_trial() {
+    let machine = Machine::new();
+    let mut keeper = machine.proven(1);
+    machine.change(&mut keeper, &config_map(2, ""));
+    for _ in 0..3 {
+        keeper.fail_start("swap is on".into());
+        keeper = machine.start();
+        assert_eq!(state(&keeper), (1, None));
+    }
+    machine.change(&mut keeper, &config_map(2, ""));
+    assert_eq!(state(&keeper), (2, Some(1)));
+}
+
+#[test]
 fn a_damaged_record_is_set_aside_and_the_other_serves() {
     for (file, content, wanted) in [
         ("assigned.json", "{\"format\": 1, \"rec", (1, None)),

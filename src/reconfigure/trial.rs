@@ -34,7 +34,7 @@ impl Trial {
     /// Trouble that last-known-good would have as well proves nothing either way, so the time starts again after it.
     pub fn judge(&mut self, is_ready: bool, pressure: Pressure, now: Instant) -> Verdict {
         if let Some(signal) = pressure.by_trial {
-            let signal = json!(signal);
+            let signal = json!(signal).to_string().replace('"', "");
             return Verdict::Failed(format!(
                 "it puts the node under pressure on {signal}, and last-known-good does not"
             ));

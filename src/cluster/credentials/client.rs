@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -48,9 +49,13 @@ impl Joining {
         Some(Self { kubeconfig: config.options.kubeconfig.clone()?, issuing })
     }
 
+    fn given_certificate(&self) -> Result<Option<Identity>, Error> {
+        Kubeconfig::read(&self.kubeconfig)?.identity()
+    }
+
     /// The best certificate on disk. Any valid one beats an expired one. Blocks.
     fn certificate(&self) -> Option<Identity> {
-        let given = Kubeconfig::read(&self.kubeconfig).and_then(|kubeconfig| kubeconfig.identity()).ok().flatten();
+        let given = self.given_certificate().ok().flatten();
         let candidates = match &self.issuing {
             Some(Issuing { store, rotates: true, .. }) => [store.current(), given],
             Some(Issuing { store, .. }) => [given, store.current()],
@@ -105,9 +110,17 @@ pub fn connect(joining: Joining) -> Result<Arc<Connection>, Error> {
     let is_adopted = joining.adopt(&kubeconfig)?;
     let certificate = watch::Sender::new(joining.certificate());
     let connection = Connection::new(&kubeconfig, Credentials::new(&kubeconfig, certificate.subscribe()))?;
-    let keeper = Keeper { joining: Arc::new(joining), certificate, api: unthrottled(connection.clone()) };
+    let has_certificate = kubeconfig.user.has_certificate();
+    let api = joining
+        .issuing
+        .as_ref()
+        .filter(|issuing| issuing.rotates || has_certificate)
+        .map(|_| unthrottled(connection.clone()));
+    let keeper = Keeper { joining: Arc::new(joining), certificate, needs_certificate: has_certificate };
     tokio::spawn(async move {
-        tokio::join!(keeper.follow_files(), keeper.renew(is_adopted, kubeconfig.user.has_certificate()));
+        let renewal =
+            api.zip(keeper.joining.issuing.as_ref()).map(|(api, issuing)| keeper.renew(api, issuing, is_adopted));
+        tokio::join!(keeper.follow_files(), OptionFuture::from(renewal));
     });
     Ok(connection)
 }
@@ -119,12 +132,13 @@ fn unthrottled(connection: Arc<Connection>) -> Api {
 struct Keeper {
     joining: Arc<Joining>,
     certificate: watch::Sender<Option<Identity>>,
-    api: Api,
+    /// False if the kubeconfig has a token or a plugin to ask with.
+    needs_certificate: bool,
 }
 
 impl Keeper {
     async fn follow_files(&self) {
-        loop {
+        while !self.certificate.is_closed() {
             sleep(PERIOD).await;
             self.read_files().await;
         }
@@ -139,10 +153,7 @@ impl Keeper {
     }
 
     /// As upstream, replaces an adopted certificate at once.
-    async fn renew(&self, mut is_adopted: bool, needs_certificate: bool) {
-        let Some(issuing) = self.joining.issuing.as_ref().filter(|issuing| issuing.rotates || needs_certificate) else {
-            return;
-        };
+    async fn renew(&self, api: Api, issuing: &Issuing, mut is_adopted: bool) {
         let failures = "kubelet_certificate_manager_client_expiration_renew_errors";
         let failures = metrics::of_renewal("client", failures, self.certificate.subscribe());
         let (luck, mut back_off) = (fastrand::f64(), request::BACK_OFF);
@@ -159,8 +170,8 @@ impl Keeper {
                 continue;
             }
             let outcome = match time_left {
-                Some(time_left) => self.rotate(issuing, time_left).await,
-                None => self.bootstrap(issuing, needs_certificate).await,
+                Some(time_left) => issuing.rotate(&api, time_left).await,
+                None => self.bootstrap(&api, issuing).await,
             };
             match outcome {
                 Ok(()) => is_adopted = false,
@@ -175,27 +186,34 @@ impl Keeper {
         }
     }
 
-    async fn rotate(&self, issuing: &Issuing, time_left: Duration) -> Result<(), BoxError> {
-        let request = request::issue(&self.api, &issuing.node_name, Purpose::Client, &issuing.store);
-        timeout(time_left, request)
-            .await
-            .map_err(|_| "the certificate expired before its successor was approved")??;
-        Ok(())
+    /// Reads the bootstrap kubeconfig anew each time, because the operator may have brought a fresh token.
+    async fn bootstrap(&self, own_api: &Api, issuing: &Issuing) -> Result<(), BoxError> {
+        let joining = self.joining.clone();
+        match blocking(move || joining.bootstrap()).await? {
+            Some(bootstrap) => {
+                let credentials = Credentials::new(&bootstrap, watch::channel(bootstrap.identity()?).1);
+                issuing.request(&unthrottled(Connection::new(&bootstrap, credentials)?)).await?;
+                let own = bootstrap.for_certificate(&self.joining.kubeconfig, &issuing.store.current_path());
+                Ok(blocking(move || own.save()).await?)
+            }
+            None if self.needs_certificate => {
+                let joining = self.joining.clone();
+                let fault = blocking(move || joining.given_certificate().err()).await;
+                let cause = fault.map_or_else(|| "the node's has expired".into(), |error| error.to_string());
+                Err(format!("{cause}; put a kubeconfig with a token at --bootstrap-kubeconfig").into())
+            }
+            None => issuing.request(own_api).await,
+        }
+    }
+}
+
+impl Issuing {
+    async fn request(&self, api: &Api) -> Result<(), BoxError> {
+        request::issue(api, &self.node_name, Purpose::Client, &self.store).await.map(drop)
     }
 
-    /// Reads the bootstrap kubeconfig anew each time, because the operator may have brought a fresh token.
-    async fn bootstrap(&self, issuing: &Issuing, needs_certificate: bool) -> Result<(), BoxError> {
-        let issue = async |api| request::issue(&api, &issuing.node_name, Purpose::Client, &issuing.store).await;
-        let joining = self.joining.clone();
-        let Some(bootstrap) = blocking(move || joining.bootstrap()).await? else {
-            if needs_certificate {
-                return Err("there is no valid one; put a kubeconfig with a token at --bootstrap-kubeconfig".into());
-            }
-            return issue(self.api.clone()).await.map(drop);
-        };
-        let credentials = Credentials::new(&bootstrap, watch::channel(bootstrap.identity()?).1);
-        issue(unthrottled(Connection::new(&bootstrap, credentials)?)).await?;
-        let own = bootstrap.for_certificate(&self.joining.kubeconfig, &issuing.store.current_path());
-        Ok(blocking(move || own.save()).await?)
+    async fn rotate(&self, api: &Api, time_left: Duration) -> Result<(), BoxError> {
+        let outcome = timeout(time_left, self.request(api)).await;
+        outcome.map_err(|_| "the certificate expired before its successor was approved")?
     }
 }
