@@ -2,10 +2,14 @@
 
 mod admission;
 mod cgroups;
+mod config;
+mod config_dynamic;
 mod containers;
+mod credentials;
 mod harness;
 mod https_api;
 mod images;
+mod install;
 mod life;
 mod node;
 mod pod_volumes;
