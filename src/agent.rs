@@ -1,6 +1,7 @@
 //! The bootstrap, to be read top to bottom. It is the only place that wires the parts together.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::{oneshot, watch};
@@ -103,7 +104,10 @@ pub async fn run(
     let shared = pod::Shared {
         sizing: Sizing::new(kubelet, &machine, &cgroups),
         user_ids: pod::UserIds::new(config.clone()),
-        services: Services::watch(&api),
+        services: Services::watch(
+            &api,
+            config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::HEAD_START),
+        ),
         config: config.clone(),
         runtime: runtime.clone(),
         machine,

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Deserialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
 use super::Api;
 use super::model::{Protocol, text_or_default};
@@ -40,14 +43,20 @@ struct Port {
 
 /// Holds `None` until the Services have been listed once.
 #[derive(Clone)]
-pub struct Services(watch::Receiver<Option<BTreeMap<Name, Spec>>>);
+pub struct Services {
+    known: watch::Receiver<Option<BTreeMap<Name, Spec>>>,
+    needed: Arc<Notify>,
+}
 
 impl Services {
-    pub fn watch(api: &Api) -> Self {
-        let (sender, receiver) = watch::channel(None);
+    /// The list waits until a container needs it, or for `delay` at most, so that the proxier's lists can go first.
+    pub fn watch(api: &Api, delay: Duration) -> Self {
+        let ((sender, known), needed) = (watch::channel(None), Arc::new(Notify::new()));
         let mut watch = Watch::<Service>::new(api.clone(), "/api/v1/services", "spec.clusterIP!=None");
         if !api.is_standalone() {
+            let needed = needed.clone();
             tokio::spawn(async move {
+                timeout(delay, needed.notified()).await.ok();
                 loop {
                     let change = watch.next().await;
                     sender.send_modify(|known: &mut Option<BTreeMap<_, _>>| match change {
@@ -60,17 +69,18 @@ impl Services {
                 }
             });
         }
-        Self(receiver)
+        Self { known, needed }
     }
 
     pub async fn listed(&self) {
-        drop(self.0.clone().wait_for(Option::is_some).await);
+        self.needed.notify_one();
+        drop(self.known.clone().wait_for(Option::is_some).await);
     }
 
     /// For the API server's own Service and, if given, for all in one namespace.
     pub fn variables(&self, linked_namespace: Option<&str>) -> BTreeMap<String, String> {
         let mut variables = BTreeMap::new();
-        if let Some(known) = &*self.0.borrow() {
+        if let Some(known) = &*self.known.borrow() {
             let key = |namespace: &str, name: &str| Name { namespace: namespace.into(), name: name.into() };
             let linked = linked_namespace.into_iter().flat_map(|namespace| {
                 known.range(key(namespace, "")..).take_while(move |(found, _)| *found.namespace == *namespace)

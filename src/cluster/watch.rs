@@ -35,6 +35,7 @@ pub struct Watch<T> {
     stream: Option<Stream>,
     back_off: BackOff,
     must_wait: bool,
+    lists_from_cache: bool,
     objects: PhantomData<fn() -> T>,
 }
 
@@ -55,12 +56,18 @@ impl<T: DeserializeOwned> Watch<T> {
             stream: None,
             back_off: BackOff::for_api(),
             must_wait: false,
+            lists_from_cache: false,
             objects: PhantomData,
         }
     }
 
     pub fn with_labels(self, label_selector: &str) -> Self {
         Self { query: format!("{}&labelSelector={}", self.query, escape(label_selector)), ..self }
+    }
+
+    /// Takes the first list in one piece from the API server's cache, which is quicker but may lag a little.
+    pub fn starting_from_cache(self) -> Self {
+        Self { lists_from_cache: true, ..self }
     }
 
     /// The next change, however long the API server is away. An outage is logged once.
@@ -143,7 +150,7 @@ impl<T: DeserializeOwned> Watch<T> {
         Ok(change)
     }
 
-    /// A consistent read, never a cached one: a stale list would stop pods that should run.
+    /// A consistent read, unless the caller has waived that: a stale list would stop pods that should run.
     async fn list(&mut self) -> Result<Vec<T>, Error> {
         #[derive(Deserialize)]
         struct Page<T> {
@@ -153,7 +160,10 @@ impl<T: DeserializeOwned> Watch<T> {
 
         let (mut all, mut position) = (Vec::new(), Position::default());
         loop {
-            let path = format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue));
+            let path = match std::mem::take(&mut self.lists_from_cache) {
+                true => format!("{}&resourceVersion=0", self.query),
+                false => format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue)),
+            };
             let page: Page<T> = self.api.list(&path).await?;
             all.extend(page.items.into_iter().flatten());
             position = page.metadata;

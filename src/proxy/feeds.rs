@@ -58,7 +58,8 @@ pub async fn slices(api: Api, inputs: Sender<Input>) {
     objects(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;
 }
 
-async fn objects<T: Object>(mut watch: Watch<Lenient<T>>, input: fn(Update<T>) -> Input, inputs: Sender<Input>) {
+async fn objects<T: Object>(watch: Watch<Lenient<T>>, input: fn(Update<T>) -> Input, inputs: Sender<Input>) {
+    let mut watch = watch.starting_from_cache();
     loop {
         let update = match next(&mut watch, T::KIND).await {
             Change::Listed(all) => Update::All(
@@ -75,7 +76,8 @@ async fn objects<T: Object>(mut watch: Watch<Lenient<T>>, input: fn(Update<T>) -
 }
 
 pub async fn node(api: Api, name: String, inputs: Sender<Input>) {
-    let mut watch = Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}"));
+    let mut watch =
+        Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}")).starting_from_cache();
     loop {
         let node = match next(&mut watch, "Node").await {
             Change::Listed(mut all) => all.pop(),
@@ -99,7 +101,7 @@ pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
         cidrs: Vec<String>,
     }
 
-    let mut watch = Watch::<ServiceCidr>::new(api, "/apis/networking.k8s.io/v1/servicecidrs", "");
+    let mut watch = Watch::<ServiceCidr>::new(api, "/apis/networking.k8s.io/v1/servicecidrs", "").starting_from_cache();
     let mut known = BTreeMap::new();
     // The first sync waits for an answer, but can do with a refusal.
     let mut change = watch.try_next().await.unwrap_or(Change::Listed(Vec::new()));

@@ -41,6 +41,8 @@ use crate::host::connections;
 use crate::host::machine::Machine;
 use crate::pod;
 
+/// How long other readers of Services should leave the API server to the proxier when keelet starts.
+pub const HEAD_START: Duration = Duration::from_secs(3);
 /// How many inputs may wait for the engine before the watches have to.
 const QUEUE: usize = 512;
 const PORT_RETRY: Duration = Duration::from_millis(500);
@@ -107,7 +109,7 @@ impl Proxier {
         Err(ended.map_or_else(|| "one of its tasks ended".into(), |panic| panic.to_string()))
     }
 
-    /// A list comes in many pages where kube-proxy's is one request, so `clientConnection.qps` does not apply.
+    /// It only lists and watches, with a back-off of its own, so `clientConnection.qps` does not apply.
     async fn identity(&self, settings: &ProxyConfig) -> Result<Api, String> {
         let unlimited = Throttle::new(0, 0);
         match &settings.client_connection.kubeconfig {

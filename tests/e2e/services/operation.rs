@@ -162,3 +162,18 @@ fn services_that_want_one_address_block_nobody() {
     rig.expect("client", &at("TCP", "192.0.2.1", 80), "refused");
     assert_eq!(rig.metric("sync_proxy_rules_nftables_sync_failures_total"), 0.0);
 }
+
+/// The API server admits a multicast address as an endpoint.
+#[test]
+fn a_malformed_slice_is_skipped_with_a_warning() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    let ports = json!([{"name": "tcp", "port": 8080}]);
+    rig.slice("bad", json!({"ports": ports, "endpoints": [{"addresses": [POD_B]}, {"addresses": ["239.1.1.1"]}]}));
+    rig.serve_from(&["a"]);
+    rig.restart("");
+    assert_eq!(rig.answering(&target, 10), "a");
+    let is_named =
+        |line: &str| line.contains("malformed EndpointSlice") && line.contains(&format!("{}/bad", rig.ns.name));
+    assert!(rig.log().lines().any(is_named));
+}
