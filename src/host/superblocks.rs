@@ -14,6 +14,8 @@ const SECTOR: usize = 512;
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// The most that is read in one place.
+const WINDOW: u64 = 2 * MIB;
 
 #[derive(Debug, PartialEq)]
 pub struct Trace {
@@ -31,14 +33,14 @@ pub fn search(device: &Path) -> io::Result<Vec<Trace>> {
     if size == 0 {
         return Err(io::Error::other("its size is zero")).on("read", device);
     }
-    let (mut traces, mut buffer, mut done) = (Vec::new(), Vec::new(), 0);
+    let (mut traces, mut buffer, mut done) = (Vec::new(), vec![0; WINDOW as usize], 0);
     for (start, length) in places(size) {
         let (start, end) = (start.max(done), (start + length).min(size));
         if start >= end {
             continue;
         }
-        buffer.resize((end - start) as usize, 0);
-        file.read_exact_at(&mut buffer, start).on("read", device)?;
+        let buffer = &mut buffer[..(end - start) as usize];
+        file.read_exact_at(buffer, start).on("read", device)?;
         let sectors = buffer.as_chunks::<SECTOR>().0.iter().zip((start..).step_by(SECTOR));
         traces.extend(sectors.filter_map(|(sector, offset)| recognise(sector, offset)));
         done = end;
@@ -57,7 +59,7 @@ fn places(size: u64) -> BTreeMap<u64, u64> {
     // On a striped device a group is one stripe unit shorter; the largest group is one block short of 1 TiB.
     let grown = round.chain(quarters).flat_map(|at| [at, at - 64 * KIB]).chain([1024 * GIB - 4 * KIB]);
     let points = ext.chain(grown).map(|at| (at, 4 * KIB));
-    let around = |at: u64| (at.saturating_sub(MIB) / KIB * KIB, 2 * MIB);
+    let around = |at: u64| (at.saturating_sub(WINDOW / 2) / KIB * KIB, WINDOW);
     let shares = [2, 4, 8, 16, 32]
         .into_iter()
         .flat_map(|groups| [around(size / groups), ((size / groups).saturating_sub(4 * MIB) / KIB * KIB, 4 * KIB)]);
@@ -86,5 +88,49 @@ fn recognise(sector: &[u8; SECTOR], offset: u64) -> Option<Trace> {
         trace("a GPT header", 56, false)
     } else {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Searches a sparse file of this size, after a script in which it is `$0`.
+    fn search_after(size: &str, script: &str) -> io::Result<Vec<Trace>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let script = format!("truncate -s {size} $0; {script}");
+        let made = std::process::Command::new("sh").args(["-ec", &script]).arg(file.path()).output().unwrap();
+        assert!(made.status.success(), "{script}: {}", String::from_utf8_lossy(&made.stderr));
+        search(file.path())
+    }
+
+    #[test]
+    fn filesystems_show_without_their_first_megabytes() {
+        let cases = [
+            ("32M", "mkfs.ext4 -b 1024 $0"),
+            ("300M", "mkfs.ext4 -b 4096 -O ^has_journal $0"),
+            ("5G", "mkfs.ext4 -b 4096 -O bigalloc,^has_journal $0"),
+            ("333M", "mkfs.xfs $0"),
+            ("1G", "mkfs.xfs $0; truncate -s 7000M $0"),
+            ("3G", "mkfs.xfs -d su=64k,sw=1 $0; truncate -s 7000M $0"),
+        ];
+        for (size, make) in cases {
+            let traces = search_after(size, &format!("{make}; fallocate --punch-hole --length 4M $0")).unwrap();
+            assert!(!traces.is_empty() && !traces.iter().any(|trace| trace.is_unused), "{size} {make}");
+        }
+    }
+
+    #[test]
+    fn a_blank_device_has_none_and_one_without_content_is_an_error() {
+        assert_eq!(search_after("100M", ":").unwrap(), []);
+        assert!(search_after("0", ":").is_err());
+    }
+
+    #[test]
+    fn only_ext_that_was_never_mounted_and_xfs_in_the_making_are_unused() {
+        let is_unused = |size, script| search_after(size, script).unwrap().iter().any(|trace| trace.is_unused);
+        assert!(is_unused("8M", "mkfs.ext4 $0") && !is_unused("8M", "mkfs.ext4 $0; debugfs -wR 'ssv mtime now' $0"));
+        assert!(!is_unused("300M", "mkfs.xfs $0"));
+        assert!(is_unused("300M", "mkfs.xfs $0; xfs_db -x -c 'sb 0' -c 'write -d inprogress 1' $0"));
     }
 }

@@ -17,7 +17,7 @@ use super::{IoContext, if_present, namespace};
 
 const MAX_OUTPUT: u64 = 1 << 20;
 const MAX_QUOTE: usize = 600;
-const CHECK_PERIOD: Duration = Duration::from_millis(50);
+const CHECK_PERIOD: Duration = Duration::from_millis(250);
 /// Above the numbers that shells take for themselves.
 const LEASE_DESCRIPTOR: i32 = 300;
 

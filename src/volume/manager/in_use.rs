@@ -71,7 +71,9 @@ impl Claims {
     }
 
     pub fn release(&self, key: &str) {
-        self.change(|names, _| drop(names.remove(key)));
+        if lock(&self.names).contains_key(key) {
+            self.change(|names, _| drop(names.remove(key)));
+        }
     }
 
     /// Returns the device's path once the controller has attached the volume.

@@ -108,14 +108,14 @@ impl Owner<'_> {
             Step::Unpublish(seat) => site.unpublish(seat).await?,
             Step::Lower(Level::Staged) => site.unstage().await?,
             Step::Lower(Level::Recorded) => site.forget().await?,
+            Step::Lower(Level::Claimed) => claims.release(&self.volume.key),
             _ if !spec.is_attachable => {}
             Step::Raise(Level::Claimed, _) if site.plugins.api.is_standalone() => {}
             Step::Raise(Level::Claimed, _) => claims.claim(&self.volume.key, &spec.unique_name()).await,
             Step::Raise(_, _) if by_controller => site.device = claims.attachment(&spec.unique_name()).await.into(),
             Step::Raise(_, request) => site.attach(request).await?,
-            Step::Lower(Level::Attached) if by_controller => {}
-            Step::Lower(Level::Attached) => site.detach().await?,
-            Step::Lower(_) => claims.release(&self.volume.key),
+            Step::Lower(_) if by_controller => {}
+            Step::Lower(_) => site.detach().await?,
         }
         Ok(None)
     }

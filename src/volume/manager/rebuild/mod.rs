@@ -72,7 +72,21 @@ impl<'a> Surveyor<'a> {
         let blocks: Vec<Spec> = self.specs().filter(|spec| spec.is_block).cloned().collect();
         blocks.iter().try_for_each(|spec| self.read_handles(spec))?;
         self.survey.strangers = self.strangers();
+        self.reserve_for_strangers();
         Ok(self.survey)
+    }
+
+    /// A pod's mount without a name may belong to any volume of its plugin that has no record.
+    fn reserve_for_strangers(&mut self) {
+        let pods = self.root.join("pods");
+        for stranger in self.survey.strangers.iter().filter_map(|point| point.strip_prefix(&pods).ok()?.to_str()) {
+            let [pod, _, plugin, name, ..] = stranger.split('/').collect::<Vec<_>>()[..] else { continue };
+            for Finding { spec, seats, .. } in self.survey.volumes.values_mut() {
+                if spec.is_partial && spec.sole_pod.is_none() && escaped(spec.plugin()) == plugin {
+                    seats.entry(Seat { pod: pod.into(), name: name.into() }).or_insert(Found::Empty);
+                }
+            }
+        }
     }
 
     fn specs(&self) -> impl Iterator<Item = &Spec> {

@@ -33,7 +33,7 @@ const DISK_PATIENCE: Duration = Duration::from_secs(30);
 const MULTIPATH_PATIENCE: Duration = Duration::from_secs(10);
 /// For a lone portal, whose disk multipathd may take all the same.
 const MULTIPATH_GRACE: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(250);
 
 /// Lets one volume at a time work on a target's sessions, or on a portal's discovery record.
 #[derive(Default)]
@@ -122,8 +122,12 @@ pub async fn disconnect(site: &mut Site, source: &Iscsi) -> Result<(), Error> {
     let _turn = site.plugins.iscsi.take(&source.iqn).await;
     let admin = Admin { lease: site.lease.clone(), iqn: &source.iqn };
     login::discard_drafts(site, &admin).await?;
-    let records = admin.node_records().await?;
     let mut own = sessions_of(&source.iqn).await?;
+    let records = match admin.node_records().await {
+        // A node without iscsiadm has nothing to undo.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && own.is_empty() => return remove_dir(&dir).await,
+        records => records?,
+    };
     own.retain(|session| records.iter().any(|record| record.is_marked && is_behind(record, session)));
     if let Err(error) = remove_lun(site, &paths(site, source, &own), source.lun).await {
         points::end_copies(&dir).await?;
@@ -136,9 +140,13 @@ pub async fn disconnect(site: &mut Site, source: &Iscsi) -> Result<(), Error> {
         }
     }
     remove_spent_records(source, &admin, &records).await?;
-    points::remove_empty(&dir).await?;
+    remove_dir(&dir).await
+}
+
+async fn remove_dir(dir: &Path) -> Result<(), Error> {
+    points::remove_empty(dir).await?;
     // Other LUNs may lie beside it.
-    drop(points::remove_empty(dir.parent().unwrap_or(&dir)).await);
+    drop(points::remove_empty(dir.parent().unwrap_or(dir)).await);
     Ok(())
 }
 
