@@ -17,3 +17,4 @@ mod probes;
 mod restarts;
 mod services;
 mod static_pods;
+mod storage;

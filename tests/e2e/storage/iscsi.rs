@@ -1,0 +1,111 @@
+//! iSCSI, against tgt on two ports. Discovery and sessions both need CHAP.
+
+use std::sync::Once;
+
+use super::*;
+use crate::harness::guest::HOST_IP;
+
+const CHAP: &str = "
+    type: kubernetes.io/iscsi-chap
+    stringData:
+      discovery.sendtargets.auth.username: finder
+      discovery.sendtargets.auth.password: finder-password
+      node.session.auth.username: user
+      node.session.auth.password: \"user-password\\n\"";
+
+/// Has the blank LUNs 1 and 2.
+struct Target {
+    id: u32,
+    iqn: String,
+}
+
+impl Target {
+    fn new(id: u32) -> Self {
+        static STARTED: Once = Once::new();
+        STARTED.call_once(|| {
+            serve_beside_guest("tgtd", &format!("exec tgtd -f --iscsi portal={HOST_IP}:3260,portal={HOST_IP}:3261"));
+            until("tgtd", || guest::tool("tgtadm -m system -o show").output().unwrap().status.success());
+            beside_guest(
+                "for name in finder user; do tgtadm -L iscsi -m account -o new -u $name -p $name-password; done
+                 tgtadm -L iscsi -m account -o bind -u finder",
+            );
+            guest::write("/etc/multipath.conf", "defaults {\n find_multipaths yes\n}\n");
+            guest::run(
+                "sed -i 's/^node.startup.*/node.startup = automatic/' /etc/iscsi/iscsid.conf
+                 modprobe -a dm_multipath dm_service_time; systemctl start multipathd",
+            );
+        });
+        let iqn = format!("iqn.2025-01.com.example:target{id}");
+        beside_guest(&format!(
+            "tgtadm -L iscsi -m target -o new -t {id} -T {iqn}
+             for lun in 1 2; do
+               truncate -s 32M /run/disk{id}-$lun; tgtadm -L iscsi -m logicalunit -o new -t {id} -l $lun -b /run/disk{id}-$lun
+             done
+             tgtadm -L iscsi -m account -o bind -t {id} -u user; tgtadm -L iscsi -m target -o bind -t {id} -I ALL"
+        ));
+        Self { id, iqn }
+    }
+
+    /// An inline volume. `more` has further fields.
+    fn lun(&self, lun: u32, more: &str) -> String {
+        let chap = "chapAuthDiscovery: true, chapAuthSession: true, secretRef: {name: chap}";
+        let source = yaml(&format!("{{targetPortal: {HOST_IP}, iqn: '{}', lun: {lun}, {chap}}}", self.iqn));
+        format!("iscsi: {}", merged(source, yaml(&format!("{{{more}}}"))))
+    }
+
+    /// The initiator of each session, as the target sees it.
+    fn initiators(&self) -> Vec<String> {
+        let shown = beside_guest(&format!("tgtadm -L iscsi -m conn -o show -t {}", self.id));
+        shown.lines().filter_map(|line| line.trim().strip_prefix("Initiator: ")).map(Into::into).collect()
+    }
+
+    fn records(&self) -> String {
+        guest::run(&format!("iscsiadm -m node -T {} -o show 2>/dev/null || true", self.iqn))
+    }
+
+    fn assert_nothing_is_left(&self, ns: &Space) {
+        until("the release", || in_use(ns, &self.iqn).is_empty());
+        assert_eq!((self.initiators(), self.records()), (vec![], String::new()));
+        assert!(!guest::run("find /var/lib/kubelet/plugins -maxdepth 5").contains(&self.iqn));
+    }
+}
+
+#[test]
+fn the_hosts_own_session_stays() {
+    let (ns, target) = (Space::in_guest(), Target::new(3));
+    ns.create("secrets", "chap", CHAP);
+    let node = format!("iscsiadm -m node -T {} -p {HOST_IP}:3260,1", target.iqn);
+    let auth = "-n node.session.auth";
+    guest::run(&format!(
+        "{node} -o new; {node} -o update {auth}.authmethod -v CHAP {auth}.username -v user {auth}.password -v user-password
+         {node} --login"
+    ));
+    let before = target.records();
+    assert_eq!(ns.output("p", &mounting(&target.lun(1, ""), "ls /v", "")), "lost+found");
+    until("the release", || in_use(&ns, &target.iqn).is_empty());
+    assert_eq!((target.records(), target.initiators().len()), (before, 1));
+    assert_eq!(guest::run(&format!("ls /dev/disk/by-path | grep -c {}", target.iqn)), "2");
+}
+
+#[test]
+fn failures_name_their_cause_and_leave_nothing() {
+    let (ns, target) = (Space::in_guest(), Target::new(4));
+    ns.create("secrets", "chap", CHAP);
+    ns.create("secrets", "wrong", &CHAP.replace("user-password", "not-the-password"));
+    let cases = [
+        (
+            target.lun(1, &format!("targetPortal: '{HOST_IP}:3261', secretRef: {{name: wrong}}")),
+            "authorization failure",
+        ),
+        (target.lun(2, &format!("targetPortal: '{HOST_IP}:3263'")), "discovery failed"),
+        (target.lun(7, ""), "has no LUN 7"),
+    ];
+    for (index, (volume, _)) in cases.iter().enumerate() {
+        ns.pod(&format!("p{index}"), &mounting(volume, IDLE, ""));
+    }
+    for (index, (_, cause)) in cases.iter().enumerate() {
+        assert!(!text(&ns.event("FailedMount", cause)["message"]).contains("-password"));
+        ns.remove(&format!("p{index}"));
+    }
+    target.assert_nothing_is_left(&ns);
+}
