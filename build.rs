@@ -2,7 +2,9 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["cri.proto", "csi.proto", "health.proto", "registration.proto"], ["proto"])?;
+    let files =
+        std::fs::read_dir("proto")?.map(|entry| entry.map(|file| file.path())).collect::<Result<Vec<_>, _>>()?;
+    let descriptors = protox::compile(files, ["proto"])?;
     prost_build::Config::new()
         .btree_map(["."])
         // These hold passwords and Secrets, which `Debug` would print.

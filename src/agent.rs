@@ -16,11 +16,13 @@ use crate::config::Config;
 use crate::cri::{self, Runtime};
 use crate::host::machine::{self, Machine};
 use crate::host::{files, mounts, namespace, process, service};
-use crate::housekeeping::pressure;
+use crate::housekeeping::pressure::Monitor;
+use crate::housekeeping::stats::Stats;
 use crate::reconfigure::Links;
-use crate::resources::{Capacity, Cgroups, Sizing};
-use crate::volume::Volumes;
-use crate::{node, pod, proxy, server};
+use crate::resources::devices::Devices;
+use crate::resources::{Capacity, Cgroups, Cpus, Sizing, kernel};
+use crate::volume::{DevicePlugins, Volumes};
+use crate::{housekeeping, node, pod, proxy, server};
 
 /// Returns only if the node cannot be run.
 ///
@@ -74,16 +76,27 @@ pub async fn run(
     events.normal("Starting", "Starting kubelet.");
     let cgroups = set_up_cgroups(&config, proven.clone(), &runtime, &machine, &events).await?;
 
+    let (cpus, devices) = (Cpus::new(&config, &machine)?, Devices::start(&runtime).await?);
+    let registrar = devices.clone();
+    let device_plugins: DevicePlugins =
+        Box::new(move |name, versions, socket| Box::pin(registrar.clone().register(name, versions, socket)));
     let objects = Objects::new(api.clone());
-    let (volumes, volumes_in_use) =
-        Volumes::start(config.clone(), &machine, capacity.allocatable.clone(), api.clone(), objects.clone());
-    let pressure =
-        pressure::monitor(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
+    let (volumes, volumes_in_use) = Volumes::start(
+        config.clone(),
+        &machine,
+        capacity.allocatable.clone(),
+        api.clone(),
+        objects.clone(),
+        device_plugins,
+    );
+    let monitor =
+        Monitor::start(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
+    let is_shutting_down = watch::Sender::new(false);
     let links = Links {
         api: api.clone(),
         events: events.clone(),
         node: watched_node.subscribe(),
-        pressure: pressure.clone(),
+        pressure: monitor.pressure.clone(),
         runtime_health: runtime_health.clone(),
         proxier_health,
     };
@@ -95,14 +108,16 @@ pub async fn run(
         events: events.clone(),
         runtime: runtime.clone(),
         runtime_health: runtime_health.clone(),
-        pressure,
+        pressure: monitor.pressure.clone(),
+        is_shutting_down: is_shutting_down.subscribe(),
+        devices: devices.ledger(),
         node: watched_node,
         volumes: volumes_in_use,
     })
     .await;
 
-    let shared = pod::Shared {
-        sizing: Sizing::new(kubelet, &machine, &cgroups),
+    let shared = Arc::new(pod::Shared {
+        sizing: Sizing::new(kubelet, &machine, &cgroups, cpus.clone()),
         user_ids: pod::UserIds::new(config.clone()),
         services: Services::watch(
             &api,
@@ -119,21 +134,30 @@ pub async fn run(
         images,
         volumes,
         cgroups,
-    };
-    listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime });
+        cpus,
+        devices,
+    });
+    let stats = Stats::new(shared.clone(), pods.clone());
+    server::pod_resources::serve(shared.clone(), pods.clone())?;
+    listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime, stats: stats.clone() });
     let pulse = service::Pulse::default();
     tokio::spawn(pulse.relay(|| {
         info!("running");
         drop(running.send(links));
     }));
 
-    // Without either of these the node would only seem to work. A restart costs no pod anything.
-    tokio::try_join!(tokio::spawn(pod::run(Arc::new(shared), pods, pulse)), tokio::spawn(node_upkeep))?;
+    // Without any one of these the node would only seem to work. A restart costs no pod anything.
+    tokio::try_join!(
+        tokio::spawn(pod::run(shared, pods, pulse)),
+        tokio::spawn(node_upkeep),
+        tokio::spawn(housekeeping::run(stats, monitor, proven, is_shutting_down))
+    )?;
     Ok(())
 }
 
 fn prepare_host(config: &Config) -> Result<()> {
     let (paths, kubelet) = (&config.paths, &config.kubelet);
+    kernel::apply_defaults(kubelet.protect_kernel_defaults)?;
     for outcome in
         [process::set_oom_score_adj(kubelet.oom_score_adj), process::raise_open_files(kubelet.max_open_files)]
     {
@@ -162,18 +186,20 @@ async fn set_up_cgroups(
         events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
     }
     let (own, machine) = (cgroups.clone(), machine.clone());
-    let capacity = Capacity::new(&proven.borrow_and_update(), &machine, 0);
-    own.set_up(&capacity, &machine).await.context("cannot set up the cgroups for pods")?;
+    let apply = async move |config: Arc<Config>| {
+        own.set_up(&Capacity::new(&config, &machine, 0), &machine).await?;
+        own.enforce_reservations(&config.kubelet).await
+    };
+    let first = proven.borrow_and_update().clone();
+    apply(first).await.context("cannot set up the cgroups for pods")?;
     // A lower limit on all pods can kill some, so it waits for the end of its trial.
     tokio::spawn(async move {
         while proven.changed().await.is_ok() {
-            let capacity = Capacity::new(&proven.borrow_and_update(), &machine, 0);
-            if let Err(error) = own.set_up(&capacity, &machine).await {
-                warn!(%error, "cannot apply the new reservations to the cgroups");
-            }
+            let next = proven.borrow_and_update().clone();
+            apply(next).await.unwrap_or_else(|error| warn!(%error, "cannot apply the new reservations to the cgroups"));
         }
     });
-    if kubelet.enforce_node_allocatable == ["pods"] {
+    if kubelet.enforces("pods") {
         events.normal("NodeAllocatableEnforced", "Updated Node Allocatable limit across pods");
     }
     Ok(cgroups)

@@ -139,8 +139,8 @@ section!(KubeletConfig {
     "reservedMemory" reserved_memory: Vec<Value>,
     "qosReserved" qos_reserved: BTreeMap<String, String>,
     "enforceNodeAllocatable" enforce_node_allocatable: Vec<String> = vec!["pods".into()],
-    "cpuManagerPolicy" cpu_manager_policy: String = "none".into(),
-    "cpuManagerPolicyOptions" cpu_manager_policy_options: BTreeMap<String, String>,
+    "cpuManagerPolicy" cpu_manager_policy: CpuPolicy,
+    "cpuManagerPolicyOptions" cpu_manager_policy_options: BTreeMap<String, Switch>,
     "cpuManagerReconcilePeriod" cpu_manager_reconcile_period: GoDuration = seconds(10),
     "memoryManagerPolicy" memory_manager_policy: String = "None".into(),
     "memoryThrottlingFactor" memory_throttling_factor: f64 = 0.9,
@@ -167,7 +167,7 @@ section!(KubeletConfig {
     "kernelMemcgNotification" kernel_memcg_notification: bool,
     "shutdownGracePeriod" shutdown_grace_period: GoDuration,
     "shutdownGracePeriodCriticalPods" shutdown_grace_period_critical_pods: GoDuration,
-    "shutdownGracePeriodByPodPriority" shutdown_grace_period_by_pod_priority: Vec<Value>,
+    "shutdownGracePeriodByPodPriority" shutdown_grace_period_by_pod_priority: Vec<ShutdownTurn>,
 
     // The daemon and its host
     "oomScoreAdj" oom_score_adj: i32 = -999,
@@ -184,6 +184,11 @@ section!(KubeletConfig {
 });
 
 impl KubeletConfig {
+    /// Whether `enforceNodeAllocatable` has this entry.
+    pub fn enforces(&self, entry: &str) -> bool {
+        self.enforce_node_allocatable.iter().any(|listed| listed == entry)
+    }
+
     /// As JSON, without the headers' values, which usually hold a credential.
     pub fn for_display(&self) -> Value {
         let mut fields = json!(self);
@@ -242,8 +247,13 @@ section!(LogStream {
     "infoBufferSize" info_buffer_size: Option<Quantity>,
 });
 
+section!(ShutdownTurn {
+    "priority" priority: i32,
+    "shutdownGracePeriodSeconds" seconds: i64,
+});
+
 section!(MemorySwap {
-    "swapBehavior" swap_behavior: String = "NoSwap".into(),
+    "swapBehavior" swap_behavior: SwapBehavior,
 });
 
 section!(UserNamespaces {
@@ -275,6 +285,37 @@ pub enum LogFormat {
     #[default]
     Text,
     Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CpuPolicy {
+    #[default]
+    None,
+    Static,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub enum SwapBehavior {
+    #[default]
+    NoSwap,
+    LimitedSwap,
+}
+
+/// A truth value that upstream keeps as text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Switch(pub bool);
+
+impl<'de> Deserialize<'de> for Switch {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        super::flags::switch(&super::quantity::scalar_text(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Serialize for Switch {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
 }
 
 /// Older versions are accepted as a minimum, but never offered.

@@ -19,7 +19,9 @@ mod threshold;
 mod validate;
 
 pub use duration::GoDuration;
-pub use kubelet::{AuthorizationMode, CgroupDriver, KubeletConfig, LogFormat, Logging, TlsVersion};
+pub use kubelet::{
+    AuthorizationMode, CgroupDriver, CpuPolicy, KubeletConfig, LogFormat, Logging, SwapBehavior, TlsVersion,
+};
 pub use layers::{API_VERSION, KIND};
 pub use lines::Lines;
 pub use load::{Config, Options};

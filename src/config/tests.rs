@@ -113,7 +113,7 @@ fn errors_name_the_origin_and_the_field() {
         ("authorization: {mode: Open}", "", "config.yaml, line 3: authorization.mode: unknown variant `Open`"),
         ("syncFrequency: 10", "", "config.yaml, line 3: syncFrequency: \"10\" is not a duration"),
         ("evictionHard: {memory.free: 1Gi}", "", "unknown variant `memory.free`"),
-        ("cpuManagerPolicy: static", "", "config.yaml, line 3: cpuManagerPolicy: keelet does not support"),
+        ("memoryManagerPolicy: Static", "", "config.yaml, line 3: memoryManagerPolicy: keelet does not support"),
         ("allowedUnsafeSysctls: [vm.*]", "", "allowedUnsafeSysctls: \"vm.*\""),
         ("oomScoreAdj: 1", "--oom-score-adj=2000", "--oom-score-adj: oomScoreAdj: must be from -1000 to 1000"),
         ("clusterDNS:\n- 10.0.0.1\n- ten", "", "config.yaml, line 5: clusterDNS[1]: invalid IP address"),

@@ -28,6 +28,12 @@ pub enum Signal {
 }
 
 /// By way of a string, because the path in an error cannot show a key that is read as an enum.
+impl Signal {
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+}
+
 impl<'de> Deserialize<'de> for Signal {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::deserialize(de::value::StringDeserializer::new(String::deserialize(deserializer)?))

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::CpuPolicy;
 use super::names::{dotted_sysctl, is_dns_subdomain, is_label_value, is_qualified_name, sysctl_namespace};
 use super::{Error, KubeletConfig, Options, Quantity};
+use crate::host::cpus::CpuSet;
 
 /// The first field that is wrong, and why.
 pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
@@ -15,6 +17,15 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     let restart_periods = Duration::from_secs(1)..=Duration::from_secs(300);
     let enforced = &config.enforce_node_allocatable;
     let ids = config.user_namespaces.ids_per_pod;
+    let is_enforceable = |entry: &String| {
+        entry == "pods" || ["system-reserved", "kube-reserved"].contains(&entry.trim_end_matches("-compressible"))
+    };
+    let reserved_cpu =
+        [&config.kube_reserved, &config.system_reserved].map(|reserved| reserved.get("cpu").map_or(0, Quantity::milli));
+    let reserves_cpu = reserved_cpu != [0, 0] || !config.reserved_system_cpus.is_empty();
+    let is_cpu_option = |(name, value): (&String, &super::kubelet::Switch)| {
+        !value.0 || ["full-pcpus-only", "strict-cpu-reservation"].contains(&name.as_str())
+    };
     let is_socket = |endpoint: &str| endpoint.starts_with("unix:///") || endpoint.starts_with('/');
     let is_reservable = |reserved: &BTreeMap<String, Quantity>| {
         reserved.keys().all(|name| ["cpu", "memory", "ephemeral-storage", "pid"].contains(&name.as_str()))
@@ -65,8 +76,14 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("podCIDR", config.pod_cidr.split_terminator(',').all(|cidr| cidr.parse::<ipnet::IpNet>().is_ok()), "must be a CIDR such as 10.244.0.0/24"),
         ("kubeReserved", is_reservable(&config.kube_reserved), reservable),
         ("systemReserved", is_reservable(&config.system_reserved), reservable),
-        ("enforceNodeAllocatable", enforced.is_empty() || enforced == &["pods"] || enforced == &["none"], "keelet supports only [pods] or [none]"),
-        ("enforceNodeAllocatable", config.cgroups_per_qos || enforced != &["pods"], "must be empty when cgroupsPerQOS is false"),
+        ("enforceNodeAllocatable", enforced == &["none"] || enforced.iter().all(is_enforceable), "may hold pods, system-reserved and kube-reserved, the last two also with -compressible; or none alone"),
+        ("enforceNodeAllocatable", config.cgroups_per_qos || enforced.iter().all(|entry| entry == "none"), "must be empty when cgroupsPerQOS is false"),
+        ("systemReservedCgroup", !config.system_reserved_cgroup.is_empty() || !enforced.iter().any(|entry| entry.starts_with("system")), "must be given to enforce system-reserved"),
+        ("kubeReservedCgroup", !config.kube_reserved_cgroup.is_empty() || !enforced.iter().any(|entry| entry.starts_with("kube")), "must be given to enforce kube-reserved"),
+        ("reservedSystemCPUs", config.reserved_system_cpus.parse::<CpuSet>().is_ok(), "must be a list of CPUs such as 0-3,8"),
+        ("cpuManagerPolicy", config.cpu_manager_policy == CpuPolicy::None || reserves_cpu, "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved"),
+        ("cpuManagerPolicyOptions", config.cpu_manager_policy_options.iter().all(is_cpu_option), "keelet supports only full-pcpus-only and strict-cpu-reservation"),
+        ("shutdownGracePeriodByPodPriority", config.shutdown_grace_period_by_pod_priority.is_empty() || config.shutdown_grace_period.0.is_zero(), "cannot be given together with shutdownGracePeriod"),
         ("evictionSoftGracePeriod", config.eviction_soft.keys().all(|signal| config.eviction_soft_grace_period.contains_key(signal)), "must name every signal of evictionSoft"),
         ("hairpinMode", ["promiscuous-bridge", "hairpin-veth", "none"].contains(&config.hairpin_mode.as_str()), "must be promiscuous-bridge, hairpin-veth or none"),
         ("configMapAndSecretChangeDetectionStrategy", ["Watch", "Cache", "Get"].contains(&config.change_detection_strategy.as_str()), "must be Watch, Cache or Get"),

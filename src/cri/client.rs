@@ -12,6 +12,7 @@ use tonic::{Code, Status};
 use super::labels::POD_UID;
 use super::wire::{self, Nothing, Text};
 use crate::config::{CgroupDriver, KubeletConfig};
+use crate::host::disk_usage::Used;
 
 /// A busy node's list of containers outgrows gRPC's usual 4 MiB.
 const MAX_MESSAGE: usize = 16 << 20;
@@ -31,6 +32,15 @@ pub struct Runtime {
     containers: Channel,
     images: Channel,
     timeout: Duration,
+}
+
+/// Where the runtime keeps images and containers' writable layers, and what they take there.
+#[derive(Clone)]
+pub struct ImageStore {
+    pub images: PathBuf,
+    pub layers: PathBuf,
+    pub in_images: Used,
+    pub in_layers: Used,
 }
 
 /// One gRPC call on any channel.
@@ -94,11 +104,10 @@ impl Runtime {
         question: impl Message + 'static,
     ) -> Result<A, Error> {
         let channel = if path.starts_with(images!("")) { &self.images } else { &self.containers };
-        unary(channel.clone(), path, question, timeout).await.map_err(|status| Error {
-            method: path.rsplit('/').next().unwrap_or(path),
-            code: status.code(),
-            message: status.message().to_owned(),
-        })
+        let (method, began) = (path.rsplit('/').next().unwrap_or(path), std::time::Instant::now());
+        let answer = unary(channel.clone(), path, question, timeout).await;
+        super::metrics::record(method, began.elapsed(), answer.is_err());
+        answer.map_err(|status| Error { method, code: status.code(), message: status.message().to_owned() })
     }
 
     /// A call that takes only an id, and whose aim is reached if the thing is gone.
@@ -168,6 +177,22 @@ impl Runtime {
         unless_gone(self.call_within::<Nothing>(timeout, runtime!("StopContainer"), stop).await).map(drop)
     }
 
+    /// A container that has ended meanwhile is no error.
+    pub async fn update_container(&self, id: &str, resources: wire::Resources) -> Result<(), Error> {
+        let update = wire::Update { id: id.into(), resources: Some(resources) };
+        unless_gone(self.call::<Nothing>(runtime!("UpdateContainerResources"), update).await).map(drop)
+    }
+
+    pub async fn reopen_log(&self, id: &str) -> Result<(), Error> {
+        self.call::<Nothing>(runtime!("ReopenContainerLog"), Text { value: id.into() }).await.map(drop)
+    }
+
+    /// Of the containers of one pod, or of all.
+    pub async fn container_usage(&self, pod_uid: Option<&str>) -> Result<Vec<wire::ContainerUsage>, Error> {
+        let filter = Some(wire::usage_query::Filter { labels: selector(pod_uid) });
+        Ok(self.call::<wire::ContainerUsages>(runtime!("ListContainerStats"), wire::UsageQuery { filter }).await?.all)
+    }
+
     pub async fn remove_container(&self, id: &str) -> Result<(), Error> {
         self.dispose(runtime!("RemoveContainer"), id).await
     }
@@ -222,10 +247,23 @@ impl Runtime {
         Ok(self.call_within::<Text>(PULL_TIMEOUT, images!("PullImage"), pull).await?.value)
     }
 
-    /// A path on the filesystem that holds the images.
-    pub async fn image_filesystem(&self) -> Result<Option<PathBuf>, Error> {
-        let filesystems: wire::ImageFilesystems = self.call(images!("ImageFsInfo"), Nothing {}).await?;
-        Ok(filesystems.all.into_iter().find_map(|filesystem| filesystem.mount_point).map(|path| path.value.into()))
+    pub async fn remove_image(&self, id: &str) -> Result<(), Error> {
+        let name = Some(wire::ImageName { image: id.into(), ..Default::default() });
+        self.call::<Nothing>(images!("RemoveImage"), wire::ImageQuery { name }).await.map(drop)
+    }
+
+    pub async fn image_store(&self) -> Result<ImageStore, Error> {
+        let found: wire::ImageFilesystems = self.call(images!("ImageFsInfo"), Nothing {}).await?;
+        let missing = || Error { method: "ImageFsInfo", code: Code::Unknown, message: "it names no filesystem".into() };
+        let images = found.images.first().ok_or_else(missing)?;
+        let layers = found.layers.first().unwrap_or(images);
+        let path = |disk: &wire::DiskUsage| disk.mount_point.clone().unwrap_or_default().value.into();
+        Ok(ImageStore {
+            images: path(images),
+            layers: path(layers),
+            in_images: images.used(),
+            in_layers: layers.used(),
+        })
     }
 }
 

@@ -25,6 +25,9 @@ pub struct Health {
     pub strict_groups: bool,
     /// Set if the runtime says that it drops SELinux labels.
     pub ignores_selinux: bool,
+    pub ignores_cdi: bool,
+    /// Older runtimes do not pin it, so it has to be kept by its name.
+    pub sandbox_image: Option<String>,
 }
 
 pub use wire::handler::Features;
@@ -94,6 +97,8 @@ impl Health {
         self.strict_groups = report.features.is_some_and(|features| features.supplemental_groups_policy);
         if let Some(Ok(config)) = report.info.get("config").map(|text| text.parse::<Value>()) {
             self.ignores_selinux = config["enableSelinux"] == false;
+            self.ignores_cdi = self.name == "containerd" && config["enableCDI"] != true;
+            self.sandbox_image = config["sandboxImage"].as_str().map(Into::into);
         }
         Ok(())
     }

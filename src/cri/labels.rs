@@ -16,13 +16,19 @@ pub const TERMINATION_GRACE: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// Ours: the seconds to wait before the next start, should this container end. It outlives a restart of keelet.
 pub const BACK_OFF: &str = "keelet.io/back-off";
 
+/// Ours: the ids of its devices, as JSON by resource. A damaged checkpoint is rebuilt from these.
+pub const DEVICES: &str = "keelet.io/devices";
+
 /// The value of [`HASH`]. A container whose hash differs from its spec's is replaced, by upstream too.
 pub fn container_hash(name: &str, image: &str) -> String {
     let json = serde_json::json!({"image": image, "name": name}).to_string();
     let bytes: Vec<String> = json.bytes().map(|byte| byte.to_string()).collect();
-    let dump = format!("([]uint8)[{}]", bytes.join(" "));
-    let fnv1a = dump.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
-    format!("{fnv1a:x}")
+    format!("{:x}", fnv1a(&format!("([]uint8)[{}]", bytes.join(" "))))
+}
+
+/// The hash that upstream takes of Go's print of a value.
+pub fn fnv1a(text: &str) -> u32 {
+    text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 #[cfg(test)]

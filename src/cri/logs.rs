@@ -24,21 +24,42 @@ pub struct Options {
 /// Reads a log in chunks, across rotations. Its calls block.
 pub struct Reader {
     path: PathBuf,
-    file: BufReader<File>,
+    source: Source,
     options: Options,
     record: Vec<u8>,
     in_long_record: bool,
     in_line: bool,
 }
 
+/// One of a log's files.
+struct Source {
+    text: Box<dyn BufRead + Send>,
+    /// Unless it was opened after its rotation.
+    inode: Option<u64>,
+    /// The time of its first record, by which its successor is told.
+    begins: Option<Timestamp>,
+}
+
+impl Source {
+    fn new(mut text: Box<dyn BufRead + Send>, inode: Option<u64>) -> io::Result<Self> {
+        Ok(Self { begins: first_time(text.fill_buf()?), text, inode })
+    }
+}
+
+fn first_time(text: &[u8]) -> Option<Timestamp> {
+    str::from_utf8(&text[..text.iter().position(|&byte| byte == b' ')?]).ok()?.parse().ok()
+}
+
 impl Reader {
     pub fn open(path: &Path, options: Options) -> io::Result<Self> {
         let mut file = File::open(path).on("open", path)?;
+        let (mut head, inode) = ([0; 64], Some(file.metadata()?.ino()));
+        let length = file.read_at(&mut head, 0).on("read", path)?;
         if let Some(lines) = options.tail_lines {
             file.seek(SeekFrom::Start(start_of_last(&file, lines).on("read", path)?))?;
         }
-        let file = BufReader::new(file);
-        Ok(Self { path: path.into(), file, options, record: Vec::new(), in_long_record: false, in_line: false })
+        let source = Source { text: Box::new(BufReader::new(file)), inode, begins: first_time(&head[..length]) };
+        Ok(Self { path: path.into(), source, options, record: Vec::new(), in_long_record: false, in_line: false })
     }
 
     pub fn reached_limit(&self) -> bool {
@@ -55,8 +76,8 @@ impl Reader {
             }
             let Some(successor) = self.successor()? else { break };
             // The runtime may have written to the old file between our last read and the rotation.
-            if self.file.fill_buf()?.is_empty() {
-                self.file = BufReader::new(successor);
+            if self.source.text.fill_buf()?.is_empty() {
+                self.source = successor;
             }
         }
         if let Some(left) = &mut self.options.limit_bytes {
@@ -69,7 +90,8 @@ impl Reader {
     /// Whether a whole record is in `self.record`. Half of one waits there for the rest.
     fn next_record(&mut self) -> io::Result<bool> {
         let room = MAX_RECORD - self.record.len() as u64;
-        self.file.by_ref().take(room).read_until(b'\n', &mut self.record).on("read", &self.path)?;
+        self.source.text.by_ref().take(room).read_until(b'\n', &mut self.record).on("read", &self.path)?;
+        self.source.begins = self.source.begins.or_else(|| first_time(&self.record));
         Ok(self.record.ends_with(b"\n") || self.record.len() as u64 == MAX_RECORD)
     }
 
@@ -90,10 +112,22 @@ impl Reader {
         }
     }
 
-    /// The file that a rotation has put in place of the open one.
-    fn successor(&self) -> io::Result<Option<File>> {
-        let Some(file) = if_present(File::open(&self.path)).on("open", &self.path)? else { return Ok(None) };
-        Ok((file.metadata()?.ino() != self.file.get_ref().metadata()?.ino()).then_some(file))
+    /// The file after the open one. A slow reader may be several rotations behind.
+    fn successor(&self) -> io::Result<Option<Source>> {
+        let Some(live) = if_present(File::open(&self.path)).on("open", &self.path)? else { return Ok(None) };
+        let inode = Some(live.metadata()?.ino());
+        if inode == self.source.inode {
+            return Ok(None);
+        }
+        for older in super::rotated::of(&self.path)?.iter().filter(|_| self.source.begins.is_some()) {
+            let opened = older.open()?.map(|text| Source::new(text, None)).transpose()?;
+            if let Some(next) = opened.filter(|one| one.begins > self.source.begins) {
+                return Ok(Some(next));
+            }
+        }
+        // While the new file is empty, the runtime may still be writing to the old one.
+        let live = Source::new(Box::new(BufReader::new(live)), inode)?;
+        Ok((live.begins.is_some() && live.begins != self.source.begins).then_some(live))
     }
 }
 

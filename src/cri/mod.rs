@@ -5,8 +5,10 @@ pub mod exits;
 mod health;
 pub mod labels;
 pub mod logs;
+mod metrics;
+pub mod rotated;
 
-pub use client::{Error, Runtime, unary};
+pub use client::{Error, ImageStore, Runtime, unary};
 pub use health::{Features, Health};
 
 /// The messages of `proto/cri.proto`.
@@ -14,6 +16,13 @@ pub mod wire {
     use std::fmt;
 
     include!(concat!(env!("OUT_DIR"), "/runtime.v1.rs"));
+
+    impl DiskUsage {
+        pub fn used(&self) -> crate::host::disk_usage::Used {
+            let [bytes, inodes] = [self.bytes, self.inodes].map(|number| number.unwrap_or_default().value);
+            crate::host::disk_usage::Used { bytes, inodes }
+        }
+    }
 
     impl fmt::Debug for Credentials {
         fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {

@@ -48,7 +48,7 @@ impl Cgroupfs {
         let has = |controllers: &[String]| controllers.iter().any(|known| name.split('.').next() == Some(known));
         let root = match self {
             Self::V1(hierarchies) => &hierarchies.iter().find(|(_, controllers)| has(controllers))?.0,
-            Self::V2(controllers) => has(controllers).then_some(Path::new(ROOT))?,
+            Self::V2(controllers) => (has(controllers) || name.ends_with(".pressure")).then_some(Path::new(ROOT))?,
         };
         Some(root.join(cgroup).join(name))
     }

@@ -6,13 +6,18 @@ use std::path::Path;
 
 use procfs::{Current, LoadAverage, Meminfo};
 
+use super::cpus::{self, Cpu};
+use super::disk_usage::Used;
 use super::files::{names_in, read_text};
 use super::{IoContext, if_present};
 
 #[derive(Debug, Default)]
 pub struct Machine {
     pub cpus: i64,
+    pub topology: Vec<Cpu>,
     pub memory_bytes: i64,
+    pub swap_bytes: i64,
+    pub booted_at: jiff::Timestamp,
     /// Page size in bytes, to the number of such pages.
     pub huge_pages: BTreeMap<i64, i64>,
     pub max_pids: i64,
@@ -35,9 +40,15 @@ impl Machine {
         let os_image = os_release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Unknown");
         let cpu_dir = Path::new("/sys/devices/system/cpu");
         let thermal_paths = names_in(cpu_dir)?.into_iter().map(|cpu| cpu_dir.join(cpu).join("thermal_throttle"));
+        let (topology, memory) = (cpus::online()?, memory()?);
+        let booted_at =
+            procfs::boot_time_secs().ok().and_then(|second| jiff::Timestamp::from_second(second.cast_signed()).ok());
         Ok(Self {
-            cpus: count_cpus(&read_text(cpu_dir.join("online"))?),
-            memory_bytes: Meminfo::current().map_err(io::Error::other)?.mem_total.cast_signed(),
+            cpus: topology.len() as i64,
+            topology,
+            memory_bytes: memory.mem_total.cast_signed(),
+            swap_bytes: memory.swap_total.cast_signed(),
+            booted_at: booted_at.unwrap_or_default(),
             huge_pages: huge_pages()?,
             max_pids: number("/proc/sys/kernel/pid_max")?.min(number("/proc/sys/kernel/threads-max")?),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
@@ -84,11 +95,8 @@ pub fn task_count() -> io::Result<i64> {
     Ok(LoadAverage::current().map_err(io::Error::other)?.max.into())
 }
 
-/// Memory in use that the kernel cannot drop at once, as the root cgroup of cgroup v2 would report it.
-pub fn memory_working_set() -> io::Result<i64> {
-    let memory = Meminfo::current().map_err(io::Error::other)?;
-    let used = memory.anon_pages.unwrap_or(0) + memory.cached + memory.buffers;
-    Ok(used.saturating_sub(memory.inactive_file.unwrap_or(0)).cast_signed())
+pub fn memory() -> io::Result<Meminfo> {
+    Meminfo::current().map_err(io::Error::other)
 }
 
 /// How much of something exists, and how much of that is free.
@@ -98,7 +106,11 @@ pub struct Supply {
     pub capacity: i64,
 }
 
+#[derive(Clone)]
 pub struct Filesystem {
+    /// As `major:minor`.
+    pub device: String,
+    pub used: Used,
     pub bytes: Supply,
     pub inodes: Supply,
 }
@@ -109,24 +121,27 @@ pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
         available: available.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
         capacity: capacity.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
     };
+    let device = rustix::fs::stat(path).on("inspect", path)?.st_dev;
     Ok(Filesystem {
+        device: format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)),
+        used: Used {
+            bytes: facts.f_blocks.saturating_sub(facts.f_bfree).saturating_mul(facts.f_frsize).cast_signed(),
+            inodes: facts.f_files.saturating_sub(facts.f_ffree).cast_signed(),
+        },
         bytes: supply(facts.f_bavail, facts.f_blocks, facts.f_frsize),
         inodes: supply(facts.f_ffree, facts.f_files, 1),
     })
 }
 
+/// The path of the block device `major:minor`. What is no block device keeps its number.
+pub fn device_name(number: &str) -> String {
+    let link = Path::new("/sys/dev/block").join(number).read_link().ok();
+    link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display()))).unwrap_or_else(|| number.into())
+}
+
 /// A file of the kernel's that holds one number.
 pub fn number(path: impl AsRef<Path>) -> io::Result<i64> {
     read_text(&path)?.trim().parse().map_err(io::Error::other).on("read", path)
-}
-
-/// Counts a list such as `0-3,8`.
-fn count_cpus(list: &str) -> i64 {
-    let size = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(last.parse::<i64>().ok()? - first.parse::<i64>().ok()? + 1)
-    };
-    list.trim().split(',').filter_map(size).sum()
 }
 
 fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
@@ -143,11 +158,6 @@ fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn counts_cpu_lists() {
-        assert_eq!((count_cpus("0\n"), count_cpus("0-3,8,10-11\n")), (1, 7));
-    }
 
     #[test]
     fn compares_kernel_versions_by_number() {

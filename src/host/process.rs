@@ -3,7 +3,9 @@
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
+use jiff::Timestamp;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, getrlimit, pidfd_open, setrlimit};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -18,18 +20,56 @@ impl Process {
     /// the pid of another PID namespace, or one that was reused.
     pub fn of_container(pid: i32, container_id: &str) -> Option<Self> {
         let pidfd = pidfd_open(Pid::from_raw(pid.max(0))?, PidfdFlags::empty()).ok()?;
-        let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        if !cgroups.contains(container_id) {
-            return None;
-        }
-        // SAFETY: an `OwnedFd` stays open and the same until it is dropped, which is when the `AsyncFd` is.
-        unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok().map(Self)
+        cgroup_of(pid, container_id)?;
+        register(pidfd, Interest::READABLE).ok().map(Self)
     }
 
     pub async fn ended(self) {
         // An error means that the async runtime is shutting down.
         drop(self.0.readable().await);
     }
+}
+
+pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same until it is dropped, which is when the `AsyncFd` is.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// The cgroup that is named after a container, if `pid` lives in or below it.
+pub fn cgroup_of(pid: i32, container_id: &str) -> Option<PathBuf> {
+    let own = memory_cgroup(&pid.to_string())?;
+    own.ancestors().filter(|path| path.to_string_lossy().contains(container_id)).last().map(Into::into)
+}
+
+fn memory_cgroup(process: &str) -> Option<PathBuf> {
+    let table = fs::read_to_string(format!("/proc/{process}/cgroup")).ok()?;
+    let of = |controllers| table.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(controllers));
+    of("memory:/").or(of(":/")).map(Into::into)
+}
+
+pub struct OwnUsage {
+    pub cpu_seconds: f64,
+    pub resident_bytes: u64,
+    pub virtual_bytes: u64,
+    pub started_at: Timestamp,
+    pub open_files: usize,
+    pub max_files: Option<u64>,
+    pub cgroup: Option<PathBuf>,
+}
+
+pub fn own_usage() -> procfs::ProcResult<OwnUsage> {
+    let process = procfs::process::Process::myself()?;
+    let (stat, ticks) = (process.stat()?, procfs::ticks_per_second());
+    Ok(OwnUsage {
+        cpu_seconds: (stat.utime + stat.stime) as f64 / ticks as f64,
+        resident_bytes: stat.rss * procfs::page_size(),
+        virtual_bytes: stat.vsize,
+        started_at: Timestamp::from_second((procfs::boot_time_secs()? + stat.starttime / ticks).cast_signed())
+            .unwrap_or_default(),
+        open_files: process.fd_count()?,
+        max_files: getrlimit(Resource::Nofile).current,
+        cgroup: memory_cgroup("self"),
+    })
 }
 
 pub fn set_oom_score_adj(score: i32) -> io::Result<()> {

@@ -1,3 +1,33 @@
-//! The node looking after itself.
+//! The node looking after itself: [`pressure`] measures it, [`eviction`] relieves it, and [`stats`] tell others.
 
+mod eviction;
+mod images;
+mod logs;
 pub mod pressure;
+mod shutdown;
+pub mod stats;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::config::Config;
+
+/// All that destroys something goes by the `proven` configuration.
+pub async fn run(
+    stats: Arc<stats::Stats>,
+    monitor: pressure::Monitor,
+    proven: watch::Receiver<Arc<Config>>,
+    is_shutting_down: watch::Sender<bool>,
+) {
+    let (shared, pods) = (&stats.shared, &stats.pods);
+    let images = images::Collector::new(shared.clone(), pods.clone(), proven.clone());
+    let evictor = eviction::Evictor { stats: stats.clone(), monitor, images: images.clone(), proven: proven.clone() };
+    tokio::join!(
+        evictor.run(),
+        images.run(),
+        logs::rotate(pods, &shared.runtime, &proven),
+        logs::sweep_links(&shared.config.paths.container_logs),
+        shutdown::run(shared, pods, is_shutting_down),
+    );
+}

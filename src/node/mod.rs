@@ -24,6 +24,7 @@ use crate::cri::{self, Runtime};
 use crate::host::machine::Machine;
 use crate::housekeeping::pressure::Pressure;
 use crate::resources::Capacity;
+use crate::resources::devices::Ledger;
 use crate::volume;
 
 /// All that the Node is made from.
@@ -36,6 +37,8 @@ pub struct Sources {
     pub runtime: Runtime,
     pub runtime_health: watch::Receiver<cri::Health>,
     pub pressure: watch::Receiver<Pressure>,
+    pub is_shutting_down: watch::Receiver<bool>,
+    pub devices: watch::Receiver<Ledger>,
     /// Where the watched Node goes, for all who read it.
     pub node: watch::Sender<Option<Node>>,
     pub volumes: volume::NodeLink,
@@ -90,10 +93,15 @@ async fn tell_pods(
     mut own_ips: watch::Receiver<Vec<IpAddr>>,
     facts: watch::Sender<NodeFacts>,
 ) {
+    let (mut pressure, mut is_shutting_down, mut devices) =
+        (sources.pressure.clone(), sources.is_shutting_down.clone(), sources.devices.clone());
     loop {
         tokio::select! {
             Ok(()) = node.changed() => {}
             Ok(()) = own_ips.changed() => {}
+            Ok(()) = pressure.changed() => {}
+            Ok(()) = is_shutting_down.changed() => {}
+            Ok(()) = devices.changed() => {}
             else => return,
         }
         let next = facts_of(sources, &own_ips.borrow(), node.borrow().as_ref());
@@ -104,8 +112,12 @@ async fn tell_pods(
 }
 
 fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeFacts {
-    let config = &sources.config;
+    let (config, pressure) = (&sources.config, *sources.pressure.borrow());
+    let pressures =
+        [(pressure.memory, "MemoryPressure"), (pressure.disk, "DiskPressure"), (pressure.pids, "PIDPressure")];
     let mut facts = NodeFacts {
+        pressures: pressures.into_iter().filter_map(|(holds, name)| holds.then_some(name)).collect(),
+        is_shutting_down: *sources.is_shutting_down.borrow(),
         name: config.node_name.clone(),
         labels: registration::labels(config),
         ips: own_ips.to_vec(),
@@ -121,6 +133,8 @@ fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeF
             facts.ips = ips_among(&node.status.addresses);
         }
     }
+    // Unhealthy devices count too, so that a pod waits for its plugin instead of failing.
+    facts.allocatable.0.extend(sources.devices.borrow().counts().into_iter().map(|(name, count)| (name, count.all)));
     facts
 }
 

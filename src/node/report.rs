@@ -27,6 +27,7 @@ pub async fn run(
     let period = sources.config.kubelet.node_status_update_frequency.0;
     let (mut runtime_health, mut pressure) = (sources.runtime_health.clone(), sources.pressure.clone());
     let mut volumes_in_use = sources.volumes.in_use.clone();
+    let (mut is_shutting_down, mut devices) = (sources.is_shutting_down.clone(), sources.devices.clone());
     let (image_sender, mut images) = watch::channel(json!([]));
     let report = async {
         let repairs = Bucket::new(period, QUICK_REPAIRS, Instant::now());
@@ -52,6 +53,8 @@ pub async fn run(
                 Ok(()) = runtime_health.changed() => {}
                 Ok(()) = pressure.changed() => {}
                 Ok(()) = volumes_in_use.changed() => {}
+                Ok(()) = is_shutting_down.changed() => {}
+                Ok(()) = devices.changed() => {}
             }
         }
     };

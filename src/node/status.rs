@@ -13,6 +13,7 @@ use crate::config::{Quantity, VERSION};
 use crate::cri::{self, wire};
 use crate::host::machine::architecture;
 use crate::housekeeping::pressure::Pressure;
+use crate::resources::devices::Count;
 use crate::volume::InUse;
 
 const NAMES_PER_IMAGE: usize = 5;
@@ -24,6 +25,8 @@ pub struct Status {
     addresses: Option<Vec<NodeAddress>>,
     capacity: ResourceList,
     allocatable: ResourceList,
+    /// The extended resources whose capacity someone else sets.
+    foreign: ResourceList,
     pub conditions: Vec<Condition>,
     /// `None` until the volumes have been rebuilt.
     pub volumes_in_use: Option<InUse>,
@@ -44,7 +47,14 @@ pub struct Condition {
 impl Status {
     pub fn new(sources: &Sources, own_ips: &[IpAddr], images: &Value, stored: &NodeStatus) -> Self {
         let (config, machine, runtime) = (&sources.config, &sources.machine, sources.runtime_health.borrow());
-        let extended = || stored.capacity.clone().into_iter().filter(|(name, _)| is_extended_resource(name));
+        let (devices, mut foreign) = (sources.devices.borrow().counts(), stored.capacity.clone());
+        foreign.retain(|name, _| is_extended_resource(name) && !devices.contains_key(name));
+        let extended = |pick: fn(&Count) -> i64| {
+            devices
+                .iter()
+                .map(move |(name, count)| (name.clone(), Quantity::from_count(pick(count))))
+                .chain(foreign.clone())
+        };
         let handlers = runtime.handlers.iter().map(|handler| {
             let has = handler.features.unwrap_or_default();
             let features =
@@ -64,6 +74,7 @@ impl Status {
                 "kubeProxyVersion": "",
                 "operatingSystem": "linux",
                 "architecture": architecture(),
+                "swap": (machine.swap_bytes > 0).then(|| json!({"capacity": machine.swap_bytes})),
             },
             "images": images,
             "runtimeHandlers": handlers.collect::<Value>(),
@@ -71,9 +82,10 @@ impl Status {
         });
         Self {
             addresses: addresses::to_report(config, own_ips, &stored.addresses),
-            capacity: quantities(&sources.capacity.total).chain(extended()).collect(),
-            allocatable: quantities(&sources.capacity.allocatable).chain(extended()).collect(),
-            conditions: conditions(*sources.pressure.borrow(), &runtime),
+            capacity: quantities(&sources.capacity.total).chain(extended(|count| count.all)).collect(),
+            allocatable: quantities(&sources.capacity.allocatable).chain(extended(|count| count.healthy)).collect(),
+            conditions: conditions(*sources.pressure.borrow(), &runtime, *sources.is_shutting_down.borrow()),
+            foreign,
             volumes_in_use: sources.volumes.in_use.borrow().clone(),
             description,
         }
@@ -120,7 +132,7 @@ impl Status {
             addresses.push(json!({"$patch": "replace"}));
         }
         if let Some(capacity) = patch["capacity"].as_object_mut() {
-            capacity.retain(|name, _| !is_extended_resource(name));
+            capacity.retain(|name, _| !self.foreign.contains_key(name));
         }
         for (field, own, old) in
             [("capacity", &self.capacity, &stored.capacity), ("allocatable", &self.allocatable, &stored.allocatable)]
@@ -141,9 +153,14 @@ impl Condition {
     }
 }
 
-fn conditions(pressure: Pressure, runtime: &cri::Health) -> Vec<Condition> {
-    let problems: Vec<&str> =
-        runtime.runtime_problem.iter().chain(&runtime.network_problem).map(String::as_str).collect();
+fn conditions(pressure: Pressure, runtime: &cri::Health, is_shutting_down: bool) -> Vec<Condition> {
+    let problems: Vec<&str> = runtime
+        .runtime_problem
+        .iter()
+        .chain(&runtime.network_problem)
+        .map(String::as_str)
+        .chain(is_shutting_down.then_some("node is shutting down"))
+        .collect();
     let not_ready = problems.join(", ");
     #[rustfmt::skip]
     let table = [

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
-use super::admission::{self, Resident, Verdict};
+use super::admission::{self, Resident, Verdict, resize};
 use super::mirror::{self, Mirrors};
 use super::sources::{self, Update};
 use super::survey::{self, Survey, Trace};
@@ -37,7 +37,7 @@ pub async fn run(shared: Arc<Shared>, directory: Directory, mut pulse: Pulse) {
             Some(survey) = surveys.recv() => manager.take_survey(survey),
             Some(Ok(uid)) = manager.workers.join_next() => manager.forget(&uid),
             () = manager.pod_stopped.notified() => {}
-            Ok(()) = node.changed(), if next_doubt.is_some() => {}
+            Ok(()) = node.changed() => {}
             () = sleep_until(next_doubt.unwrap_or_else(Instant::now)), if next_doubt.is_some() => {}
         }
         manager.reconcile();
@@ -54,6 +54,10 @@ struct Wanted {
 
 struct Entry {
     worker: Handle,
+    /// As its source has it. The worker's differs while a resize is pending.
+    wanted: Arc<Pod>,
+    /// The version that the worker has been given, and whether with other sizes.
+    told: (Arc<Pod>, bool),
     requests: Amounts,
     qos: Qos,
     /// False for pods that were refused, or had ended before.
@@ -140,9 +144,14 @@ impl Manager {
     fn reconcile(&mut self) {
         self.follow_sources();
         self.adopt_orphans();
+        self.free_cpus_and_devices();
         self.admit_new_pods();
+        self.resize_pods();
         self.release_held_pods();
         self.match_mirrors();
+        if self.has_read_all() {
+            self.directory.mark_complete();
+        }
         let burstable = self.entries.values().filter(|entry| entry.qos == Qos::Burstable && entry.holds_resources());
         let cpu = burstable.fold(0, |sum: i64, entry| sum.saturating_add(entry.requests.get(CPU)));
         self.burstable_cpu.send_if_modified(|old| std::mem::replace(old, cpu) != cpu);
@@ -150,14 +159,54 @@ impl Manager {
 
     /// A pod that was removed stays so. If it is wanted again, it gets a new worker after the old one.
     fn follow_sources(&mut self) {
-        for (uid, entry) in &self.entries {
-            entry.worker.instruct(|orders| {
-                let Some(wanted) = self.wanted.get(&orders.pod.source).filter(|_| !orders.removed) else { return };
-                match wanted.pods.get(uid) {
-                    Some(pod) => orders.pod = pod.clone(),
-                    None => orders.removed = !wanted.unreadable.contains(uid),
-                }
-            });
+        for (uid, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.worker.orders().removed) {
+            let Some(wanted) = self.wanted.get(&entry.wanted.source) else { continue };
+            match wanted.pods.get(uid) {
+                Some(pod) => entry.wanted = pod.clone(),
+                None => entry.worker.instruct(|orders| orders.removed = !wanted.unreadable.contains(uid)),
+            }
+        }
+    }
+
+    fn has_read_all(&self) -> bool {
+        Source::ALL.iter().all(|source| self.wanted.contains_key(source))
+    }
+
+    /// What belongs to a pod that has no worker stays so until no source can want that pod.
+    fn free_cpus_and_devices(&self) {
+        let may_return = |uid: &str| !self.has_read_all() || self.is_known(uid);
+        let is_kept = |uid: &str| self.entries.get(uid).map_or_else(|| may_return(uid), Entry::holds_resources);
+        self.shared.cpus.keep_only(is_kept);
+        self.shared.devices.keep_only(is_kept);
+    }
+
+    fn is_known(&self, uid: &str) -> bool {
+        self.entries.contains_key(uid)
+            || self.strays.contains_key(uid)
+            || self.wanted.values().any(|one| one.pods.contains_key(uid))
+    }
+
+    /// Gives each worker the latest version of its pod, with its new sizes if they fit.
+    fn resize_pods(&mut self) {
+        let open = self.entries.iter().filter(|(_, entry)| entry.told.1 || !Arc::ptr_eq(&entry.told.0, &entry.wanted));
+        let mut open: Vec<_> =
+            open.map(|(uid, entry)| (uid.clone(), entry.wanted.clone(), entry.worker.orders().pod)).collect();
+        open.sort_by_cached_key(|(_, wanted, allocated)| resize::urgency(wanted, allocated));
+        for (uid, wanted, allocated) in open {
+            let is_moot = wanted.is_static() || resize::have_same_sizes(&wanted, &allocated);
+            let pending = (!is_moot)
+                .then(|| self.consult(&uid, |node, others| resize::judge(&wanted, &allocated, node, others).err()))
+                .flatten();
+            let Some(entry) = self.entries.get_mut(&uid) else { continue };
+            let is_news = !Arc::ptr_eq(&entry.told.0, &wanted) || pending != allocated.pending_resize;
+            entry.told = (wanted.clone(), pending.is_some());
+            let pod = match pending {
+                None => wanted,
+                Some(pending) if is_news => Arc::new(resize::with_sizes_of(&wanted, &allocated, pending)),
+                Some(_) => continue,
+            };
+            entry.requests = pod.requests();
+            entry.worker.instruct(|orders| orders.pod = pod);
         }
     }
 
@@ -198,32 +247,42 @@ impl Manager {
                 continue;
             }
             if is_running || pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some() {
+                if is_running && let Err((_, problem)) = self.shared.cpus.assign(&pod) {
+                    warn!(%pod, problem, "a running pod stays on the shared CPUs");
+                }
                 self.start_worker(Orders::new(pod), is_running, Vec::new());
                 continue;
             }
             let patience = doubted.get(&pod.meta.uid).copied().unwrap_or_else(|| Instant::now() + NODE_LAG);
-            match self.judge(&pod) {
+            let allocated = resize::as_last_allocated(&pod);
+            match self.consult("", |node, others| admission::judge(allocated.as_ref().unwrap_or(&pod), node, others)) {
                 Verdict::Refuse { rests_on_node: true, .. } if Instant::now() < patience => {
                     self.doubted.insert(pod.meta.uid.clone(), patience);
                 }
-                Verdict::Refuse { failure, .. } => self.refuse(pod, failure),
+                Verdict::Refuse { failure, .. } => {
+                    let failure = Some(self.refusal(&pod, failure));
+                    self.start_worker(Orders { failure, ..Orders::new(pod) }, false, Vec::new());
+                }
                 Verdict::Admit { after, preempt } => {
                     preempt.iter().for_each(|victim| self.preempt(victim));
-                    self.start_worker(Orders { held: !after.is_empty(), ..Orders::new(pod) }, true, after);
+                    let failure = after.is_empty().then(|| self.assign_cpus(&pod)).flatten();
+                    self.start_worker(Orders { held: !after.is_empty(), failure, ..Orders::new(pod) }, true, after);
                 }
             }
         }
     }
 
-    fn judge(&self, pod: &Pod) -> Verdict {
-        let residents = self.entries.values().filter(|entry| entry.holds_resources()).map(|entry| {
-            let orders = entry.worker.orders();
-            Resident {
-                is_leaving: orders.removed || orders.failure.is_some(),
-                pod: orders.pod,
-                requests: &entry.requests,
-            }
-        });
+    /// Puts a question about the node and the pods that hold resources, all but one.
+    fn consult<T>(&self, except: &str, question: impl FnOnce(&admission::Node, &[Resident]) -> T) -> T {
+        let residents =
+            self.entries.iter().filter(|(uid, entry)| *uid != except && entry.holds_resources()).map(|(_, entry)| {
+                let orders = entry.worker.orders();
+                Resident {
+                    is_leaving: orders.removed || orders.failure.is_some(),
+                    pod: orders.pod,
+                    requests: &entry.requests,
+                }
+            });
         let Shared { config, machine, node, runtime_health, .. } = &*self.shared;
         let node = admission::Node {
             facts: &node.borrow(),
@@ -231,18 +290,21 @@ impl Manager {
             machine,
             runtime: &runtime_health.borrow(),
         };
-        admission::judge(pod, &node, &residents.collect::<Vec<_>>())
+        question(&node, &residents.collect::<Vec<_>>())
     }
 
-    fn refuse(&mut self, pod: Arc<Pod>, failure: Failure) {
-        self.shared.events.about_pod(&pod).warning(&failure.reason, &failure.message);
-        let failure = Failure { message: format!("Pod was rejected: {}", failure.message), ..failure };
-        self.start_worker(Orders { failure: Some(failure), ..Orders::new(pod) }, false, Vec::new());
+    fn refusal(&self, pod: &Pod, failure: Failure) -> Failure {
+        self.shared.events.about_pod(pod).warning(&failure.reason, &failure.message);
+        Failure { message: format!("Pod was rejected: {}", failure.message), ..failure }
+    }
+
+    fn assign_cpus(&self, pod: &Pod) -> Option<Failure> {
+        self.shared.cpus.assign(pod).err().map(|(reason, message)| self.refusal(pod, Failure::new(reason, message)))
     }
 
     fn preempt(&self, uid: &str) {
         let message = "Preempted in order to admit critical pod";
-        let disruption = Some("Pod was preempted by Kubelet to accommodate a critical pod.");
+        let disruption = Some("Pod was preempted by Kubelet to accommodate a critical pod.".into());
         if let Some(entry) = self.entries.get(uid) {
             self.shared.events.about_pod(&entry.worker.orders().pod).warning("Preempting", message);
             entry.worker.instruct(|orders| {
@@ -253,8 +315,10 @@ impl Manager {
 
     fn release_held_pods(&self) {
         let is_gone = |uid: &String| self.entries.get(uid).is_none_or(|other| !other.holds_resources());
-        for entry in self.entries.values().filter(|entry| !entry.after.is_empty() && entry.after.iter().all(is_gone)) {
-            entry.worker.instruct(|orders| orders.held = false);
+        for entry in self.entries.values().filter(|entry| entry.after.iter().all(is_gone) && entry.worker.orders().held)
+        {
+            let failure = self.assign_cpus(&entry.wanted);
+            entry.worker.instruct(|orders| (orders.held, orders.failure) = (false, orders.failure.take().or(failure)));
         }
     }
 
@@ -275,29 +339,27 @@ impl Manager {
                 }
             });
         }
-        let all_read = Source::ALL.iter().all(|source| self.wanted.contains_key(source));
-        let is_known = |uid: &str| {
-            self.entries.contains_key(uid)
-                || self.strays.contains_key(uid)
-                || self.wanted.values().any(|one| one.pods.contains_key(uid))
-        };
         let is_stale = |mirror: &Arc<Pod>| {
             mirror.meta.deletion_timestamp.is_some()
                 || mirrors.missing.iter().any(|pod| pod.full_name() == mirror.full_name())
-                || (all_read && !mirror.mirror_of().is_some_and(is_known))
+                || (self.has_read_all() && !mirror.mirror_of().is_some_and(|uid| self.is_known(uid)))
         };
         mirrors.stale = existing.iter().filter(|mirror| is_stale(mirror)).cloned().collect();
         self.mirrors.send_if_modified(|old| std::mem::replace(old, mirrors.clone()) != mirrors);
     }
 
-    fn start_worker(&mut self, orders: Orders, admitted: bool, after: Vec<String>) {
-        let pod = orders.pod.clone();
+    fn start_worker(&mut self, mut orders: Orders, admitted: bool, after: Vec<String>) {
+        let wanted = orders.pod.clone();
+        orders.pod = resize::as_last_allocated(&wanted).map_or(orders.pod, Arc::new);
+        let (pod, told) = (orders.pod.clone(), (wanted.clone(), !Arc::ptr_eq(&wanted, &orders.pod)));
         let (worker, task) = worker::new(self.shared.clone(), orders, self.pod_stopped.clone());
         self.workers.spawn(task);
         self.strays.remove(&pod.meta.uid);
         self.directory.add(&pod.meta.uid, worker.channels());
-        self.entries
-            .insert(pod.meta.uid.clone(), Entry { worker, requests: pod.requests(), qos: pod.qos(), admitted, after });
+        self.entries.insert(
+            pod.meta.uid.clone(),
+            Entry { worker, wanted, told, requests: pod.requests(), qos: pod.qos(), admitted, after },
+        );
     }
 }
 

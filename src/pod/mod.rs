@@ -7,6 +7,7 @@ mod admission;
 mod directory;
 mod images;
 mod manager;
+pub mod metrics;
 mod mirror;
 mod probe;
 mod report;
@@ -20,10 +21,12 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-pub use directory::{Directory, Listing};
+pub use directory::{Directory, Listing, Process};
 pub use images::Images;
 pub use manager::run;
 pub use spec::UserIds;
+pub use spec::sandbox::log_dir;
+pub use worker::Stage;
 
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
@@ -33,7 +36,8 @@ use crate::cluster::services::Services;
 use crate::config::Config;
 use crate::cri::{self, Runtime};
 use crate::host::machine::Machine;
-use crate::resources::{Cgroups, Sizing};
+use crate::resources::devices::Devices;
+use crate::resources::{Cgroups, Cpus, Sizing};
 use crate::volume::Volumes;
 
 /// The parts of the node that all pods use.
@@ -51,22 +55,28 @@ pub struct Shared {
     pub images: Images,
     pub volumes: Arc<Volumes>,
     pub cgroups: Arc<Cgroups>,
+    pub cpus: Arc<Cpus>,
+    pub devices: Arc<Devices>,
     pub sizing: Sizing,
     pub user_ids: UserIds,
 }
 
 /// Why the node ends a pod, or never starts it.
 #[derive(Clone, Debug, PartialEq)]
-struct Failure {
-    reason: String,
-    message: String,
+pub struct Failure {
+    pub reason: String,
+    pub message: String,
     /// Set if the pod is not to blame. Jobs read it from the condition `DisruptionTarget`.
-    disruption: Option<&'static str>,
+    pub disruption: Option<String>,
+    /// A grace period that is shorter than the pod's own.
+    pub grace: Option<std::time::Duration>,
+    /// Whether its containers and logs go at once, and not only with its object.
+    pub discards: bool,
 }
 
 impl Failure {
-    fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into(), disruption: None }
+    pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into(), disruption: None, grace: None, discards: false }
     }
 }
 

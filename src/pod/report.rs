@@ -75,7 +75,7 @@ async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted
         *last = Some(Accepted { sent: status.clone(), uid, version, stored: owned(&stored.status) });
     }
     let is_due = object.meta.deletion_timestamp.is_some() && object.meta.deletion_grace_period_seconds != Some(0);
-    if is_due && view.stage == Stage::Released {
+    if is_due && view.stage >= Stage::Released {
         api.delete(&object.api_path(), &object.meta.uid).await?;
     }
     Ok(())

@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::Shared;
+use super::metrics;
 use super::sources::MANIFEST_ANNOTATION;
 use crate::cluster::model::{Pod, SOURCE_ANNOTATION, Source};
 use crate::cluster::pacing::BackOff;
@@ -52,6 +53,7 @@ impl Trace {
 
 pub async fn repeat(shared: Arc<Shared>, surveys: mpsc::Sender<Survey>) {
     loop {
+        let _interval = metrics::SURVEY_INTERVAL.with_label_values::<&str>(&[]).start_timer();
         sleep(shared.config.kubelet.sync_frequency.0).await;
         if surveys.send(take(&shared).await).await.is_err() {
             return;
@@ -63,7 +65,10 @@ pub async fn repeat(shared: Arc<Shared>, surveys: mpsc::Sender<Survey>) {
 pub async fn take(shared: &Shared) -> Survey {
     let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(10));
     loop {
-        match try_take(shared).await {
+        let timer = metrics::SURVEY.with_label_values::<&str>(&[]).start_timer();
+        let outcome = try_take(shared).await;
+        timer.observe_duration();
+        match outcome {
             Ok(survey) => return survey,
             Err(error) => warn!(error, "cannot list the node's pods"),
         }
@@ -72,10 +77,13 @@ pub async fn take(shared: &Shared) -> Survey {
 }
 
 async fn try_take(shared: &Shared) -> Result<Survey, String> {
-    let pods_dir = shared.config.paths.pods();
+    let (pods_dir, logs_dir) = (shared.config.paths.pods(), shared.config.paths.pod_logs.clone());
     let dirs = blocking(move || {
-        let names = files::names_in(&pods_dir)?;
-        Ok::<Vec<_>, std::io::Error>(names.into_iter().filter(|name| pods_dir.join(name).is_dir()).collect())
+        let own = files::names_in(&pods_dir)?.into_iter().filter(|name| pods_dir.join(name).is_dir());
+        let of_logs = files::names_in(&logs_dir)?.into_iter().filter(|name| logs_dir.join(name).is_dir());
+        Ok::<Vec<_>, std::io::Error>(
+            own.chain(of_logs.filter_map(|name| Some(name.splitn(3, '_').nth(2)?.into()))).collect(),
+        )
     });
     let mut survey: Survey =
         dirs.await.map_err(|error| with_causes(&error))?.into_iter().map(|uid| (uid, Trace::default())).collect();

@@ -4,6 +4,7 @@ use std::io;
 
 use crate::cluster::model::{Amounts, CPU, HUGE_PAGES, MEMORY, PODS, STORAGE};
 use crate::config::{Config, Quantity, Signal};
+use crate::host::cpus::CpuSet;
 use crate::host::machine::Machine;
 
 #[derive(Debug, Default)]
@@ -31,6 +32,8 @@ impl Capacity {
 
         let mut reserved = Amounts::of(&kubelet.kube_reserved);
         reserved.add(&Amounts::of(&kubelet.system_reserved));
+        let listed = kubelet.reserved_system_cpus.parse::<CpuSet>().unwrap_or_default().0.len() as i64;
+        reserved.0.extend((listed > 0).then(|| (CPU.into(), listed * 1000)));
         let mut withheld = reserved.clone();
         withheld.add(&Amounts([(MEMORY.into(), total.huge_pages().values().sum())].into()));
         for (name, signal) in [(MEMORY, Signal::Memory), (STORAGE, Signal::NodeFsBytes)] {

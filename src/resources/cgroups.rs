@@ -2,16 +2,32 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+
+use prometheus::{DEFAULT_BUCKETS, HistogramVec};
 
 use super::Capacity;
-use super::limits::{Limits, MIN_SHARES, Quota, shares};
+use super::Gauge;
+use super::limits::{Limits, MIN_SHARES, shares};
+use crate::cluster::model::Amounts;
 use crate::cluster::model::{CPU, MEMORY, Pod, Qos};
+use crate::config::KubeletConfig;
 use crate::config::{CgroupDriver, Config};
+use crate::host::blocking;
 use crate::host::cgroupfs::Cgroupfs;
+use crate::host::instruments::histogram;
 use crate::host::machine::{self, Machine};
+use crate::host::memory_alarm::Alarm;
 use crate::host::systemd::Systemd;
-use crate::host::{blocking, if_present};
+
+static TIMES: LazyLock<HistogramVec> = LazyLock::new(|| {
+    histogram(
+        "kubelet_cgroup_manager_duration_seconds",
+        "The times of changes to cgroups",
+        &["operation_type"],
+        DEFAULT_BUCKETS,
+    )
+});
 
 /// A cgroup's place in the tree, which each driver spells in its own way.
 #[derive(Clone, Debug)]
@@ -77,7 +93,7 @@ impl Cgroups {
 
     /// Creates the cgroups that all pods share, and holds pods to what is not reserved.
     pub async fn set_up(&self, capacity: &Capacity, machine: &Machine) -> io::Result<()> {
-        let is_enforced = self.config.kubelet.enforce_node_allocatable == ["pods"];
+        let is_enforced = self.config.kubelet.enforces("pods");
         let less_reserved = |total: i64, name| if is_enforced { total - capacity.reserved.get(name) } else { total };
         let limits = Limits {
             cpu_shares: shares(less_reserved(capacity.total.get(CPU), CPU)),
@@ -100,6 +116,27 @@ impl Cgroups {
         Ok(())
     }
 
+    /// Holds the operator's cgroups for the system and for Kubernetes' daemons to their reservations, if asked to.
+    pub async fn enforce_reservations(&self, config: &KubeletConfig) -> io::Result<()> {
+        let reservations = [
+            ("system-reserved", &config.system_reserved_cgroup, &config.system_reserved),
+            ("kube-reserved", &config.kube_reserved_cgroup, &config.kube_reserved),
+        ];
+        for (entry, cgroup, reserved) in reservations {
+            let (in_full, name, reserved) = (config.enforces(entry), Name::parse(cgroup), Amounts::of(reserved));
+            if !in_full && !config.enforces(&format!("{entry}-compressible")) {
+                continue;
+            } else if name.0.is_empty() || !self.fs.exists(&name.path(self.driver)) {
+                return Err(io::Error::other(format!("{entry} is to be enforced on {cgroup}; create that cgroup")));
+            }
+            let limit = |resource: &str| reserved.0.get(resource).copied().filter(|_| in_full);
+            let cpu_shares = reserved.0.get(CPU).map_or(1024, |milli| shares(*milli));
+            self.ensure(&name, Limits { cpu_shares, memory: limit(MEMORY), pids: limit("pid"), ..Limits::default() })
+                .await?;
+        }
+        Ok(())
+    }
+
     /// Gives the Burstable pods together the CPU that they request.
     pub async fn weigh_burstable(&self, milli_cpus: i64) -> io::Result<()> {
         self.ensure(&self.of_class(Qos::Burstable), Limits { cpu_shares: shares(milli_cpus), ..Limits::default() })
@@ -114,18 +151,30 @@ impl Cgroups {
         }
     }
 
-    pub async fn create_for(&self, pod: &Pod) -> io::Result<()> {
-        let (kubelet, requests) = (&self.config.kubelet, pod.requests());
-        let period = kubelet.cpu_cfs_quota_period.0.as_micros() as i64;
-        let pages = requests.huge_pages();
-        let limits = Limits {
-            cpu_shares: if pod.qos() == Qos::BestEffort { MIN_SHARES } else { shares(requests.get(CPU)) },
-            cpu_quota: pod.limit(CPU).filter(|_| kubelet.cpu_cfs_quota).map(|limit| Quota::new(limit, period)),
-            memory: pod.limit(MEMORY),
-            pids: Some(kubelet.pod_pids_limit).filter(|limit| *limit > 0),
-            huge_pages: self.page_sizes.iter().map(|size| (*size, pages.get(size).copied().unwrap_or(0))).collect(),
-        };
-        self.ensure(&self.of_pod(pod.qos(), &pod.meta.uid), limits).await
+    pub fn path_of(&self, pod: &Pod) -> PathBuf {
+        self.of_pod(pod.qos(), &pod.meta.uid).path(self.driver)
+    }
+
+    /// That of all pods, then those of the classes.
+    pub fn shared_paths(&self) -> Vec<PathBuf> {
+        [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort].map(|qos| self.of_class(qos).path(self.driver)).into()
+    }
+
+    pub fn gauge<'a>(&'a self, cgroup: &'a Path) -> Gauge<'a> {
+        Gauge { fs: &self.fs, cgroup }
+    }
+
+    /// For version 1: rings when the node uses this much more memory. Blocks.
+    pub fn alarm_after(&self, bytes: i64) -> io::Result<Alarm> {
+        let usage = self.fs.file(Path::new(""), "memory.usage_in_bytes").ok_or(io::ErrorKind::Unsupported)?;
+        Alarm::at_usage(&usage, machine::number(&usage)?.saturating_add(bytes))
+    }
+
+    /// Creates a pod's cgroup, or changes its limits.
+    pub async fn create_for(&self, pod: &Pod, limits: Limits) -> io::Result<()> {
+        let huge_pages =
+            self.page_sizes.iter().map(|size| (*size, limits.huge_pages.get(size).copied().unwrap_or(0))).collect();
+        self.ensure(&self.of_pod(pod.qos(), &pod.meta.uid), Limits { huge_pages, ..limits }).await
     }
 
     /// Looks in every class, because an orphan's is unknown.
@@ -135,33 +184,13 @@ impl Cgroups {
             if !fs.exists(&path) {
                 continue;
             }
+            let _timer = TIMES.with_label_values(&["destroy"]).start_timer();
             if self.driver == CgroupDriver::Systemd {
                 self.systemd.stop_slice(&name.slice(name.0.len())).await?;
             }
             blocking(move || fs.remove(&path)).await?;
         }
         Ok(())
-    }
-
-    /// The memory that the node uses and cannot drop at once. Blocks.
-    pub fn node_working_set(&self) -> io::Result<i64> {
-        if self.is_v2() { machine::memory_working_set() } else { self.working_set(Path::new("")) }
-    }
-
-    /// The same for all pods together, if they have a cgroup. Blocks.
-    pub fn pods_working_set(&self) -> io::Result<Option<i64>> {
-        if_present(self.working_set(&self.all_pods.path(self.driver)))
-    }
-
-    fn working_set(&self, cgroup: &Path) -> io::Result<i64> {
-        let file = |name| self.fs.file(cgroup, name).ok_or_else(|| io::Error::other("the kernel has no memory cgroup"));
-        let (usage, idle) = match self.is_v2() {
-            true => ("memory.current", "inactive_file "),
-            false => ("memory.usage_in_bytes", "total_inactive_file "),
-        };
-        let statistics = crate::host::files::read_text(file("memory.stat")?)?;
-        let idle = statistics.lines().find_map(|line| line.strip_prefix(idle)?.parse::<i64>().ok()).unwrap_or(0);
-        Ok((machine::number(file(usage)?)? - idle).max(0))
     }
 
     fn of_class(&self, qos: Qos) -> Name {
@@ -180,6 +209,8 @@ impl Cgroups {
         if !self.config.kubelet.cgroups_per_qos {
             return Ok(());
         }
+        let is_new = !self.fs.exists(&name.path(self.driver));
+        let _timer = TIMES.with_label_values(&[if is_new { "create" } else { "update" }]).start_timer();
         if self.driver == CgroupDriver::Systemd {
             self.systemd.ensure_slice(&name.slice(name.0.len()), &limits.systemd_properties(self.is_v2())).await?;
         }

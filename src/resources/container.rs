@@ -1,9 +1,13 @@
-//! The limits and the OOM score that the runtime gives a container.
+//! The limits of a pod's cgroup, and the limits, CPUs and OOM score that the runtime gives a container.
+
+use std::sync::Arc;
 
 use super::Cgroups;
 use super::limits::{Quota, page_size_name, shares};
+use super::{Cpus, Limits};
 use crate::cluster::model::{Amounts, CPU, Container, MEMORY, Pod, Qos, Role};
 use crate::config::KubeletConfig;
+use crate::config::SwapBehavior;
 use crate::cri::wire::Resources;
 use crate::cri::wire::resources::HugePages;
 use crate::host::machine::Machine;
@@ -19,12 +23,19 @@ pub struct Sizing {
     page_sizes: Vec<i64>,
     cgroup_v2: bool,
     can_limit_swap: bool,
+    /// What Burstable containers may share.
+    swap: i64,
     oom_kills_whole_container: bool,
+    pod_pids: Option<i64>,
+    cpus: Option<Arc<Cpus>>,
 }
 
 impl Sizing {
-    pub fn new(config: &KubeletConfig, machine: &Machine, cgroups: &Cgroups) -> Self {
+    pub fn new(config: &KubeletConfig, machine: &Machine, cgroups: &Cgroups, cpus: Arc<Cpus>) -> Self {
         Self {
+            swap: if config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap { machine.swap_bytes } else { 0 },
+            pod_pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
+            cpus: Some(cpus),
             quota_period: config.cpu_cfs_quota.then_some(config.cpu_cfs_quota_period.0.as_micros() as i64),
             node_memory: machine.memory_bytes,
             page_sizes: machine.huge_pages.keys().copied().collect(),
@@ -34,11 +45,28 @@ impl Sizing {
         }
     }
 
+    /// A quota would only throttle a pod that has CPUs of its own.
+    pub fn pod(&self, pod: &Pod) -> Limits {
+        let has_own_cpus = self.cpus.as_ref().is_some_and(|cpus| cpus.has_exclusive(&pod.meta.uid));
+        let (requests, period) = (pod.requests(), self.quota_period.filter(|_| !has_own_cpus));
+        Limits {
+            cpu_shares: shares(if pod.qos() == Qos::BestEffort { 0 } else { requests.get(CPU) }),
+            cpu_quota: pod.limit(CPU).zip(period).map(|(limit, period)| Quota::new(limit, period)),
+            memory: pod.limit(MEMORY),
+            pids: self.pod_pids,
+            huge_pages: requests.huge_pages(),
+        }
+    }
+
     pub fn container(&self, pod: &Pod, role: Role, container: &Container) -> Resources {
         let cpu_limit = pod.limit_of(container, CPU);
         let cpu_request = container.resources.requested().0.get(CPU).copied().or(cpu_limit);
         let mut resources = self.basic(cpu_request.unwrap_or(0), cpu_limit, pod.limit_of(container, MEMORY));
         resources.oom_score_adj = self.oom_score(pod, role, container);
+        if let Some(cpus) = &self.cpus {
+            let own = cpus.exclusive(&pod.meta.uid, &container.name).inspect(|_| resources.cpu_quota = -1);
+            resources.cpus = own.unwrap_or_else(|| cpus.shared()).to_string();
+        }
 
         let mut pages = pod.spec.resources.limited().huge_pages();
         pages.extend(container.resources.limited().huge_pages());
@@ -50,7 +78,9 @@ impl Sizing {
             .collect();
 
         match (self.can_limit_swap, self.cgroup_v2) {
-            (true, true) => drop(resources.unified.insert("memory.swap.max".into(), "0".into())),
+            (true, true) => {
+                drop(resources.unified.insert("memory.swap.max".into(), self.swap_of(pod, container).to_string()))
+            }
             (true, false) => resources.memory_and_swap_limit = resources.memory_limit,
             (false, _) => {}
         }
@@ -79,6 +109,14 @@ impl Sizing {
                 .collect(),
             ..Resources::default()
         }
+    }
+
+    /// Only a container that may outgrow its request gets swap: the share of it that its request is of the memory.
+    fn swap_of(&self, pod: &Pod, container: &Container) -> i64 {
+        let request = container.resources.requested().get(MEMORY);
+        let may_swap =
+            pod.qos() == Qos::Burstable && !pod.is_critical() && request != container.resources.limited().get(MEMORY);
+        if may_swap { (self.swap as f64 * (request as f64 / self.node_memory as f64).min(1.0)) as i64 } else { 0 }
     }
 
     /// The more of the node's memory a Burstable container requests, the later it dies.

@@ -41,6 +41,15 @@ pub fn page_size_name(bytes: i64) -> String {
 }
 
 impl Limits {
+    /// Room for both these and the `other` limits.
+    pub fn widened(&self, other: &Self) -> Self {
+        Self {
+            cpu_quota: self.cpu_quota.zip(other.cpu_quota).map(|(a, b)| if a.time > b.time { a } else { b }),
+            memory: self.memory.zip(other.memory).map(|(a, b)| a.max(b)),
+            ..other.clone()
+        }
+    }
+
     fn cpu_weight(&self) -> i64 {
         1 + (self.cpu_shares - MIN_SHARES) * 9999 / 262_142
     }

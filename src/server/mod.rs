@@ -1,9 +1,13 @@
 //! The HTTPS API, through which the API server reaches pods, and the health port.
 
 mod auth;
+mod health;
 mod logs;
+mod node_logs;
+pub mod pod_resources;
 mod reloaded;
 mod routes;
+mod stats;
 mod streams;
 mod tls;
 
@@ -20,6 +24,7 @@ use crate::cluster::model::Node;
 use crate::config::{self, Config, KubeletConfig};
 use crate::cri::Runtime;
 use crate::host::connections::{self, listen};
+use crate::housekeeping::stats::Stats;
 use crate::pod;
 
 /// What the routes read.
@@ -28,30 +33,36 @@ pub struct Backend {
     pub config: Arc<Config>,
     pub pods: pod::Directory,
     pub runtime: Runtime,
+    pub stats: Arc<Stats>,
 }
 
 /// The ports, bound but not yet served.
 pub struct Listeners {
     api: Option<TcpListener>,
+    read_only: Option<TcpListener>,
     health: Option<TcpListener>,
 }
 
 /// The same, with the API's certificate and guard.
 pub struct SecuredListeners {
     api: Option<(TcpListener, TlsAcceptor, auth::Guard)>,
+    read_only: Option<TcpListener>,
     health: Option<TcpListener>,
 }
 
 impl Listeners {
     pub async fn bind(config: &KubeletConfig) -> io::Result<Self> {
-        let (mut api, mut health) = (None, None);
+        let (mut api, mut read_only, mut health) = (None, None, None);
         if config.enable_server {
             api = Some(listen(config.address, config.port).await?);
+        }
+        if config.read_only_port > 0 {
+            read_only = Some(listen(config.address, config.read_only_port).await?);
         }
         if config.healthz_port > 0 {
             health = Some(listen(config.healthz_bind_address, config.healthz_port).await?);
         }
-        Ok(Self { api, health })
+        Ok(Self { api, read_only, health })
     }
 
     pub fn secure(
@@ -64,18 +75,21 @@ impl Listeners {
             let guard = auth::Guard::new(config, api)?;
             Ok((listener, tls::acceptor(config, api, node)?, guard))
         };
-        Ok(SecuredListeners { api: self.api.map(secure).transpose()?, health: self.health })
+        Ok(SecuredListeners { api: self.api.map(secure).transpose()?, read_only: self.read_only, health: self.health })
     }
 }
 
 impl SecuredListeners {
     pub fn serve(self, backend: Backend) {
+        if let Some(listener) = self.read_only {
+            tokio::spawn(connections::serve(listener, None, routes::read_only().with_state(backend.clone())));
+        }
         if let Some((listener, tls, guard)) = self.api {
             let routes = routes::api(backend).layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
             tokio::spawn(connections::serve(listener, Some(tls), routes));
         }
         if let Some(listener) = self.health {
-            tokio::spawn(connections::serve(listener, None, routes::health()));
+            tokio::spawn(connections::serve(listener, None, health::routes()));
         }
     }
 }

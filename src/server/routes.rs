@@ -1,30 +1,41 @@
 //! Every route, and the small ones' handlers.
 
 use axum::extract::State;
-use axum::response::IntoResponse;
-use axum::routing::{any, get};
+use axum::routing::{any, get, post};
 use axum::{Json, Router};
 use http::StatusCode;
-use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
-use super::{Backend, logs, streams};
+use super::{Backend, health, logs, node_logs, stats, streams};
 use crate::cri;
 use crate::pod::Listing;
 
 /// An error reply.
 pub type Refusal = (StatusCode, String);
 
-pub fn health<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    let paths = ["/healthz", "/healthz/ping", "/healthz/log", "/healthz/syncloop"];
-    paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, get(async || "ok")))
+pub fn read_only() -> Router<Backend> {
+    health::routes().merge(stats::routes()).route("/pods", get(pods)).route("/pods/", get(pods))
 }
 
 pub fn api(backend: Backend) -> Router {
     let exec = get(streams::exec).post(streams::exec);
     let attach = get(streams::attach).post(streams::attach);
     let forward = get(streams::port_forward).post(streams::port_forward);
+    let node_logs = match backend.config.kubelet.enable_system_log_handler {
+        true => get(node_logs::get),
+        false => any(async || (StatusCode::METHOD_NOT_ALLOWED, "logs endpoint is disabled.")),
+    };
     let debugging = [
+        ("/logs/", node_logs.clone()),
+        ("/logs/{*path}", node_logs),
+        ("/runningpods", get(running_pods)),
+        ("/runningpods/", get(running_pods)),
+        ("/run/{namespace}/{pod}/{container}", post(streams::run)),
+        ("/run/{namespace}/{pod}/{uid}/{container}", post(streams::run)),
+        (
+            "/checkpoint/{*container}",
+            any(async || (StatusCode::NOT_IMPLEMENTED, "keelet does not support checkpoints of containers")),
+        ),
         ("/configz", get(configz)),
         ("/containerLogs/{namespace}/{pod}/{container}", get(logs::get)),
         ("/exec/{namespace}/{pod}/{container}", exec.clone()),
@@ -34,7 +45,7 @@ pub fn api(backend: Backend) -> Router {
         ("/portForward/{namespace}/{pod}", forward.clone()),
         ("/portForward/{namespace}/{pod}/{uid}", forward),
     ];
-    let mut routes = health().route("/pods", get(pods)).route("/pods/", get(pods)).route("/metrics", get(metrics));
+    let mut routes = read_only();
     for (path, handler) in debugging {
         routes = match backend.config.kubelet.enable_debugging_handlers {
             true => routes.route(path, handler),
@@ -52,14 +63,26 @@ async fn pods(State(backend): State<Backend>) -> Json<Value> {
         item["status"] = json!(*status);
         item
     });
-    Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items.collect::<Value>()}))
+    pod_list(items.collect())
 }
 
-/// All that the parts have put in the default registry.
-async fn metrics() -> Result<impl IntoResponse, Refusal> {
-    let text = prometheus::TextEncoder.encode_to_string(&prometheus::gather());
-    let text = text.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
-    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+/// Only names and containers, as they run.
+async fn running_pods(State(backend): State<Backend>) -> Json<Value> {
+    let items = backend.pods.all().into_iter().filter(|listing| listing.presence.sandbox.is_some()).map(|listing| {
+        let meta = &listing.pod.meta;
+        let containers = listing
+            .presence
+            .containers
+            .iter()
+            .map(|one| json!({"name": one.name, "image": one.image, "resources": {}}));
+        let metadata = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
+        json!({"metadata": metadata, "spec": {"containers": containers.collect::<Value>()}, "status": {}})
+    });
+    pod_list(items.collect())
+}
+
+fn pod_list(items: Value) -> Json<Value> {
+    Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}))
 }
 
 async fn configz(State(backend): State<Backend>) -> Json<Value> {

@@ -1,7 +1,7 @@
 //! exec, attach and port-forward. The runtime speaks SPDY and WebSocket, so we only pass the upgrade and the bytes on.
 
 use axum::body::Body;
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, RawQuery, Request, State};
 use axum::response::Response;
 use http::StatusCode;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
@@ -47,6 +47,27 @@ pub async fn attach(
     relay(&backend.runtime.attach(attach).await.map_err(runtime_failed)?, request).await
 }
 
+/// Runs the words of `cmd`, which is in the query or in a form, and returns their output.
+pub async fn run(
+    State(backend): State<Backend>,
+    Path(target): Path<Target>,
+    RawQuery(query): RawQuery,
+    form: String,
+) -> Result<Vec<u8>, Refusal> {
+    let fields = format!("{form}&{}", query.unwrap_or_default());
+    let (_, line) = form_urlencoded::parse(fields.as_bytes()).find(|(name, _)| name == "cmd").unwrap_or_default();
+    let (id, argv) = (target.running_container(&backend).await?, line.split(' ').map(Into::into).collect());
+    let result = backend.runtime.run_command(&id, argv, None).await.map_err(runtime_failed)?;
+    let output = [result.stdout, result.stderr].concat();
+    match result.exit_code {
+        0 => Ok(output),
+        code => Err((
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("command '{line}' exited with {code}: {}", String::from_utf8_lossy(&output)),
+        )),
+    }
+}
+
 pub async fn port_forward(
     State(backend): State<Backend>,
     Path(target): Path<Target>,
@@ -69,6 +90,18 @@ pub async fn port_forward(
 }
 
 impl Target {
+    /// The runtime is asked, not the pod's status, so that a container whose postStart hook hangs can be looked into.
+    async fn running_container(&self, backend: &Backend) -> Result<String, Refusal> {
+        let containers =
+            backend.runtime.containers(Some(&self.find(backend)?.pod.meta.uid)).await.map_err(runtime_failed)?;
+        let running = containers.into_iter().find(|one| {
+            one.state() == ContainerState::Running && one.name.as_ref().is_some_and(|name| name.name == self.container)
+        });
+        running
+            .map(|one| one.id)
+            .ok_or_else(|| (StatusCode::INTERNAL_SERVER_ERROR, format!("container not found ({:?})", self.container)))
+    }
+
     /// A static pod also answers to the UID of its mirror pod.
     fn find(&self, backend: &Backend) -> Result<Listing, Refusal> {
         let has_uid = |found: &Listing| {
@@ -84,8 +117,7 @@ fn values(request: &Request, name: &str) -> Vec<String> {
     pairs.filter(|(key, _)| key == name).map(|(_, value)| value.into_owned()).collect()
 }
 
-/// The container and the streams that are asked for. The runtime is asked, not the pod's status,
-/// so that a container whose postStart hook hangs can be looked into.
+/// The container and the streams that are asked for.
 fn streams<'a>(
     backend: &'a Backend,
     target: &'a Target,
@@ -97,14 +129,7 @@ fn streams<'a>(
         if !(stdin || stdout || stderr) {
             return Err((StatusCode::BAD_REQUEST, "you must specify at least 1 of stdin, stdout, stderr".into()));
         }
-        let uid = &target.find(backend)?.pod.meta.uid;
-        let containers = backend.runtime.containers(Some(uid)).await.map_err(runtime_failed)?;
-        let running = containers.into_iter().find(|container| {
-            container.state() == ContainerState::Running
-                && container.name.as_ref().is_some_and(|name| name.name == target.container)
-        });
-        let missing = || (StatusCode::INTERNAL_SERVER_ERROR, format!("container not found ({:?})", target.container));
-        Ok(wire::Attach { container_id: running.ok_or_else(missing)?.id, stdin, tty, stdout, stderr })
+        Ok(wire::Attach { container_id: target.running_container(backend).await?, stdin, tty, stdout, stderr })
     }
 }
 

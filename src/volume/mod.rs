@@ -81,6 +81,10 @@ impl Mounted {
     }
 }
 
+/// Takes a device plugin that registers where CSI drivers do: its resource, its versions and its socket.
+pub type DevicePlugins =
+    Box<dyn Fn(String, Vec<String>, PathBuf) -> futures::future::BoxFuture<'static, Result<(), String>> + Send + Sync>;
+
 /// A pod's usable volumes, by name.
 pub type MountedVolumes = BTreeMap<String, Mounted>;
 
@@ -119,10 +123,12 @@ impl Volumes {
         allocatable: Amounts,
         api: Api,
         objects: Objects,
+        device_plugins: DevicePlugins,
     ) -> (Arc<Self>, NodeLink) {
         let forbid_swap = !config.kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4);
         let paths = config.paths.clone();
-        let (manager, link) = Manager::start(Plugins::start(config, api.clone(), objects.clone(), machine.selinux));
+        let (manager, link) =
+            Manager::start(Plugins::start(config, api.clone(), objects.clone(), machine.selinux, device_plugins));
         (Arc::new(Self { paths, api, objects, allocatable, forbid_swap, manager, held: Mutex::default() }), link)
     }
 

@@ -1,5 +1,4 @@
 //! What the node's statistics need to know of a pod's volumes.
-#![allow(dead_code, reason = "the statistics are its only user")]
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -18,6 +18,7 @@ pub struct Container {
     pub env_from: Vec<EnvFrom>,
     pub ports: Vec<Port>,
     pub resources: Requirements,
+    resize_policy: Vec<ResizePolicy>,
     pub volume_mounts: Vec<VolumeMount>,
     pub volume_devices: Vec<VolumeDevice>,
     pub security_context: ContainerSecurity,
@@ -47,6 +48,10 @@ impl Container {
         self.volume_mounts.iter().map(|mount| &mount.name).chain(self.volume_devices.iter().map(|device| &device.name))
     }
 
+    pub fn restarts_to_resize(&self, resource: &str) -> bool {
+        self.resize_policy.iter().any(|one| one.resource_name == resource && one.restart_policy == "RestartContainer")
+    }
+
     pub fn termination_message_path(&self) -> &str {
         if self.termination_message_path.is_empty() { "/dev/termination-log" } else { &self.termination_message_path }
     }
@@ -62,6 +67,13 @@ impl Container {
             .filter(|number| *number > 0)
             .ok_or_else(|| format!("container {} has no port {}", self.name, serde_json::json!(port)))
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResizePolicy {
+    resource_name: String,
+    restart_policy: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

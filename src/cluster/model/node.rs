@@ -80,6 +80,9 @@ pub struct NodeFacts {
     /// At most one of each family, the primary first.
     pub ips: Vec<IpAddr>,
     pub allocatable: Amounts,
+    /// The pressure conditions that hold, such as `DiskPressure`.
+    pub pressures: Vec<&'static str>,
+    pub is_shutting_down: bool,
 }
 
 /// A resource such as `example.com/gpu`, which someone else puts on the Node.

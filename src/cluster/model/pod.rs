@@ -21,7 +21,7 @@ pub const HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
 /// Marks a mirror pod, and repeats its static pod's UID.
 pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+pub const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -55,7 +55,7 @@ pub struct Pod {
     pub source: Source,
     /// Set if `spec` holds the sizes that its containers were given, and the API server has others.
     #[serde(skip)]
-    pub resize_withheld: bool,
+    pub pending_resize: Option<PendingResize>,
     /// The whole of `metadata` and `spec`, for `/pods` and for mirror pods.
     #[serde(skip)]
     json: Option<Arc<RawValue>>,
@@ -153,6 +153,14 @@ pub struct HostAlias {
 #[serde(default, rename_all = "camelCase")]
 pub struct ReadinessGate {
     pub condition_type: String,
+}
+
+/// Why a pod does not get the sizes that it asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PendingResize {
+    /// Else it is only deferred.
+    pub is_infeasible: bool,
+    pub message: String,
 }
 
 /// Names another object in the pod's namespace.

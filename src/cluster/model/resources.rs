@@ -106,6 +106,11 @@ impl Pod {
         Some(self.own_limit(name)?.saturating_add(Amounts::of(&self.spec.overhead).get(name)))
     }
 
+    /// The sum of those limits that its containers have. The others count as none.
+    pub fn summed_limit(&self, name: &str) -> Option<i64> {
+        Some(self.peak(Requirements::limited).get(name)).filter(|limit| *limit > 0)
+    }
+
     /// A container's limit, else that of the pod as a whole.
     pub fn limit_of(&self, container: &Container, name: &str) -> Option<i64> {
         [&container.resources, &self.spec.resources]

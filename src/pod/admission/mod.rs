@@ -1,13 +1,16 @@
 //! Whether a pod may run here. Pure: the manager brings the facts and carries out the verdict.
 
 mod preemption;
+pub mod resize;
 mod support;
 mod sysctls;
 
 use std::sync::Arc;
 
 use super::Failure;
+use crate::cluster::model::Qos;
 use crate::cluster::model::{Amounts, CPU, MEMORY, NodeFacts, PODS, Pod, Port, Role, is_extended_resource};
+use crate::config::Taint;
 use crate::config::{KubeletConfig, TaintEffect};
 use crate::cri;
 use crate::host::machine::Machine;
@@ -42,7 +45,9 @@ pub enum Verdict {
 
 pub fn judge(pod: &Pod, node: &Node, residents: &[Resident]) -> Verdict {
     let refuse = |failure, rests_on_node| Verdict::Refuse { failure, rests_on_node };
-    if let Some(failure) = sysctls::objection(pod, node).or_else(|| support::objection(pod, node)) {
+    if let Some(failure) =
+        strain(pod, node.facts).or_else(|| sysctls::objection(pod, node)).or_else(|| support::objection(pod, node))
+    {
         return refuse(failure, false);
     }
     let (leaving, staying): (Vec<&Resident>, Vec<&Resident>) =
@@ -69,6 +74,22 @@ pub fn judge(pod: &Pod, node: &Node, residents: &[Resident]) -> Verdict {
     let after = in_the_way.chain(residents.iter().filter(|other| is_namesake(other))).chain(victims.iter().copied());
     let uid = |resident: &Resident| resident.pod.meta.uid.clone();
     Verdict::Admit { after: after.map(uid).collect(), preempt: victims.iter().copied().map(uid).collect() }
+}
+
+/// A node that is going down takes no pod, and one under pressure only those that it would not evict next.
+fn strain(pod: &Pod, node: &NodeFacts) -> Option<Failure> {
+    let taint = Taint {
+        key: "node.kubernetes.io/memory-pressure".into(),
+        value: String::new(),
+        effect: TaintEffect::NoSchedule,
+    };
+    match node.pressures[..] {
+        _ if node.is_shutting_down => Some(Failure::new("NodeShutdown", "the node is shutting down.")),
+        [] => None,
+        _ if pod.is_critical() => None,
+        ["MemoryPressure"] if pod.qos() != Qos::BestEffort || pod.tolerates(&taint) => None,
+        _ => Some(Failure::new("Evicted", format!("The node had condition: [{}]. ", node.pressures.join(" ")))),
+    }
 }
 
 /// The name of the scheduler's rule that the pod breaks, why, and whether the Node's labels or taints decide it.

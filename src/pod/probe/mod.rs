@@ -30,6 +30,8 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub const ALL: [Self; 3] = [Self::Startup, Self::Liveness, Self::Readiness];
+
     pub fn of(self, container: &Container) -> Option<&Probe> {
         match self {
             Self::Startup => container.startup_probe.as_deref(),
@@ -51,6 +53,7 @@ pub struct Prober {
     pub target: Target,
     pub started_at: Timestamp,
     pub events: Recorder,
+    pub labels: super::metrics::ProbeLabels,
     /// Cancelled when the pod is ending. Only readiness matters from then on.
     pub ending: CancellationToken,
     /// Told of each change of a verdict.
@@ -93,7 +96,9 @@ impl Prober {
         loop {
             sleep(schedule.next.saturating_sub(age())).await;
             let is_worth_telling = schedule.is_regular() && age() >= QUIET_START;
+            let asked = Instant::now();
             let passed = self.once(kind, probe, is_worth_telling).await;
+            self.labels.record(kind, passed, asked.elapsed());
             let Some(verdict) = schedule.record(passed, age()) else { continue };
             let is_new = self.verdicts.send_if_modified(|verdicts| {
                 let slot = match kind {

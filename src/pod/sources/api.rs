@@ -4,14 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tracing::error;
 
 use super::{Shared, Update, stamp};
-use crate::cluster::model::{CPU, MEMORY, Pod, ResourceList, Source, StatusExt};
+use crate::cluster::model::{Pod, Source};
 use crate::cluster::watch::{Change, Watch};
 
 pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
@@ -56,33 +55,9 @@ fn read(object: &RawValue, first_seen: &mut HashMap<String, Timestamp>) -> (Stri
         ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());
     stamp(&mut json, Source::Api, *first_seen.entry(uid.clone()).or_insert_with(Timestamp::now));
     match Pod::from_json(json, Source::Api) {
-        Ok(pod) if super::is_usable_uid(&uid) => return (uid, Some(Arc::new(withhold_resize(pod)))),
+        Ok(pod) if super::is_usable_uid(&uid) => return (uid, Some(Arc::new(pod))),
         Ok(_) => error!(namespace, name, uid, "a pod's UID cannot name a directory; leaving the pod alone"),
         Err(error) => error!(namespace, name, %error, "cannot understand a pod; leaving it alone"),
     }
     (uid, None)
-}
-
-/// keelet does not resize pods. So a container keeps the size that its status records, also across restarts.
-fn withhold_resize(mut pod: Pod) -> Pod {
-    let restore = |list: &mut ResourceList, given: Option<&std::collections::BTreeMap<String, Quantity>>| {
-        let before = list.clone();
-        for name in [CPU, MEMORY] {
-            match given.and_then(|given| given.get(name)?.0.parse().ok()) {
-                Some(quantity) => list.insert(name.into(), quantity),
-                None => list.remove(name),
-            };
-        }
-        before != *list
-    };
-    for container in pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers) {
-        let Some(status) = pod.status.container(&container.name) else { continue };
-        let Some(actual) = &status.resources else { continue };
-        pod.resize_withheld |= restore(
-            &mut container.resources.requests,
-            status.allocated_resources.as_ref().or(actual.requests.as_ref()),
-        );
-        pod.resize_withheld |= restore(&mut container.resources.limits, actual.limits.as_ref());
-    }
-    pod
 }

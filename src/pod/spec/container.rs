@@ -41,7 +41,7 @@ impl Recipe<'_> {
             words.iter().map(|word| expand(word, |name| environment::text(&variables, name))).collect()
         };
         let resources = self.shared.sizing.container(self.pod, self.role, container);
-        Ok(wire::ContainerConfig {
+        let mut config = wire::ContainerConfig {
             name: Some(wire::ContainerName { name: container.name.clone(), attempt: self.attempt }),
             image: Some(wire::ImageName {
                 image: self.image.id.clone(),
@@ -64,7 +64,10 @@ impl Recipe<'_> {
             stdin_once: container.stdin_once,
             tty: container.tty,
             linux: Some(wire::container_config::Linux { resources: Some(resources), security: Some(security) }),
-        })
+            ..Default::default()
+        };
+        super::devices::add(self, &mut config).await?;
+        Ok(config)
     }
 
     /// The sandbox's namespaces, which its containers have to ask for in the same words.

@@ -1,6 +1,7 @@
 //! From a pod's spec to what the runtime is asked to make.
 
 pub mod container;
+mod devices;
 mod dns;
 mod environment;
 mod hosts;

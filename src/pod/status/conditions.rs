@@ -45,13 +45,15 @@ pub fn all(facts: &Facts) -> Vec<PodCondition> {
         ("ContainersReady", containers_ready),
         ("PodScheduled", Finding::plain(true)),
     ];
-    if facts.pod.resize_withheld {
-        findings.push((
-            "PodResizePending",
-            Finding::because(true, "Infeasible", "keelet does not resize pods in place; replace the pod"),
-        ));
+    if let Some(pending) = facts.pod.pending_resize.as_ref().filter(|_| facts.outcome().is_none()) {
+        let reason = if pending.is_infeasible { "Infeasible" } else { "Deferred" };
+        findings.push(("PodResizePending", Finding::because(true, reason, &pending.message)));
     }
-    if let Some(message) = facts.failure.and_then(|failure| failure.disruption) {
+    if let Some(obstacle) = facts.resizing {
+        let finding = obstacle.map_or(Finding::plain(true), |why| Finding::because(true, why.reason, &why.message));
+        findings.push(("PodResizeInProgress", finding));
+    }
+    if let Some(message) = facts.failure.and_then(|failure| failure.disruption.as_ref()) {
         findings.push(("DisruptionTarget", Finding::because(true, "TerminationByKubelet", message)));
     }
     findings.into_iter().map(|(kind, finding)| condition(facts, kind, finding)).collect()

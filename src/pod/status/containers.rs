@@ -34,7 +34,9 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
         (None, None) => (waiting("PodInitializing", ""), None),
     };
     let health = facts.health_of(container);
-    let (requests, limits) = (quantities(&container.resources.requests), quantities(&container.resources.limits));
+    let given =
+        latest.filter(|run| run.is_alive()).and_then(|run| facts.given.get(&run.id)).unwrap_or(&container.resources);
+    let (requests, limits) = (quantities(&given.requests), quantities(&given.limits));
     let user = latest.and_then(|run| run.user.clone());
     ContainerStatus {
         name: container.name.clone(),
@@ -46,7 +48,7 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
         image: latest.map_or(&container.image, |run| &run.image).clone(),
         image_id: latest.map(|run| run.image_ref.clone()).unwrap_or_default(),
         container_id: latest.map(|run| id_of(facts, run)),
-        allocated_resources: latest.and(requests.clone()),
+        allocated_resources: latest.and(quantities(&container.resources.requests)),
         resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
         volume_mounts: unless_empty(volume_mounts(facts, container)),
         user: user.map(|user| ContainerUser {

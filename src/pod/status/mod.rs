@@ -25,6 +25,10 @@ pub struct Facts<'a> {
     pub health: &'a BTreeMap<String, Health>,
     /// By container name.
     pub(super) obstacles: &'a BTreeMap<&'a str, &'a Obstacle>,
+    /// What containers have been given, by id.
+    pub given: &'a BTreeMap<String, crate::cluster::model::Requirements>,
+    /// Set while a resize is being carried out, with what stands in its way.
+    pub(super) resizing: Option<Option<&'a Obstacle>>,
     pub progress: Progress,
     pub is_removed: bool,
     pub(super) failure: Option<&'a Failure>,

@@ -17,6 +17,7 @@ use crate::cluster::events::Recorder;
 use crate::cluster::model::{Container, Pod};
 use crate::cluster::objects::Reader;
 use crate::cluster::pacing::BackOff;
+use crate::cri::rotated;
 use crate::host::{IoContext, blocking, files};
 use crate::pod::probe::handler::Target;
 use crate::pod::spec::container::Recipe;
@@ -70,7 +71,8 @@ impl Job {
         let handler = sandbox::handler(shared, pod).await?;
         let sandbox = sandbox::build(shared, pod, attempt, &handler).await?;
         sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
-        shared.cgroups.create_for(pod).await?;
+        shared.cpus.save().await?;
+        shared.cgroups.create_for(pod, shared.sizing.pod(pod)).await?;
         shared.runtime.run_sandbox(sandbox.config, handler).await.map_err(|error| spec::Error::Invalid(error.message))
     }
 
@@ -194,7 +196,7 @@ impl Job {
             run.files.iter().filter(|file| own_dirs.iter().any(|dir| file.starts_with(dir))).cloned().collect();
         own.push(self.log_link(&run.name, &run.id));
         self.persist("remove a container", || self.shared.runtime.remove_container(&run.id)).await;
-        if let Err(error) = blocking(move || own.iter().try_for_each(|file| files::remove_file(file))).await {
+        if let Err(error) = blocking(move || own.iter().try_for_each(|file| remove_with_rotated(file))).await {
             warn!(pod = %self.pod, %error, "cannot remove a container's files");
         }
     }
@@ -233,6 +235,13 @@ fn tell(events: &Recorder, obstacle: &Obstacle) {
     // The image's own events have given the details.
     let is_about_image = obstacle.reason.contains("Image");
     events.warning("Failed", format!("Error: {}", if is_about_image { obstacle.reason } else { &obstacle.message }));
+}
+
+fn remove_with_rotated(file: &Path) -> io::Result<()> {
+    if file.extension().is_some_and(|ending| ending == "log") && !file.is_symlink() {
+        rotated::of(file)?.iter().try_for_each(rotated::Rotated::remove)?;
+    }
+    files::remove_file(file)
 }
 
 fn relink(log: &Path, link: &Path) -> io::Result<()> {

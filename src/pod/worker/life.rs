@@ -16,15 +16,16 @@ use tracing::{debug, warn};
 use super::act::{Job, Launch};
 use super::observe::{Observed, Run};
 use super::plan::{Action, Health, Progress, Situation, Start, Task, plan};
+use super::resize::{Needs, Sizes};
 use super::setbacks::Setbacks;
 use super::stop::WindDown;
 use super::watchers::Watchers;
-use super::{Link, Orders, Stage};
+use super::{Link, Orders, Stage, View};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt, one_of_each_family, seconds};
 use crate::cluster::objects::Reader;
 use crate::config::GoDuration;
-use crate::pod::{Failure, Obstacle, Shared, status};
+use crate::pod::{Failure, Obstacle, Shared, metrics, status};
 use crate::volume::{MountedVolumes, PodVolumes};
 
 const RUNTIME_RETRY: Duration = Duration::from_millis(500);
@@ -47,6 +48,9 @@ pub struct Life {
     pod_ips: Vec<IpAddr>,
     node_ips: Vec<IpAddr>,
 
+    sizes: Sizes,
+    needs: Needs,
+
     progress: Progress,
     failure: Option<Failure>,
     actions: JoinSet<(Task, Result<(), Obstacle>)>,
@@ -61,6 +65,8 @@ pub struct Life {
     /// The last status, whose times the next one carries on.
     status: Arc<PodStatus>,
     has_met_mirror: bool,
+    /// When a pod that has yet to run was first seen.
+    seen_at: Option<Instant>,
 }
 
 impl Life {
@@ -69,6 +75,9 @@ impl Life {
         let pod = orders.pod.clone();
         let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
         Self {
+            sizes: Sizes::new(&pod, &shared.sizing),
+            needs: Needs::default(),
+            seen_at: None,
             events: shared.events.about_pod(&pod),
             objects: Arc::new(shared.objects.reader(&pod.meta.namespace)),
             current_pod: watch::Sender::new(pod),
@@ -98,24 +107,28 @@ impl Life {
 
     pub async fn live(mut self) -> Job {
         loop {
-            let now = Instant::now();
+            let (now, cpus) = (Instant::now(), self.shared.cpus.changes());
+            let operation = if self.has_observed { "sync" } else { "create" };
             self.take_orders();
             self.observe().await;
             self.note_addresses();
             let reported = self.orders.api_object().unwrap_or(&self.orders.pod).clone();
             let health = self.watchers.health(&self.job(), &self.observed, &reported.status);
             if !self.is_stale {
+                self.note_sizes(&reported.status);
                 self.plan_and_act(&health, now);
             }
             if self.has_observed {
                 self.publish(&health, &reported.status);
             }
+            metrics::PASS.with_label_values(&[operation]).observe(now.elapsed().as_secs_f64());
             if self.progress == Progress::Stopped {
                 break;
             }
             drop(reported);
-            self.wait(now).await;
+            self.wait(now, cpus).await;
         }
+        metrics::forget_probes(&self.orders.pod);
         if let Some(volumes) = self.volumes.take() {
             volumes.let_go().await;
         }
@@ -150,7 +163,10 @@ impl Life {
         {
             self.status = Arc::new(mirror.status.clone());
         }
-        self.failure = self.failure.take().or(self.orders.failure.clone());
+        // A pod that has already come to its end keeps that outcome.
+        if self.progress == Progress::Active {
+            self.failure = self.failure.take().or(self.orders.failure.clone());
+        }
     }
 
     async fn observe(&mut self) {
@@ -168,6 +184,9 @@ impl Life {
             }
             return;
         }
+        if !self.has_observed && self.observed.sandboxes.is_empty() {
+            self.seen_at = Some(Instant::now());
+        }
         (self.is_stale, self.has_observed) = (false, true);
         self.watchers.watch_exits(&self.job(), &self.observed);
         for ids in [&mut self.replaced, &mut self.backed_off] {
@@ -181,6 +200,19 @@ impl Life {
             self.pod_ips.clone_from(&self.node_ips);
         } else if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
             self.pod_ips = one_of_each_family(&sandbox.ips, self.node_ips.first());
+        }
+    }
+
+    fn note_sizes(&mut self, reported: &PodStatus) {
+        let needs = self.sizes.needs(&self.orders.pod, &self.observed, reported, &self.shared.sizing);
+        if needs.change.is_none() {
+            self.setbacks.forget(&Task::Resize);
+        }
+        if std::mem::replace(&mut self.needs, needs).is_resize
+            && !self.needs.is_resize
+            && self.progress == Progress::Active
+        {
+            self.events.normal("ResizeCompleted", "Pod resize completed");
         }
     }
 
@@ -211,6 +243,7 @@ impl Life {
             replaced: &self.replaced,
             backed_off: &self.backed_off,
             volumes: &volumes,
+            sizes: &self.needs,
             must_end,
             max_back_off: self.shared.config.kubelet.crash_loop_back_off.max_container_restart_period.0,
             now: Timestamp::now(),
@@ -222,7 +255,9 @@ impl Life {
             deadline: None,
         };
         if progress > Progress::Active {
-            news.deadline = self.wind_down.borrow().deadline.into_iter().chain([Instant::now() + pod.grace()]).min();
+            let imposed = self.orders.failure.as_ref().and_then(|failure| failure.grace);
+            let graces = imposed.into_iter().chain([pod.grace()]).map(|grace| Instant::now() + grace);
+            news.deadline = graces.chain(self.wind_down.borrow().deadline).min();
             self.watchers.ending.cancel();
             self.busy.values().for_each(CancellationToken::cancel);
         } else if self.volumes.is_none() && !self.orders.held {
@@ -266,6 +301,11 @@ impl Life {
             Action::Start(start) => {
                 let launch = self.launch(start, volumes, cancel.clone(), now);
                 Box::pin(async move { job.start(launch).await })
+            }
+            Action::Resize => {
+                let Some(change) = self.needs.change.clone() else { return };
+                self.sizes.begin(&change);
+                Box::pin(async move { job.resize(change).await })
             }
             Action::Stop { id, cause, after } => {
                 let run = run(&id);
@@ -342,6 +382,9 @@ impl Life {
                 observed: &self.observed,
                 health,
                 obstacles: &self.setbacks.obstacles(),
+                given: &self.sizes.given,
+                resizing: (self.needs.is_resize && self.progress == Progress::Active)
+                    .then(|| self.setbacks.obstacle(&Task::Resize)),
                 progress: self.progress,
                 is_removed: self.orders.removed,
                 failure: self.failure.as_ref(),
@@ -354,18 +397,23 @@ impl Life {
             }));
         }
         let stage = if self.progress == Progress::Stopped { Stage::Stopped } else { Stage::Live };
+        let presence =
+            self.observed.presence(self.shared.runtime_health.borrow().sandbox_image.as_deref().unwrap_or("pause"));
         self.link.view.send_if_modified(|view| {
             let is_new = view.status.as_ref() != Some(&self.status) || view.stage < stage;
-            (view.status, view.stage) = (Some(self.status.clone()), stage);
+            *view = View { status: Some(self.status.clone()), stage, presence: Arc::new(presence) };
             is_new
         });
+        if let Some(seen_at) = self.seen_at.take_if(|_| self.status.phase.as_deref() == Some("Running")) {
+            metrics::START.with_label_values::<&str>(&[]).observe(seen_at.elapsed().as_secs_f64());
+        }
         if stage == Stage::Stopped {
             self.link.pod_stopped.notify_one();
         }
     }
 
     /// `planned_at` is the time by which the last plan judged what is still resting.
-    async fn wait(&mut self, planned_at: Instant) {
+    async fn wait(&mut self, planned_at: Instant, mut cpus: watch::Receiver<impl Sized>) {
         let retry = self.setbacks.next_retry(planned_at).map(|at| at.saturating_duration_since(Instant::now()));
         let deadline = self.time_left().filter(|_| self.progress == Progress::Active && !self.is_stale);
         let timer = [retry, deadline, self.is_stale.then_some(RUNTIME_RETRY)].into_iter().flatten().min();
@@ -382,6 +430,7 @@ impl Life {
             () = sleep(timer.unwrap_or(Duration::MAX)) => return,
             Ok(()) = self.link.orders.changed() => return,
             true = node_moves => return,
+            Ok(()) = cpus.changed() => return,
             Some(()) = volume_changes, if !self.is_stale => return,
             true = network_returns, if self.complaint.is_some() && !self.is_stale => return,
         };
@@ -397,6 +446,9 @@ impl Life {
 
     fn finish(&mut self, task: Task, outcome: Result<(), Obstacle>) {
         self.is_stale = true;
+        if task == Task::Resize {
+            self.sizes.finish(outcome.is_ok());
+        }
         let was_cancelled = self.busy.remove(&task).is_some_and(|cancel| cancel.is_cancelled());
         match outcome {
             Err(obstacle) if !was_cancelled => self.setbacks.record(task, obstacle, None, Instant::now()),

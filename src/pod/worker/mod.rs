@@ -4,6 +4,7 @@ mod act;
 mod life;
 pub mod observe;
 pub mod plan;
+mod resize;
 mod setbacks;
 mod stop;
 mod watchers;
@@ -17,6 +18,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::error;
 
+use super::directory::{Channels, Presence};
 use super::{Failure, Shared, report};
 use crate::cluster::model::Pod;
 use life::Life;
@@ -30,12 +32,14 @@ pub struct Orders {
     pub removed: bool,
     /// Other pods have to stop first.
     pub held: bool,
-    pub(super) failure: Option<Failure>,
+    /// Once it has stopped, its containers and logs are to go.
+    pub discarded: bool,
+    pub failure: Option<Failure>,
 }
 
 impl Orders {
     pub fn new(pod: Arc<Pod>) -> Self {
-        Self { pod, mirror: None, removed: false, held: false, failure: None }
+        Self { pod, mirror: None, removed: false, held: false, discarded: false, failure: None }
     }
 
     /// The object in the API that carries the pod's status.
@@ -57,6 +61,7 @@ pub struct View {
     /// `None` until the runtime has been asked.
     pub status: Option<Arc<PodStatus>>,
     pub stage: Stage,
+    pub presence: Arc<Presence>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
@@ -67,6 +72,8 @@ pub enum Stage {
     Stopped,
     /// Its volumes and its cgroup are gone too, so its object may go.
     Released,
+    /// So are its containers, logs and directory.
+    Wiped,
 }
 
 /// The manager's end of a worker.
@@ -106,8 +113,8 @@ impl Handle {
         self.link.view.borrow().stage >= Stage::Stopped
     }
 
-    pub fn channels(&self) -> (watch::Receiver<Orders>, watch::Receiver<View>) {
-        (self.orders.subscribe(), self.link.view.subscribe())
+    pub fn channels(&self) -> Channels {
+        (self.orders.clone(), self.link.view.subscribe())
     }
 }
 
@@ -142,8 +149,12 @@ async fn work(shared: Arc<Shared>, mut link: Link) {
     job.release().await;
     link.view.send_modify(|view| view.stage = Stage::Released);
     // The containers and their logs stay for as long as someone can ask for them.
-    if link.orders.wait_for(|orders| orders.removed).await.is_ok() {
+    let is_unwanted =
+        |orders: &Orders| orders.removed || orders.discarded || orders.failure.as_ref().is_some_and(|why| why.discards);
+    if link.orders.wait_for(is_unwanted).await.is_ok() {
         job.wipe().await;
+        link.view.send_modify(|view| (view.stage, view.presence) = (Stage::Wiped, Arc::default()));
+        drop(link.orders.wait_for(|orders| orders.removed).await);
     }
 }
 

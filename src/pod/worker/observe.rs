@@ -8,10 +8,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
 
+use super::resize::Size;
 use crate::cluster::model::{Container, Pod, StatusExt, seconds};
 use crate::cri::wire::{self, ContainerState as State, SandboxState, namespaces::Mode};
 use crate::cri::{self, Runtime, exits, labels, logs};
+use crate::host::process::cgroup_of;
 use crate::host::{blocking, files};
+use crate::pod::directory::{Presence, Process};
 
 /// A container's status shows its latest run and the one before.
 pub const RUNS_KEPT: usize = 2;
@@ -36,7 +39,9 @@ pub struct Sandbox {
     pub stopped: bool,
     pub host_network: bool,
     pub ips: Vec<IpAddr>,
+    pub created_at: Timestamp,
     pub pid: Option<i32>,
+    pub cgroup: Option<PathBuf>,
 }
 
 /// One container in the runtime: one attempt at a container of the spec.
@@ -57,6 +62,9 @@ pub struct Run {
     pub image_ref: String,
     pub user: Option<wire::container_status::LinuxUser>,
     pub pid: Option<i32>,
+    pub cgroup: Option<PathBuf>,
+    /// As the runtime told when it was first seen in its state.
+    pub size: Option<Size>,
     /// Its preStop hook and ports, for when its spec is gone.
     pub parting: Option<Box<Container>>,
     /// Its log and its termination message, which go when it does.
@@ -162,6 +170,27 @@ impl Observed {
         self.runs.values().flatten()
     }
 
+    pub fn presence(&self, sandbox_image: &str) -> Presence {
+        let sandbox = self.sandboxes.iter().find(|sandbox| sandbox.ready && !sandbox.stopped).map(|sandbox| Process {
+            id: sandbox.id.clone(),
+            image: sandbox_image.into(),
+            started_at: sandbox.created_at,
+            pid: sandbox.pid.filter(|_| sandbox.cgroup.is_some()),
+            cgroup: sandbox.cgroup.clone(),
+            ..Process::default()
+        });
+        let running = self.runs.values().filter_map(|runs| runs.first()).filter_map(|run| {
+            let (RunState::Running(started_at), Run { name, id, image, pid, cgroup, files, .. }) =
+                (run.state.clone(), run.clone())
+            else {
+                return None;
+            };
+            Some(Process { name, id, image, started_at, pid, cgroup, log: files.into_iter().next()? })
+        });
+        let exited = self.all_runs().filter(|run| run.exit().is_some() && !run.removed).count();
+        Presence { sandbox, containers: running.collect(), exited }
+    }
+
     /// The sandbox in which containers may start: the newest, if it alone is ready and has the network that it should.
     pub fn usable_sandbox(&self, pod: &Pod) -> Option<&Sandbox> {
         let (newest, older) = self.sandboxes.split_first()?;
@@ -229,10 +258,13 @@ async fn inspect_sandbox(runtime: &Runtime, listed: wire::Sandbox) -> Result<Opt
     let network = status.network.unwrap_or_default();
     let ips = [network.ip].into_iter().chain(network.more_ips.into_iter().map(|ip| ip.value));
     let namespaces = status.linux.and_then(|linux| linux.isolation?.namespaces).unwrap_or_default();
+    let pid = exits::pid_in(&report.info);
     Ok(Some(Sandbox {
+        created_at: Timestamp::from_nanosecond(listed.created_at.into()).unwrap_or_default(),
+        cgroup: pid.and_then(|pid| cgroup_of(pid, &sandbox.id)),
         host_network: namespaces.network() == Mode::Node,
         ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
-        pid: exits::pid_in(&report.info),
+        pid,
         ..sandbox
     }))
 }
@@ -275,7 +307,7 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
             annotation(labels::PORTS).and_then(|ports| serde_json::from_str(ports).ok()).unwrap_or_default();
         container
     });
-    let name = listed.name.clone().unwrap_or_default();
+    let (name, pid) = (listed.name.clone().unwrap_or_default(), exits::pid_in(&report.info));
     Ok(Some(Run {
         name: name.name,
         attempt: name.attempt,
@@ -287,7 +319,9 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
         image: status.image.map(|name| name.image).unwrap_or_default(),
         image_ref: status.image_ref,
         user: status.user.and_then(|user| user.linux),
-        pid: exits::pid_in(&report.info),
+        pid,
+        cgroup: pid.and_then(|pid| cgroup_of(pid, &listed.id)),
+        size: status.resources.and_then(|resources| resources.linux).as_ref().map(Size::of),
         parting,
         files: [log].into_iter().chain(message_file).collect(),
         id: listed.id,

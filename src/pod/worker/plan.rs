@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::observe::{Observed, RUNS_KEPT, Run, RunState, Sandbox};
+use super::resize::Needs;
 use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
 use crate::pod::probe::Kind;
 use crate::volume::MountedVolumes;
@@ -27,6 +28,7 @@ pub struct Situation<'a> {
     /// Runs, by id, whose back-off has been imposed.
     pub backed_off: &'a BTreeSet<String>,
     pub volumes: &'a MountedVolumes,
+    pub sizes: &'a Needs,
     /// The pod has been deleted, refused, preempted or has run out of time.
     pub must_end: bool,
     /// False while a sandbox has to wait for the pod network or for other pods.
@@ -46,6 +48,7 @@ pub struct Health {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Task {
     Sandbox,
+    Resize,
     /// By container name.
     Start(String),
     /// By id, as the next.
@@ -65,6 +68,7 @@ pub enum Action {
         id: String,
     },
     Start(Start),
+    Resize,
     BackOff {
         name: String,
         after_run: String,
@@ -97,6 +101,7 @@ pub enum Cause {
     PodEnds,
     SandboxLost,
     SpecChanged,
+    Resized,
     Probe(Kind),
     StateUnknown,
     /// It is not the latest run of a container in the spec.
@@ -119,6 +124,7 @@ impl Action {
         match self {
             Self::RunSandbox { .. } | Self::StopSandbox { .. } => Task::Sandbox,
             Self::Start(Start { name, .. }) | Self::BackOff { name, .. } => Task::Start(name.clone()),
+            Self::Resize => Task::Resize,
             Self::Stop { id, .. } => Task::Stop(id.clone()),
             Self::Remove { id } | Self::RemoveSandbox { id } => Task::Remove(id.clone()),
         }
@@ -130,7 +136,8 @@ pub fn plan(situation: &Situation) -> (Progress, Vec<Action>) {
         let (is_clear, actions) = situation.clear_out(Cause::PodEnds);
         (if is_clear { Progress::Stopped } else { Progress::Ending }, actions)
     } else if let Some(sandbox) = situation.observed.usable_sandbox(situation.pod) {
-        let actions = situation.stops(sandbox).chain(situation.starts(sandbox)).chain(situation.garbage(sandbox));
+        let actions =
+            situation.stops(sandbox).chain(situation.resize_or_starts(sandbox)).chain(situation.garbage(sandbox));
         (Progress::Active, actions.collect())
     } else {
         (Progress::Active, situation.replace_sandbox())
@@ -215,10 +222,22 @@ impl Situation<'_> {
                 None => Cause::Stray,
                 Some(_) if run.state == RunState::Unknown => Cause::StateUnknown,
                 Some((Role::Main | Role::Sidecar, container)) if run.is_outdated(container) => Cause::SpecChanged,
+                Some(_) if self.sizes.restarts.contains(&run.id) => Cause::Resized,
                 Some(_) => Cause::Probe(self.health.get(&run.id)?.failed?),
             };
             Some(Action::Stop { id: run.id.clone(), cause, after: Vec::new() })
         })
+    }
+
+    /// The pod's cgroup changes after the containers that restart for it have stopped, and before any starts.
+    /// A change that has failed holds back nothing.
+    fn resize_or_starts(&self, sandbox: &Sandbox) -> Vec<Action> {
+        let change = self.sizes.change.as_ref().filter(|_| !self.resting.contains(&Task::Resize));
+        let is_stopping = self.observed.all_runs().any(|run| run.is_alive() && self.sizes.restarts.contains(&run.id));
+        let mut actions =
+            if change.is_some_and(|change| change.of_pod.is_some()) { Vec::new() } else { self.starts(sandbox) };
+        actions.extend(change.filter(|_| !is_stopping).map(|_| Action::Resize));
+        actions
     }
 
     /// Containers start one at a time and in order, since pods use a postStart hook to hold back the next.
@@ -292,7 +311,9 @@ impl Situation<'_> {
         };
         let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();
         let finished = exit.finished_at.unwrap_or_default();
-        let is_forgiven = last.is_outdated(container) || span(last.created_at, finished) > FORGIVEN_AFTER;
+        let is_forgiven = last.is_outdated(container)
+            || self.sizes.restarts.contains(&last.id)
+            || span(last.created_at, finished) > FORGIVEN_AFTER;
         let delay = if is_forgiven { Duration::ZERO } else { last.back_off.min(self.max_back_off) };
         let left = delay.saturating_sub(span(finished, self.now));
         Some(if left.is_zero() || self.backed_off.contains(&last.id) {

@@ -74,6 +74,10 @@ impl Setbacks {
         self.0.get(task)?.failed_pull.as_ref().filter(|(_, next_pull)| *next_pull > now).map(|(cause, _)| cause.clone())
     }
 
+    pub fn obstacle(&self, task: &Task) -> Option<&Obstacle> {
+        Some(&self.0.get(task)?.obstacle)
+    }
+
     /// By container name.
     pub fn obstacles(&self) -> BTreeMap<&str, &Obstacle> {
         let of_container = self.0.iter().filter_map(|(task, setback)| match task {

@@ -86,6 +86,7 @@ impl Job {
         match cause {
             Cause::PodEnds | Cause::SandboxLost | Cause::Stray => format!("Stopping container {name}"),
             Cause::SpecChanged => format!("Container {name} definition changed{sequel}"),
+            Cause::Resized => format!("Container {name} resize requires restart"),
             Cause::Probe(kind) => {
                 format!("Container {name} failed {} probe{sequel}", format!("{kind:?}").to_lowercase())
             }
@@ -99,6 +100,6 @@ impl Job {
         use crate::cluster::model::{RestartPolicy::Never, Role::Sidecar};
         let may_restart =
             self.pod.spec.restart_policy != Never || self.pod.container(name).is_some_and(|(role, _)| role == Sidecar);
-        cause == Cause::SpecChanged || (may_restart && cause != Cause::PodEnds)
+        matches!(cause, Cause::SpecChanged | Cause::Resized) || (may_restart && cause != Cause::PodEnds)
     }
 }

@@ -43,6 +43,7 @@ impl World {
             replaced: &BTreeSet::new(),
             backed_off: &BTreeSet::new(),
             volumes: &BTreeMap::new(),
+            sizes: &Default::default(),
             must_end: self.must_end || self.progress > Progress::Active,
             may_begin: true,
             max_back_off: Duration::from_secs(300),
@@ -55,6 +56,8 @@ impl World {
             observed: &self.observed,
             health: &health,
             obstacles: &BTreeMap::new(),
+            given: &BTreeMap::new(),
+            resizing: None,
             progress,
             is_removed: false,
             failure: None,
@@ -109,7 +112,7 @@ impl World {
                 name.inspect(|name| self.exit(name, 143));
             }
             Action::Remove { id } => self.observed.runs.values_mut().for_each(|runs| runs.retain(|run| run.id != id)),
-            Action::BackOff { .. } => {}
+            Action::BackOff { .. } | Action::Resize => {}
         }
         true
     }

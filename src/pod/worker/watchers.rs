@@ -71,14 +71,15 @@ impl Watchers {
                 .filter(|status| status.container_id.as_ref().is_some_and(|id| id.ends_with(&run.id)));
             let has_started =
                 container.startup_probe.is_none() || told.is_some_and(|status| status.started == Some(true));
-            if [Kind::Startup, Kind::Liveness, Kind::Readiness].iter().any(|kind| kind.of(container).is_some()) {
+            if Kind::ALL.iter().any(|kind| kind.of(container).is_some()) {
                 // A pod on the node's network can get another address while it runs.
                 let known = old.remove(&run.id).filter(|monitor| monitor.pod_ip == job.pod_ips.first().copied());
                 let monitor = known.unwrap_or_else(|| {
                     let (target, events) =
                         (job.target(&run.id, container), job.events.about_container(role, &run.name));
                     let (ending, listener) = (self.ending.clone(), self.verdict_changed.clone());
-                    Prober { target, started_at, events, ending, listener, verdicts: watch::Sender::default() }
+                    let labels = crate::pod::metrics::ProbeLabels::new(&job.pod, &run.name);
+                    Prober { target, started_at, events, labels, ending, listener, verdicts: watch::Sender::default() }
                         .spawn(has_started)
                 });
                 self.probes.insert(run.id.clone(), monitor);

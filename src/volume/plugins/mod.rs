@@ -36,9 +36,15 @@ pub struct Plugins {
 }
 
 impl Plugins {
-    pub fn start(config: Arc<Config>, api: Api, objects: Objects, selinux: bool) -> Self {
+    pub fn start(
+        config: Arc<Config>,
+        api: Api,
+        objects: Objects,
+        selinux: bool,
+        device_plugins: super::DevicePlugins,
+    ) -> Self {
         let flex = flex::Drivers::new(config.kubelet.volume_plugin_dir.clone());
-        let csi = csi::Registry::start(config.clone(), api.clone());
+        let csi = csi::Registry::start(config.clone(), api.clone(), device_plugins);
         Self { config, api, selinux, flex, csi, objects, iscsi: iscsi::Turns::default() }
     }
 

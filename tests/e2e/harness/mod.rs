@@ -8,6 +8,7 @@
 pub mod agent;
 pub mod api;
 pub mod cri;
+pub mod grpc;
 pub mod guest;
 mod space;
 

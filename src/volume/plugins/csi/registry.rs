@@ -20,6 +20,7 @@ use crate::cluster::Api;
 use crate::cluster::pacing::BackOff;
 use crate::config::Config;
 use crate::host::{IoContext, blocking, files};
+use crate::volume::DevicePlugins;
 use crate::volume::Error;
 
 /// For a driver that is about to register, as all are just after a start.
@@ -34,13 +35,14 @@ pub struct Registry {
     drivers: watch::Sender<Vec<(Socket, Client)>>,
     /// Drivers take turns, because they share one annotation.
     node: Mutex<NodeInfo>,
+    device_plugins: DevicePlugins,
 }
 
 impl Registry {
-    pub fn start(config: Arc<Config>, api: Api) -> Arc<Self> {
+    pub fn start(config: Arc<Config>, api: Api, device_plugins: DevicePlugins) -> Arc<Self> {
         let (dir, is_standalone) = (config.paths.root.join("plugins_registry"), api.is_standalone());
         let node = NodeInfo { api, name: config.node_name.clone() };
-        let registry = Arc::new(Self { drivers: Default::default(), node: Mutex::new(node.clone()) });
+        let registry = Arc::new(Self { drivers: Default::default(), node: Mutex::new(node.clone()), device_plugins });
         if !is_standalone {
             tokio::spawn(async move { node.create_csi_node().await });
             tokio::spawn(registry.clone().follow(dir));
@@ -127,18 +129,24 @@ impl Registry {
     }
 
     async fn accept(&self, socket: &Socket, plugin: wire::Plugin, name: &mut Option<String>) -> Result<(), Error> {
-        if plugin.kind != "CSIPlugin" {
-            return Err(Error::Invalid(format!("keelet registers only CSI plugins, and this is a {:?}", plugin.kind)));
+        let endpoint = plugin.socket.trim_start_matches("unix://");
+        let endpoint = if endpoint.is_empty() { socket.0.clone() } else { endpoint.into() };
+        match plugin.kind.as_str() {
+            "CSIPlugin" => {}
+            "DevicePlugin" => {
+                return (self.device_plugins)(plugin.name, plugin.versions, endpoint).await.map_err(Error::Invalid);
+            }
+            other => {
+                return Err(Error::Invalid(format!(
+                    "keelet registers CSI and device plugins, and this is a {other:?}"
+                )));
+            }
         }
         if !plugin.versions.iter().any(|version| version.trim_start_matches('v').starts_with("1.")) {
             return Err(Error::Invalid(format!("keelet speaks CSI 1, and the driver {:?}", plugin.versions)));
         }
         super::check_name(&plugin.name)?;
-        let endpoint = plugin.socket.trim_start_matches("unix://");
-        let client = Client {
-            driver: plugin.name,
-            socket: if endpoint.is_empty() { socket.0.clone() } else { endpoint.into() },
-        };
+        let client = Client { driver: plugin.name, socket: endpoint };
         let facts: wire::NodeFacts = client.call("/csi.v1.Node/NodeGetInfo", wire::Nothing {}).await?;
 
         // From here it can unmount, whether or not the API server is there.

@@ -1,0 +1,100 @@
+//! The PodResources API, which tells monitors and network plugins who has which devices and CPUs.
+
+use std::collections::BTreeMap;
+use std::future::ready;
+use std::io;
+use std::sync::Arc;
+
+use axum::Router;
+use tonic::Status;
+
+use crate::cluster::model::{Pod, Role};
+use crate::host::cpus::CpuSet;
+use crate::host::grpc_server::{self, method};
+use crate::pod::{Directory, Shared, Stage};
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/podresources.rs"));
+}
+
+pub fn serve(shared: Arc<Shared>, pods: Directory) -> io::Result<()> {
+    let socket = shared.config.paths.root.join("pod-resources/kubelet.sock");
+    let lister = Arc::new(Lister { shared, pods });
+    let (for_list, for_get) = (lister.clone(), lister.clone());
+    let routes = Router::new()
+        .route("/v1.PodResourcesLister/List", method(move |_: wire::Nothing| ready(Ok(for_list.list()))))
+        .route("/v1.PodResourcesLister/Get", method(move |name| ready(for_get.get(name))))
+        .route(
+            "/v1.PodResourcesLister/GetAllocatableResources",
+            method(move |_: wire::Nothing| ready(Ok(lister.allocatable()))),
+        );
+    grpc_server::serve(&socket, routes)
+}
+
+struct Lister {
+    shared: Arc<Shared>,
+    pods: Directory,
+}
+
+impl Lister {
+    fn list(&self) -> wire::Pods {
+        let live = self.pods.all().into_iter().filter(|listing| listing.stage == Stage::Live);
+        wire::Pods { all: live.map(|listing| self.describe(&listing.pod)).collect() }
+    }
+
+    fn get(&self, wire::PodName { name, namespace }: wire::PodName) -> Result<wire::OnePod, Status> {
+        let found = self
+            .pods
+            .find(&namespace, &name)
+            .ok_or_else(|| Status::unknown(format!("pod {name} in namespace {namespace} not found")))?;
+        Ok(wire::OnePod { pod: Some(self.describe(&found.pod)) })
+    }
+
+    fn allocatable(&self) -> wire::Allocatable {
+        let ledger = self.shared.devices.ledger();
+        let mut devices = Vec::new();
+        for (resource, all) in &ledger.borrow().devices {
+            let healthy = all.iter().filter(|(_, device)| device.is_healthy);
+            devices.extend(healthy.map(|(id, device)| entry(resource, id, &device.numa_nodes)));
+        }
+        wire::Allocatable { devices, cpus: ids(self.shared.cpus.allocatable()) }
+    }
+
+    fn describe(&self, pod: &Pod) -> wire::Pod {
+        let (ledger, uid) = (self.shared.devices.ledger(), &pod.meta.uid);
+        let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Main | Role::Sidecar));
+        let containers = lasting.map(|(_, container)| {
+            let (ledger, mut nodes) = (ledger.borrow(), BTreeMap::<_, Vec<i64>>::new());
+            for grant in ledger.grants.iter().filter(|grant| grant.uid == *uid && grant.container == container.name) {
+                for (node, id) in
+                    grant.by_numa_node.iter().flat_map(|(node, ids)| ids.iter().map(move |id| (*node, id)))
+                {
+                    nodes.entry((&grant.resource, id)).or_default().extend((node >= 0).then_some(node));
+                }
+            }
+            wire::Container {
+                name: container.name.clone(),
+                devices: nodes.iter().map(|((resource, id), nodes)| entry(resource, id, nodes)).collect(),
+                cpus: ids(self.shared.cpus.exclusive(uid, &container.name).unwrap_or_default()),
+            }
+        });
+        wire::Pod {
+            name: pod.meta.name.clone(),
+            namespace: pod.meta.namespace.clone(),
+            containers: containers.collect(),
+        }
+    }
+}
+
+fn entry(resource: &str, id: &str, numa_nodes: &[i64]) -> wire::Devices {
+    let nodes: Vec<_> = numa_nodes.iter().map(|&id| wire::topology::Node { id }).collect();
+    wire::Devices {
+        resource: resource.into(),
+        ids: vec![id.into()],
+        topology: (!nodes.is_empty()).then_some(wire::Topology { nodes }),
+    }
+}
+
+fn ids(cpus: CpuSet) -> Vec<i64> {
+    cpus.0.into_iter().map(i64::from).collect()
+}

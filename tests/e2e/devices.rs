@@ -1,0 +1,229 @@
+//! Device plugins, exclusive CPUs, and the PodResources API that tells of both.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+
+use futures::StreamExt;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+use tokio::sync::watch;
+
+use crate::harness::agent::Signal;
+use crate::harness::grpc::{self, field};
+use crate::harness::*;
+
+const DIR: &str = "/var/lib/kubelet/device-plugins";
+
+#[derive(Message)]
+struct List {
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    all: Vec<Vec<u8>>,
+}
+
+/// Offers the devices a, b and c, prefers them in reverse, and names a container's in `$DEVICES`. It ends when dropped.
+struct Plugin {
+    /// The letters of the devices that are not healthy.
+    sick: watch::Sender<&'static str>,
+    calls: Arc<Mutex<Vec<String>>>,
+    _server: tokio::runtime::Runtime,
+}
+
+impl Plugin {
+    fn start(resource: &str, allocate_hangs: bool) -> Self {
+        let socket = resource.replace('/', "-");
+        let plugin = Self::listen(&format!("{DIR}/{socket}"), resource, allocate_hangs);
+        register("v1beta1", &socket, resource).unwrap();
+        plugin
+    }
+
+    fn listen(socket: &str, resource: &str, allocate_hangs: bool) -> Self {
+        let (server, sick, calls) =
+            (tokio::runtime::Runtime::new().unwrap(), watch::Sender::new(""), Arc::new(Mutex::new(Vec::new())));
+        std::fs::remove_file(socket).ok();
+        let listener = server.block_on(async { tokio::net::UnixListener::bind(socket).unwrap() });
+        let (health, log, resource) = (sick.subscribe(), calls.clone(), resource.to_owned());
+        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+            let (mut health, log, resource) = (health.clone(), log.clone(), resource.clone());
+            async move {
+                let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
+                let question = request.collect().await.unwrap().to_bytes().slice(5..);
+                log.lock().unwrap().push(method.clone());
+                health.mark_changed();
+                let messages = match method.as_str() {
+                    "ListAndWatch" => futures::stream::unfold(health, async |mut health| {
+                        health.changed().await.ok()?;
+                        let sick = *health.borrow();
+                        let device = |id| {
+                            field(
+                                1,
+                                [field(1, id), field(2, if sick.contains(id) { "Unhealthy" } else { "Healthy" })]
+                                    .concat(),
+                            )
+                        };
+                        Some((["a", "b", "c"].map(device).concat(), health))
+                    })
+                    .boxed(),
+                    "Allocate" if allocate_hangs => futures::stream::pending().boxed(),
+                    _ => futures::stream::iter([answer(&method, &question, &resource)]).boxed(),
+                };
+                let trailers =
+                    Frame::trailers(http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]));
+                let frames = messages
+                    .map(|message| Frame::data(Bytes::from(grpc::framed(&message))))
+                    .chain(futures::stream::iter([trailers]));
+                http::Response::builder()
+                    .header("content-type", "application/grpc")
+                    .body(StreamBody::new(frames.map(Ok::<_, Infallible>)))
+            }
+        });
+        server.spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let http2 = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+                tokio::spawn(http2.serve_connection(TokioIo::new(stream), service.clone()));
+            }
+        });
+        Self { sick, calls, _server: server }
+    }
+
+    fn count(&self, method: &str) -> usize {
+        self.calls.lock().unwrap().iter().filter(|call| *call == method).count()
+    }
+}
+
+fn answer(method: &str, question: &[u8], resource: &str) -> Vec<u8> {
+    match method {
+        "GetInfo" => [field(1, "DevicePlugin"), field(2, resource), field(4, "v1beta1")].concat(),
+        "GetDevicePluginOptions" => vec![0x08, 1, 0x10, 1],
+        "GetPreferredAllocation" => field(1, ["c", "b", "a"].map(|id| field(1, id)).concat()),
+        "Allocate" => {
+            let ids = List::decode(&List::decode(question).unwrap().all[0][..]).unwrap().all.concat();
+            let node = [field(1, "/dev/widget"), field(2, "/dev/zero"), field(3, "r")].concat();
+            field(1, [field(1, [field(1, "DEVICES"), field(2, ids)].concat()), field(3, node)].concat())
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn register(version: &str, socket: &str, resource: &str) -> Result<Vec<u8>, String> {
+    let request = [field(1, version), field(2, socket), field(3, resource)].concat();
+    grpc::call(&format!("{DIR}/kubelet.sock"), "v1beta1.Registration/Register", &request)
+}
+
+fn pod_resources(method: &str, question: &[u8]) -> Vec<u8> {
+    grpc::call("/var/lib/kubelet/pod-resources/kubelet.sock", &format!("v1.PodResourcesLister/{method}"), question)
+        .unwrap()
+}
+
+fn contains(message: &[u8], part: &[u8]) -> bool {
+    message.windows(part.len()).any(|window| window == part)
+}
+
+#[track_caller]
+fn await_counts(resource: &str, wanted: [&str; 2]) {
+    until("the devices on the Node", || {
+        ["capacity", "allocatable"].map(|list| api::node()["status"][list][resource].take()) == wanted
+    });
+}
+
+fn wanting(resource: &str) -> String {
+    format!("resources: {{limits: {{{resource}: '1'}}}}")
+}
+
+#[test]
+fn containers_get_the_preferred_healthy_devices_and_give_them_back() {
+    let (ns, resource) = (Space::new(), "test.example/widget");
+    let plugin = Plugin::start(resource, false);
+    await_counts(resource, ["3", "3"]);
+    plugin.sick.send_replace("b");
+    await_counts(resource, ["3", "2"]);
+    ns.run("one", &format!("{{{0}, spec: {{initContainers: [{{name: init, run: 'true', {0}}}]}}}}", wanting(resource)));
+    ns.run("two", &wanting(resource));
+    assert_eq!(
+        ["one", "two"].map(|name| ns.exec(name, "head -c1 /dev/widget >/dev/null && echo $DEVICES")),
+        ["c", "a"]
+    );
+    assert_eq!(plugin.count("PreStartContainer"), 3);
+
+    let held = |id| [field(1, resource), field(2, id)].concat();
+    assert!(
+        contains(&pod_resources("List", &[]), &held("a"))
+            && !contains(&pod_resources("GetAllocatableResources", &[]), &held("b"))
+    );
+    assert!(contains(&pod_resources("Get", &[field(1, "one"), field(2, &ns.name)].concat()), &held("c")));
+    ns.remove("one");
+    assert_eq!(ns.output("three", &format!("{{run: echo $DEVICES, {}}}", wanting(resource))), "c");
+    drop(plugin);
+    await_counts(resource, ["3", "0"]);
+}
+
+#[test]
+fn a_plugin_can_register_where_csi_drivers_do() {
+    let (ns, resource, socket) =
+        (Space::new(), "test.example/watched", "/var/lib/kubelet/plugins_registry/watched.sock");
+    let (_plugin, _socket) = (Plugin::listen(socket, resource, false), Afterwards(format!("rm {socket}")));
+    assert_eq!(ns.output("p", &format!("{{run: echo $DEVICES, {}}}", wanting(resource))), "c");
+}
+
+#[test]
+fn a_plugin_that_hangs_or_lies_harms_only_its_own_resource() {
+    let ns = Space::new();
+    let (stuck, _sound) = (Plugin::start("test.example/stuck", true), Plugin::start("test.example/sound", false));
+    let refusals = [
+        ("v9", "s", "a.example/r", "v1beta1"),
+        ("v1beta1", "../s", "a.example/r", "name"),
+        ("v1beta1", "s", "cpu", "extended"),
+    ];
+    for (version, socket, resource, cause) in refusals {
+        assert!(register(version, socket, resource).unwrap_err().contains(cause), "{cause}");
+    }
+    ns.pod("stuck", &wanting("test.example/stuck"));
+    until("the call that hangs", || stuck.count("Allocate") > 0);
+    ns.run("sound", &wanting("test.example/sound"));
+    ns.remove("stuck");
+}
+
+#[test]
+fn allocations_outlast_restarts_of_both_sides_and_a_damaged_checkpoint() {
+    let (ns, resource) = (Space::alone(), "test.example/lasting");
+    let mut plugin = Plugin::start(resource, false);
+    for (name, damage) in [("c", "true"), ("b", "true"), ("a", "echo x >>kubelet_internal_checkpoint")] {
+        drop(plugin);
+        agent::stop(Signal::KILL);
+        sh(&format!("cd {DIR}; {damage}"));
+        agent::start("", "");
+        plugin = Plugin::start(resource, false);
+        await_counts(resource, ["3", "3"]);
+        ns.run(name, &wanting(resource));
+    }
+    ns.exec("c", "kill 1");
+    ns.wait("c", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
+    assert_eq!(["a", "b", "c"].map(|name| ns.exec(name, "echo $DEVICES")), ["a", "b", "c"]);
+}
+
+#[test]
+fn a_guaranteed_container_gets_a_cpu_of_its_own() {
+    let ns = Space::alone();
+    let policy = "{cpuManagerPolicy: static, reservedSystemCPUs: '0'}";
+    agent::restart(policy, "");
+    let cpus = |name| ns.exec(name, "cd /sys/fs/cgroup; cat cpuset.cpus 2>/dev/null || cat cpuset/cpuset.cpus");
+    ns.run("shared", "");
+    let all = cpus("shared");
+    ns.run("own", "resources: {limits: {cpu: '1', memory: 32Mi}}");
+    let own: u8 = cpus("own").parse().unwrap();
+    until("the others to leave its CPU", || cpus("shared") != all);
+    assert!(
+        ["-1", "max 100000"].contains(
+            &ns.exec("own", "cd /sys/fs/cgroup; cat cpu.max 2>/dev/null || cat cpu/cpu.cfs_quota_us").as_str()
+        )
+    );
+
+    let rest = cpus("shared");
+    agent::restart(policy, "");
+    ns.run("late", "");
+    assert_eq!([cpus("own"), cpus("late")], [own.to_string(), rest]);
+    assert!(pod_resources("Get", &[field(1, "own"), field(2, &ns.name)].concat()).ends_with(&field(3, [own])));
+    ns.remove("own");
+    until("the CPU to return", || cpus("shared") == all);
+}

@@ -1,0 +1,164 @@
+//! Statistics, metrics, and the other routes that tell about the node.
+
+use crate::harness::*;
+
+/// A pod with known figures: 20 MiB in memory, 3 MiB in a volume on disk, 2 MiB in its layer and 1 MB of logs.
+const KNOWN: &str = "
+    run: dd if=/dev/zero of=/m/f bs=1M count=20; dd if=/dev/zero of=/d/f bs=1M count=3; dd if=/dev/zero of=/tmp/f bs=1M count=2;
+      yes $(printf %999s x) | head -1000; touch /tmp/done; exec tini -sg -- sleep 9999
+    readinessProbe: {exec: {command: [test, -e, /tmp/done]}, periodSeconds: 3, timeoutSeconds: 60}
+    resources: {requests: {cpu: 10m}, limits: {cpu: 500m, memory: 64Mi}}
+    volumeMounts: [{name: m, mountPath: /m}, {name: d, mountPath: /d}]
+    spec: {volumes: [{name: m, emptyDir: {medium: Memory}}, {name: d}]}";
+
+fn route(ns: &Space, path: &str) -> Value {
+    api::get(&format!("{}/proxy{path}", api::node_path(ns.node)))
+}
+
+fn mebibytes(value: &Value) -> i64 {
+    value.as_i64().map_or(-1, |bytes| bytes >> 20)
+}
+
+/// The value of the first row that has all of `parts`.
+fn sample(metrics: &Value, name: &str, parts: &[&str]) -> Option<f64> {
+    let rows = text(metrics).lines().filter(|row| row.split(['{', ' ']).next() == Some(name));
+    let row = rows.into_iter().find(|row| parts.iter().all(|part| row.contains(part)))?;
+    row.rsplit_once('}').map_or(&row[name.len()..], |(_, rest)| rest).split_whitespace().next()?.parse().ok()
+}
+
+/// Returns the pod's part of the summary.
+fn check_the_known_pod(ns: &Space) -> Value {
+    ns.run("p", KNOWN);
+    let (node, pod) = wait_for("the pod's figures", || {
+        let summary = route(ns, "/stats/summary");
+        let pod = items(&summary["pods"]).iter().find(|pod| pod["podRef"]["namespace"] == ns.name)?.clone();
+        (mebibytes(&pod["containers"][0]["rootfs"]["usedBytes"]) == 2
+            && mebibytes(&pod["ephemeral-storage"]["usedBytes"]) == 6)
+            .then(|| (summary["node"].clone(), pod))
+    });
+    let (main, volume) =
+        (&pod["containers"][0], |name| items(&pod["volume"]).iter().find(|one| one["name"] == name).unwrap());
+    assert_eq!([&volume("m")["usedBytes"], &volume("d")["usedBytes"]].map(mebibytes), [20, 3]);
+    assert!((20..32).contains(&mebibytes(&main["memory"]["workingSetBytes"])), "{main}");
+    assert_eq!(
+        main["memory"]["availableBytes"].as_i64().unwrap() + main["memory"]["workingSetBytes"].as_i64().unwrap(),
+        64 << 20
+    );
+    assert!(main["logs"]["usedBytes"].as_i64() > Some(1_000_000) && pod["network"]["name"] == "eth0");
+    assert!(pod["cpu"]["usageCoreNanoSeconds"].as_i64() > Some(0) && node["cpu"]["usageNanoCores"].as_i64() > Some(0));
+    for figure in
+        [&node["memory"]["availableBytes"], &node["fs"]["usedBytes"], &node["runtime"]["imageFs"]["capacityBytes"]]
+    {
+        assert!(mebibytes(figure) > 0, "{node}");
+    }
+
+    let namespace = format!("namespace=\"{}\"", ns.name);
+    let (of_main, resource, cadvisor) =
+        ([namespace.as_str(), "container=\"main\""], route(ns, "/metrics/resource"), route(ns, "/metrics/cadvisor"));
+    for metrics in [&resource, &cadvisor] {
+        assert!((20e6..34e6).contains(&sample(metrics, "container_memory_working_set_bytes", &of_main).unwrap()));
+        assert!(sample(metrics, "container_start_time_seconds", &of_main) > Some(1.7e9));
+    }
+    assert!(sample(&resource, "pod_cpu_usage_seconds_total", &[&namespace]) > Some(0.0));
+    let exact = [
+        ("spec_cpu_quota", 50_000),
+        ("spec_cpu_period", 100_000),
+        ("spec_memory_limit_bytes", 64 << 20),
+        ("oom_events_total", 0),
+    ];
+    for (name, value) in exact {
+        assert_eq!(sample(&cadvisor, &format!("container_{name}"), &of_main), Some(value.into()), "{name}");
+    }
+    for name in
+        "cpu_cfs_throttled_periods_total memory_rss memory_cache memory_swap last_seen threads processes".split(' ')
+    {
+        assert!(sample(&cadvisor, &format!("container_{name}"), &of_main).is_some(), "{name}");
+    }
+    assert!(sample(&cadvisor, "container_network_transmit_bytes_total", &[&namespace, "interface=\"eth0\""]).is_some());
+    assert!(sample(&cadvisor, "container_memory_usage_bytes", &[&namespace, "image=\"\""]) > Some(20e6));
+    assert!(
+        sample(&cadvisor, "container_fs_limit_bytes", &["id=\"/\""]).is_some()
+            && sample(&cadvisor, "machine_cpu_cores", &[]).is_some()
+    );
+    assert!(sample(&route(ns, "/metrics/probes"), "prober_probe_total", &[&namespace, "successful"]) > Some(0.0));
+    pod
+}
+
+#[test]
+fn a_pods_figures_are_what_it_uses() {
+    let ns = Space::new();
+    check_the_known_pod(&ns);
+    ns.remove("p");
+    for path in ["/metrics/resource", "/metrics/cadvisor", "/metrics/probes"] {
+        assert!(!text(&route(&ns, path)).contains(&format!("\"{}\"", ns.name)), "{path}");
+    }
+}
+
+#[test]
+fn cgroup_v2_gives_the_same_figures_and_its_stalls() {
+    let pod = check_the_known_pod(&Space::in_guest());
+    assert!(pod["containers"][0]["cpu"]["psi"]["some"]["total"].as_i64() > Some(0));
+}
+
+#[test]
+fn the_agent_has_the_metrics_that_dashboards_use() {
+    let ns = Space::new();
+    ns.run("p", "");
+    let metrics = route(&ns, "/metrics");
+    let names = "kubelet_node_name kubelet_running_pods kubelet_running_containers kubelet_pod_start_duration_seconds_count \
+        kubelet_pod_worker_duration_seconds_count kubelet_cgroup_manager_duration_seconds_count kubernetes_build_info \
+        kubelet_pleg_relist_duration_seconds_count kubelet_runtime_operations_total rest_client_requests_total \
+        kubelet_runtime_operations_duration_seconds_count process_resident_memory_bytes process_cpu_seconds_total";
+    for name in names.split_whitespace() {
+        assert!(sample(&metrics, name, &[]) > Some(0.0), "{name}");
+    }
+    assert!(sample(&metrics, "kubelet_runtime_operations_errors_total", &["\"run_podsandbox\""]).is_some());
+    assert!(!text(&metrics).contains("\ngo_"));
+    assert_eq!(sample(&route(&ns, "/metrics/slis"), "kubernetes_healthcheck", &["ping"]), Some(1.0));
+}
+
+#[test]
+fn running_pods_are_listed_and_run_commands() {
+    let ns = Space::new();
+    let uid = ns.run("p", "")["metadata"]["uid"].take();
+    let pods = route(&ns, "/runningpods/");
+    assert_eq!(
+        items(&pods["items"]).iter().find(|pod| pod["metadata"]["uid"] == uid).unwrap()["spec"]["containers"][0]["name"],
+        "main"
+    );
+    let run = |line: &str| {
+        api::call("POST", &format!("{}/proxy/run/{}/p/main?cmd={line}", api::node_path(NODE), ns.name), &Value::Null)
+    };
+    assert_eq!((run("echo+a%3Bb"), run("false").0), ((200, "a;b\n".into()), 500));
+}
+
+#[test]
+fn the_nodes_logs_are_served_and_nothing_else() {
+    let ns = Space::new();
+    sh(
+        "mkdir /var/log/own; cd /var/log/own; echo line >'a <b>'; ln -s 'a <b>' inside; ln -s /etc/passwd outside; mkfifo pipe",
+    );
+    assert_eq!([route(&ns, "/logs/own/a%20%3Cb%3E"), route(&ns, "/logs/own/inside")], ["line\n"; 2]);
+    assert!(
+        text(&route(&ns, "/logs/own/")).contains("href=\"a%20%3Cb%3E\"")
+            && text(&route(&ns, "/logs/")).contains("own/")
+    );
+    let admin = "--cert /etc/kubernetes/pki/admin.crt --key /etc/kubernetes/pki/admin.key";
+    for path in ["own/outside", "own/pipe", "../../etc/passwd", "%2e%2e/%2e%2e/etc/passwd"] {
+        assert_eq!(
+            sh(&format!("curl -sk --path-as-is {admin} https://{NODE_IP}:10250/logs/{path}")),
+            "that is not a file in /var/log"
+        );
+    }
+}
+
+#[test]
+fn the_read_only_port_only_tells() {
+    let _ns = Space::alone();
+    agent::restart("readOnlyPort: 10255", "");
+    let code = |path| api::call("GET", &format!("http://127.0.0.1:10255{path}"), &Value::Null).0;
+    assert_eq!(
+        ["/pods", "/stats/summary", "/metrics/cadvisor", "/configz", "/exec/a/b/c", "/logs/"].map(code),
+        [200, 200, 200, 404, 404, 404]
+    );
+}
