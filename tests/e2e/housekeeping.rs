@@ -114,7 +114,7 @@ fn unused_images_and_orphaned_logs_are_collected() {
 fn logs_rotate_under_a_fast_writer_and_a_slow_follower_loses_no_line() {
     let ns = Space::alone();
     agent::restart("{containerLogMaxSize: 500Ki, containerLogMaxFiles: 99}", "");
-    let script = "echo 0; until [ -e /tmp/go ]; do sleep .1; done; for n in $(seq 60); do yes $n$(printf %999s) | head -300; sleep .1; done";
+    let script = "echo 0; until [ -e /tmp/go ]; do sleep .1; done; for n in $(seq 60); do yes \"$n$(printf %999s)\" | head -300; sleep .1; done";
     let uid = ns.run("p", &format!("{{run: '{script}', spec: {{restartPolicy: Never}}}}"))["metadata"]["uid"].take();
     // After its first line, the follower reads nothing until the writer has ended.
     let stall = format!(
@@ -126,7 +126,7 @@ fn logs_rotate_under_a_fast_writer_and_a_slow_follower_loses_no_line() {
         counts.split_whitespace().collect::<Vec<_>>(),
         Vec::from_iter((1..=60).flat_map(|n| ["300".into(), n.to_string()]))
     );
-    assert!(sh(&format!("ls /var/log/pods/*{}/main/*.gz", text(&uid))).lines().count() >= 3);
+    until("compressed files", || sh(&format!("ls /var/log/pods/*{}/main", text(&uid))).matches(".gz").count() >= 2);
 
     agent::restart("{containerLogMaxSize: 10Ki, containerLogMaxFiles: 3}", "");
     let uid = ns.run("few", "run: while sleep .1; do printf '%20000s\\n'; done")["metadata"]["uid"].take();

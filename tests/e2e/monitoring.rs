@@ -5,7 +5,7 @@ use crate::harness::*;
 /// A pod with known figures: 20 MiB in memory, 3 MiB in a volume on disk, 2 MiB in its layer and 1 MB of logs.
 const KNOWN: &str = "
     run: dd if=/dev/zero of=/m/f bs=1M count=20; dd if=/dev/zero of=/d/f bs=1M count=3; dd if=/dev/zero of=/tmp/f bs=1M count=2;
-      yes $(printf %999s x) | head -1000; touch /tmp/done; exec tini -sg -- sleep 9999
+      yes \"$(printf %999s x)\" | head -1000; touch /tmp/done; exec tini -sg -- sleep 9999
     readinessProbe: {exec: {command: [test, -e, /tmp/done]}, periodSeconds: 3, timeoutSeconds: 60}
     resources: {requests: {cpu: 10m}, limits: {cpu: 500m, memory: 64Mi}}
     volumeMounts: [{name: m, mountPath: /m}, {name: d, mountPath: /d}]

@@ -29,6 +29,8 @@ pub struct Recipe<'a> {
     pub objects: &'a Reader,
     /// The id of the container whose processes an ephemeral one sees.
     pub target_id: Option<String>,
+    /// Ends a wait for a device plugin.
+    pub cancel: &'a tokio_util::sync::CancellationToken,
 }
 
 impl Recipe<'_> {

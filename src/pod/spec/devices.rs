@@ -8,7 +8,8 @@ use crate::cri::{labels, wire};
 
 /// The container's own variables and annotations win over a plugin's.
 pub async fn add(recipe: &Recipe<'_>, config: &mut wire::ContainerConfig) -> Result<(), Error> {
-    let prepared = recipe.shared.devices.prepare(recipe.pod, recipe.container).await.map_err(Error::Invalid)?;
+    let prepared = recipe.cancel.run_until_cancelled(recipe.shared.devices.prepare(recipe.pod, recipe.container)).await;
+    let prepared = prepared.unwrap_or_else(|| Err("the start was called off".into())).map_err(Error::Invalid)?;
     let held: BTreeMap<_, _> = prepared.iter().map(|(grant, _)| (&grant.resource, grant.ids())).collect();
     config
         .annotations

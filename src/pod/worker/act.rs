@@ -163,8 +163,12 @@ impl Job {
             volumes,
             objects,
             target_id,
+            cancel: &launch.cancel,
         };
-        let config = recipe.build().await.map_err(config_error)?;
+        let config = match recipe.build().await {
+            _ if launch.cancel.is_cancelled() => return Ok(None),
+            built => built.map_err(config_error)?,
+        };
 
         let message_file = config.mounts.last().map(|mount| PathBuf::from(&mount.host_path));
         let request = crate::cri::wire::NewContainer {
