@@ -1,4 +1,4 @@
-//! The package and its service, under real systemd on cgroup v2. `install_kubeadm.rs` has the control plane.
+//! The package and its service, under real systemd on cgroup v2. `kubeadm.rs` has the control plane.
 
 use std::io::{Read, Write};
 use std::sync::LazyLock;

@@ -12,6 +12,7 @@ mod housekeeping;
 mod https_api;
 mod images;
 mod install;
+mod kubeadm;
 mod life;
 mod monitoring;
 mod node;

@@ -14,7 +14,10 @@ use crate::pod::Listing;
 const PERIOD: Duration = Duration::from_secs(10);
 
 pub async fn enforce(evictor: &Evictor) {
-    while evictor.stats.shared.config.kubelet.local_storage_capacity_isolation {
+    if !evictor.stats.shared.config.kubelet.local_storage_capacity_isolation {
+        return;
+    }
+    loop {
         sleep(PERIOD).await;
         let limited = evictor.stats.running_pods().into_iter().filter(|one| has_limits(&one.pod) && !one.is_ending());
         join_all(limited.map(|listing| check(evictor, listing)).collect::<Vec<_>>()).await;

@@ -130,7 +130,7 @@ impl Gauges {
                 Some(bytes) => blocking(move || alarm(cgroups.alarm_after(bytes))).await,
                 None => None,
             };
-            let rung = async { stall.as_ref().or(usage.as_ref())?.rung().await.into() };
+            let rung = futures::future::OptionFuture::from(stall.as_ref().or(usage.as_ref()).map(|alarm| alarm.rung()));
             tokio::select! {
                 () = sleep(pause) => {}
                 Some(()) = rung => {}

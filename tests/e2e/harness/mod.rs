@@ -2,9 +2,6 @@
 //!
 //! A test begins with a [`Space`]. Objects are written in YAML, and read as [`Value`]s.
 
-// Not every helper has a user in every state of the suite.
-#![allow(dead_code)]
-
 pub mod agent;
 pub mod api;
 pub mod cri;
@@ -131,6 +128,18 @@ pub fn log_path(name: &str) -> String {
 
 pub fn log_file(name: &str) -> std::fs::File {
     std::fs::File::options().create(true).append(true).open(log_path(name)).unwrap()
+}
+
+/// For a test that makes a cluster of its own: starts that test again under `scripts/isolate`, where it runs `body`.
+pub fn in_namespaces_of_its_own(body: fn()) {
+    if std::env::var_os("KEELET_NESTED").is_some() {
+        return body();
+    }
+    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    let test = thread.name().unwrap();
+    let settings = format!("KEELET_NESTED=1 KEELET_LOGS=$KEELET_LOGS/{}", test.replace("::", "-"));
+    let report = sh(&format!("{settings} scripts/isolate {} --exact {test} --nocapture", program.display()));
+    assert!(report.contains("1 passed"), "{report}");
 }
 
 /// Runs a script when it is dropped, also after a failed assertion.

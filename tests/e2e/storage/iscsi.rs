@@ -71,6 +71,31 @@ impl Target {
 }
 
 #[test]
+fn the_example_uses_both_portals_and_luns_share_their_sessions() {
+    let (ns, target) = (Space::in_guest(), Target::new(1));
+    let second_portal = format!("{HOST_IP}:3261");
+    let replacements =
+        [("192.0.2.1", HOST_IP), ("192.0.2.2:3260", &second_portal), ("iqn.2025-01.com.example:disks", &target.iqn)];
+    assert_example_works(&ns, "iscsi", &replacements);
+    target.assert_nothing_is_left(&ns);
+
+    let both = format!("portals: ['{second_portal}'], initiatorName: 'iqn.2025-01.com.example:own'");
+    ns.run("one", &mounting(&target.lun(1, &both), IDLE, ""));
+    ns.run("two", &mounting(&target.lun(2, &both), IDLE, ""));
+    assert!(ns.exec("one", "cat /v/log; grep ' /v ' /proc/mounts").starts_with("hello\n/dev/"));
+    assert!(guest::run("dmsetup table --target multipath").contains("multipath"));
+    assert_eq!(target.initiators(), ["iqn.2025-01.com.example:own"; 2]);
+    assert_eq!(target.records().matches("node.startup = manual").count(), 2);
+
+    ns.remove("one");
+    until("one LUN's release", || in_use(&ns, &target.iqn).len() == 1);
+    ns.exec("two", "echo still | dd of=/v/f conv=fsync");
+    assert_eq!(target.initiators().len(), 2);
+    ns.remove("two");
+    target.assert_nothing_is_left(&ns);
+}
+
+#[test]
 fn the_hosts_own_session_stays() {
     let (ns, target) = (Space::in_guest(), Target::new(3));
     ns.create("secrets", "chap", CHAP);

@@ -5,6 +5,8 @@ mod csi_driver;
 mod flex;
 mod iscsi;
 mod local;
+mod nfs;
+mod rbd;
 
 use std::process::Stdio;
 

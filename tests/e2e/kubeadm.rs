@@ -2,10 +2,7 @@
 //!
 //! It runs natively, because a control plane is too slow under emulation. `install.rs` has real systemd, and `join`.
 
-#[allow(unused_imports, reason = "this test makes no Space")]
-mod harness;
-
-use harness::*;
+use crate::harness::*;
 
 const OLD: &str = "v1.34.2";
 const NEW: &str = "v1.34.3";
@@ -98,6 +95,10 @@ fn ready_mirror(name: &str) -> Value {
 
 #[test]
 fn kubeadm_inits_upgrades_and_resets_a_control_plane() {
+    in_namespaces_of_its_own(init_upgrade_and_reset);
+}
+
+fn init_upgrade_and_reset() {
     // In memory, the registry takes minutes over layers of this size.
     sh(
         "REGISTRY_STORAGE=\"{filesystem: {rootdirectory: $TMPDIR/registry}}\" scripts/cluster network runtime registries",
