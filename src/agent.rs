@@ -1,6 +1,6 @@
 //! The bootstrap, to be read top to bottom. It is the only place that wires the parts together.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +10,7 @@ use tracing::{info, warn};
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
 use crate::cluster::objects::Objects;
+use crate::cluster::offline::Cache;
 use crate::cluster::pacing::Throttle;
 use crate::cluster::services::Services;
 use crate::config::Config;
@@ -21,6 +22,7 @@ use crate::housekeeping::stats::Stats;
 use crate::reconfigure::Links;
 use crate::resources::devices::Devices;
 use crate::resources::{Capacity, Cgroups, Cpus, Sizing, kernel};
+use crate::server::explain::Explainer;
 use crate::volume::{DevicePlugins, Volumes};
 use crate::{housekeeping, node, pod, proxy, server};
 
@@ -30,6 +32,7 @@ use crate::{housekeeping, node, pod, proxy, server};
 /// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `proven`.
 pub async fn run(
     config: Arc<Config>,
+    origin: String,
     proven: watch::Receiver<Arc<Config>>,
     running: oneshot::Sender<Links>,
 ) -> Result<()> {
@@ -57,22 +60,37 @@ pub async fn run(
     let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
     prepare_host(&config)?;
+    let api = api.with_cache(Cache::open(&config).context("--offline-start")?);
+    let events = Throttle::new(kubelet.event_record_qps, kubelet.event_burst);
+    let events = Recorder::start(api.throttled_by(events), &config.node_name);
+
     // Services do not wait for the container runtime.
     let pods = pod::Directory::default();
     if kubelet.make_iptables_util_chains {
         tokio::spawn(proxy::keep_kubelet_chains());
     }
-    let (health, proxier_health) = watch::channel(proxy::Health::default());
+    let ((health, proxier_health), desk) = (watch::channel(proxy::Health::default()), proxy::Desk::default());
     if let Some(source) = proxy_source {
         let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
-        tokio::spawn(proxy::Proxier { source, config, machine, api, pods, health }.run());
+        tokio::spawn(proxy::Proxier { source, config, machine, api, pods, health, desk: desk.clone() }.run());
     }
+    let explainer = Arc::new(Explainer {
+        config: config.clone(),
+        origin,
+        proven: proven.clone(),
+        api: api.clone(),
+        events: events.clone(),
+        pods: pods.clone(),
+        proxier: desk,
+        proxier_health: proxier_health.clone(),
+        shared: OnceLock::new(),
+    });
+    explainer.clone().serve().unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
+
     service::report_waiting("the container runtime");
-    let runtime_health = cri::Health::monitor(runtime.clone()).await;
+    let runtime_health = events.during("the container runtime", cri::Health::monitor(runtime.clone())).await;
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
-    let events = Throttle::new(kubelet.event_record_qps, kubelet.event_burst);
-    let events = Recorder::start(api.throttled_by(events), &config.node_name);
     events.normal("Starting", "Starting kubelet.");
     let cgroups = set_up_cgroups(&config, proven.clone(), &runtime, &machine, &events).await?;
 
@@ -137,6 +155,7 @@ pub async fn run(
         cpus,
         devices,
     });
+    explainer.shared.get_or_init(|| shared.clone());
     let stats = Stats::new(shared.clone(), pods.clone());
     server::pod_resources::serve(shared.clone(), pods.clone())?;
     listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime, stats: stats.clone() });
@@ -166,6 +185,7 @@ fn prepare_host(config: &Config) -> Result<()> {
         }
     }
     files::make_dirs(&paths.pods(), 0o750)?;
+    files::make_dirs(&paths.own(), 0o700)?;
     files::make_dirs(&paths.pod_logs, 0o755)?;
     files::make_dirs(&paths.container_logs, 0o755)?;
     Ok(mounts::ensure_shared(&paths.root)?)

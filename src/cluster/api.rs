@@ -14,8 +14,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::connection::Connection;
+use super::contact::Contact;
 use super::credentials::{self, Joining};
 use super::metrics;
+use super::offline::Cache;
 use super::pacing::Throttle;
 use crate::config::{self, Config, VERSION};
 use crate::host::with_causes;
@@ -68,6 +70,8 @@ impl Error {
 pub struct Api {
     connection: Option<Arc<Connection>>,
     throttle: Arc<Throttle>,
+    /// Set under `--offline-start`.
+    pub cache: Option<Arc<Cache>>,
 }
 
 impl Api {
@@ -83,8 +87,12 @@ impl Api {
         Ok(Self::over(Joining::of_node(config).map(credentials::connect).transpose()?, throttle))
     }
 
+    pub fn standalone() -> Self {
+        Self::over(None, Throttle::new(0, 0))
+    }
+
     pub(super) fn over(connection: Option<Arc<Connection>>, throttle: Throttle) -> Self {
-        Self { connection, throttle: Arc::new(throttle) }
+        Self { connection, throttle: Arc::new(throttle), cache: None }
     }
 
     pub fn is_standalone(&self) -> bool {
@@ -93,15 +101,24 @@ impl Api {
 
     /// The same connections under a rate limit of their own, so that heartbeats never queue behind pods.
     pub fn throttled_by(&self, throttle: Throttle) -> Self {
-        Self { connection: self.connection.clone(), throttle: Arc::new(throttle) }
+        Self { throttle: Arc::new(throttle), ..self.clone() }
+    }
+
+    pub fn with_cache(self, cache: Option<Arc<Cache>>) -> Self {
+        Self { cache, ..self }
+    }
+
+    /// `None` in standalone mode.
+    pub fn contact(&self) -> Option<&Contact> {
+        Some(&self.connection.as_ref()?.contact)
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         decode(&self.exchange(Method::GET, path, JSON, None, TIMEOUT).await?)
     }
 
-    pub(super) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        decode(&self.exchange(Method::GET, path, JSON, None, LIST_TIMEOUT).await?)
+    pub(super) async fn list(&self, path: &str) -> Result<Bytes, Error> {
+        self.exchange(Method::GET, path, JSON, None, LIST_TIMEOUT).await
     }
 
     pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T, Error> {
@@ -126,9 +143,9 @@ impl Api {
 
     /// Opens a watch. It does not count against the rate limit.
     pub(super) async fn stream(&self, path: &str) -> Result<Response<Incoming>, Error> {
-        timeout(TIMEOUT, self.send(Method::GET, path, JSON, String::new()))
-            .await
-            .unwrap_or_else(|_| Err(silence(TIMEOUT)))
+        let contact = &self.connection()?.contact;
+        let opened = timeout(TIMEOUT, self.send(Method::GET, path, JSON, String::new())).await;
+        opened.unwrap_or_else(|_| Err(contact.note_silence(TIMEOUT)))
     }
 
     async fn exchange(
@@ -139,14 +156,15 @@ impl Api {
         body: Option<&Value>,
         limit: Duration,
     ) -> Result<Bytes, Error> {
-        let (host, began) = (self.connection()?.host(), Instant::now());
+        let (connection, began) = (self.connection()?, Instant::now());
         self.throttle.pass().await;
         let (throttled, body) = (began.elapsed(), body.map(Value::to_string).unwrap_or_default());
         let sent = body.len();
         let exchange = async { read(self.send(method.clone(), path, format, body).await?).await };
-        let reply = Box::pin(timeout(limit, exchange)).await.unwrap_or_else(|_| Err(silence(limit)));
+        let reply = Box::pin(timeout(limit, exchange)).await;
+        let reply = reply.unwrap_or_else(|_| Err(connection.contact.note_silence(limit)));
         let received = reply.as_ref().map_or(0, Bytes::len);
-        metrics::measure_exchange(host, &method, [throttled, began.elapsed()], [sent, received]);
+        metrics::measure_exchange(connection.host(), &method, [throttled, began.elapsed()], [sent, received]);
         reply
     }
 
@@ -162,7 +180,8 @@ impl Api {
         let request = request.body(Full::new(body.into())).map_err(|error| Error::unreachable(&error))?;
         let reply = connection.send(request).await;
         metrics::count_request(connection.host(), &method, reply.as_ref().ok().map(Response::status));
-        let reply = reply.map_err(|error| Error::unreachable(&*error))?;
+        let reply = reply.map_err(|error| connection.contact.note_failure(with_causes(&*error)))?;
+        connection.contact.note_answer();
         match reply.status() {
             code if code.is_success() => Ok(reply),
             code => Err(Error::from_status(code, &read(reply).await?)),
@@ -172,10 +191,6 @@ impl Api {
 
 async fn read(reply: Response<Incoming>) -> Result<Bytes, Error> {
     Ok(reply.collect().await.map_err(|error| Error::unreachable(&error))?.to_bytes())
-}
-
-fn silence(limit: Duration) -> Error {
-    Error::Unreachable(format!("no answer within {limit:?}"))
 }
 
 pub(super) fn decode<'a, T: serde::Deserialize<'a>>(json: &'a [u8]) -> Result<T, Error> {

@@ -19,6 +19,7 @@ use tokio::net::TcpStream;
 use tower::BoxError;
 use tower::util::BoxCloneSyncService;
 
+use super::contact::Contact;
 use super::credentials::{Credentials, Identity, Kubeconfig};
 use crate::config;
 use crate::host::lock;
@@ -34,6 +35,7 @@ type Connector = HttpsConnector<BoxCloneSyncService<Uri, TokioIo<TcpStream>, std
 type Lane = Arc<Client<Connector, Full<Bytes>>>;
 
 pub struct Connection {
+    pub contact: Contact,
     server: Uri,
     server_name: Option<ServerName<'static>>,
     trust: ConfigBuilder<ClientConfig, WantsClientCert>,
@@ -53,6 +55,7 @@ struct Lanes {
 impl Connection {
     pub fn new(kubeconfig: &Kubeconfig, credentials: Credentials) -> Result<Arc<Self>, config::Error> {
         Ok(Arc::new(Self {
+            contact: Contact::default(),
             server: kubeconfig.server()?,
             server_name: kubeconfig.server_name()?,
             trust: kubeconfig.trust()?,

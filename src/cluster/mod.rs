@@ -2,11 +2,13 @@
 
 mod api;
 mod connection;
+pub mod contact;
 pub mod credentials;
 pub mod events;
 mod metrics;
 pub mod model;
 pub mod objects;
+pub mod offline;
 pub mod pacing;
 pub mod services;
 pub mod tokens;

@@ -16,6 +16,9 @@ use super::watch::{Change, Watch};
 use super::{Api, tokens};
 use crate::host::lock;
 
+/// Shorter values, such as `true` or a port, would turn up in any message.
+const SHORTEST_CONCEALED: usize = 6;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     ConfigMap,
@@ -110,11 +113,8 @@ impl Objects {
         }
         let collection = format!("/api/v1/namespaces/{namespace}/{kind}s");
         let (sender, state) = watch::channel(State::Loading);
-        let task = tokio::spawn(follow(
-            Watch::new(self.api.clone(), &collection, &format!("metadata.name={name}")),
-            kind,
-            sender,
-        ));
+        let watch = Watch::new(self.api.clone(), &collection, &format!("metadata.name={name}")).remembered();
+        let task = tokio::spawn(follow(watch, kind, sender));
         let shared = Arc::new(Shared { state, _watch: AbortOnDropHandle::new(task) });
         watched.retain(|_, other| other.strong_count() > 0);
         watched.insert(key, Arc::downgrade(&shared));
@@ -164,6 +164,28 @@ impl Reader {
                 State::Known(content) => return Ok(content),
             }
         }
+    }
+
+    /// Starts watching an object that will be needed.
+    pub fn follow(&self, kind: Kind, name: &str) {
+        self.look(kind, name);
+    }
+
+    /// Takes the values of the namespace's watched Secrets out of text that a container or the runtime has made.
+    pub fn conceal(&self, mut text: String) -> String {
+        let watched = lock(&self.objects.watched);
+        let own =
+            watched.iter().filter(|((kind, namespace, _), _)| *kind == Kind::Secret && *namespace == self.namespace);
+        let states: Vec<_> = own.filter_map(|(_, shared)| Some(shared.upgrade()?.state.borrow().clone())).collect();
+        let secrets = states.iter().filter_map(|state| if let State::Known(it) = state { it.as_ref() } else { None });
+        let values = secrets.flat_map(|secret| secret.data.values()).filter_map(|value| str::from_utf8(value).ok());
+        let mut values: Vec<&str> = values.map(str::trim).filter(|value| value.len() >= SHORTEST_CONCEALED).collect();
+        // One value may hold another.
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        for value in values {
+            text = text.replace(value, "[secret]");
+        }
+        text
     }
 
     fn look(&self, kind: Kind, name: &str) -> (State, watch::Receiver<State>) {

@@ -52,7 +52,7 @@ impl Services {
     /// The list waits until a container needs it, or for `delay` at most, so that the proxier's lists can go first.
     pub fn watch(api: &Api, delay: Duration) -> Self {
         let ((sender, known), needed) = (watch::channel(None), Arc::new(Notify::new()));
-        let mut watch = Watch::<Service>::new(api.clone(), "/api/v1/services", "spec.clusterIP!=None");
+        let mut watch = Watch::<Service>::new(api.clone(), "/api/v1/services", "spec.clusterIP!=None").remembered();
         if !api.is_standalone() {
             let needed = needed.clone();
             tokio::spawn(async move {

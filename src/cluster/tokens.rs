@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -16,7 +16,8 @@ use super::{Api, Error};
 pub const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 const MAX_AGE: Duration = Duration::from_hours(24);
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Token {
     pub value: String,
     pub expires_at: Timestamp,

@@ -1,6 +1,7 @@
 //! List, then watch, for ever: paged, resumed after breaks, and listed anew when history has run out.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -15,8 +16,10 @@ use tracing::{info, warn};
 use url::form_urlencoded::byte_serialize;
 
 use super::api::decode;
+use super::offline::{Journal, Lines};
 use super::pacing::{BackOff, jittered};
 use super::{Api, Error};
+use crate::host::blocking;
 
 const PAGE: usize = 500;
 const WATCH_PERIOD: Duration = Duration::from_secs(300);
@@ -36,6 +39,8 @@ pub struct Watch<T> {
     back_off: BackOff,
     must_wait: bool,
     lists_from_cache: bool,
+    journal: Option<Arc<Journal>>,
+    has_asked: bool,
     objects: PhantomData<fn() -> T>,
 }
 
@@ -46,7 +51,7 @@ struct Position {
     r#continue: String,
 }
 
-impl<T: DeserializeOwned> Watch<T> {
+impl<T: DeserializeOwned + Send + 'static> Watch<T> {
     pub fn new(api: Api, collection: &str, field_selector: &str) -> Self {
         let query = format!("{collection}?fieldSelector={}", escape(field_selector));
         Self {
@@ -57,6 +62,8 @@ impl<T: DeserializeOwned> Watch<T> {
             back_off: BackOff::for_api(),
             must_wait: false,
             lists_from_cache: false,
+            journal: None,
+            has_asked: false,
             objects: PhantomData,
         }
     }
@@ -68,6 +75,16 @@ impl<T: DeserializeOwned> Watch<T> {
     /// Takes the first list in one piece from the API server's cache, which is quicker but may lag a little.
     pub fn starting_from_cache(self) -> Self {
         Self { lists_from_cache: true, ..self }
+    }
+
+    /// Under `--offline-start`, each change is on disk before it is returned, and the first list may come from there.
+    pub fn remembered(self) -> Self {
+        Self { journal: self.api.cache.as_ref().map(|cache| cache.journal(&self.query)), ..self }
+    }
+
+    /// Whether the list that was just returned came from disk. The API server's own follows when it can.
+    pub fn is_recalled(&self) -> bool {
+        self.version.is_none()
     }
 
     /// The next change, however long the API server is away. An outage is logged once.
@@ -124,7 +141,7 @@ impl<T: DeserializeOwned> Watch<T> {
             metadata: Position,
         }
 
-        let Some(version) = &self.version else { return Ok(Some(Change::Listed(self.list().await?))) };
+        let Some(version) = &self.version else { return Ok(Some(Change::Listed(self.list_or_recall().await?))) };
         let stream = match &mut self.stream {
             Some(stream) => stream,
             closed => closed.insert(Stream::open(&self.api, &self.query, version).await?),
@@ -136,6 +153,7 @@ impl<T: DeserializeOwned> Watch<T> {
         }
         let Some(line) = line? else {
             (self.stream, self.must_wait) = (None, !has_lasted);
+            self.version.take_if(|_| self.journal.as_ref().is_some_and(|journal| !journal.is_current()));
             return Ok(None);
         };
         let event: Event = decode(&line)?;
@@ -146,8 +164,26 @@ impl<T: DeserializeOwned> Watch<T> {
             "DELETED" => Some(Change::Deleted(decode(object)?)),
             _ => None,
         };
+        if let Some(journal) = self.journal.clone().filter(|_| change.is_some()) {
+            let mut lines = Lines::default();
+            lines.push(event.object, event.r#type != "DELETED");
+            blocking(move || journal.append(&lines)).await;
+        }
         self.version = Some(decode::<Versioned>(object)?.metadata.resource_version);
         Ok(change)
+    }
+
+    async fn list_or_recall(&mut self) -> Result<Vec<T>, Error> {
+        let is_first = !std::mem::replace(&mut self.has_asked, true);
+        if let Some(journal) = self.journal.clone().filter(|journal| is_first && journal.exists()) {
+            if let Some(answer) = self.api.clone().unless_away(self.list()).await {
+                return answer;
+            }
+            if let Some(all) = blocking(move || journal.read()).await {
+                return Ok(all);
+            }
+        }
+        self.list().await
     }
 
     /// A consistent read, unless the caller has waived that: a stale list would stop pods that should run.
@@ -158,20 +194,28 @@ impl<T: DeserializeOwned> Watch<T> {
             items: Option<Vec<T>>,
         }
 
-        let (mut all, mut position) = (Vec::new(), Position::default());
+        let (mut all, mut lines, mut position) = (Vec::new(), Lines::default(), Position::default());
         loop {
             let path = match std::mem::take(&mut self.lists_from_cache) {
                 true => format!("{}&resourceVersion=0", self.query),
                 false => format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue)),
             };
-            let page: Page<T> = self.api.list(&path).await?;
+            let json = self.api.list(&path).await?;
+            if self.journal.is_some() {
+                decode::<Page<&RawValue>>(&json)?.items.iter().flatten().for_each(|object| lines.push(object, true));
+            }
+            let page: Page<T> = decode(&json)?;
             all.extend(page.items.into_iter().flatten());
             position = page.metadata;
             if position.r#continue.is_empty() {
-                self.version = Some(position.resource_version);
-                return Ok(all);
+                break;
             }
         }
+        if let Some(journal) = self.journal.clone() {
+            blocking(move || journal.replace(&lines)).await;
+        }
+        self.version = Some(position.resource_version);
+        Ok(all)
     }
 }
 

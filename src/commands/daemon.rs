@@ -34,7 +34,7 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         controller.log_choice();
 
         let (running, links) = oneshot::channel();
-        let agent = agent::run(controller.config.clone(), controller.proven.subscribe(), running);
+        let agent = agent::run(controller.config.clone(), controller.origin(), controller.proven.subscribe(), running);
         let outcome = tokio::select! {
             outcome = agent => outcome.map(|()| ("the agent has ended", 0)),
             () = controller.run(links) => Ok(("another configuration is due", RESTART)),
@@ -49,7 +49,7 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         info!(cause, "stopping; the pods keep running");
         Ok(ExitCode::from(code))
     });
-    // A thread may be stuck on a dead mount.
-    runtime.shutdown_background();
+    // Dropping the tasks would cancel the runtime's calls in flight, and a thread may be stuck on a dead mount.
+    std::mem::forget(runtime);
     outcome
 }

@@ -4,6 +4,8 @@ mod cleanup;
 mod completions;
 mod config;
 mod daemon;
+mod doctor;
+mod explain;
 mod lock;
 mod logging;
 mod switch;
@@ -12,25 +14,30 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command};
 
 use crate::config::VERSION;
 use crate::config::flags::{self, Flags};
-use crate::host::with_causes;
+use crate::host::{holder, with_causes};
 
 /// How a command is spelled, and what it does.
-type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<()>);
+type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<ExitCode>);
 
 const SUBCOMMANDS: &[Subcommand] = &[
-    (config::command, config::run),
-    (cleanup::command, cleanup::run),
-    (switch::activate_command, switch::activate),
-    (switch::deactivate_command, switch::deactivate),
-    (completions::command, completions::run),
+    (config::command, |given| config::run(given).map(success)),
+    (doctor::command, doctor::run),
+    (explain::command, explain::run),
+    (cleanup::command, |given| cleanup::run(given).map(success)),
+    (switch::activate_command, |given| switch::activate(given).map(success)),
+    (switch::deactivate_command, |given| switch::deactivate(given).map(success)),
+    (completions::command, |given| completions::run(given).map(success)),
 ];
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == holder::COMMAND) {
+        return holder::hold().map_or(ExitCode::FAILURE, success);
+    }
     let given = match command_line().try_get_matches() {
         Ok(given) => given,
         Err(usage) => {
@@ -54,10 +61,22 @@ fn dispatch(mut given: ArgMatches) -> anyhow::Result<ExitCode> {
     if let Some((name, own)) = given.remove_subcommand()
         && let Some((_, run)) = SUBCOMMANDS.iter().find(|(command, _)| command().get_name() == name)
     {
-        return run(own).map(|()| ExitCode::SUCCESS);
+        return run(own);
     }
     let flags = Flags(given);
-    if flags.asks_for_version() { print_version().map(|()| ExitCode::SUCCESS) } else { daemon::run(flags) }
+    if flags.asks_for_version() { print_version().map(success) } else { daemon::run(flags) }
+}
+
+fn success((): ()) -> ExitCode {
+    ExitCode::SUCCESS
+}
+
+fn output_flag() -> Arg {
+    Arg::new("output").short('o').long("output").value_parser(["text", "json"]).help("json is for scripts")
+}
+
+fn wants_json(given: &ArgMatches) -> bool {
+    given.get_one::<String>("output").is_some_and(|format| format == "json")
 }
 
 /// kubeadm runs `kubelet --version`, and accepts only upstream's wording.

@@ -148,6 +148,7 @@ const OPTIONS: &[(&str, Syntax, &str)] = &[
     ("proxy-config", Text, "A KubeProxyConfiguration file, or \"kubeadm\". With it, keelet replaces kube-proxy"),
     ("root-dir", Text, "Where pods' directories lie [default: /var/lib/kubelet]"),
     ("cert-dir", Text, "Where the node's certificates lie [default: /var/lib/kubelet/pki]"),
+    ("offline-start", Switch, "Keep pods, their Secrets and Services on disk, to start them without the API server"),
     ("containerized", Switch, "keelet runs in a container that has the host's root at /rootfs"),
     ("image-credential-provider-config", Text, "A CredentialProviderConfig file, or a directory of them"),
     ("image-credential-provider-bin-dir", Text, "Where the credential provider plugins lie"),

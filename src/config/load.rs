@@ -36,6 +36,7 @@ pub struct Options {
     pub image_credential_provider_bin_dir: Option<PathBuf>,
     pub experimental_allocatable_ignore_eviction: bool,
     pub containerized: bool,
+    pub offline_start: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -74,7 +75,7 @@ impl Config {
 
         let node_name = options.hostname_override.clone().unwrap_or_else(machine::hostname).trim().to_lowercase();
         validate::options(&options, &node_name)?;
-        let root = options.root_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet"));
+        let root = options.root_dir.as_deref().unwrap_or(Path::new(Paths::DEFAULT_ROOT));
         let certificates = options.cert_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet/pki"));
         let paths = Paths {
             root: std::path::absolute(root).map_err(|error| Error::new("--root-dir", error))?,

@@ -12,12 +12,19 @@ pub struct Paths {
 }
 
 impl Paths {
+    pub const DEFAULT_ROOT: &str = "/var/lib/kubelet";
+
     pub fn pods(&self) -> PathBuf {
         self.root.join("pods")
     }
 
     pub fn pod(&self, uid: &str) -> PathBuf {
         self.pods().join(uid)
+    }
+
+    /// For the records that are keelet's own.
+    pub fn own(&self) -> PathBuf {
+        self.root.join("keelet")
     }
 
     pub fn seccomp_profiles(&self) -> PathBuf {

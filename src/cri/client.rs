@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
@@ -9,6 +10,7 @@ use prost::Message;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
+use super::custody::Custody;
 use super::labels::POD_UID;
 use super::wire::{self, Nothing, Text};
 use crate::config::{CgroupDriver, KubeletConfig};
@@ -31,6 +33,7 @@ pub struct Error {
 pub struct Runtime {
     containers: Channel,
     images: Channel,
+    custody: Arc<Custody>,
     timeout: Duration,
 }
 
@@ -74,6 +77,9 @@ macro_rules! images {
     };
 }
 
+/// All other calls can simply be made again.
+const MUST_OUTLIVE_US: [&str; 3] = [runtime!("RunPodSandbox"), runtime!("CreateContainer"), runtime!("StartContainer")];
+
 impl Runtime {
     /// Connects on first use, and again after the runtime has restarted.
     pub fn new(config: &KubeletConfig) -> Result<Self, tonic::transport::Error> {
@@ -86,7 +92,8 @@ impl Runtime {
             "" => containers.clone(),
             endpoint => channel(endpoint)?,
         };
-        Ok(Self { containers, images, timeout: config.runtime_request_timeout.0 })
+        let custody = Arc::new(Custody::new(config.container_runtime_endpoint.trim_start_matches("unix://").into()));
+        Ok(Self { containers, images, custody, timeout: config.runtime_request_timeout.0 })
     }
 
     async fn call<A: Message + Default + 'static>(
@@ -103,7 +110,9 @@ impl Runtime {
         path: &'static str,
         question: impl Message + 'static,
     ) -> Result<A, Error> {
-        let channel = if path.starts_with(images!("")) { &self.images } else { &self.containers };
+        let guarded = MUST_OUTLIVE_US.contains(&path).then(|| self.custody.channel());
+        let usual = if path.starts_with(images!("")) { &self.images } else { &self.containers };
+        let channel = guarded.as_deref().unwrap_or(usual);
         let (method, began) = (path.rsplit('/').next().unwrap_or(path), std::time::Instant::now());
         let answer = unary(channel.clone(), path, question, timeout).await;
         super::metrics::record(method, began.elapsed(), answer.is_err());

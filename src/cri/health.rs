@@ -28,6 +28,8 @@ pub struct Health {
     pub ignores_cdi: bool,
     /// Older runtimes do not pin it, so it has to be kept by its name.
     pub sandbox_image: Option<String>,
+    /// Whether its default handler uses the systemd cgroup driver, where it tells that only in its configuration.
+    pub uses_systemd: Option<bool>,
 }
 
 pub use wire::handler::Features;
@@ -77,6 +79,11 @@ impl Health {
         health
     }
 
+    pub async fn ask(runtime: &Runtime) -> Result<Self, Error> {
+        let mut health = Self::default();
+        health.refresh(runtime, true).await.map(|()| health)
+    }
+
     /// `fully` also asks for what changes only when the runtime restarts.
     async fn refresh(&mut self, runtime: &Runtime, fully: bool) -> Result<(), Error> {
         let version = runtime.version().await?;
@@ -98,6 +105,9 @@ impl Health {
         if let Some(Ok(config)) = report.info.get("config").map(|text| text.parse::<Value>()) {
             self.ignores_selinux = config["enableSelinux"] == false;
             self.ignores_cdi = self.name == "containerd" && config["enableCDI"] != true;
+            let default = config["containerd"]["defaultRuntimeName"].as_str().unwrap_or_default();
+            let options = config["containerd"]["runtimes"].get(default).map(|handler| &handler["options"]);
+            self.uses_systemd = options.map(|options| options["SystemdCgroup"] == true);
             self.sandbox_image = config["sandboxImage"].as_str().map(Into::into);
         }
         Ok(())

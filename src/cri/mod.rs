@@ -1,6 +1,7 @@
 //! The container runtime: its client, its health, its containers' exits and their logs.
 
 mod client;
+mod custody;
 pub mod exits;
 mod health;
 pub mod labels;

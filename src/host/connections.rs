@@ -6,20 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use futures::TryFutureExt;
+use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Also how long a connection may idle between requests.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(90);
+/// A connection without a request is told to close after the first, and closed after the second.
+const SILENCE: Duration = Duration::from_secs(70);
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// For a request's headers, and for what a client has yet to read of a reply.
+const MAX_BUFFER: usize = 128 << 10;
 
 /// The chain that a client has shown. It has proved that it holds the key, and nothing else.
 #[derive(Clone, Default)]
@@ -65,14 +71,50 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
 }
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
-    let service = service_fn(move |mut request: http::Request<_>| {
+    let requests = watch::Sender::new(0);
+    let service = service_fn(|mut request: http::Request<_>| {
         request.extensions_mut().insert(chain.clone());
-        routes.clone().oneshot(request)
+        let open = Open::among(&requests);
+        // The reply's body owns this, so a followed log counts until its end.
+        let keep_open = move |error| (&open, error).1;
+        routes.clone().oneshot(request).map_ok(|reply| reply.map(|body| body.map_err(keep_open)))
     });
     let mut server = auto::Builder::new(TokioExecutor::new());
-    server.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).title_case_headers(true);
-    server.http2().timer(TokioTimer::new()).keep_alive_interval(HEADER_TIMEOUT);
-    if let Err(error) = server.serve_connection_with_upgrades(TokioIo::new(stream), service).await {
-        debug!(%error, "a connection ended badly");
+    server.http1().header_read_timeout(None).max_buf_size(MAX_BUFFER).title_case_headers(true);
+    server.http2().max_header_list_size(MAX_BUFFER as u32).max_send_buf_size(MAX_BUFFER);
+    server.http2().timer(TokioTimer::new()).keep_alive_interval(SILENCE);
+    let mut connection = std::pin::pin!(server.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    for patience in [SILENCE, LAST_WORDS] {
+        tokio::select! {
+            outcome = &mut connection => return outcome.unwrap_or_else(|error| debug!(%error, "a connection ended badly")),
+            () = idle_for(patience, &requests) => connection.as_mut().graceful_shutdown(),
+        }
+    }
+}
+
+/// Returns once no request has been open for this long. A header that never ends is no request.
+async fn idle_for(span: Duration, requests: &watch::Sender<usize>) {
+    let mut open = requests.subscribe();
+    loop {
+        drop(open.wait_for(|count| *count == 0).await);
+        if timeout(span, open.changed()).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Counts a request as open until it is dropped.
+struct Open(watch::Sender<usize>);
+
+impl Open {
+    fn among(requests: &watch::Sender<usize>) -> Self {
+        requests.send_modify(|count| *count += 1);
+        Self(requests.clone())
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
     }
 }

@@ -1,8 +1,10 @@
 //! The node looking after itself: [`pressure`] measures it, [`eviction`] relieves it, and [`stats`] tell others.
 
 mod eviction;
+mod hand_back;
 mod images;
 mod logs;
+mod offline;
 pub mod pressure;
 mod shutdown;
 pub mod stats;
@@ -28,6 +30,8 @@ pub async fn run(
         images.run(),
         logs::rotate(pods, &shared.runtime, &proven),
         logs::sweep_links(&shared.config.paths.container_logs),
+        hand_back::keep_checkpoints(&shared.config.paths, pods),
+        offline::sweep(&shared.api, pods),
         shutdown::run(shared, pods, is_shutting_down),
     );
 }

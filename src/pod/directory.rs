@@ -1,25 +1,31 @@
 //! The pods that the node knows, for whoever wants to look at one or end it.
 
 use std::collections::BTreeMap;
-use std::future::ready;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::watch;
 
 use super::Failure;
 use super::worker::{Orders, Stage, View};
+use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt};
 
-pub(super) type Channels = (watch::Sender<Orders>, watch::Receiver<View>);
+#[derive(Clone)]
+pub(super) struct Channels {
+    pub orders: watch::Sender<Orders>,
+    pub view: watch::Receiver<View>,
+    pub events: Recorder,
+}
 
 #[derive(Clone, Default)]
 pub struct Directory {
     pods: watch::Sender<BTreeMap<String, Channels>>,
     is_complete: watch::Sender<bool>,
+    pub(super) changes: watch::Sender<()>,
 }
 
 /// A pod as it was when it was looked up.
@@ -30,6 +36,13 @@ pub struct Listing {
     pub stage: Stage,
     pub presence: Arc<Presence>,
     channels: Channels,
+}
+
+/// Whether and where a pod takes connections.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reach {
+    pub is_ready: bool,
+    pub ips: Vec<IpAddr>,
 }
 
 /// What runs of a pod.
@@ -57,40 +70,47 @@ pub struct Process {
 impl Directory {
     /// Every pod that a source wants, or that has yet to stop.
     pub fn all(&self) -> Vec<Listing> {
-        let is_current =
-            |(orders, view): &&Channels| !orders.borrow().removed || view.borrow().presence.sandbox.is_some();
+        let is_current = |Channels { orders, view, .. }: &&Channels| {
+            !orders.borrow().removed || view.borrow().presence.sandbox.is_some()
+        };
         self.pods.borrow().values().filter(is_current).map(listing).collect()
+    }
+
+    /// Also those that have only their clean-up left.
+    pub fn with_leftovers(&self) -> Vec<Listing> {
+        self.pods.borrow().values().map(listing).collect()
     }
 
     /// While one pod makes way for another of its name, this is the newer.
     pub fn find(&self, namespace: &str, name: &str) -> Option<Listing> {
         let all = self.pods.borrow();
-        let named = all.values().filter(|(orders, _)| orders.borrow().pod.full_name() == (namespace, name));
-        named.min_by_key(|(orders, _)| orders.borrow().removed).map(listing)
+        let named = all.values().filter(|one| one.orders.borrow().pod.full_name() == (namespace, name));
+        named.min_by_key(|one| one.orders.borrow().removed).map(listing)
     }
 
-    /// Whether each pod is ready, by UID, as soon as that differs from `known`. A pod without a status is left out.
-    pub async fn readiness_unlike(&self, known: &BTreeMap<String, bool>) -> BTreeMap<String, bool> {
-        let mut members = self.pods.subscribe();
-        loop {
-            let mut views: Vec<_> =
-                members.borrow_and_update().iter().map(|(uid, (_, view))| (uid.clone(), view.clone())).collect();
-            let read = |(uid, view): &mut (String, watch::Receiver<View>)| {
-                let status = view.borrow_and_update().status.clone()?;
-                let is_ready =
-                    status.conditions.iter().flatten().any(|one| one.type_ == "Ready" && one.status == "True");
-                Some((uid.clone(), is_ready))
-            };
-            let readiness = views.iter_mut().filter_map(read).collect();
-            if readiness != *known {
-                return readiness;
-            }
-            let changes: FuturesUnordered<_> = views.iter_mut().map(|(_, view)| view.changed()).collect();
-            tokio::select! {
-                _ = members.changed() => {}
-                true = changes.any(|change| ready(change.is_ok())) => {}
-            }
-        }
+    /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.
+    pub fn reach(&self) -> BTreeMap<String, Reach> {
+        let of = |Channels { view, .. }: &Channels| {
+            let View { status, carrier, .. } = view.borrow().clone();
+            let (status, uid) = status.zip(carrier)?;
+            let ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
+            Some((uid, Reach { is_ready: status.holds("Ready"), ips }))
+        };
+        self.pods.borrow().values().filter_map(of).collect()
+    }
+
+    /// Told whenever a pod has gone or has a new status.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Whether every worker has seen the runtime.
+    pub fn all_have_begun(&self) -> bool {
+        self.pods.borrow().values().all(|one| one.view.borrow().status.is_some())
+    }
+
+    pub fn contains(&self, uid: &str) -> bool {
+        self.pods.borrow().contains_key(uid)
     }
 
     /// Returns once every source has been read.
@@ -108,38 +128,43 @@ impl Directory {
 
     pub(super) fn remove(&self, uid: &str) {
         self.pods.send_modify(|all| drop(all.remove(uid)));
+        self.changes.send_replace(());
     }
 }
 
 fn listing(channels: &Channels) -> Listing {
-    let (Orders { pod, mirror, .. }, View { status, stage, presence }) =
-        (channels.0.borrow().clone(), channels.1.borrow().clone());
+    let (Orders { pod, mirror, .. }, View { status, stage, presence, .. }) =
+        (channels.orders.borrow().clone(), channels.view.borrow().clone());
     let status = status.unwrap_or_else(|| Arc::new(pod.status.clone()));
     Listing { pod, mirror, status, stage, presence, channels: channels.clone() }
 }
 
 impl Listing {
+    pub fn events(&self) -> &Recorder {
+        &self.channels.events
+    }
+
     /// The pod ends Failed. If it is already ending, only a shorter grace period counts.
     pub fn end(&self, failure: Failure) {
-        self.channels.0.send_modify(|orders| orders.failure = Some(failure));
+        self.channels.orders.send_modify(|orders| orders.failure = Some(failure));
     }
 
     pub fn is_ending(&self) -> bool {
-        self.channels.0.borrow().failure.is_some()
+        self.channels.orders.borrow().failure.is_some()
     }
 
     /// Has the containers and logs removed, if the API server knows that the pod has ended. Says whether it does.
     pub fn discard_if_ended(&self) -> bool {
         let is_due = self.stage < Stage::Wiped && self.pod.status.is_terminal();
-        self.channels.0.send_if_modified(|orders| is_due && !std::mem::replace(&mut orders.discarded, true))
+        self.channels.orders.send_if_modified(|orders| is_due && !std::mem::replace(&mut orders.discarded, true))
     }
 
     pub async fn reaches(&self, stage: Stage) {
-        drop(self.channels.1.clone().wait_for(|view| view.stage >= stage).await);
+        drop(self.channels.view.clone().wait_for(|view| view.stage >= stage).await);
     }
 
     pub async fn end_is_reported(&self) {
         let is_reported = |orders: &Orders| orders.api_object().is_none_or(|object| object.status.is_terminal());
-        drop(self.channels.0.subscribe().wait_for(is_reported).await);
+        drop(self.channels.orders.subscribe().wait_for(is_reported).await);
     }
 }

@@ -13,7 +13,7 @@ use super::admission::{self, Resident, Verdict, resize};
 use super::mirror::{self, Mirrors};
 use super::sources::{self, Update};
 use super::survey::{self, Survey, Trace};
-use super::worker::{self, Handle, Orders};
+use super::worker::{self, Audience, Handle, Hold, Orders};
 use super::{Directory, Failure, Shared};
 use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
 use crate::host::service::Pulse;
@@ -62,8 +62,6 @@ struct Entry {
     qos: Qos,
     /// False for pods that were refused, or had ended before.
     admitted: bool,
-    /// The pods that have to stop before this one may start.
-    after: Vec<String>,
 }
 
 impl Entry {
@@ -85,6 +83,8 @@ struct Manager {
     workers: JoinSet<String>,
     pod_stopped: Arc<Notify>,
     mirrors: watch::Sender<Mirrors>,
+    /// From the offline cache.
+    recalled_mirrors: Vec<Arc<Pod>>,
     burstable_cpu: watch::Sender<i64>,
 }
 
@@ -104,6 +104,7 @@ impl Manager {
             workers: JoinSet::new(),
             pod_stopped: Arc::default(),
             mirrors,
+            recalled_mirrors: Vec::new(),
             burstable_cpu,
         }
     }
@@ -114,6 +115,7 @@ impl Manager {
                 let pods = pods.into_iter().map(|pod| (pod.meta.uid.clone(), pod)).collect();
                 self.wanted.insert(source, Wanted { pods, unreadable });
             }
+            Update::Recalled(pods) => pods.into_iter().for_each(|(pod, objection)| self.resume(pod, objection)),
             Update::Applied(pod) => {
                 drop(self.wanted.entry(Source::Api).or_default().pods.insert(pod.meta.uid.clone(), pod))
             }
@@ -123,6 +125,22 @@ impl Manager {
                 wanted.unreadable.remove(&uid);
             }
         }
+    }
+
+    /// Takes up a pod from the offline cache, if it was admitted before. Its source still counts as unread.
+    fn resume(&mut self, pod: Arc<Pod>, objection: Option<String>) {
+        let objection = match self.strays.get(&pod.meta.uid) {
+            _ if pod.mirror_of().is_some() => return self.recalled_mirrors.push(pod),
+            Some(trace) => objection.filter(|_| !trace.is_running),
+            None if pod.status.start_time.is_some() => Some("the node has no trace of it".into()),
+            None => return,
+        };
+        let is_live = !pod.status.is_terminal();
+        info!(%pod, objection, "taking up a pod from the offline cache");
+        if is_live {
+            self.keep_cpus(&pod);
+        }
+        self.start_worker(Orders { held: objection.map(Hold::Unconfirmed), ..Orders::new(pod) }, is_live);
     }
 
     fn take_survey(&mut self, mut survey: Survey) {
@@ -216,7 +234,7 @@ impl Manager {
         for uid in orphans {
             let pod = self.strays.remove(&uid).unwrap_or_default().into_pod(&uid);
             info!(%pod, uid, "removing a pod that no source wants");
-            self.start_worker(Orders { removed: true, ..Orders::new(Arc::new(pod)) }, true, Vec::new());
+            self.start_worker(Orders { removed: true, ..Orders::new(Arc::new(pod)) }, true);
         }
     }
 
@@ -247,10 +265,10 @@ impl Manager {
                 continue;
             }
             if is_running || pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some() {
-                if is_running && let Err((_, problem)) = self.shared.cpus.assign(&pod) {
-                    warn!(%pod, problem, "a running pod stays on the shared CPUs");
+                if is_running {
+                    self.keep_cpus(&pod);
                 }
-                self.start_worker(Orders::new(pod), is_running, Vec::new());
+                self.start_worker(Orders::new(pod), is_running);
                 continue;
             }
             let patience = doubted.get(&pod.meta.uid).copied().unwrap_or_else(|| Instant::now() + NODE_LAG);
@@ -261,12 +279,13 @@ impl Manager {
                 }
                 Verdict::Refuse { failure, .. } => {
                     let failure = Some(self.refusal(&pod, failure));
-                    self.start_worker(Orders { failure, ..Orders::new(pod) }, false, Vec::new());
+                    self.start_worker(Orders { failure, ..Orders::new(pod) }, false);
                 }
                 Verdict::Admit { after, preempt } => {
                     preempt.iter().for_each(|victim| self.preempt(victim));
                     let failure = after.is_empty().then(|| self.assign_cpus(&pod)).flatten();
-                    self.start_worker(Orders { held: !after.is_empty(), failure, ..Orders::new(pod) }, true, after);
+                    let held = (!after.is_empty()).then_some(Hold::After(after));
+                    self.start_worker(Orders { held, failure, ..Orders::new(pod) }, true);
                 }
             }
         }
@@ -298,6 +317,13 @@ impl Manager {
         Failure { message: format!("Pod was rejected: {}", failure.message), ..failure }
     }
 
+    /// For a pod that was admitted before, and so cannot be refused.
+    fn keep_cpus(&self, pod: &Pod) {
+        if let Err((_, problem)) = self.shared.cpus.assign(pod) {
+            warn!(%pod, problem, "a pod stays on the shared CPUs");
+        }
+    }
+
     fn assign_cpus(&self, pod: &Pod) -> Option<Failure> {
         self.shared.cpus.assign(pod).err().map(|(reason, message)| self.refusal(pod, Failure::new(reason, message)))
     }
@@ -306,7 +332,7 @@ impl Manager {
         let message = "Preempted in order to admit critical pod";
         let disruption = Some("Pod was preempted by Kubelet to accommodate a critical pod.".into());
         if let Some(entry) = self.entries.get(uid) {
-            self.shared.events.about_pod(&entry.worker.orders().pod).warning("Preempting", message);
+            entry.worker.events().warning("Preempting", message);
             entry.worker.instruct(|orders| {
                 orders.failure = Some(Failure { disruption, ..Failure::new("Preempting", message) })
             });
@@ -315,17 +341,23 @@ impl Manager {
 
     fn release_held_pods(&self) {
         let is_gone = |uid: &String| self.entries.get(uid).is_none_or(|other| !other.holds_resources());
-        for entry in self.entries.values().filter(|entry| entry.after.iter().all(is_gone) && entry.worker.orders().held)
-        {
-            let failure = self.assign_cpus(&entry.wanted);
-            entry.worker.instruct(|orders| (orders.held, orders.failure) = (false, orders.failure.take().or(failure)));
+        for entry in self.entries.values() {
+            let failure = match entry.worker.orders().held {
+                Some(Hold::After(others)) if others.iter().all(is_gone) => self.assign_cpus(&entry.wanted),
+                Some(Hold::Unconfirmed(_)) if self.wanted.contains_key(&Source::Api) => None,
+                _ => continue,
+            };
+            entry.worker.instruct(|orders| (orders.held, orders.failure) = (None, orders.failure.take().or(failure)));
         }
     }
 
     /// Tells each static pod's worker its mirror pod, and the keeper of mirror pods what there should be.
     fn match_mirrors(&self) {
-        let Some(from_api) = self.wanted.get(&Source::Api) else { return };
-        let existing: Vec<Arc<Pod>> = from_api.pods.values().filter(|pod| pod.mirror_of().is_some()).cloned().collect();
+        let from_api = self.wanted.get(&Source::Api);
+        let existing: Vec<Arc<Pod>> = match from_api {
+            Some(wanted) => wanted.pods.values().filter(|pod| pod.mirror_of().is_some()).cloned().collect(),
+            None => self.recalled_mirrors.clone(),
+        };
         let mut mirrors = Mirrors::default();
         for (uid, entry) in self.entries.iter().filter(|(_, entry)| entry.worker.orders().pod.is_static()) {
             entry.worker.instruct(|orders| {
@@ -334,10 +366,13 @@ impl Manager {
                 };
                 orders.mirror =
                     existing.iter().find(is_own).filter(|mirror| mirror.meta.deletion_timestamp.is_none()).cloned();
-                if orders.mirror.is_none() && !orders.removed && !orders.held {
+                if orders.mirror.is_none() && !orders.removed && orders.held.is_none() {
                     mirrors.missing.push(orders.pod.clone());
                 }
             });
+        }
+        if from_api.is_none() {
+            return;
         }
         let is_stale = |mirror: &Arc<Pod>| {
             mirror.meta.deletion_timestamp.is_some()
@@ -348,17 +383,18 @@ impl Manager {
         self.mirrors.send_if_modified(|old| std::mem::replace(old, mirrors.clone()) != mirrors);
     }
 
-    fn start_worker(&mut self, mut orders: Orders, admitted: bool, after: Vec<String>) {
+    fn start_worker(&mut self, mut orders: Orders, admitted: bool) {
         let wanted = orders.pod.clone();
         orders.pod = resize::as_last_allocated(&wanted).map_or(orders.pod, Arc::new);
         let (pod, told) = (orders.pod.clone(), (wanted.clone(), !Arc::ptr_eq(&wanted, &orders.pod)));
-        let (worker, task) = worker::new(self.shared.clone(), orders, self.pod_stopped.clone());
+        let audience = Audience { pod_stopped: self.pod_stopped.clone(), view_changed: self.directory.changes.clone() };
+        let (worker, task) = worker::new(self.shared.clone(), orders, audience);
         self.workers.spawn(task);
         self.strays.remove(&pod.meta.uid);
         self.directory.add(&pod.meta.uid, worker.channels());
         self.entries.insert(
             pod.meta.uid.clone(),
-            Entry { worker, wanted, told, requests: pod.requests(), qos: pod.qos(), admitted, after },
+            Entry { worker, wanted, told, requests: pod.requests(), qos: pod.qos(), admitted },
         );
     }
 }

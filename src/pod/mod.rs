@@ -21,9 +21,11 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-pub use directory::{Directory, Listing, Process};
+pub use admission::lasting_objection;
+pub use directory::{Directory, Listing, Process, Reach};
 pub use images::Images;
 pub use manager::run;
+pub use sources::read_once as read_static_pods;
 pub use spec::UserIds;
 pub use spec::sandbox::log_dir;
 pub use worker::Stage;

@@ -11,12 +11,14 @@ use tracing::warn;
 
 use super::status::OWNED_CONDITIONS;
 use super::worker::{Orders, Stage, View};
+use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{Api, Error};
 
-pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>) {
+pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
     let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
+    let mut wait = None;
     loop {
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;
@@ -24,8 +26,10 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
             error = report(&api, object, &view_now, &mut last).await.err();
         }
         match &error {
-            None => back_off.reset(),
+            None => (back_off, wait) = (BackOff::for_api(), None),
             Some(problem) if error != reported => {
+                let wait = wait.get_or_insert_with(|| events.waiting_for("the API server to take its status"));
+                wait.because(Some(&problem.to_string()));
                 warn!(pod = object.as_ref().map(ToString::to_string), error = %problem, "cannot report a pod's status");
             }
             Some(_) => {}
@@ -52,6 +56,10 @@ struct Accepted {
 
 async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted>) -> Result<(), Error> {
     let Some(status) = &view.status else { return Ok(()) };
+    // A status that does not yet carry on from a mirror pod's would reset its readiness and its times.
+    if view.stage == Stage::Live && view.carrier.as_ref() != Some(&object.meta.uid) {
+        return Ok(());
+    }
     // The mirror pod of an earlier life of this static pod cannot leave its final phase. It gets replaced.
     if object.mirror_of().is_some() && object.status.is_terminal() && status.phase.as_deref() == Some("Pending") {
         return api.delete(&object.api_path(), &object.meta.uid).await;

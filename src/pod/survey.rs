@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tracing::warn;
@@ -29,6 +30,8 @@ pub struct Trace {
     pub source: Option<Source>,
     pub manifest: Option<String>,
     pub is_running: bool,
+    /// Of its newest sandbox.
+    pub created_at: Timestamp,
     grace_seconds: Option<i64>,
     /// Differs when a sandbox or a container has come, gone or changed its state.
     pub fingerprint: u64,
@@ -52,9 +55,11 @@ impl Trace {
 }
 
 pub async fn repeat(shared: Arc<Shared>, surveys: mpsc::Sender<Survey>) {
+    // A sandbox that the process before this one has asked for may appear only now.
+    let mut pace = BackOff::new(Duration::from_secs(2), Duration::from_hours(24));
     loop {
         let _interval = metrics::SURVEY_INTERVAL.with_label_values::<&str>(&[]).start_timer();
-        sleep(shared.config.kubelet.sync_frequency.0).await;
+        sleep(pace.step().min(shared.config.kubelet.sync_frequency.0)).await;
         if surveys.send(take(&shared).await).await.is_err() {
             return;
         }
@@ -98,7 +103,9 @@ async fn try_take(shared: &Shared) -> Result<Survey, String> {
         trace.name = sandbox.labels.remove(POD_NAME).unwrap_or_default();
         let source = sandbox.annotations.get(SOURCE_ANNOTATION);
         trace.source = Source::ALL.into_iter().find(|known| source.is_some_and(|name| name == known.name()));
-        trace.manifest = sandbox.annotations.remove(MANIFEST_ANNOTATION);
+        trace.manifest = sandbox.annotations.remove(MANIFEST_ANNOTATION).or(trace.manifest.take());
+        trace.created_at =
+            trace.created_at.max(Timestamp::from_nanosecond(sandbox.created_at.into()).unwrap_or_default());
     }
     for mut container in shared.runtime.containers(None).await.map_err(|error| error.to_string())? {
         let Some(uid) = container.labels.remove(POD_UID) else { continue };

@@ -13,7 +13,7 @@ use super::health::Health;
 use super::health_ports::HealthPorts;
 use super::lane::Lane;
 use super::metrics::METRICS;
-use super::model::{Changes, Model, Site, Slice, Surroundings};
+use super::model::{Changes, Explanation, Model, Name, Site, Slice, Surroundings};
 use super::progress::Reporter;
 use super::{backend, conntrack, ipvs};
 use crate::cluster::model::{Node, ips_among};
@@ -139,8 +139,22 @@ impl Engine {
                 (self.seen.service_cidrs, self.sites_are_stale) = (ranges, true);
                 self.has_listed(List::ServiceCidrs);
             }
-            Input::Pods(readiness) => self.model.set_pods(readiness),
+            Input::Pods(pods) => self.model.set_pods(pods),
+            Input::Question(name, asker) => drop(asker.send(self.explain(&name))),
         }
+    }
+
+    fn explain(&self, name: &Name) -> Result<Explanation, String> {
+        if !self.unlisted.is_empty() {
+            return Err("the proxier has written nothing, because it waits for the API server's lists".into());
+        }
+        let mut explanation = self.model.explain(name).ok_or_else(|| {
+            format!("the Service {name} is not routed: it does not exist, has no cluster IP, is another proxier's, or is malformed")
+        })?;
+        explanation.mode = self.config.mode.name();
+        explanation.problems =
+            self.lanes.iter().filter_map(|lane| Some(lane.failure.as_ref()?.problem.clone())).collect();
+        Ok(explanation)
     }
 
     fn has_listed(&mut self, list: List) {

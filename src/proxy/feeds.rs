@@ -8,9 +8,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokio::sync::mpsc::Sender;
+use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::model::{Name, Object, PodReadiness, Service, Slice};
+use super::model::{Explanation, LocalPods, Name, Object, Service, Slice};
 use crate::cluster::model::{Meta, Node};
 use crate::cluster::watch::{Change, Watch};
 use crate::cluster::{Api, Error};
@@ -21,7 +22,8 @@ pub enum Input {
     Slices(Update<Slice>),
     Node(Option<Box<Node>>),
     ServiceCidrs(Vec<IpNet>),
-    Pods(PodReadiness),
+    Pods(LocalPods),
+    Question(Name, oneshot::Sender<Result<Explanation, String>>),
 }
 
 pub enum Update<T> {
@@ -59,7 +61,7 @@ pub async fn slices(api: Api, inputs: Sender<Input>) {
 }
 
 async fn objects<T: Object>(watch: Watch<Lenient<T>>, input: fn(Update<T>) -> Input, inputs: Sender<Input>) {
-    let mut watch = watch.starting_from_cache();
+    let mut watch = watch.starting_from_cache().remembered();
     loop {
         let update = match next(&mut watch, T::KIND).await {
             Change::Listed(all) => Update::All(
@@ -76,8 +78,9 @@ async fn objects<T: Object>(watch: Watch<Lenient<T>>, input: fn(Update<T>) -> In
 }
 
 pub async fn node(api: Api, name: String, inputs: Sender<Input>) {
-    let mut watch =
-        Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}")).starting_from_cache();
+    let mut watch = Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}"))
+        .starting_from_cache()
+        .remembered();
     loop {
         let node = match next(&mut watch, "Node").await {
             Change::Listed(mut all) => all.pop(),
@@ -101,7 +104,9 @@ pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
         cidrs: Vec<String>,
     }
 
-    let mut watch = Watch::<ServiceCidr>::new(api, "/apis/networking.k8s.io/v1/servicecidrs", "").starting_from_cache();
+    let mut watch = Watch::<ServiceCidr>::new(api, "/apis/networking.k8s.io/v1/servicecidrs", "")
+        .starting_from_cache()
+        .remembered();
     let mut known = BTreeMap::new();
     // The first sync waits for an answer, but can do with a refusal.
     let mut change = watch.try_next().await.unwrap_or(Change::Listed(Vec::new()));
@@ -120,14 +125,18 @@ pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
 }
 
 pub async fn pods(pods: pod::Directory, inputs: Sender<Input>) {
-    let mut told = PodReadiness::new();
+    let (mut told, mut changes) = (LocalPods::new(), pods.changes());
     loop {
-        told = pods.readiness_unlike(&told).await;
-        inputs.send(Input::Pods(told.clone())).await.ok();
+        let current = pods.reach();
+        if current != told {
+            told = current;
+            inputs.send(Input::Pods(told.clone())).await.ok();
+        }
+        changes.changed().await.ok();
     }
 }
 
-async fn next<T: DeserializeOwned>(watch: &mut Watch<T>, kind: &str) -> Change<T> {
+async fn next<T: DeserializeOwned + Send + 'static>(watch: &mut Watch<T>, kind: &str) -> Change<T> {
     let mut last_problem = None;
     loop {
         match watch.try_next().await.map_err(|error| (error.is(StatusCode::FORBIDDEN), explain(&error))) {

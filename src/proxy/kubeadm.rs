@@ -25,7 +25,7 @@ struct Copy {
 
 /// From the ConfigMap or, if that cannot be read or used, from the copy of the last one that could.
 pub async fn load(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
-    let path = config.paths.root.join("keelet/proxy-config.json");
+    let path = config.paths.own().join("proxy-config.json");
     let saved = blocking({
         let path = path.clone();
         move || read_copy(&path)
@@ -45,6 +45,11 @@ pub async fn load(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
             Ok(proxy)
         }
     }
+}
+
+/// From the ConfigMap, and without keeping a copy.
+pub async fn peek(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
+    fetch(api).await.and_then(|text| interpret(&text, config)).map_err(|problem| format!("{ORIGIN}: {problem}"))
 }
 
 async fn fetch(api: &Api) -> Result<String, String> {

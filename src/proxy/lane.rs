@@ -30,7 +30,7 @@ pub struct Lane {
 }
 
 pub struct Failure {
-    problem: String,
+    pub problem: String,
     pub retry_at: Instant,
 }
 

@@ -3,6 +3,7 @@
 
 mod backend;
 mod conntrack;
+mod desk;
 mod engine;
 mod feeds;
 mod flows;
@@ -23,8 +24,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use backend::remove_modes;
+pub use desk::Desk;
 use engine::Engine;
 pub use iptables::kubelet_chains::keep as keep_kubelet_chains;
+pub use kubeadm::peek as peek_at_kubeadm_config;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -55,6 +58,7 @@ pub struct Proxier {
     pub api: Api,
     pub pods: pod::Directory,
     pub health: watch::Sender<Health>,
+    pub desk: Desk,
 }
 
 impl Proxier {
@@ -64,8 +68,10 @@ impl Proxier {
             warnings.iter().for_each(|warning| warn!("{warning}"));
         }
         let (mut back_off, mut last_problem) = (BackOff::for_api(), String::new());
+        self.desk.close("it is reading its configuration");
         loop {
             let Err(problem) = self.attempt().await;
+            self.desk.close(&problem);
             if problem != last_problem {
                 warn!(problem, "the proxier cannot run; trying again");
             }
@@ -80,6 +86,7 @@ impl Proxier {
             ProxySource::Kubeadm => kubeadm::load(&self.config, &self.api).await?,
         });
         let api = self.identity(&settings).await?;
+        self.desk.close(format!("another proxier holds {}", settings.health_address()));
         let health_port = claim(
             settings.health_address(),
             "another proxier holds it, so keelet writes no Service rule until that one is gone",
@@ -88,6 +95,7 @@ impl Proxier {
         info!(mode = settings.mode.name(), "the proxier is starting");
 
         let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), self.health.clone(), mpsc::channel(QUEUE));
+        self.desk.open(inputs.clone());
         tasks.spawn(feeds::services(api.clone(), inputs.clone()));
         tasks.spawn(feeds::slices(api.clone(), inputs.clone()));
         tasks.spawn(feeds::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
@@ -113,9 +121,10 @@ impl Proxier {
     async fn identity(&self, settings: &ProxyConfig) -> Result<Api, String> {
         let unlimited = Throttle::new(0, 0);
         match &settings.client_connection.kubeconfig {
-            Some(path) => {
-                Api::new(Some(path), unlimited).await.map_err(|error| format!("clientConnection.kubeconfig: {error}"))
-            }
+            Some(path) => match Api::new(Some(path), unlimited).await {
+                Ok(own) => Ok(own.with_cache(self.api.cache.clone())),
+                Err(error) => Err(format!("clientConnection.kubeconfig: {error}")),
+            },
             None if self.api.is_standalone() => Err("it needs clientConnection.kubeconfig or --kubeconfig".into()),
             None => Ok(self.api.throttled_by(unlimited)),
         }

@@ -70,6 +70,10 @@ impl Controller {
         })
     }
 
+    pub fn origin(&self) -> String {
+        self.keeper.as_ref().map_or_else(|| super::checkpoint::title(None), |keeper| keeper.active.title())
+    }
+
     /// Says which configuration was chosen and why. Logging cannot start before the choice.
     pub fn log_choice(&self) {
         let warnings = match &self.keeper {

@@ -18,7 +18,7 @@ const DEFAULTS: [(&str, i64); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
-/// If they are `protected`, a setting that differs is an error instead.
+/// If they are `protected`, a setting that differs is an error instead, and nothing is changed.
 pub fn apply_defaults(protected: bool) -> io::Result<()> {
     for (name, wanted) in DEFAULTS {
         let (path, name) = (format!("/proc/sys/{name}"), name.replace('/', "."));

@@ -2,7 +2,7 @@
 
 mod capacity;
 mod cgroups;
-mod checkpoint;
+pub mod checkpoint;
 mod container;
 mod cpus;
 pub mod devices;

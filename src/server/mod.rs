@@ -1,6 +1,7 @@
 //! The HTTPS API, through which the API server reaches pods, and the health port.
 
 mod auth;
+pub mod explain;
 mod health;
 mod logs;
 mod node_logs;

@@ -64,10 +64,24 @@ impl Keeper {
         tasks.join_all().await;
     }
 
-    async fn keep(self, volume: Volume) {
-        match layout::plugin_of(&volume.source) {
-            Some(plugin) => self.keep_ephemeral(&volume, &plugin).await,
-            None => drop(self.stop.clone().run_until_cancelled(Box::pin(self.keep_persistent(&volume))).await),
+    async fn keep(mut self, volume: Volume) {
+        let (wait, mut mounted) =
+            (self.events.waiting_for(format!("volume {}", volume.name)), self.mounted.subscribe());
+        self.events = self.events.explaining(&wait);
+        let end_wait = async {
+            drop(mounted.wait_for(|all| all.contains_key(&volume.name)).await);
+            drop(wait);
+            std::future::pending().await
+        };
+        let upkeep = async {
+            match layout::plugin_of(&volume.source) {
+                Some(plugin) => self.keep_ephemeral(&volume, &plugin).await,
+                None => drop(self.stop.clone().run_until_cancelled(Box::pin(self.keep_persistent(&volume))).await),
+            }
+        };
+        tokio::select! {
+            () = upkeep => {}
+            () = end_wait => {}
         }
     }
 

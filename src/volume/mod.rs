@@ -1,6 +1,7 @@
 //! Volumes. A [`keeper`] sets up those that end with their pod, and asks the [`manager`] for those that outlive it.
 
 mod atomic_writer;
+pub mod backing;
 mod empty_dir;
 mod expansion;
 mod host_path;

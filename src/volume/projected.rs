@@ -130,9 +130,15 @@ impl Projector {
 
     async fn token(&self, file: &TokenFile, default_mode: u32, pod: &Pod, volumes: &Volumes) -> Result<Payload, Error> {
         let known = lock(&self.tokens).get(&file.path).cloned();
+        let request = tokens::request(&volumes.api, pod, &file.audience, file.expiration_seconds);
+        let key = format!("token {} {} {:?}", file.path, file.audience, file.expiration_seconds);
         let token = match known {
             Some(token) if token.renew_at > Timestamp::now() => token,
-            old => match tokens::request(&volumes.api, pod, &file.audience, file.expiration_seconds).await {
+            old => match Box::pin(volumes.api.remembered(&pod.meta.uid, &key, request)).await {
+                Ok(copy) if copy.renew_at <= self.gathered_at => {
+                    *lock(&self.renewal_error) = Some(Error::Invalid("a token is due for renewal".into()));
+                    copy
+                }
                 Ok(token) => token,
                 Err(error) => {
                     let old = old.ok_or_else(|| Error::Token(error.clone()))?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::expansion::Growth;
@@ -89,13 +90,13 @@ impl Resolver<'_> {
     }
 
     async fn bound_pair(&self, name: &str) -> Result<(Claim, PersistentVolume), Error> {
-        let (api, meta) = (&self.plugins.api, &self.pod.meta);
+        let meta = &self.pod.meta;
         let refuse = |problem: &str| Err(Error::Invalid(format!("claim {}/{name} {problem}", meta.namespace)));
         if !is_dns_subdomain(name) {
             return refuse("has no valid name");
         }
-        let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{name}", meta.namespace);
-        let claim: Claim = get(api, &path).await.map_err(|error| Error::Api(format!("read claim {name}"), error))?;
+        let claim = self.read::<Claim>(&claim_path(self.pod, name)).await;
+        let claim = claim.map_err(|error| Error::Api(format!("read claim {name}"), error))?;
         let is_protected = claim.meta.finalizers.iter().any(|finalizer| finalizer == "kubernetes.io/pvc-protection");
         let is_own = claim.meta.owner_references.iter().any(|owner| owner.controller && owner.uid == meta.uid);
         if claim.meta.common.deletion_timestamp.is_some() && !is_protected {
@@ -106,12 +107,18 @@ impl Resolver<'_> {
             return refuse("is not bound");
         }
         let name = &claim.spec.volume_name;
-        let volume = get::<PersistentVolume>(api, &format!("/api/v1/persistentvolumes/{name}")).await;
+        let volume = self.read::<PersistentVolume>(&volume_path(name)).await;
         let volume = volume.map_err(|error| Error::Api(format!("read PersistentVolume {name}"), error))?;
         if volume.spec.claim_ref.uid != claim.meta.common.uid {
             return refuse(&format!("names PersistentVolume {name}, which is bound to another claim"));
         }
         Ok((claim, volume))
+    }
+
+    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, cluster::Error> {
+        let api = &self.plugins.api;
+        let json: Box<RawValue> = api.remembered(&self.pod.meta.uid, path, get(api, path)).await?;
+        serde_json::from_str(json.get()).map_err(|error| cluster::Error::Malformed(error.to_string()))
     }
 
     fn check_mode(&self, is_block: bool) -> Result<(), Error> {
@@ -158,7 +165,7 @@ impl Resolver<'_> {
             }
             Storage::Csi(csi) => {
                 let is_inline = request.spec.sole_pod.is_some();
-                request.csi_driver = csi_driver(&self.plugins.api, &csi.driver, is_inline).await?;
+                request.csi_driver = csi_driver(self, &csi.driver, is_inline).await?;
                 request.spec.is_attachable = !is_inline && request.csi_driver.attach_required != Some(false);
                 request.csi_driver.se_linux_mount
             }
@@ -173,13 +180,13 @@ impl Resolver<'_> {
     }
 }
 
-async fn csi_driver(api: &Api, name: &str, is_inline: bool) -> Result<CsiDriver, Error> {
+async fn csi_driver(resolver: &Resolver<'_>, name: &str, is_inline: bool) -> Result<CsiDriver, Error> {
     #[derive(Deserialize)]
     struct Object {
         spec: CsiDriver,
     }
 
-    let driver = match api.get::<Object>(&format!("/apis/storage.k8s.io/v1/csidrivers/{name}")).await {
+    let driver = match resolver.read::<Object>(&format!("/apis/storage.k8s.io/v1/csidrivers/{name}")).await {
         Ok(object) => object.spec,
         Err(error) if error.is(StatusCode::NOT_FOUND) => {
             CsiDriver { volume_lifecycle_modes: vec!["Persistent".into()], ..CsiDriver::default() }
@@ -191,6 +198,14 @@ async fn csi_driver(api: &Api, name: &str, is_inline: bool) -> Result<CsiDriver,
         true => Ok(driver),
         false => Err(Error::Invalid(format!("it needs a CSIDriver {name} with {mode} among its volumeLifecycleModes"))),
     }
+}
+
+pub fn claim_path(pod: &Pod, name: &str) -> String {
+    format!("/api/v1/namespaces/{}/persistentvolumeclaims/{name}", pod.meta.namespace)
+}
+
+pub fn volume_path(name: &str) -> String {
+    format!("/api/v1/persistentvolumes/{name}")
 }
 
 /// Allows for the node authorizer, which may not yet know of a new pod.

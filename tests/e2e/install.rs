@@ -116,7 +116,7 @@ fn the_package_serves_a_node_from_install_to_removal() {
 
     guest::run(&format!("{DPKG} --purge keelet"));
     assert_eq!([service("LoadState"), service("MainPID")], ["not-found", "0"]);
-    assert_eq!(guest::run("find /etc/systemd /usr/local/bin -name '*kubelet*' -o -name '*keelet*'"), "");
+    assert_eq!(guest::run("find /etc/systemd/system /usr/local/bin -name '*kubelet*' -o -name '*keelet*'"), "");
     assert_eq!([processes(), guest::run(&data)], [&before, "kept"]);
 
     check_the_switch_beside_upstream();

@@ -2,11 +2,15 @@
 
 mod admission;
 mod cgroups;
+mod chaos;
 mod config;
 mod config_dynamic;
 mod containers;
 mod credentials;
 mod devices;
+mod doctor;
+mod explain;
+mod faults;
 mod harness;
 mod housekeeping;
 mod https_api;
@@ -16,6 +20,7 @@ mod kubeadm;
 mod life;
 mod monitoring;
 mod node;
+mod offline;
 mod pod_volumes;
 mod probes;
 mod resize;
@@ -23,3 +28,4 @@ mod restarts;
 mod services;
 mod static_pods;
 mod storage;
+mod takeover;

@@ -58,7 +58,7 @@ fn a_start_that_cannot_work_names_its_cause() {
         ("".into(), "cannot listen on 0.0.0.0:10250"),
         (format!("{elsewhere} --kubeconfig=/no/such/file"), "/no/such/file"),
         (format!("{elsewhere} --authorization-mode=Webhook"), "webhooks need an API server"),
-        (format!("{elsewhere} --client-ca-file=/etc/passwd"), "/etc/passwd: it holds no PEM certificate"),
+        (format!("{elsewhere} --client-ca-file=/etc/passwd"), "/etc/passwd: there is no PEM certificate"),
     ];
     for (flags, cause) in cases {
         let output = attempt(&format!("timeout 60 {KEELET} {flags}"), b"");

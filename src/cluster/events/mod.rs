@@ -1,8 +1,9 @@
 //! Events. Recording one never waits: a task of its own correlates them and sends them. A few are awaited instead.
 
 mod correlator;
+pub mod trail;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -17,7 +18,9 @@ use tracing::{debug, info, warn};
 use super::model::{Pod, Role};
 use super::pacing::BackOff;
 use super::{Api, Error};
+use crate::host::lock;
 use correlator::{Correlator, Series};
+use trail::{StartUp, Trail, Waiting};
 
 const QUEUE: usize = 1000;
 const MAX_MESSAGE: usize = 10 << 10;
@@ -43,11 +46,14 @@ struct Event {
     time: Timestamp,
 }
 
-/// Records events about one subject, and leads to the recorders of others.
+/// Records the events and the waits of one subject, and leads to the recorders of others.
 #[derive(Clone)]
 pub struct Recorder {
     outbox: Arc<Outbox>,
     subject: Arc<Subject>,
+    trail: Arc<Mutex<Trail>>,
+    /// The wait whose cause its warnings are.
+    explains: Option<u64>,
 }
 
 struct Outbox {
@@ -65,12 +71,15 @@ impl Recorder {
         }
         // `kubectl describe node` looks for the name in place of the UID.
         let node = Subject { kind: "Node", name: node_name.into(), uid: node_name.into(), ..Subject::default() };
-        Self { outbox: Arc::new(Outbox { queue, api, node_name: node_name.into() }), subject: Arc::new(node) }
+        let outbox = Arc::new(Outbox { queue, api, node_name: node_name.into() });
+        Self { outbox, subject: Arc::new(node), trail: Arc::default(), explains: None }
     }
 
+    /// With a trail of its own, so a pod should have only one.
     pub fn about_pod(&self, pod: &Pod) -> Self {
         let (namespace, name, uid) = (pod.meta.namespace.clone(), pod.meta.name.clone(), pod.meta.uid.clone());
-        self.about(Subject { api_version: "v1", kind: "Pod", namespace, name, uid, field_path: String::new() })
+        let subject = Subject { api_version: "v1", kind: "Pod", namespace, name, uid, field_path: String::new() };
+        Self { subject: Arc::new(subject), trail: Arc::default(), ..self.clone() }
     }
 
     /// Narrows a pod's recorder to one of its containers.
@@ -80,11 +89,37 @@ impl Recorder {
             Role::Main => "containers",
             Role::Ephemeral => "ephemeralContainers",
         };
-        self.about(Subject { field_path: format!("spec.{list}{{{name}}}"), ..Subject::clone(&self.subject) })
+        let subject = Subject { field_path: format!("spec.{list}{{{name}}}"), ..Subject::clone(&self.subject) };
+        Self { subject: Arc::new(subject), ..self.clone() }
     }
 
-    fn about(&self, subject: Subject) -> Self {
-        Self { outbox: self.outbox.clone(), subject: Arc::new(subject) }
+    /// `what` continues "waiting for".
+    pub fn waiting_for(&self, what: impl Into<String>) -> Waiting {
+        Waiting::begin(self.trail.clone(), what.into())
+    }
+
+    pub fn explaining(&self, wait: &Waiting) -> Self {
+        Self { explains: Some(wait.id), ..self.clone() }
+    }
+
+    pub async fn during<T>(&self, what: impl Into<String>, work: impl Future<Output = T>) -> T {
+        let _wait = self.waiting_for(what);
+        work.await
+    }
+
+    /// The waits from now until [`Self::note_ready`] are kept as the steps of the start.
+    pub fn note_start(&self) {
+        lock(&self.trail).start_up = Some(StartUp { began: Timestamp::now(), ready_at: None, steps: Vec::new() });
+    }
+
+    pub fn note_ready(&self) {
+        if let Some(start_up) = &mut lock(&self.trail).start_up {
+            start_up.ready_at.get_or_insert_with(Timestamp::now);
+        }
+    }
+
+    pub fn trail(&self) -> Trail {
+        lock(&self.trail).clone()
     }
 
     pub fn normal(&self, reason: &str, message: impl ToString) {
@@ -115,6 +150,11 @@ impl Recorder {
         match severity {
             "Normal" => info!(%object, part, reason, detail = message, "event"),
             _ => warn!(%object, part, reason, detail = message, "event"),
+        }
+        let mut trail = lock(&self.trail);
+        trail.note(severity, reason, &message);
+        if let Some(wait) = self.explains.filter(|_| severity == "Warning") {
+            trail.blame(wait, Some(&message));
         }
         Event { subject: self.subject.clone(), severity, reason: reason.into(), message, time: Timestamp::now() }
     }

@@ -53,6 +53,9 @@ pub struct Pod {
     pub status: PodStatus,
     #[serde(skip)]
     pub source: Source,
+    /// Set for a static pod whose manifest has no `metadata.uid`.
+    #[serde(skip)]
+    pub has_derived_uid: bool,
     /// Set if `spec` holds the sizes that its containers were given, and the API server has others.
     #[serde(skip)]
     pub pending_resize: Option<PendingResize>,
@@ -256,6 +259,7 @@ impl fmt::Display for Pod {
 /// Questions to a pod's status.
 pub trait StatusExt {
     fn is_terminal(&self) -> bool;
+    fn holds(&self, condition: &str) -> bool;
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus>;
 
     fn container(&self, name: &str) -> Option<&ContainerStatus> {
@@ -266,6 +270,10 @@ pub trait StatusExt {
 impl StatusExt for PodStatus {
     fn is_terminal(&self) -> bool {
         matches!(self.phase.as_deref(), Some("Succeeded" | "Failed"))
+    }
+
+    fn holds(&self, condition: &str) -> bool {
+        self.conditions.iter().flatten().any(|found| found.type_ == condition && found.status == "True")
     }
 
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {

@@ -145,7 +145,7 @@ impl Evictor {
     }
 
     fn evict(&self, listing: &Listing, signal: &str, failure: Failure) {
-        self.stats.shared.events.about_pod(&listing.pod).warning(&failure.reason, &failure.message);
+        listing.events().warning(&failure.reason, &failure.message);
         EVICTIONS.with_label_values(&[signal]).inc();
         listing.end(failure);
     }

@@ -46,7 +46,7 @@ pub enum Verdict {
 pub fn judge(pod: &Pod, node: &Node, residents: &[Resident]) -> Verdict {
     let refuse = |failure, rests_on_node| Verdict::Refuse { failure, rests_on_node };
     if let Some(failure) =
-        strain(pod, node.facts).or_else(|| sysctls::objection(pod, node)).or_else(|| support::objection(pod, node))
+        strain(pod, node.facts).or_else(|| lasting_objection(pod, node.config, node.machine, node.runtime))
     {
         return refuse(failure, false);
     }
@@ -74,6 +74,17 @@ pub fn judge(pod: &Pod, node: &Node, residents: &[Resident]) -> Verdict {
     let after = in_the_way.chain(residents.iter().filter(|other| is_namesake(other))).chain(victims.iter().copied());
     let uid = |resident: &Resident| resident.pod.meta.uid.clone();
     Verdict::Admit { after: after.map(uid).collect(), preempt: victims.iter().copied().map(uid).collect() }
+}
+
+/// Why this node would refuse a pod, whatever its load and its labels.
+pub fn lasting_objection(
+    pod: &Pod,
+    config: &KubeletConfig,
+    machine: &Machine,
+    runtime: &cri::Health,
+) -> Option<Failure> {
+    let node = Node { facts: &NodeFacts::default(), config, machine, runtime };
+    sysctls::objection(pod, &node).or_else(|| support::objection(pod, &node))
 }
 
 /// A node that is going down takes no pod, and one under pressure only those that it would not evict next.

@@ -1,6 +1,7 @@
 //! Carries out what a probe or a hook says: a command, an HTTP request, a connection, a gRPC health check, a sleep.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
@@ -12,6 +13,7 @@ use tonic::transport::Endpoint;
 use url::Url;
 
 use crate::cluster::model::{Container, Handler, HttpGet, PortRef, Probe, Scheme, seconds};
+use crate::cluster::objects::Reader;
 use crate::cri::{self, Runtime};
 use crate::host::http::{Client, read_start};
 use crate::host::with_causes;
@@ -38,6 +40,7 @@ pub enum Outcome {
 /// A running container.
 pub struct Target {
     pub runtime: Runtime,
+    pub objects: Arc<Reader>,
     pub id: String,
     pub container: Container,
     pub pod_ip: Option<IpAddr>,

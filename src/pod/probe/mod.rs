@@ -133,7 +133,7 @@ impl Prober {
             Outcome::Error(text) => (None, "Unhealthy", format!("errored and resulted in unknown state: {text}")),
         };
         if is_worth_telling || passed == Some(true) {
-            self.events.warning(reason, format!("{kind:?} probe {news}"));
+            self.events.warning(reason, format!("{kind:?} probe {}", self.target.objects.conceal(news)));
         }
         passed
     }

@@ -9,16 +9,14 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tracing::error;
 
-use super::{Shared, Update, stamp};
+use super::{Shared, Update, recalled, stamp};
 use crate::cluster::model::{Pod, Source};
 use crate::cluster::watch::{Change, Watch};
 
 pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
-    // Admission needs the Node's labels and taints, and its refusals are final.
-    drop(shared.node.clone().wait_for(|node| node.uid.is_some()).await);
     let selector = format!("spec.nodeName={}", shared.config.node_name);
-    let mut watch = Watch::<Box<RawValue>>::new(shared.api.clone(), "/api/v1/pods", &selector);
-    let mut first_seen = HashMap::new();
+    let mut watch = Watch::<Box<RawValue>>::new(shared.api.clone(), "/api/v1/pods", &selector).remembered();
+    let (mut first_seen, mut wait) = (HashMap::new(), Some(shared.events.waiting_for("the API server's list of pods")));
     loop {
         let update = match watch.next().await {
             Change::Listed(all) => {
@@ -30,7 +28,16 @@ pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
                     }
                 }
                 first_seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
-                Update::All { source: Source::Api, pods, unreadable }
+                if watch.is_recalled() {
+                    recalled::update(&shared.api, pods).await
+                } else {
+                    // Admission needs the Node's labels and taints, and its refusals are final.
+                    if wait.take().is_some() {
+                        let mut node = shared.node.clone();
+                        drop(shared.events.during("the Node", node.wait_for(|node| node.uid.is_some())).await);
+                    }
+                    Update::All { source: Source::Api, pods, unreadable }
+                }
             }
             Change::Applied(object) => match read(&object, &mut first_seen) {
                 (_, Some(pod)) => Update::Applied(pod),

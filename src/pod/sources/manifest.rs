@@ -31,21 +31,30 @@ pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<String>), St
     if given.meta.name.is_empty() {
         return Err("metadata.name: must be given".into());
     }
-    let uid = Some(given.meta.uid).filter(|uid| !uid.is_empty()).unwrap_or_else(|| derive_uid(&json, origin));
+    let has_derived_uid = given.meta.uid.is_empty();
+    let uid = if has_derived_uid { derive_uid(&json, origin) } else { given.meta.uid };
 
     apply_defaults(&mut json["spec"], origin.source);
     let unknown = document::interpret::<k8s_openapi::api::core::v1::Pod>(&json).map_err(|error| error.to_string())?.1;
     let namespace = Some(given.meta.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
     let name = format!("{}-{}", given.meta.name, origin.node_name);
-    let manifest = (origin.source == Source::File).then_some(origin.location);
+    // A URL may hold credentials.
+    let manifest = if origin.source == Source::File { origin.location } else { "staticPodURL" };
     let annotations = json!({HASH_ANNOTATION: uid, MANIFEST_ANNOTATION: manifest, MIRROR_ANNOTATION: null});
     let metadata = json!({"name": name, "namespace": namespace, "uid": uid, "annotations": annotations});
     document::merge(&mut json, json!({"metadata": metadata, "spec": {"nodeName": origin.node_name}}));
     stamp(&mut json, origin.source, Timestamp::now());
 
-    let pod = Pod::from_json(json, origin.source).map_err(|error| error.to_string())?;
+    let mut pod = Pod::from_json(json, origin.source).map_err(|error| error.to_string())?;
+    pod.has_derived_uid = has_derived_uid;
     validate::check(&pod)?;
     Ok((pod, unknown))
+}
+
+pub fn with_uid(pod: &Pod, uid: &str) -> Option<Pod> {
+    let mut json = pod.to_json();
+    document::merge(&mut json, json!({"metadata": {"uid": uid, "annotations": {HASH_ANNOTATION: uid}}}));
+    Pod::from_json(json, pod.source).ok()
 }
 
 /// The same content at the same place on the same node is the same pod, whatever its layout and comments.

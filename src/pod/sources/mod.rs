@@ -3,7 +3,9 @@
 mod api;
 mod catalog;
 mod files;
+mod heritage;
 mod manifest;
+mod recalled;
 mod url;
 mod validate;
 
@@ -14,6 +16,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
+pub use files::read_once;
 pub use validate::is_usable_uid;
 
 use super::Shared;
@@ -22,7 +25,7 @@ use crate::cluster::model::{Pod, SEEN_ANNOTATION, SOURCE_ANNOTATION, Source};
 use crate::config::document;
 use catalog::Catalog;
 
-/// Ours: the file that a static pod came from. On its sandbox, it outlives a restart of keelet.
+/// Ours: the file that a static pod came from. On its sandbox, it outlives a restart, and tells it from the kubelet's.
 pub const MANIFEST_ANNOTATION: &str = "keelet.io/manifest";
 
 pub enum Update {
@@ -32,6 +35,8 @@ pub enum Update {
         pods: Vec<Arc<Pod>>,
         unreadable: BTreeSet<String>,
     },
+    /// The API server's pods as the offline cache has them, each with why it must not start until the server answers.
+    Recalled(Vec<(Arc<Pod>, Option<String>)>),
     /// This and the next come from the API server, after its first `All`.
     Applied(Arc<Pod>),
     Deleted(String),
@@ -41,8 +46,9 @@ pub enum Update {
 pub fn start(shared: &Arc<Shared>, running: &Survey) -> mpsc::Receiver<Update> {
     let (updates, receiver) = mpsc::channel(64);
     let config = &shared.config;
+    let of_static_pods = heritage::before(updates.clone(), shared.clone(), running);
     for source in Source::ALL {
-        let updates = updates.clone();
+        let updates = if source == Source::Api { updates.clone() } else { of_static_pods.clone() };
         match source {
             Source::Api if !shared.api.is_standalone() => tokio::spawn(api::follow(shared.clone(), updates)),
             Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => {

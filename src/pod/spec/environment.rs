@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use super::Error;
 use super::container::Recipe;
-use crate::cluster::model::{EnvSource, KeyRef};
-use crate::cluster::objects::Kind;
+use crate::cluster::model::{EnvFrom, EnvSource, KeyRef, Pod};
+use crate::cluster::objects::{Kind, Reader};
 
 /// Values are bytes, because a Secret's are.
 pub type Variables = BTreeMap<String, Vec<u8>>;
@@ -36,6 +36,24 @@ pub async fn of(recipe: &Recipe<'_>) -> Result<Variables, Error> {
     match variables.iter().find(|(_, value)| value.contains(&0)) {
         Some((name, _)) => Err(Error::Invalid(format!("the environment variable {name} holds a NUL byte"))),
         None => Ok(variables),
+    }
+}
+
+/// Watches all that the pod's containers are made from, so that one can restart while the API server is away.
+pub fn follow_references(pod: &Pod, objects: &Reader) {
+    pod.spec.image_pull_secrets.iter().for_each(|secret| objects.follow(Kind::Secret, &secret.name));
+    for (_, container) in pod.containers() {
+        for EnvFrom { config_map_ref, secret_ref, .. } in &container.env_from {
+            config_map_ref.iter().for_each(|map| objects.follow(Kind::ConfigMap, &map.name));
+            secret_ref.iter().for_each(|secret| objects.follow(Kind::Secret, &secret.name));
+        }
+        for source in container.env.iter().filter_map(|variable| variable.value_from.as_deref()) {
+            match source {
+                EnvSource::ConfigMapKey(key) => objects.follow(Kind::ConfigMap, &key.name),
+                EnvSource::SecretKey(key) => objects.follow(Kind::Secret, &key.name),
+                _ => {}
+            }
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use crate::cluster::events::Recorder;
 use crate::cluster::model::{Container, Pod};
 use crate::cluster::objects::Reader;
 use crate::cluster::pacing::BackOff;
-use crate::cri::rotated;
+use crate::cri::{self, rotated};
 use crate::host::{IoContext, blocking, files};
 use crate::pod::probe::handler::Target;
 use crate::pod::spec::container::Recipe;
@@ -32,6 +32,7 @@ pub struct Job {
     pub shared: Arc<Shared>,
     pub pod: Arc<Pod>,
     pub events: Recorder,
+    pub objects: Arc<Reader>,
     pub pod_ips: Vec<IpAddr>,
     pub wind_down: watch::Receiver<WindDown>,
 }
@@ -41,7 +42,6 @@ pub struct Launch {
     pub start: Start,
     pub sandbox: Sandbox,
     pub volumes: MountedVolumes,
-    pub objects: Arc<Reader>,
     pub target_id: Option<String>,
     pub pull_backing_off_from: Option<String>,
     /// Ends a wait for an image or a hook. The calls that change the runtime are always seen through.
@@ -49,18 +49,19 @@ pub struct Launch {
 }
 
 impl Job {
-    pub async fn run_sandbox(&self, attempt: u32) -> Result<(), Obstacle> {
+    /// A pod that has had a sandbox keeps its `handler`, so that a new one needs no API server.
+    pub async fn run_sandbox(&self, attempt: u32, handler: Option<String>) -> Result<(), Obstacle> {
         if attempt > 0 {
             self.events.normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
         }
-        self.try_run_sandbox(attempt).await.map_err(|error| {
+        self.try_run_sandbox(attempt, handler).await.map_err(|error| {
             self.events.warning("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}"));
             Obstacle::new("CreatePodSandboxError", error)
         })
     }
 
-    async fn try_run_sandbox(&self, attempt: u32) -> Result<(), spec::Error> {
-        let Self { shared, pod, .. } = self;
+    async fn try_run_sandbox(&self, attempt: u32, handler: Option<String>) -> Result<(), spec::Error> {
+        let Self { shared, pod, events, .. } = self;
         // The pod's directory comes first and goes last, so that it leads to whatever a crash leaves behind.
         let (pod_dir, log_dir) = (shared.config.paths.pod(&pod.meta.uid), sandbox::log_dir(&shared.config.paths, pod));
         blocking(move || {
@@ -68,41 +69,42 @@ impl Job {
             files::make_dirs(&log_dir, 0o755)
         })
         .await?;
-        let handler = sandbox::handler(shared, pod).await?;
+        let handler = match handler {
+            Some(handler) => handler,
+            None => sandbox::handler(shared, pod).await?,
+        };
         let sandbox = sandbox::build(shared, pod, attempt, &handler).await?;
         sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
         shared.cpus.save().await?;
-        shared.cgroups.create_for(pod, shared.sizing.pod(pod)).await?;
-        shared.runtime.run_sandbox(sandbox.config, handler).await.map_err(|error| spec::Error::Invalid(error.message))
+        events.during("its cgroup", shared.cgroups.create_for(pod, shared.sizing.pod(pod))).await?;
+        let call = shared.runtime.run_sandbox(sandbox.config, handler);
+        events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::Invalid(error.message))
     }
 
     /// `Ok` also if it was cancelled.
     pub async fn start(&self, launch: Launch) -> Result<(), Obstacle> {
         let Some((role, container)) = self.pod.container(&launch.start.name) else { return Ok(()) };
         let events = self.events.about_container(role, &container.name);
-        let Some((id, attempt)) =
-            self.create(&launch, &events).await.inspect_err(|obstacle| tell(&events, obstacle))?
-        else {
+        let Some((id, attempt)) = self.create(&launch, &events).await.map_err(|why| self.tell(&events, why))? else {
             return Ok(());
         };
 
         let log =
             sandbox::log_dir(&self.shared.config.paths, &self.pod).join(format!("{}/{attempt}.log", container.name));
         let link = self.log_link(&container.name, &id);
-        let (started, linked) =
-            tokio::join!(self.shared.runtime.start_container(&id), blocking(move || relink(&log, &link)));
+        let call = self.start_container(&id, launch.start.resume.is_some());
+        let call = events.during(format!("StartContainer for {}", container.name), call);
+        let (started, linked) = tokio::join!(call, blocking(move || relink(&log, &link)));
         if let Err(error) = linked {
             warn!(pod = %self.pod, %error, "log collectors may miss this container");
         }
-        started
-            .map_err(|error| Obstacle::new("RunContainerError", error.message))
-            .inspect_err(|obstacle| tell(&events, obstacle))?;
+        started.map_err(|error| self.tell(&events, Obstacle::new("RunContainerError", error.message)))?;
         events.normal("Started", format!("Started container {}", container.name));
 
         let Some(hook) = &container.lifecycle.post_start else { return Ok(()) };
-        let Some(Err(problem)) = launch.cancel.run_until_cancelled(self.target(&id, container).hook(hook)).await else {
-            return Ok(());
-        };
+        let target = self.target(&id, container);
+        let hook = events.during(format!("the postStart hook of {}", container.name), target.hook(hook));
+        let Some(Err(problem)) = launch.cancel.run_until_cancelled(hook).await else { return Ok(()) };
         // A hook's output may hold secrets, and events are more widely readable than the pod.
         events.warning("FailedPostStartHook", "PostStartHook failed");
         let run = Run {
@@ -112,7 +114,32 @@ impl Job {
             ..Run::default()
         };
         self.stop(&run, Cause::PostStartFailed, &[]).await;
-        Err(Obstacle::new("PostStartHookError", problem))
+        Err(Obstacle::new("PostStartHookError", self.objects.conceal(problem)))
+    }
+
+    /// A container that is resumed may be starting already, at the word of the process before this one.
+    async fn start_container(&self, id: &str, is_resumed: bool) -> Result<(), cri::Error> {
+        let (runtime, mut pace) =
+            (&self.shared.runtime, BackOff::new(Duration::from_millis(20), Duration::from_secs(1)));
+        loop {
+            let Err(error) = runtime.start_container(id).await else { return Ok(()) };
+            if !is_resumed {
+                return Err(error);
+            }
+            match runtime.container(id, false).await?.and_then(|report| report.status) {
+                Some(status) if status.started_at > 0 => return Ok(()),
+                Some(_) if error.message.contains("already in starting state") => pace.wait().await,
+                _ => return Err(error),
+            }
+        }
+    }
+
+    /// Makes an event of it. The runtime's words may quote a command that holds a Secret's value.
+    fn tell(&self, events: &Recorder, obstacle: Obstacle) -> Obstacle {
+        let (reason, message) = (obstacle.reason, self.objects.conceal(obstacle.message));
+        // The image's own events have given the details.
+        events.warning("Failed", format!("Error: {}", if reason.contains("Image") { reason } else { &message }));
+        Obstacle { reason, message }
     }
 
     /// The container's id and attempt, unless cancelled.
@@ -130,15 +157,13 @@ impl Job {
 
         let Sandbox { id: sandbox_id, handler, .. } = &launch.sandbox;
         let sandbox = &sandbox::build(shared, pod, launch.sandbox.attempt, handler).await.map_err(config_error)?.config;
-        let (objects, backing_off_from) = (&*launch.objects, launch.pull_backing_off_from.as_deref());
+        let (objects, backing_off_from) = (&*self.objects, launch.pull_backing_off_from.as_deref());
         let image = async {
             if !pod.is_static() {
-                shared.services.listed().await;
+                events.during("the list of Services", shared.services.listed()).await;
             }
-            shared
-                .images
-                .ensure(images::Request { pod, container, sandbox, secrets: objects, events, backing_off_from })
-                .await
+            let request = images::Request { pod, container, sandbox, secrets: objects, events, backing_off_from };
+            events.during(format!("image {}", container.image), shared.images.ensure(request)).await
         };
         let Some(image) = launch.cancel.run_until_cancelled(image).await.transpose()? else { return Ok(None) };
         if !container.target_container_name.is_empty() && launch.target_id.is_none() {
@@ -165,18 +190,22 @@ impl Job {
             target_id,
             cancel: &launch.cancel,
         };
-        let config = match recipe.build().await {
+        let config = match events.during(format!("the environment and devices of {}", start.name), recipe.build()).await
+        {
             _ if launch.cancel.is_cancelled() => return Ok(None),
             built => built.map_err(config_error)?,
         };
 
         let message_file = config.mounts.last().map(|mount| PathBuf::from(&mount.host_path));
-        let request = crate::cri::wire::NewContainer {
+        let request = cri::wire::NewContainer {
             sandbox_id: sandbox_id.clone(),
             config: Some(config),
             sandbox_config: Some(sandbox.clone()),
         };
-        match shared.runtime.create_container(request).await {
+        match events
+            .during(format!("CreateContainer for {}", start.name), shared.runtime.create_container(request))
+            .await
+        {
             Ok(id) => {
                 events.normal("Created", format!("Created container: {}", container.name));
                 Ok(Some((id, attempt)))
@@ -199,22 +228,25 @@ impl Job {
         let mut own: Vec<PathBuf> =
             run.files.iter().filter(|file| own_dirs.iter().any(|dir| file.starts_with(dir))).cloned().collect();
         own.push(self.log_link(&run.name, &run.id));
-        self.persist("remove a container", || self.shared.runtime.remove_container(&run.id)).await;
+        self.persist(&format!("RemoveContainer for {}", run.name), || self.shared.runtime.remove_container(&run.id))
+            .await;
         if let Err(error) = blocking(move || own.iter().try_for_each(|file| remove_with_rotated(file))).await {
             warn!(pod = %self.pod, %error, "cannot remove a container's files");
         }
     }
 
-    /// Repeats a step of tearing down until it succeeds. There is no other way on.
+    /// Repeats a step of tearing down until it succeeds. There is no other way on. `what` continues "waiting for".
     pub async fn persist<E: ToString, F: Future<Output = Result<(), E>>>(&self, what: &str, step: impl Fn() -> F) {
         let (mut back_off, mut told) = (BackOff::new(Duration::from_millis(100), Duration::from_secs(10)), None);
+        let wait = self.events.waiting_for(what);
         while let Err(problem) = step().await.map_err(|error| error.to_string()) {
+            wait.because(Some(&problem));
             match told.replace(problem.clone()) {
                 Some(before) if before == problem => {}
                 _ if self.pod.meta.name.is_empty() => {
-                    warn!(uid = self.pod.meta.uid, problem, "cannot {what}; will keep trying")
+                    warn!(uid = self.pod.meta.uid, problem, "still waiting for {what}")
                 }
-                _ => self.events.warning("FailedKillPod", format!("cannot {what}: {problem}")),
+                _ => self.events.warning("FailedKillPod", format!("Still waiting for {what}: {problem}")),
             }
             back_off.wait().await;
         }
@@ -223,6 +255,7 @@ impl Job {
     pub fn target(&self, id: &str, container: &Container) -> Target {
         Target {
             runtime: self.shared.runtime.clone(),
+            objects: self.objects.clone(),
             id: id.into(),
             container: container.clone(),
             pod_ip: self.pod_ips.first().copied(),
@@ -233,12 +266,6 @@ impl Job {
         let stem = format!("{}_{}_{container}-{id}", self.pod.meta.name, self.pod.meta.namespace).replace('/', "");
         self.shared.config.paths.container_logs.join(format!("{}.log", &stem[..stem.floor_char_boundary(251)]))
     }
-}
-
-fn tell(events: &Recorder, obstacle: &Obstacle) {
-    // The image's own events have given the details.
-    let is_about_image = obstacle.reason.contains("Image");
-    events.warning("Failed", format!("Error: {}", if is_about_image { obstacle.reason } else { &obstacle.message }));
 }
 
 fn remove_with_rotated(file: &Path) -> io::Result<()> {

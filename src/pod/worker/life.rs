@@ -19,13 +19,14 @@ use super::plan::{Action, Health, Progress, Situation, Start, Task, plan};
 use super::resize::{Needs, Sizes};
 use super::setbacks::Setbacks;
 use super::stop::WindDown;
+use super::waits::{self, Waits};
 use super::watchers::Watchers;
 use super::{Link, Orders, Stage, View};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt, one_of_each_family, seconds};
 use crate::cluster::objects::Reader;
 use crate::config::GoDuration;
-use crate::pod::{Failure, Obstacle, Shared, metrics, status};
+use crate::pod::{Failure, Obstacle, Shared, metrics, spec, status};
 use crate::volume::{MountedVolumes, PodVolumes};
 
 const RUNTIME_RETRY: Duration = Duration::from_millis(500);
@@ -61,6 +62,7 @@ pub struct Life {
     wind_down: watch::Sender<WindDown>,
     /// The last complaint about the node, so that each is made once.
     complaint: Option<String>,
+    waits: Waits,
 
     /// The last status, whose times the next one carries on.
     status: Arc<PodStatus>,
@@ -78,7 +80,7 @@ impl Life {
             sizes: Sizes::new(&pod, &shared.sizing),
             needs: Needs::default(),
             seen_at: None,
-            events: shared.events.about_pod(&pod),
+            events: link.events.clone(),
             objects: Arc::new(shared.objects.reader(&pod.meta.namespace)),
             current_pod: watch::Sender::new(pod),
             volumes: None,
@@ -97,6 +99,7 @@ impl Life {
             backed_off: BTreeSet::new(),
             wind_down: watch::Sender::default(),
             complaint: None,
+            waits: Waits::default(),
             status,
             has_met_mirror: false,
             shared,
@@ -121,6 +124,7 @@ impl Life {
             if self.has_observed {
                 self.publish(&health, &reported.status);
             }
+            self.name_waits();
             metrics::PASS.with_label_values(&[operation]).observe(now.elapsed().as_secs_f64());
             if self.progress == Progress::Stopped {
                 break;
@@ -132,12 +136,14 @@ impl Life {
         if let Some(volumes) = self.volumes.take() {
             volumes.let_go().await;
         }
-        self.job()
+        // A pod that has ended watches nothing.
+        Job { objects: Arc::new(self.shared.objects.reader("")), ..self.job() }
     }
 
     fn job(&self) -> Job {
         let (shared, pod, events) = (self.shared.clone(), self.orders.pod.clone(), self.events.clone());
-        Job { shared, pod, events, pod_ips: self.pod_ips.clone(), wind_down: self.wind_down.subscribe() }
+        let (objects, wind_down) = (self.objects.clone(), self.wind_down.subscribe());
+        Job { shared, pod, events, objects, pod_ips: self.pod_ips.clone(), wind_down }
     }
 
     fn take_orders(&mut self) {
@@ -178,7 +184,8 @@ impl Life {
             .keys()
             .filter_map(|task| if let Task::Start(name) = task { Some(name.as_str()) } else { None })
             .collect();
-        if let Err(error) = self.observed.refresh(&self.shared.runtime, &self.orders.pod.meta.uid, &starting).await {
+        let refresh = self.observed.refresh(&self.shared.runtime, &self.orders.pod.meta.uid, &starting);
+        if let Err(error) = self.events.during("the runtime's report", refresh).await {
             if self.complaint.replace(error.to_string()) != self.complaint {
                 warn!(pod = %self.orders.pod, %error, "cannot observe a pod");
             }
@@ -186,6 +193,7 @@ impl Life {
         }
         if !self.has_observed && self.observed.sandboxes.is_empty() {
             self.seen_at = Some(Instant::now());
+            self.events.note_start();
         }
         (self.is_stale, self.has_observed) = (false, true);
         self.watchers.watch_exits(&self.job(), &self.observed);
@@ -235,7 +243,7 @@ impl Life {
         let volumes = self.volumes.as_mut().map(|held| held.mounted.borrow_and_update().clone()).unwrap_or_default();
         let (progress, actions) = plan(&Situation {
             pod: &pod,
-            may_begin: !must_end && !self.orders.held && self.has_network(),
+            may_begin: !must_end && self.orders.held.is_none() && self.has_network(),
             observed: &self.observed,
             health,
             busy: &self.busy.keys().cloned().collect(),
@@ -260,7 +268,8 @@ impl Life {
             news.deadline = graces.chain(self.wind_down.borrow().deadline).min();
             self.watchers.ending.cancel();
             self.busy.values().for_each(CancellationToken::cancel);
-        } else if self.volumes.is_none() && !self.orders.held {
+        } else if self.volumes.is_none() && self.orders.held.is_none() {
+            spec::follow_references(&pod, &self.objects);
             self.volumes = Some(self.shared.volumes.hold(self.current_pod.subscribe(), self.events.clone()));
         }
         self.wind_down.send_if_modified(|old| std::mem::replace(old, news.clone()) != news);
@@ -297,7 +306,10 @@ impl Life {
         let run = |id: &str| self.observed.all_runs().find(|run| run.id == id).cloned().unwrap_or_default();
         let work: futures::future::BoxFuture<Result<(), Obstacle>> = match action {
             Action::BackOff { name, after_run, delay, left } => return self.back_off(&name, after_run, delay, left),
-            Action::RunSandbox { attempt } => Box::pin(async move { job.run_sandbox(attempt).await }),
+            Action::RunSandbox { attempt } => {
+                let handler = self.observed.sandboxes.first().map(|last| last.handler.clone());
+                Box::pin(async move { job.run_sandbox(attempt, handler).await })
+            }
             Action::Start(start) => {
                 let launch = self.launch(start, volumes, cancel.clone(), now);
                 Box::pin(async move { job.start(launch).await })
@@ -318,9 +330,7 @@ impl Life {
                     .iter_mut()
                     .filter(|sandbox| sandbox.id == id)
                     .for_each(|sandbox| sandbox.stopped = true);
-                infallible(
-                    async move { job.persist("stop the sandbox", || job.shared.runtime.stop_sandbox(&id)).await },
-                )
+                infallible(async move { job.persist("StopPodSandbox", || job.shared.runtime.stop_sandbox(&id)).await })
             }
             Action::Remove { id } => {
                 let run = run(&id);
@@ -328,7 +338,7 @@ impl Life {
             }
             Action::RemoveSandbox { id } => {
                 infallible(
-                    async move { job.persist("remove a sandbox", || job.shared.runtime.remove_sandbox(&id)).await },
+                    async move { job.persist("RemovePodSandbox", || job.shared.runtime.remove_sandbox(&id)).await },
                 )
             }
         };
@@ -345,7 +355,6 @@ impl Life {
         Launch {
             sandbox: self.observed.sandboxes.first().cloned().unwrap_or_default(),
             volumes: volumes.clone(),
-            objects: self.objects.clone(),
             target_id: target.filter(|run| Run::is_alive(run)).map(|run| run.id.clone()),
             pull_backing_off_from: self.setbacks.pull_backing_off_from(&Task::Start(start.name.clone()), now),
             cancel,
@@ -399,16 +408,35 @@ impl Life {
         let stage = if self.progress == Progress::Stopped { Stage::Stopped } else { Stage::Live };
         let presence =
             self.observed.presence(self.shared.runtime_health.borrow().sandbox_image.as_deref().unwrap_or("pause"));
-        self.link.view.send_if_modified(|view| {
-            let is_new = view.status.as_ref() != Some(&self.status) || view.stage < stage;
-            *view = View { status: Some(self.status.clone()), stage, presence: Arc::new(presence) };
+        let carrier = self.orders.api_object().map(|object| object.meta.uid.clone());
+        let is_new = self.link.view.send_if_modified(|view| {
+            let is_new = view.status.as_ref() != Some(&self.status) || view.stage < stage || view.carrier != carrier;
+            *view = View { status: Some(self.status.clone()), carrier, stage, presence: Arc::new(presence) };
             is_new
         });
+        if is_new {
+            self.link.audience.view_changed.send_replace(());
+        }
         if let Some(seen_at) = self.seen_at.take_if(|_| self.status.phase.as_deref() == Some("Running")) {
             metrics::START.with_label_values::<&str>(&[]).observe(seen_at.elapsed().as_secs_f64());
         }
         if stage == Stage::Stopped {
-            self.link.pod_stopped.notify_one();
+            self.link.audience.pod_stopped.notify_one();
+        }
+    }
+
+    fn name_waits(&mut self) {
+        let mut current = Vec::new();
+        if self.progress == Progress::Active {
+            current = waits::of_active_pod(&self.orders, &self.setbacks, &self.status);
+        }
+        if self.complaint.is_some() && (self.is_stale || self.progress == Progress::Active) {
+            let what = if self.is_stale { "the container runtime" } else { "the pod network" };
+            current.push((what.into(), self.complaint.clone()));
+        }
+        self.waits.replace(current, &self.events);
+        if self.status.holds("Ready") || self.progress > Progress::Active {
+            self.events.note_ready();
         }
     }
 

@@ -7,6 +7,7 @@ pub mod plan;
 mod resize;
 mod setbacks;
 mod stop;
+mod waits;
 mod watchers;
 mod wipe;
 
@@ -20,6 +21,7 @@ use tracing::error;
 
 use super::directory::{Channels, Presence};
 use super::{Failure, Shared, report};
+use crate::cluster::events::Recorder;
 use crate::cluster::model::Pod;
 use life::Life;
 
@@ -30,16 +32,24 @@ pub struct Orders {
     pub mirror: Option<Arc<Pod>>,
     /// Its source no longer has it.
     pub removed: bool,
-    /// Other pods have to stop first.
-    pub held: bool,
+    /// What has to come before it may start.
+    pub held: Option<Hold>,
     /// Once it has stopped, its containers and logs are to go.
     pub discarded: bool,
     pub failure: Option<Failure>,
 }
 
+#[derive(Clone, PartialEq)]
+pub enum Hold {
+    /// Until the pods with these UIDs have stopped.
+    After(Vec<String>),
+    /// It is known only from the offline cache, and for this reason waits for the API server.
+    Unconfirmed(String),
+}
+
 impl Orders {
     pub fn new(pod: Arc<Pod>) -> Self {
-        Self { pod, mirror: None, removed: false, held: false, discarded: false, failure: None }
+        Self { pod, mirror: None, removed: false, held: None, discarded: false, failure: None }
     }
 
     /// The object in the API that carries the pod's status.
@@ -48,10 +58,9 @@ impl Orders {
     }
 
     fn is_same(&self, other: &Self) -> bool {
-        let identity = |orders: &Self| {
-            (Arc::as_ptr(&orders.pod), orders.mirror.as_ref().map(Arc::as_ptr), orders.removed, orders.held)
-        };
-        identity(self) == identity(other) && self.failure == other.failure
+        let identity =
+            |orders: &Self| (Arc::as_ptr(&orders.pod), orders.mirror.as_ref().map(Arc::as_ptr), orders.removed);
+        identity(self) == identity(other) && (&self.failure, &self.held) == (&other.failure, &other.held)
     }
 }
 
@@ -60,6 +69,8 @@ impl Orders {
 pub struct View {
     /// `None` until the runtime has been asked.
     pub status: Option<Arc<PodStatus>>,
+    /// The UID of the object in the API that the status carries on from.
+    pub carrier: Option<String>,
     pub stage: Stage,
     pub presence: Arc<Presence>,
 }
@@ -87,8 +98,17 @@ pub struct Handle {
 struct Link {
     orders: watch::Receiver<Orders>,
     view: watch::Sender<View>,
+    events: Recorder,
     runtime_changed: Arc<Notify>,
-    pod_stopped: Arc<Notify>,
+    audience: Audience,
+}
+
+/// Those whom all workers tell.
+#[derive(Clone)]
+pub struct Audience {
+    /// When nothing of a pod runs any more.
+    pub pod_stopped: Arc<Notify>,
+    pub view_changed: watch::Sender<()>,
 }
 
 impl Handle {
@@ -114,19 +134,20 @@ impl Handle {
     }
 
     pub fn channels(&self) -> Channels {
-        (self.orders.clone(), self.link.view.subscribe())
+        Channels { orders: self.orders.clone(), view: self.link.view.subscribe(), events: self.events().clone() }
+    }
+
+    pub fn events(&self) -> &Recorder {
+        &self.link.events
     }
 }
 
-/// Returns the handle, and the task, which ends with the pod's UID. `pod_stopped` is told when nothing of it runs.
-pub fn new(
-    shared: Arc<Shared>,
-    orders: Orders,
-    pod_stopped: Arc<Notify>,
-) -> (Handle, impl Future<Output = String> + use<>) {
-    let uid = orders.pod.meta.uid.clone();
+/// Returns the handle, and the task, which ends with the pod's UID.
+pub fn new(shared: Arc<Shared>, orders: Orders, audience: Audience) -> (Handle, impl Future<Output = String> + use<>) {
+    let (uid, events) = (orders.pod.meta.uid.clone(), shared.events.about_pod(&orders.pod));
     let (orders, receiver) = watch::channel(orders);
-    let link = Link { orders: receiver, view: watch::Sender::default(), runtime_changed: Arc::default(), pod_stopped };
+    let link =
+        Link { orders: receiver, view: watch::Sender::default(), events, runtime_changed: Arc::default(), audience };
     let handle = Handle { orders, link: link.clone() };
     let task = async move {
         // All that a worker knows it can observe again, so a panic costs a second.
@@ -144,6 +165,7 @@ async fn work(shared: Arc<Shared>, mut link: Link) {
         shared.api.clone(),
         link.orders.clone(),
         link.view.subscribe(),
+        link.events.clone(),
     )));
     let job = Box::pin(Life::new(shared, link.clone()).live()).await;
     job.release().await;

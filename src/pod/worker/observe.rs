@@ -54,6 +54,8 @@ pub struct Run {
     pub state: RunState,
     /// Set if only we or the pod's status remember it. What has run once must not seem never to have run.
     pub removed: bool,
+    /// Set if its start was cut short before its process could run. It counts as only created, but cannot be resumed.
+    pub is_spoilt: bool,
     pub hash: Option<String>,
     /// How long the next run has to wait after this one's end.
     pub back_off: Duration,
@@ -282,7 +284,11 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
         .map(|mount| PathBuf::from(&mount.host_path));
     let log = PathBuf::from(&status.log_path);
 
+    // containerd makes the process first, and only then lets it run.
+    let is_spoilt =
+        status.message.starts_with("failed to create containerd task") && status.message.contains("context canceled");
     let state = match status.state() {
+        State::Exited if is_spoilt => RunState::Created,
         State::Created => RunState::Created,
         State::Running => RunState::Running(time(status.started_at)),
         State::Unknown => RunState::Unknown,
@@ -313,6 +319,7 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
         attempt: name.attempt,
         state,
         removed: false,
+        is_spoilt,
         hash: annotation(labels::HASH).map(Into::into),
         back_off: seconds(annotation(labels::BACK_OFF).and_then(|text| text.parse().ok()).unwrap_or(0)),
         created_at: time(status.created_at),

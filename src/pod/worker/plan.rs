@@ -193,6 +193,12 @@ impl Situation<'_> {
                 alive.iter().map(|run| Action::Stop { id: run.id.clone(), cause, after: before(run) }).collect(),
             );
         }
+        // The process before this one may have left a start under way. The runtime removes no container that is starting.
+        let unstarted = self.observed.all_runs().filter(|run| run.state == RunState::Created);
+        let removals: Vec<_> = unstarted.map(|run| Action::Remove { id: run.id.clone() }).collect();
+        if !removals.is_empty() {
+            return (false, removals);
+        }
         let open = self.observed.sandboxes.iter().find(|sandbox| !sandbox.stopped);
         (open.is_none(), open.map(|sandbox| Action::StopSandbox { id: sandbox.id.clone() }).into_iter().collect())
     }
@@ -327,6 +333,7 @@ impl Situation<'_> {
     fn can_resume(&self, run: &Run, sandbox: &Sandbox) -> bool {
         let is_latest = self.observed.latest(&run.name).is_some_and(|latest| latest.id == run.id);
         is_latest
+            && !run.is_spoilt
             && run.sandbox_id == sandbox.id
             && self.pod.container(&run.name).is_some_and(|(_, container)| !run.is_outdated(container))
     }

@@ -78,10 +78,14 @@ impl Setbacks {
         Some(&self.0.get(task)?.obstacle)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&Task, &Obstacle)> {
+        self.0.iter().map(|(task, setback)| (task, &setback.obstacle))
+    }
+
     /// By container name.
     pub fn obstacles(&self) -> BTreeMap<&str, &Obstacle> {
-        let of_container = self.0.iter().filter_map(|(task, setback)| match task {
-            Task::Start(name) => Some((name.as_str(), &setback.obstacle)),
+        let of_container = self.all().filter_map(|(task, obstacle)| match task {
+            Task::Start(name) => Some((name.as_str(), obstacle)),
             _ => None,
         });
         of_container.collect()

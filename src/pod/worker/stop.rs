@@ -37,8 +37,11 @@ impl Job {
             if let Some((container, hook)) =
                 container.and_then(|container| Some((container, container.lifecycle.pre_stop.as_ref()?)))
                 && matches!(run.state, RunState::Running(_))
-                && let Err(problem) = self.target(&run.id, container).hook(hook).await
+                && let target = self.target(&run.id, container)
+                && let Err(problem) =
+                    events.during(format!("the preStop hook of {}", run.name), target.hook(hook)).await
             {
+                let problem = self.objects.conceal(problem);
                 warn!(pod = %self.pod, container = run.name, problem, "a preStop hook failed");
                 events.warning("FailedPreStopHook", "PreStopHook failed");
             }
@@ -59,6 +62,7 @@ impl Job {
         }
 
         // A second, shorter deletion has to overtake the call that is waiting.
+        let what = format!("StopContainer for {}", run.name);
         loop {
             let until = deadline(&news.borrow());
             let call = || {
@@ -67,7 +71,7 @@ impl Job {
             };
             let is_sooner = async { news.wait_for(|news| deadline(news) < until).await.is_ok() };
             tokio::select! {
-                () = self.persist("stop a container", call) => return,
+                () = self.persist(&what, call) => return,
                 true = is_sooner => {}
             }
         }

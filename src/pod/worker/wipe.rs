@@ -11,8 +11,8 @@ use crate::host::{blocking, files, tree};
 impl Job {
     pub async fn release(&self) {
         let (shared, uid) = (&self.shared, &self.pod.meta.uid);
-        self.persist("tear down the volumes", || shared.volumes.tear_down(uid)).await;
-        self.persist("remove the cgroup", || shared.cgroups.remove_for(uid)).await;
+        self.persist("the release of its volumes", || shared.volumes.tear_down(uid)).await;
+        self.persist("the removal of its cgroup", || shared.cgroups.remove_for(uid)).await;
     }
 
     pub async fn wipe(&self) {
@@ -26,12 +26,12 @@ impl Job {
             }
             Ok::<_, cri::Error>(())
         };
-        self.persist("remove the containers", empty_runtime).await;
+        self.persist("RemoveContainer and RemovePodSandbox", empty_runtime).await;
         let remove_files = || {
             let (paths, uid) = (self.shared.config.paths.clone(), uid.clone());
             blocking(move || remove_logs(&paths, &uid).and_then(|()| tree::remove(&paths.pod(&uid))))
         };
-        self.persist("remove the pod's files", remove_files).await;
+        self.persist("the removal of its files", remove_files).await;
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Inputs only note which Services they touch. [`Model::settle`] plans those again, so its work follows the change.
 
+mod explain;
 mod objects;
 mod plan;
 mod port;
@@ -11,6 +12,7 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+pub use explain::Explanation;
 pub use objects::{Name, Object, Scope, Service, Slice};
 pub use port::{Client, Endpoints, Fate, Frontend, Kind, Port, short_hash};
 pub use site::{PodTraffic, Site, Surroundings};
@@ -18,13 +20,13 @@ pub use site::{PodTraffic, Site, Surroundings};
 use crate::cluster::model::Protocol;
 use crate::host::family::Family;
 
-/// Whether each of this node's pods is ready, by UID.
-pub type PodReadiness = BTreeMap<String, bool>;
+/// By UID.
+pub type LocalPods = BTreeMap<String, crate::pod::Reach>;
 
 #[derive(Default)]
 pub struct Model {
     sites: Vec<Site>,
-    pods: PodReadiness,
+    pods: LocalPods,
     services: BTreeMap<Name, Service>,
     slices: BTreeMap<Name, Slice>,
     /// Pairs of a Service and one of its slices.
@@ -66,7 +68,7 @@ impl Model {
         self.touched.extend(self.services.keys().cloned());
     }
 
-    pub fn set_pods(&mut self, pods: PodReadiness) {
+    pub fn set_pods(&mut self, pods: LocalPods) {
         self.pods = pods;
         self.touched.extend(self.with_local_pods.iter().cloned());
     }

@@ -38,7 +38,7 @@ impl fmt::Display for Name {
 }
 
 /// What an API object is read as.
-pub trait Object: Sized {
+pub trait Object: Sized + Send + 'static {
     const KIND: &str;
 
     /// `None` for one that is well-formed, but nothing to route.

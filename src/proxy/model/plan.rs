@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::objects::{Endpoint, Hint, Hints, ServicePort};
 use super::site::limits;
-use super::{Endpoints, Frontend, Kind, Name, PodReadiness, Port, Scope, Service, Site, Slice};
+use super::{Endpoints, Frontend, Kind, LocalPods, Name, Port, Scope, Service, Site, Slice};
 use crate::cluster::model::Protocol;
 
 /// What a Service's ports are made from.
@@ -15,17 +15,18 @@ pub struct Inputs<'a> {
     pub name: &'a Name,
     pub service: &'a Service,
     pub slices: &'a [&'a Slice],
-    pub pods: &'a PodReadiness,
+    pub pods: &'a LocalPods,
     pub site: &'a Site,
 }
 
 /// An endpoint of one port, as this node sees it.
 #[derive(Clone, Copy)]
-struct Candidate<'a> {
-    endpoint: &'a Endpoint,
-    is_local: bool,
-    ready: bool,
-    serving: bool,
+pub struct Candidate<'a> {
+    pub endpoint: &'a Endpoint,
+    ip: IpAddr,
+    pub is_local: bool,
+    pub ready: bool,
+    pub serving: bool,
 }
 
 impl Inputs<'_> {
@@ -100,7 +101,7 @@ impl Inputs<'_> {
     }
 
     /// An address can be in two slices while it moves between them, or between pods.
-    fn candidates(&self, wanted: &ServicePort) -> BTreeMap<SocketAddr, Candidate<'_>> {
+    pub fn candidates(&self, wanted: &ServicePort) -> BTreeMap<SocketAddr, Candidate<'_>> {
         let mut all = BTreeMap::<_, Candidate>::new();
         for slice in self.slices.iter().filter(|slice| slice.family == self.site.family) {
             for port in slice.ports.iter().filter(|port| (&port.name, port.protocol) == (&wanted.name, wanted.protocol))
@@ -108,7 +109,7 @@ impl Inputs<'_> {
                 for endpoint in &slice.endpoints {
                     let rank = |one: &Candidate| (!one.endpoint.terminating, one.ready, one.is_local);
                     let new = self.candidate(endpoint);
-                    let kept = all.entry(SocketAddr::new(endpoint.ip, port.port)).or_insert(new);
+                    let kept = all.entry(SocketAddr::new(new.ip, port.port)).or_insert(new);
                     if rank(&new) > rank(kept) {
                         *kept = new;
                     }
@@ -121,11 +122,12 @@ impl Inputs<'_> {
     /// The slice only repeats what this node said of its own pods, and stops doing so when the node is cut off.
     fn candidate<'a>(&self, endpoint: &'a Endpoint) -> Candidate<'a> {
         let is_local = endpoint.node.as_deref() == Some(&self.site.node_name);
-        let (ready, serving) = match endpoint.pod.as_deref().filter(|_| is_local).and_then(|uid| self.pods.get(uid)) {
-            Some(&serving) => (self.service.publishes_unready || (serving && !endpoint.terminating), serving),
-            None => (endpoint.ready, endpoint.serving),
+        let Some(pod) = endpoint.pod.as_deref().filter(|_| is_local).and_then(|uid| self.pods.get(uid)) else {
+            return Candidate { endpoint, ip: endpoint.ip, is_local, ready: endpoint.ready, serving: endpoint.serving };
         };
-        Candidate { endpoint, is_local, ready, serving }
+        let ip = pod.ips.iter().copied().find(|ip| self.site.family.has(*ip)).unwrap_or(endpoint.ip);
+        let ready = self.service.publishes_unready || (pod.is_ready && !endpoint.terminating);
+        Candidate { endpoint, ip, is_local, ready, serving: pod.is_ready }
     }
 }
 

@@ -21,6 +21,7 @@ fn frontends(model: &Model, family: Family) -> Vec<String> {
         |port: &Port| Vec::from_iter(port.frontends.iter().map(|one| format!("{} {}", port.service, one.address)));
     model.ports(family).into_iter().flat_map(of_port).collect()
 }
+use crate::pod::Reach;
 
 #[test]
 fn terminating_endpoints_are_the_last_resort_of_each_scope() {
@@ -86,7 +87,9 @@ fn the_node_knows_best_whether_its_own_pods_are_ready() {
         ("spec: {publishNotReadyAddresses: true}", "endpointslice-controller.k8s.io", "12"),
     ] {
         let mut model = model(&[service], &[&by(manager)]);
-        model.set_pods([("a".into(), false), ("b".into(), true)].into());
+        model.set_pods(
+            [("a", false), ("b", true)].map(|(uid, is_ready)| (uid.into(), Reach { is_ready, ips: vec![] })).into(),
+        );
         model.settle();
         assert_eq!(hosts(&model.ports(Family::V4)[0].endpoints.cluster), wanted, "{service} by {manager}");
     }

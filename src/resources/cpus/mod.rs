@@ -40,6 +40,14 @@ impl Cpus {
         Ok(cpus)
     }
 
+    /// Whether [`Self::new`] would accept the settings. It reads and changes no file.
+    pub fn check(config: &Config, machine: &Machine) -> io::Result<()> {
+        if config.kubelet.cpu_manager_policy == CpuPolicy::Static {
+            Ledger::new(&config.kubelet, machine.topology.clone(), Stored::default()).map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
     /// Gives a pod's containers their CPUs, or none of them any. Does no I/O.
     pub fn assign(&self, pod: &Pod) -> Result<(), Refusal> {
         let mut outcome = Ok(false);

@@ -37,6 +37,13 @@ pub(super) fn ensure_booted() {
 }
 
 pub fn power_on() {
+    let boot = boot();
+    until("the guest's Node", || api::get(&api::node_path(NAME))["status"]["nodeInfo"]["bootID"] == boot);
+    api::await_schedulable(NAME);
+}
+
+/// Returns the boot's id once the guest's shell answers.
+pub fn boot() -> String {
     let mut qemu = tool(
         "exec qemu-system-x86_64 -nodefaults -display none -serial stdio -no-reboot -accel tcg -cpu qemu64,+rdrand -m 2G \
          -kernel /run/kernel -initrd /run/initrd.cpio -drive file=/run/disk,format=raw,if=virtio,cache=unsafe \
@@ -45,9 +52,7 @@ pub fn power_on() {
     );
     let child = qemu.stdout(log_file("guest-console")).stderr(log_file("guest-console")).spawn().unwrap();
     *QEMU.lock().unwrap_or_else(PoisonError::into_inner) = Some(child);
-    let boot = wait_for("the guest's shell", || attempt("cat /proc/sys/kernel/random/boot_id").ok());
-    until("the guest's Node", || api::get(&api::node_path(NAME))["status"]["nodeInfo"]["bootID"] == boot);
-    api::await_schedulable(NAME);
+    wait_for("the guest's shell", || attempt("cat /proc/sys/kernel/random/boot_id").ok())
 }
 
 /// Pulls the plug, so what the guest has not written to its disk is lost.

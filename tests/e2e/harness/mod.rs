@@ -130,6 +130,11 @@ pub fn log_file(name: &str) -> std::fs::File {
     std::fs::File::options().create(true).append(true).open(log_path(name)).unwrap()
 }
 
+/// Runs `keelet explain`, and gives what it prints on either stream.
+pub fn explain(arguments: &str) -> String {
+    sh(&format!("{KEELET} explain {arguments} 2>&1 || true"))
+}
+
 /// For a test that makes a cluster of its own: starts that test again under `scripts/isolate`, where it runs `body`.
 pub fn in_namespaces_of_its_own(body: fn()) {
     if std::env::var_os("KEELET_NESTED").is_some() {

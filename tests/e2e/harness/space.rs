@@ -107,6 +107,13 @@ impl Space {
         self.ready(name)
     }
 
+    /// The Service `s`, from port 80 to port 8080 of the pods with the label `app: web`. Returns its address.
+    pub fn expose(&self) -> String {
+        let service =
+            self.create("services", "s", "spec: {selector: {app: web}, ports: [{port: 80, targetPort: 8080}]}");
+        text(&service["spec"]["clusterIP"]).into()
+    }
+
     /// Runs a pod once, and returns it when it has ended.
     #[track_caller]
     pub fn finish(&self, name: &str, short: &str) -> Value {

@@ -104,7 +104,7 @@ fn start_kube_proxy(rig: &Rig) {
     let own = json!({"oomScoreAdj": 0, "clientConnection": {"kubeconfig": "/etc/kubernetes/kubelet.conf"}});
     let config = merged(yaml(&rig.run(&format!("cat {CONFIG}"))), own).to_string();
     rig.run(&format!(
-        "echo {} >/run/kube-proxy.json; setsid kube-proxy --config=/run/kube-proxy.json -v2 >/run/kube-proxy.log 2>&1 &
+        "echo {} >/run/kube-proxy.json; setsid kube-proxy --config=/run/kube-proxy.json -v4 >/run/kube-proxy.log 2>&1 &
          echo $! >/run/kube-proxy.pid",
         quoted(&config)
     ));

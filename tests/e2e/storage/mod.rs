@@ -15,14 +15,14 @@ use crate::harness::*;
 const RECORDS: &str = "/var/lib/kubelet/keelet/volumes";
 
 /// The short form of a pod that has one volume at /v. `more` is YAML that is laid over it.
-fn mounting(volume: &str, script: &str, more: &str) -> String {
+pub fn mounting(volume: &str, script: &str, more: &str) -> String {
     let volume = merged(json!({"name": "v"}), yaml(&format!("{{{volume}}}")));
     let spec = json!({"volumes": [volume], "automountServiceAccountToken": false});
     let pod = json!({"run": script, "volumeMounts": [{"name": "v", "mountPath": "/v"}], "spec": spec});
     merged(pod, yaml(more)).to_string()
 }
 
-const CLAIM: &str = "persistentVolumeClaim: {claimName: c}";
+pub const CLAIM: &str = "persistentVolumeClaim: {claimName: c}";
 const READ_ONLY_CLAIM: &str = "persistentVolumeClaim: {claimName: c, readOnly: true}";
 const AS_DEVICE: &str = "{volumeMounts: [], volumeDevices: [{name: v, devicePath: /dev/v}]}";
 
@@ -39,7 +39,7 @@ fn offer(ns: &Space, fields: &str) -> Value {
 }
 
 /// The same, with the claim `c` bound to it.
-fn claim(ns: &Space, fields: &str) {
+pub fn claim(ns: &Space, fields: &str) {
     let volume = offer(ns, fields);
     let spec = json!({
         "accessModes": volume["accessModes"],

@@ -8,7 +8,7 @@ const EXPORT: &str = "/run/exports";
 fn the_example_works_and_the_export_outlives_its_pods() {
     let ns = Space::in_guest();
     guest::run(&format!(
-        "mkdir -p {EXPORT} /var/lib/nfs/v4recovery; touch /var/lib/nfs/{{etab,rmtab}}; mount -t tmpfs tmpfs {EXPORT}
+        "mkdir -p {EXPORT} /var/lib/nfs/v4recovery; touch /etc/exports /var/lib/nfs/{{etab,rmtab}}; mount -t tmpfs tmpfs {EXPORT}
          modprobe nfsd; mountpoint -q /proc/fs/nfsd || mount -t nfsd nfsd /proc/fs/nfsd
          exportfs -o rw,fsid=0,no_root_squash,no_subtree_check {0}:{EXPORT}
          systemd-run -q rpc.mountd --foreground -N 2 -N 3; rpc.nfsd -N 3 --grace-time 10 1",

@@ -1,0 +1,79 @@
+//! What the doctor has found, and what that adds up to.
+
+use std::fmt;
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Level {
+    Ok,
+    Warning,
+    /// The switch works, but the way back would disturb a pod.
+    OneWay,
+    Blocker,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Finding {
+    level: Level,
+    topic: &'static str,
+    text: String,
+    remedy: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Findings {
+    findings: Vec<Finding>,
+}
+
+impl Findings {
+    pub fn fine(&mut self, topic: &'static str, text: impl ToString) {
+        self.findings.push(Finding { level: Level::Ok, topic, text: text.to_string(), remedy: None });
+    }
+
+    pub fn add(&mut self, level: Level, topic: &'static str, text: impl ToString, remedy: impl ToString) {
+        let finding = Finding { level, topic, text: text.to_string(), remedy: Some(remedy.to_string()) };
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+
+    /// Makes a blocker of an error.
+    pub fn expect<T>(&mut self, outcome: Result<T, impl ToString>, topic: &'static str, remedy: &str) -> Option<T> {
+        outcome.map_err(|error| self.add(Level::Blocker, topic, error, remedy)).ok()
+    }
+
+    pub fn exit_code(&self) -> ExitCode {
+        ExitCode::from(match self.worst() {
+            Level::Ok | Level::Warning => 0,
+            Level::Blocker => 1,
+            Level::OneWay => 2,
+        })
+    }
+
+    fn worst(&self) -> Level {
+        self.findings.iter().map(|finding| finding.level).max().unwrap_or(Level::Ok)
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for Finding { level, topic, text, remedy } in &self.findings {
+            let label = match level {
+                Level::Ok => "ok",
+                Level::Warning => "warning",
+                Level::OneWay => "ONE WAY",
+                Level::Blocker => "BLOCKER",
+            };
+            writeln!(out, "{label:8} {topic}: {}", text.replace(char::is_control, " "))?;
+            remedy.iter().try_for_each(|remedy| writeln!(out, "{:8} Remedy: {remedy}", ""))?;
+        }
+        out.write_str(match self.worst() {
+            Level::Ok | Level::Warning => "\nThis node can be switched, and switched back.\n",
+            Level::OneWay => "\nThis node can be switched, but the way back would disturb pods.\n",
+            Level::Blocker => "\nThis node cannot be switched as it is.\n",
+        })
+    }
+}

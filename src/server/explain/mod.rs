@@ -1,0 +1,100 @@
+//! The socket behind `keelet explain`, for root alone. It answers from memory, so it works while all else is away.
+
+mod node;
+mod pod;
+mod text;
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::config::Config;
+use crate::host::{IoContext, files};
+use crate::pod::{Directory, Shared};
+use crate::proxy;
+
+const MAX_QUESTION: u64 = 4 << 10;
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A client sends one, closes its side, and reads an [`Answer`]. Both are JSON.
+#[derive(Deserialize, Serialize)]
+pub struct Question {
+    pub subject: String,
+    pub as_json: bool,
+}
+
+pub type Answer = Result<String, String>;
+
+pub struct Explainer {
+    pub config: Arc<Config>,
+    /// Where `config` came from.
+    pub origin: String,
+    pub proven: watch::Receiver<Arc<Config>>,
+    pub api: Api,
+    /// About the Node.
+    pub events: Recorder,
+    pub pods: Directory,
+    pub proxier: proxy::Desk,
+    pub proxier_health: watch::Receiver<proxy::Health>,
+    /// Set once the runtime has answered.
+    pub shared: OnceLock<Arc<Shared>>,
+}
+
+pub fn socket_in(root: &Path) -> PathBuf {
+    root.join("keelet/explain.sock")
+}
+
+impl Explainer {
+    pub fn serve(self: Arc<Self>) -> io::Result<()> {
+        let socket = socket_in(&self.config.paths.root);
+        files::remove_file(&socket)?;
+        let listener = UnixListener::bind(&socket).on("listen on", &socket)?;
+        files::set_mode(&socket, 0o600)?;
+        tokio::spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, _)) => drop(tokio::spawn(timeout(PATIENCE, self.clone().converse(stream)))),
+                    Err(_) => sleep(Duration::from_secs(1)).await,
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn converse(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
+        let mut question = Vec::new();
+        (&mut stream).take(MAX_QUESTION).read_to_end(&mut question).await?;
+        let answer = self.answer(serde_json::from_slice(&question)?).await;
+        stream.write_all(&serde_json::to_vec(&answer)?).await
+    }
+
+    async fn answer(&self, Question { subject, as_json }: Question) -> Answer {
+        match subject.split('/').collect::<Vec<_>>()[..] {
+            [""] => render(&node::Report::new(self), as_json),
+            ["service" | "svc", namespace, name] => render(&self.proxier.explain(namespace, name).await?, as_json),
+            [namespace, name] | ["pod", namespace, name] => {
+                let unknown =
+                    || format!("this node knows no pod {subject:?}; `keelet explain` shows what it waits for");
+                render(&pod::Report::new(&self.pods.find(namespace, name).ok_or_else(unknown)?), as_json)
+            }
+            _ => Err(format!("{subject:?} is neither NAMESPACE/POD nor service/NAMESPACE/NAME")),
+        }
+    }
+}
+
+fn render(report: &(impl Serialize + Display), as_json: bool) -> Answer {
+    match as_json {
+        true => serde_json::to_string_pretty(report).map(|json| json + "\n").map_err(|error| error.to_string()),
+        false => Ok(report.to_string()),
+    }
+}

@@ -1,0 +1,95 @@
+//! One pod.
+
+use std::fmt;
+
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
+use serde::Serialize;
+
+use super::text;
+use crate::cluster::events::trail::{Entry, StartUp, Step, Wait};
+use crate::cluster::model::StatusExt;
+use crate::pod::Listing;
+
+/// Shorter steps are left out of the text.
+const NOTABLE_SECONDS: f64 = 0.001;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pod: String,
+    uid: String,
+    source: &'static str,
+    phase: String,
+    /// Why the node has ended or refused it.
+    failure: Option<String>,
+    is_ready: bool,
+    containers: Vec<Container>,
+    waiting_for: Vec<Wait>,
+    history: Vec<Entry>,
+    start_up: Option<StartUp>,
+}
+
+#[derive(Serialize)]
+struct Container {
+    name: String,
+    state: String,
+    restarts: i32,
+}
+
+impl Report {
+    pub fn new(listing: &Listing) -> Self {
+        let (Listing { pod, status, .. }, trail) = (listing, listing.events().trail());
+        Self {
+            pod: pod.to_string(),
+            uid: pod.meta.uid.clone(),
+            source: pod.source.name(),
+            phase: status.phase.clone().unwrap_or("Pending".into()),
+            failure: status.reason.as_ref().zip(status.message.as_ref()).map(|(why, text)| format!("{why}: {text}")),
+            is_ready: status.holds("Ready"),
+            containers: status.containers().map(Container::new).collect(),
+            waiting_for: trail.waits.into_values().collect(),
+            history: trail.history.into(),
+            start_up: trail.start_up,
+        }
+    }
+}
+
+impl Container {
+    /// Without a termination message, which is the container's own text.
+    fn new(status: &ContainerStatus) -> Self {
+        let state = match status.state.clone().unwrap_or_default() {
+            ContainerState { running: Some(_), .. } => "running".into(),
+            ContainerState { terminated: Some(end), .. } => {
+                format!("exited with {} ({})", end.exit_code, end.reason.unwrap_or_default())
+            }
+            ContainerState { waiting, .. } => {
+                format!("waiting ({})", waiting.and_then(|it| it.reason).unwrap_or_default())
+            }
+        };
+        Self { name: status.name.clone(), state, restarts: status.restart_count }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { pod, uid, source, phase, .. } = self;
+        let readiness = if self.is_ready { "ready" } else { "not ready" };
+        writeln!(out, "Pod {pod} is {phase} and {readiness} (UID {uid}, source {source})")?;
+        self.failure.iter().try_for_each(|failure| writeln!(out, "  {}", text::plain(failure)))?;
+        for Container { name, state, restarts } in &self.containers {
+            writeln!(out, "  {name}: {state}, restarts: {restarts}")?;
+        }
+        text::waits_and_history(out, &self.waiting_for, &self.history)?;
+
+        let Some(StartUp { began, ready_at, steps }) = &self.start_up else { return Ok(()) };
+        let after = |time: &jiff::Timestamp| time.duration_since(*began).as_secs_f64();
+        match ready_at {
+            Some(end) => writeln!(out, "\nStart-up took {:.3} s", after(end))?,
+            None => writeln!(out, "\nStart-up so far")?,
+        }
+        for Step { what, began, seconds } in steps.iter().filter(|step| step.seconds >= NOTABLE_SECONDS) {
+            writeln!(out, "  at {:8.3} s {seconds:8.3} s  {}", after(began), text::plain(what))?;
+        }
+        Ok(())
+    }
+}
