@@ -199,7 +199,7 @@ async fn set_up_cgroups(
     events: &Recorder,
 ) -> Result<Arc<Cgroups>> {
     let kubelet = &config.kubelet;
-    let driver = runtime.cgroup_driver().await?.unwrap_or(kubelet.cgroup_driver);
+    let driver = cri::patiently(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
     let cgroups = Arc::new(Cgroups::new(config.clone(), driver, machine)?);
     if !cgroups.is_v2() {
         ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");

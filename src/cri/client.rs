@@ -276,6 +276,17 @@ impl Runtime {
     }
 }
 
+/// For what the start cannot do without. A runtime that is restarting is waited for.
+pub async fn patiently<T, F: Future<Output = Result<T, Error>>>(call: impl Fn() -> F) -> T {
+    loop {
+        match call().await {
+            Ok(answer) => return answer,
+            Err(error) => tracing::warn!(%error, "waiting for the container runtime"),
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
 fn selector(pod_uid: Option<&str>) -> BTreeMap<String, String> {
     pod_uid.map(|uid| (POD_UID.to_owned(), uid.to_owned())).into_iter().collect()
 }

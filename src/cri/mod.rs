@@ -9,7 +9,7 @@ pub mod logs;
 mod metrics;
 pub mod rotated;
 
-pub use client::{Error, ImageStore, Runtime, unary};
+pub use client::{Error, ImageStore, Runtime, patiently, unary};
 pub use health::{Features, Health};
 
 /// The messages of `proto/cri.proto`.

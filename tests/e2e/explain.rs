@@ -4,12 +4,10 @@ use crate::harness::*;
 
 #[track_caller]
 fn await_mention(subject: &str, parts: &[&str]) {
-    let mut last = String::new();
     until(&format!("{parts:?} about {subject:?}"), || {
-        last = explain(subject);
-        parts.iter().all(|part| last.contains(part))
+        let answer = explain(subject);
+        parts.iter().all(|part| answer.contains(part))
     });
-    eprintln!("{last}\n");
 }
 
 #[test]

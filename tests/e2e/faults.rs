@@ -24,30 +24,42 @@ fn a_frozen_shim_holds_up_its_own_pod_only() {
     ns.gone("sick");
 }
 
-#[test]
-fn a_start_in_flight_outlives_the_agent() {
-    let ns = Space::alone();
-    let first = "{name: first, run: 'until [ -e /tmp/go ]; do sleep .1; done'}";
-    ns.pod("p", &format!("{{run: echo ran, spec: {{restartPolicy: Never, initContainers: [{first}, {{name: second, run: 'sleep 1'}}]}}}}"));
-    let init = |pod: &Value| pod["status"]["initContainerStatuses"][0].clone();
-    let pod = ns.wait("p", "its first container", |pod| init(pod)["state"]["running"].is_object());
-    let pid = &cri::processes(&ns.name)[text(&init(&pod)["containerID"]).trim_start_matches("containerd://")];
-    let shim = sh(&format!("ps -o ppid= -p {pid}"));
+/// Until this is dropped, runc waits before one of its commands for any container but a sandbox.
+fn stall_runc(command: &str) -> Afterwards {
+    let wrapper = format!(
+        r#"#!/bin/bash
+        if [[ " $* " == *" {command} "* ]] && grep -qs 'container-type":"container' /run/containerd/*task/k8s.io/${{!#}}/config.json; then
+          touch /run/stalled; while [[ -e /run/stalled ]]; do sleep .1; done
+        fi
+        exec /run/runc-real "$@""#
+    );
+    let real = "touch /run/runc-real; mount --bind --make-private $(which runc) /run/runc-real";
+    sh(&format!("{real}; echo {} >/run/runc-slow; chmod +x /run/runc-slow", quoted(&wrapper)));
+    sh("mount --bind /run/runc-slow $(which runc)");
+    Afterwards("umount -l $(which runc); rm /run/stalled".into())
+}
 
-    // With the agent away the first container ends. Then the shim freezes, and the second start hangs in it.
-    agent::stop(Signal::TERM);
-    sh(&format!("touch /proc/{pid}/root/tmp/go"));
-    until("the first container's end", || cri::processes(&ns.name).len() == 1);
-    until("its task's removal", || !sh("ctr -n k8s.io tasks ls").contains(&format!(" {pid} ")));
-    sh(&format!("kill -STOP {shim}"));
-    let frozen = Afterwards(format!("kill -CONT {shim}"));
-    agent::start("", "");
-    until("the call", || explain(&format!("{}/p", ns.name)).contains("  StartContainer for second, since"));
-    agent::stop(Signal::KILL);
-    agent::start("", "");
-    drop(frozen);
-    let ended = ns.ended("p");
-    assert_eq!((text(&ended["status"]["phase"]), ns.logs("p", "").as_str()), ("Succeeded", "ran\n"), "{ended}");
+#[test]
+fn a_start_outlives_the_agent_or_is_redone_if_nothing_has_run() {
+    let ns = Space::alone();
+    for (command, loses_its_holder) in [("start", false), ("create", true)] {
+        let stall = stall_runc(command);
+        ns.pod(command, "{run: echo ran, spec: {restartPolicy: Never}}");
+        until("the call", || std::fs::exists("/run/stalled").unwrap());
+        let holder = sh(&format!("pgrep -P {} -f hold-socket", agent::pid()));
+        agent::stop(Signal::KILL);
+        if loses_its_holder {
+            sh(&format!("kill {holder}"));
+        }
+        agent::start("", "");
+        until("a second call", || {
+            explain(&format!("{}/{command}", ns.name)).contains("StartContainer for main, since")
+        });
+        drop(stall);
+        let status = ns.ended(command)["status"].take();
+        assert_eq!((text(&status["phase"]), ns.logs(command, "").as_str()), ("Succeeded", "ran\n"), "{status}");
+        assert_eq!(status["containerStatuses"][0]["restartCount"], 0);
+    }
 }
 
 #[test]

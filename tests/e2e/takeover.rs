@@ -6,7 +6,7 @@ use crate::harness::*;
 const EXCLUSIVE_CPUS: &str = "{cpuManagerPolicy: static, reservedSystemCPUs: '0'}";
 /// The kubelet restarts such a container if its checkpoint lacks the sizes.
 const TOUCHY: &str = "
-    resources: {requests: {cpu: 10m}, limits: {memory: 64Mi}}
+    resources: {limits: {memory: 64Mi}}
     resizePolicy: [{resourceName: memory, restartPolicy: RestartContainer}]
     volumeMounts: [{name: v, mountPath: /v}]
     spec:

@@ -13,7 +13,6 @@ use tracing::{info, warn};
 
 use super::{MANIFEST_ANNOTATION, Update, manifest};
 use crate::cluster::model::{Container, Pod, Role, Source};
-use crate::cluster::pacing::BackOff;
 use crate::cri::{self, labels};
 use crate::host::blocking;
 use crate::pod::Shared;
@@ -97,14 +96,7 @@ impl Heritage {
         if blocking(move || changed_at(&file?)).await.is_some_and(|changed_at| changed_at < created_at) {
             return true;
         }
-        let mut back_off = BackOff::for_api();
-        loop {
-            match self.runs_as_described(pod, uid).await {
-                Ok(verdict) => return verdict,
-                Err(error) => warn!(%pod, %error, "cannot compare a static pod with its manifest"),
-            }
-            back_off.wait().await;
-        }
+        cri::patiently(|| self.runs_as_described(pod, uid)).await
     }
 
     async fn runs_as_described(&self, pod: &Pod, uid: &str) -> Result<bool, cri::Error> {

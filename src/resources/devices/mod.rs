@@ -25,9 +25,8 @@ pub use self::ledger::{Count, Grant, Ledger};
 use self::plugin::Plugin;
 use super::checkpoint::Checkpoint;
 use crate::cluster::model::{Container, Pod, is_extended_resource};
-use crate::cluster::pacing::BackOff;
 use crate::config::names::is_qualified_name;
-use crate::cri::{Runtime, labels};
+use crate::cri::{self, Runtime, labels};
 use crate::host::{files, grpc_server, lock};
 
 /// The messages of `proto/device_plugin.proto`.
@@ -57,7 +56,7 @@ impl Devices {
     pub async fn start(runtime: &Runtime) -> io::Result<Arc<Self>> {
         let (dir, checkpoint) = (Path::new(DIR), Checkpoint::new(Path::new(DIR).join("kubelet_internal_checkpoint")));
         let mut ledger = checkpoint.load(Stored::is_sound)?.map(Ledger::from).unwrap_or_default();
-        for container in all_containers(runtime).await {
+        for container in cri::patiently(|| runtime.containers(None)).await {
             ledger.adopt(&container.labels, container.annotations.get(labels::DEVICES));
         }
         let awaited: Vec<String> = ledger.counts().into_keys().collect();
@@ -190,17 +189,5 @@ impl Devices {
 
     async fn save(&self) -> io::Result<()> {
         self.checkpoint.save(|| self.ledger.borrow().to_json()).await
-    }
-}
-
-/// A runtime that is restarting is waited for.
-async fn all_containers(runtime: &Runtime) -> Vec<crate::cri::wire::Container> {
-    let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(10));
-    loop {
-        match runtime.containers(None).await {
-            Ok(all) => return all,
-            Err(error) => warn!(%error, "cannot see which containers have devices"),
-        }
-        back_off.wait().await;
     }
 }

@@ -209,6 +209,7 @@ impl Drop for Space {
             }
         }
         api::call("DELETE", &self.path("pods", ""), &json!({"gracePeriodSeconds": 1}));
+        api::call("DELETE", &self.path("services", ""), &Value::Null);
         api::call("DELETE", &format!("/api/v1/namespaces/{}", self.name), &Value::Null);
         if self.is_alone {
             let restore = if self.node == NODE { agent::restore } else { guest::restore };

@@ -81,7 +81,7 @@ fn the_example_uses_both_portals_and_luns_share_their_sessions() {
 
     let both = format!("portals: ['{second_portal}'], initiatorName: 'iqn.2025-01.com.example:own'");
     ns.run("one", &mounting(&target.lun(1, &both), IDLE, ""));
-    ns.run("two", &mounting(&target.lun(2, &both), IDLE, ""));
+    ns.run("two", &mounting(&target.lun(2, &both), IDLE, ON_GUEST));
     assert!(ns.exec("one", "cat /v/log; grep ' /v ' /proc/mounts").starts_with("hello\n/dev/"));
     assert!(guest::run("dmsetup table --target multipath").contains("multipath"));
     assert_eq!(target.initiators(), ["iqn.2025-01.com.example:own"; 2]);
@@ -126,7 +126,7 @@ fn failures_name_their_cause_and_leave_nothing() {
         (target.lun(7, ""), "has no LUN 7"),
     ];
     for (index, (volume, _)) in cases.iter().enumerate() {
-        ns.pod(&format!("p{index}"), &mounting(volume, IDLE, ""));
+        ns.pod(&format!("p{index}"), &mounting(volume, IDLE, ON_GUEST));
     }
     for (index, (_, cause)) in cases.iter().enumerate() {
         assert!(!text(&ns.event("FailedMount", cause)["message"]).contains("-password"));

@@ -24,6 +24,8 @@ pub fn mounting(volume: &str, script: &str, more: &str) -> String {
 
 pub const CLAIM: &str = "persistentVolumeClaim: {claimName: c}";
 const READ_ONLY_CLAIM: &str = "persistentVolumeClaim: {claimName: c, readOnly: true}";
+/// The scheduler would keep pods that name one inline disk apart.
+const ON_GUEST: &str = "spec: {nodeName: node-b}";
 const AS_DEVICE: &str = "{volumeMounts: [], volumeDevices: [{name: v, devicePath: /dev/v}]}";
 
 /// Makes a PersistentVolume with the namespace's name from fields of its spec.

@@ -100,9 +100,9 @@ fn an_image_is_claimed_once_across_a_crash_and_shared_only_with_a_valid_key() {
     stays("the one claim", 5, || image.claims().len() == 1);
 
     ns.create("secrets", "wrong", &format!("{{type: kubernetes.io/rbd, stringData: {{key: '{WRONG_KEY}'}}}}"));
-    ns.pod("stranger", &mounting(&image.volume("secretRef: {name: wrong}"), IDLE, ""));
+    ns.pod("stranger", &mounting(&image.volume("secretRef: {name: wrong}"), IDLE, ON_GUEST));
     assert!(!text(&ns.event("FailedMount", "check the key of client.admin")["message"]).contains(WRONG_KEY));
-    assert_eq!(ns.output("sharer", &mounting(&image.volume(""), "cat /v/f", "")), "kept");
+    assert_eq!(ns.output("sharer", &mounting(&image.volume(""), "cat /v/f", ON_GUEST)), "kept");
     assert_eq!(ns.get("pods", "stranger")["status"]["phase"], "Pending");
     assert_eq!((main_status(&ns.get("pods", "p")), image.mappings().as_str()), (main_status(&before), "0"));
     ["p", "stranger"].iter().for_each(|pod| ns.remove(pod));
