@@ -1,0 +1,44 @@
+//! keelet beside upstream's kubelet and kube-proxy, on the same work. `./dev bench` runs it, and
+//! `docs/performance.md` gives the method.
+
+mod contender;
+#[path = "../tests/e2e/harness/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod harness;
+mod pods;
+mod report;
+mod services;
+
+use contender::Contender;
+use harness::*;
+use report::{Figures, Report};
+
+type Scenario = fn(&Space, &Contender) -> Figures;
+
+const SCENARIOS: [(&str, Scenario); 4] =
+    [("latency", pods::latency), ("density", pods::density), ("growth", pods::growth), ("services", services::measure)];
+
+/// Takes the binary, and then the names of scenarios. Without a name, all but `growth` run.
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let (binary, names) = arguments.split_first().expect("use ./dev bench");
+    assert!(names.iter().all(|name| SCENARIOS.iter().any(|(known, _)| known == name)), "no such scenario: {names:?}");
+    let (ns, mut report) = (Space::alone(), Report::default());
+    let is_wanted = |name: &str| if names.is_empty() { name != "growth" } else { names.iter().any(|it| it == name) };
+    for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| is_wanted(name)) {
+        let measure = |contender: Contender| {
+            contender.start();
+            let figures = scenario(&ns, &contender);
+            api::delete(&ns.path("pods", ""));
+            until("an empty node", || items(&ns.get("pods", "")["items"]).is_empty());
+            contender.stop();
+            figures
+        };
+        // Growth is keelet's figures against its own.
+        let upstream = if name == "growth" { Vec::new() } else { measure(Contender::Upstream) };
+        report.add(&upstream, &measure(Contender::Keelet(binary.clone())));
+    }
+    std::fs::write(format!("{}/chart.svg", std::env::var("KEELET_LOGS").unwrap()), report.chart()).unwrap();
+    // Dropping it would start the debug build again.
+    std::mem::forget(ns);
+}

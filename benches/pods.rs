@@ -1,0 +1,145 @@
+//! How soon pods start and stop, and what they cost while they idle.
+
+use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::contender::{Contender, cpu_milliseconds, open_watches};
+use crate::harness::*;
+use crate::report::{Figures, median, milliseconds, milliseconds_until};
+use crate::services;
+
+const BOUND: &str = "spec: {nodeName: node-a, restartPolicy: Never}";
+const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
+const SCRAPES: u32 = 4;
+
+/// From `action` until the watch of pods shows an event that passes `test`.
+fn until_seen(ns: &Space, action: impl FnOnce(), mut test: impl FnMut(&str, &Value) -> bool) -> f64 {
+    let version = api::get(&format!("{}?limit=1", ns.path("pods", "")))["metadata"]["resourceVersion"].take();
+    let url = format!("http://127.0.0.1:8001{}?watch=true&resourceVersion={}", ns.path("pods", ""), text(&version));
+    let watch = BufReader::new(ureq::get(url).call().unwrap().into_body().into_reader());
+    let mut events = watch.lines().map(|line| line.unwrap().parse::<Value>().unwrap());
+    milliseconds(|| {
+        action();
+        assert!(events.any(|event| test(text(&event["type"]), &event["object"])));
+    })
+}
+
+/// From the first creation until all are Ready.
+fn start(ns: &Space, numbers: Range<u32>) -> f64 {
+    let mut waiting: BTreeSet<_> = numbers.clone().map(|number| format!("p{number}")).collect();
+    let create = || numbers.for_each(|number| drop(ns.pod(&format!("p{number}"), BOUND)));
+    until_seen(ns, create, |_, pod| {
+        holds(pod, "Ready") && waiting.remove(text(&pod["metadata"]["name"])) && waiting.is_empty()
+    })
+}
+
+/// At uneven intervals, so that they fall on all phases of a polling loop.
+fn start_one_by_one(ns: &Space, numbers: Range<u32>) -> Vec<f64> {
+    let timed = |number| {
+        sleep(Duration::from_millis(200 + u64::from(number) * 370 % 1000));
+        start(ns, number..number + 1)
+    };
+    numbers.map(timed).collect()
+}
+
+pub fn latency(ns: &Space, contender: &Contender) -> Figures {
+    ns.run("warm", BOUND);
+    let before = contender.traffic();
+    let starts = start_one_by_one(ns, 0..20);
+    let after = contender.traffic();
+    let (mut exits, mut deletions) = (Vec::new(), Vec::new());
+    for number in 0..10 {
+        sleep(Duration::from_millis(200 + number * 610 % 1000));
+        let (victim, doomed) = (ns.get("pods", &format!("p{number}")), format!("p{}", number + 10));
+        let pid = Pid::from_raw(cri::pid_of(&victim).parse().unwrap()).unwrap();
+        let has_ended = |_: &str, pod: &Value| {
+            pod["metadata"]["uid"] == victim["metadata"]["uid"] && main_status(pod)["state"]["terminated"].is_object()
+        };
+        exits.push(until_seen(ns, || kill_process(pid, Signal::KILL).unwrap(), has_ended));
+        sleep(Duration::from_millis(500 + number * 370 % 1000));
+        deletions.push(until_seen(ns, || api::delete(&ns.path("pods", &doomed)), |kind, _| kind == "DELETED"));
+    }
+
+    ns.create("configmaps", "c", "data: {key: old}");
+    let reader = "{volumeMounts: [{name: v, mountPath: /v}], spec: {volumes: [{name: v, configMap: {name: c}}]}}";
+    let file = format!("/proc/{}/root/v/key", cri::pid_of(&ns.run("reader", reader)));
+    sleep(Duration::from_secs(5));
+    ns.patch("configmaps", "c", "data: {key: new}");
+    let update = milliseconds_until(|| std::fs::read(&file).is_ok_and(|content| content == b"new"));
+    api::delete(&ns.path("configmaps", "c"));
+    vec![
+        ("Pod start, worst of 20 (ms)".into(), starts.iter().copied().fold(0.0, f64::max)),
+        ("Pod start, median (ms)".into(), median(starts)),
+        ("Exit to status, median (ms)".into(), median(exits)),
+        ("Pod deletion, median (ms)".into(), median(deletions)),
+        ("ConfigMap to file (ms)".into(), update),
+        ("API requests for a pod's start".into(), (after.requests - before.requests) / 20.0),
+        ("API traffic for a pod's start (KiB)".into(), (after.bytes - before.bytes) / 20.0 / 1024.0),
+    ]
+}
+
+/// A minute of being scraped as by metrics-server. Returns the contender's CPU and containerd's, in ms/s.
+fn idle(contender: &Contender) -> (f64, f64) {
+    sleep(SCRAPE_PERIOD);
+    let (own, runtime) = (contender.pids(), [sh("pgrep -x containerd")]);
+    let before = (cpu_milliseconds(&own), cpu_milliseconds(&runtime));
+    let seconds = milliseconds(|| {
+        for _ in 0..SCRAPES {
+            assert!(text(&api::from_node("/metrics/resource")).contains("container_memory_working_set_bytes{"));
+            sleep(SCRAPE_PERIOD);
+        }
+    }) / 1000.0;
+    ((cpu_milliseconds(&own) - before.0) / seconds, (cpu_milliseconds(&runtime) - before.1) / seconds)
+}
+
+pub fn density(ns: &Space, contender: &Contender) -> Figures {
+    sleep(SCRAPE_PERIOD);
+    let (empty, watches, before) = (contender.resident_mebibytes(), open_watches(), contender.traffic());
+    sleep(Duration::from_secs(60));
+    let after = contender.traffic();
+    contender.stop();
+    sleep(Duration::from_secs(2));
+    let watches = watches - open_watches();
+    contender.start();
+
+    ns.run("warm", BOUND);
+    ns.remove("warm");
+    let burst = start(ns, 0..50);
+    start(ns, 50..100);
+    let (own, runtime) = idle(contender);
+    vec![
+        ("50 pods at once, all Ready (ms)".into(), burst),
+        ("Memory, no pods (MiB)".into(), empty),
+        ("Memory, 100 pods (MiB)".into(), contender.resident_mebibytes()),
+        ("CPU, 100 idle pods (ms/s)".into(), own),
+        ("CPU with containerd's, 100 idle pods (ms/s)".into(), own + runtime),
+        ("API watches of an idle node".into(), watches),
+        ("API requests of an idle node in a minute".into(), after.requests - before.requests),
+        ("API traffic of an idle node in a minute (KiB)".into(), (after.bytes - before.bytes) / 1024.0),
+    ]
+}
+
+/// The last step also has the Services of `KEELET_SERVICES`.
+pub fn growth(ns: &Space, contender: &Contender) -> Figures {
+    ns.run("warm", BOUND);
+    ns.remove("warm");
+    let mut figures = vec![("Pod start on an empty node, median (ms)".into(), median(start_one_by_one(ns, 0..10)))];
+    let mut note_idle = |load: &str| {
+        figures.push((format!("CPU, {load} (ms/s)"), idle(contender).0));
+        figures.push((format!("Memory, {load} (MiB)"), contender.resident_mebibytes()));
+    };
+    start(ns, 10..50);
+    note_idle("50 pods");
+    start(ns, 50..240);
+    let count = services::FILLERS.len();
+    sleep(SCRAPE_PERIOD);
+    let starts = start_one_by_one(ns, 240..250);
+    note_idle(&format!("250 pods and {count} Services"));
+    figures.push((format!("Pod start beside 240 pods and {count} Services, median (ms)"), median(starts)));
+    figures
+}

@@ -1,0 +1,88 @@
+//! How soon rules are written while many Services stand by.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::LazyLock;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::contender::Contender;
+use crate::harness::*;
+use crate::report::{Figures, median, milliseconds, milliseconds_until};
+
+const VISITED: usize = 20;
+
+/// The addresses of the Services that stand by. Each has two endpoints, and a sample of them a real one.
+pub static FILLERS: LazyLock<Vec<SocketAddr>> = LazyLock::new(|| {
+    let count = std::env::var("KEELET_SERVICES").map_or(1000, |count| count.parse().unwrap());
+    api::create("/api/v1/namespaces", &json!({"metadata": {"name": "fillers"}}));
+    let add = |number: usize| {
+        let name = format!("s{number}");
+        let unreal = [128, 192].map(|block| format!("10.244.{}.{}", block + number / 250, number % 250 + 1));
+        match number % (count / VISITED) {
+            0 => point(&name, &[NODE_IP.into()], SERVERS[0]),
+            _ => point(&name, &unreal, 8080),
+        }
+        let service = json!({"metadata": {"name": name}, "spec": {"ports": [{"port": 80}]}});
+        let ip = api::create("/api/v1/namespaces/fillers/services", &service)["spec"]["clusterIP"].take();
+        SocketAddr::new(text(&ip).parse().unwrap(), 80)
+    };
+    (0..count).map(add).collect()
+});
+
+/// The ports of two servers, each of which answers with its index.
+static SERVERS: LazyLock<[u16; 2]> = LazyLock::new(|| {
+    [0, 1].map(|index| {
+        let listener = TcpListener::bind((NODE_IP, 0)).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|mut client| drop(client.write(&[index]))));
+        port
+    })
+});
+
+fn point(service: &str, ips: &[String], port: u16) {
+    let slices = "/apis/discovery.k8s.io/v1/namespaces/fillers/endpointslices";
+    let slice = json!({
+        "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
+        "addressType": "IPv4",
+        "ports": [{"name": "", "port": port}],
+        "endpoints": ips.iter().map(|ip| json!({"addresses": [ip]})).collect::<Value>(),
+    });
+    if api::call("PUT", &format!("{slices}/{service}"), &slice).0 != 200 {
+        api::create(slices, &slice);
+    }
+}
+
+fn await_answer(address: &SocketAddr, server: u8) {
+    let ask = || {
+        let (mut link, mut answer) = (TcpStream::connect_timeout(address, Duration::from_millis(10))?, [0]);
+        link.set_read_timeout(Some(Duration::from_millis(200)))?;
+        link.read_exact(&mut answer).map(|()| answer)
+    };
+    milliseconds_until(|| ask().is_ok_and(|answer| answer == [server]));
+}
+
+pub fn measure(_: &Space, contender: &Contender) -> Figures {
+    contender.stop();
+    let count = FILLERS.len();
+    sh("nft flush ruleset; sleep 10");
+    let cold = milliseconds(|| {
+        contender.launch();
+        FILLERS.iter().step_by(count / VISITED).for_each(|address| await_answer(address, 0));
+    });
+    sleep(Duration::from_secs(10));
+    let change = |server: u8| {
+        // Clear of kube-proxy's limit of one write a second.
+        sleep(Duration::from_millis(1500));
+        milliseconds(|| {
+            point("s0", &[NODE_IP.into()], SERVERS[usize::from(server)]);
+            await_answer(&FILLERS[0], server);
+        })
+    };
+    let changes = [1, 0].repeat(8).into_iter().map(change).collect();
+    vec![
+        (format!("Cold sync, {count} Services (ms)"), cold),
+        (format!("Endpoint change, {count} Services, median (ms)"), median(changes)),
+        (format!("Memory, {count} Services (MiB)"), contender.resident_mebibytes()),
+    ]
+}
