@@ -77,7 +77,7 @@ impl Chaos {
         }
         api::delete(&self.ns.path("services", &server));
         // A runtime that dies in a start loses that container by itself, so it dies while pods are being removed.
-        if is_stormy && self.faults[0] % 4 == 0 {
+        if is_stormy && self.faults[0].is_multiple_of(4) {
             cri::crash();
             self.faults[1] += 1;
         } else if is_stormy {

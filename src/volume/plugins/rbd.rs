@@ -215,7 +215,13 @@ impl<'a> Client<'a> {
             self.complete(Tool::new("rbd"), action).arg("--format=json").killed_after(QUERY_DEADLINE).outcome().await;
         let remedy = match outcome.as_ref().map(|outcome| outcome.code) {
             Ok(Some(1 | 13)) => format!("; check the key of client.{user}"),
-            Ok(Some(110)) => format!("; no monitor answers at {}", monitors.join(",")),
+            // After one monitor's refusal, `rbd` goes on waiting for a dead one.
+            Ok(Some(110)) => {
+                format!(
+                    "; no monitor answers at {}, or if one does, check the key of client.{user}",
+                    monitors.join(",")
+                )
+            }
             _ => String::new(),
         };
         let answer = outcome.and_then(|outcome| Ok(serde_json::from_str(&outcome.expect(&[0])?)?));
