@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::bootstrap::Choice;
@@ -28,6 +28,8 @@ use crate::{cri, proxy};
 
 const TRIAL_DURATION: Duration = Duration::from_secs(600);
 const EVENT_PATIENCE: Duration = Duration::from_secs(10);
+/// Changes that come together, as of a label and its ConfigMap, share one restart.
+const SETTLE: Duration = Duration::from_millis(500);
 /// A problem may end without a word, as when the disk has room again.
 const RETRY_PERIOD: Duration = Duration::from_secs(30);
 
@@ -166,7 +168,7 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
         }
         let is_on_trial = keeper.is_on_trial();
         tokio::select! {
-            Ok(()) = source.changed() => {}
+            Ok(()) = source.changed() => sleep(SETTLE).await,
             Ok(()) = links.pressure.changed(), if is_on_trial => {}
             Ok(()) = links.runtime_health.changed(), if is_on_trial => {}
             Ok(()) = links.proxier_health.changed(), if is_on_trial && tunes_proxier(&keeper.active.config) => {}
