@@ -1,6 +1,7 @@
 //! `keelet` without a command: the node agent, until it is told to stop or needs a restart.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,18 +12,22 @@ use super::lock::Lock;
 use crate::agent;
 use crate::config::flags::Flags;
 use crate::config::{Options, VERSION};
-use crate::host::{service, with_causes};
+use crate::host::{process, service, with_causes};
 use crate::reconfigure::Controller;
 
 /// The work is waiting, not computing. More threads would only cost memory on large machines.
 const THREADS: usize = 2;
+/// Threads for blocking work take turns, so with a longer life a little work would keep many.
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
 /// `EX_TEMPFAIL`. It is not 0, so that a supervisor which restarts only on failure restarts too.
 const RESTART: u8 = 75;
 
 pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let options = Options::of(&flags)?;
     let lock = options.lock_file.as_deref().map(Lock::acquire).transpose()?;
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build()?;
+    process::share_one_heap();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(THREADS).thread_keep_alive(IDLE_THREAD_LIFE).enable_all().build()?;
     let outcome = runtime.block_on(async {
         // Before a trial begins, or an early stop would count as a crash.
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -83,6 +83,15 @@ pub fn raise_open_files(wanted: u64) -> io::Result<()> {
     Ok(set(Some(wanted)).or_else(|_| set(getrlimit(Resource::Nofile).maximum))?)
 }
 
+/// glibc gives each thread a heap of its own, and each heap keeps its own peak. Call this before any thread starts.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a limit inside the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// glibc keeps what was freed in the middle of its heaps, which after a burst is most of what the process holds.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -10,10 +10,14 @@ mod shutdown;
 pub mod stats;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 
 use crate::config::Config;
+use crate::host::{blocking, process};
+
+const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
 /// All that destroys something goes by the `proven` configuration.
 pub async fn run(
@@ -32,6 +36,15 @@ pub async fn run(
         logs::sweep_links(&shared.config.paths.container_logs),
         hand_back::keep_checkpoints(&shared.config.paths, pods),
         offline::sweep(&shared.api, pods),
+        give_memory_back(),
         shutdown::run(shared, pods, is_shutting_down),
     );
+}
+
+/// What a burst of pods, a list or a scrape has taken.
+async fn give_memory_back() {
+    loop {
+        tokio::time::sleep(TRIM_PERIOD).await;
+        blocking(process::release_free_memory).await;
+    }
 }

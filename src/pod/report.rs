@@ -2,11 +2,13 @@
 //! It is a task of its own, so that a slow API server never holds up a worker.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::StatusCode;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::status::OWNED_CONDITIONS;
@@ -16,9 +18,14 @@ use crate::cluster::model::{Pod, StatusExt};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{Api, Error};
 
+/// A pod that runs within this time costs the cluster one write of its status, and not three.
+const QUICK_START: Duration = Duration::from_secs(1);
+
 pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
     let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
     let mut wait = None;
+    let is_past_pending = |view: &View| view.status.as_ref().is_some_and(|it| it.phase.as_deref() != Some("Pending"));
+    drop(timeout(QUICK_START, view.wait_for(is_past_pending)).await);
     loop {
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;

@@ -227,3 +227,32 @@ fn a_guaranteed_container_gets_a_cpu_of_its_own() {
     ns.remove("own");
     until("the CPU to return", || cpus("shared") == all);
 }
+
+#[test]
+fn devices_stay_assigned_through_a_takeover_and_the_way_back() {
+    let (ns, resource) = (Space::alone(), "example.com/heirloom");
+    let plug_in = || {
+        let plugin = Plugin::listen(&format!("{DIR}/heirloom"), resource, false);
+        until("the registration", || register("v1beta1", "heirloom", resource).is_ok());
+        until("the agent's watch", || plugin.count("ListAndWatch") > 0);
+        await_counts(resource, ["3", "3"]);
+        plugin
+    };
+    let device_of_new = |name: &str| {
+        ns.run(name, &wanting(resource));
+        ns.exec(name, "echo $DEVICES")
+    };
+    crate::takeover::switch_to_kubelet("");
+    let _plugin = plug_in();
+    let (first, running) = (device_of_new("first"), cri::processes(&ns.name));
+    agent::restart("", "");
+    let _plugin = plug_in();
+    let second = device_of_new("second");
+    crate::takeover::switch_to_kubelet("");
+    let _plugin = plug_in();
+    let mut all = [first, second, device_of_new("third")];
+    all.sort();
+    assert_eq!(all, ["a", "b", "c"]);
+    assert_eq!(cri::processes(&ns.name).len(), 6);
+    assert!(running.iter().all(|(id, pid)| cri::processes(&ns.name).get(id) == Some(pid)));
+}

@@ -106,3 +106,24 @@ fn silent_clients_are_shown_out_and_lock_nobody_out() {
         }
     });
 }
+
+#[test]
+fn stalled_log_followers_hold_no_log_in_memory() {
+    let ns = Space::alone();
+    ns.run("p", &format!("run: yes $(printf %0999d 0) | head -n 8000; echo end; {IDLE}"));
+    until("the whole log", || ns.logs("p", "tailLines=1") == "end\n");
+    let kibibytes = || sh(&format!("ps -o rss= -p {}", agent::pid())).parse::<u32>().unwrap();
+    let (before, pki) = (kibibytes(), "/etc/kubernetes/pki");
+    let follow = format!(
+        "--cert {pki}/admin.crt --key {pki}/admin.key 'https://{NODE_IP}:10250/containerLogs/{}/p/main?follow=true'",
+        ns.name
+    );
+    std::thread::scope(|scope| {
+        for version in ["--http1.1", "--http2"].repeat(10) {
+            let stall = format!("curl -skN -m 9 {version} {follow} | (head -c 3; sleep 8)");
+            scope.spawn(move || assert_eq!(sh(&stall), "000"));
+        }
+        // Twenty copies would take 160 MiB.
+        stays("the agent's size", 6, || kibibytes() < before + (32 << 10));
+    });
+}

@@ -13,7 +13,7 @@ const TOUCHY: &str = "
       volumes: [{name: v, secret: {secretName: s}}]
       initContainers: [{name: init, run: 'true'}, {name: side, restartPolicy: Always}]";
 
-fn switch_to_kubelet(changes: &str) {
+pub fn switch_to_kubelet(changes: &str) {
     agent::stop(Signal::TERM);
     agent::launch(changes, &format!("kubelet --config={CONFIG} {IN_CLUSTER}"));
     agent::await_health();

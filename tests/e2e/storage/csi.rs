@@ -181,3 +181,31 @@ fn a_crash_in_any_call_loses_no_claim_even_with_damaged_records() {
     assert_eq!((seen.lock().unwrap().len(), unclaimed.lock().unwrap().clone()), (4, vec![]));
     assert_eq!(sh(&format!("cat {}/h/f", driver.home)), "kept");
 }
+
+#[test]
+fn a_volume_stays_mounted_through_a_takeover_and_the_kubelet_releases_ours() {
+    let ns = Space::alone();
+    crate::takeover::switch_to_kubelet("");
+    let driver = Driver::start(&ns);
+    claim(&ns, &source(&driver, ""));
+    ns.pod("old", &mounting(CLAIM, &format!("echo kept >/v/f; {IDLE}"), ""));
+    attach(&driver);
+    let before = ns.ready("old");
+
+    agent::restart("", "");
+    ns.run("new", &mounting(CLAIM, IDLE, ""));
+    assert_eq!((main_status(&ns.ready("old")), in_use(&ns, &driver.name).len()), (main_status(&before), 1));
+    assert!(driver.calls("NodeUnpublishVolume").is_empty());
+    ns.remove("old");
+
+    crate::takeover::switch_to_kubelet("");
+    until("the kubelet's API", || {
+        attempt(&format!("kubectl -n {} exec new -- grep kept /v/f", ns.name), b"").status.success()
+    });
+    assert!(driver.calls("NodeUnstageVolume").is_empty());
+    ns.remove("new");
+    until("the kubelet's release", || !is_mounted(&driver.home));
+    // keelet finds its record of a volume that has gone.
+    agent::restart("", "");
+    assert_nothing_is_left(&ns, &driver);
+}
