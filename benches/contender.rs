@@ -66,7 +66,7 @@ impl Contender {
         let count = |end: char| format!("ip {end}addr {NODE_IP} tcp {end}port 6443 counter;");
         let chain = format!("type filter hook output priority 0; {} {}", count('d'), count('s'));
         let listed =
-            sh(&format!("nft list table ip meter 2>/dev/null || nft 'table ip meter {{ chain out {{ {chain} }}; }}'"));
+            sh(&format!("nft list table ip tally 2>/dev/null || nft 'table ip tally {{ chain out {{ {chain} }}; }}'"));
         let bytes = sum(listed.lines().filter_map(|line| Some(line.split_once("bytes ")?.1)));
         let mut metrics = text(&api::from_node("/metrics")).to_owned();
         if let Self::Upstream = self {

@@ -15,6 +15,7 @@ struct Chaos {
     ns: Space,
     random: fastrand::Rng,
     pods: usize,
+    turn: u32,
     /// Kills of keelet, kills of the runtime, and outages.
     faults: [u32; 3],
 }
@@ -54,6 +55,23 @@ impl Chaos {
         self.faults[0] += 1;
     }
 
+    /// The faults take turns, and come to a round's start and to its end alike.
+    fn disturb(&mut self) {
+        self.turn += 1;
+        match self.turn % 3 {
+            0 => {
+                cri::crash();
+                self.faults[1] += 1;
+            }
+            1 => {
+                let _outage = cut_off(["drop", "reject with tcp reset"][self.random.usize(..2)]);
+                self.pause();
+                self.faults[2] += 1;
+            }
+            _ => {}
+        }
+    }
+
     fn round(&mut self, is_stormy: bool) {
         let (server, fleeting) = (self.create(false), self.create(false));
         let spec = format!("spec: {{selector: {{pod: {server}}}, ports: [{{port: 80, targetPort: 8080}}]}}");
@@ -64,26 +82,21 @@ impl Chaos {
         }
         api::delete(&self.ns.path("pods", &fleeting));
         if is_stormy {
+            self.disturb();
             self.kill_keelet();
         }
+        until("the Service", || fetch(text(&address)) == server);
         for name in &once {
             let pod = self.ns.ended(name);
             assert_eq!(pod["status"]["phase"], "Succeeded", "{}", pod["status"]);
         }
-        until("the Service", || fetch(text(&address)) == server);
         for name in once.iter().chain([&server]) {
             assert_eq!(std::fs::read_to_string(format!("{}/{name}", self.share())).unwrap(), "ran\n", "{name}");
             api::delete(&self.ns.path("pods", name));
         }
         api::delete(&self.ns.path("services", &server));
-        // A runtime that dies in a start loses that container by itself, so it dies while pods are being removed.
-        if is_stormy && self.faults[0].is_multiple_of(4) {
-            cri::crash();
-            self.faults[1] += 1;
-        } else if is_stormy {
-            let _outage = cut_off(["drop", "reject with tcp reset"][self.random.usize(..2)]);
-            self.pause();
-            self.faults[2] += 1;
+        if is_stormy {
+            self.disturb();
         }
         once.iter().chain([&server, &fleeting]).for_each(|name| self.ns.gone(name));
     }
@@ -107,7 +120,7 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
         let wish = std::env::var("KEELET_CHAOS").unwrap_or("4".into());
         let (rounds, seed) = wish.split_once(',').unwrap_or((&wish, "1"));
         let (rounds, random) = (rounds.parse::<u32>().unwrap(), fastrand::Rng::with_seed(seed.parse().unwrap()));
-        let mut chaos = Chaos { ns: Space::alone(), random, pods: 0, faults: [0; 3] };
+        let mut chaos = Chaos { ns: Space::alone(), random, pods: 0, turn: 0, faults: [0; 3] };
         sh(&format!("install -D examples/storage/flex-driver {DRIVER}; mkdir -p /var/lib/kubelet/keelet/volumes"));
         let _share = Afterwards(format!("rm -r {}", chaos.share()));
         chaos.ns.create("secrets", "s", "stringData: {key: \"ran\\n\"}");
