@@ -1,6 +1,7 @@
 //! Device plugins, exclusive CPUs, and the PodResources API that tells of both.
 
 use std::convert::Infallible;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use futures::StreamExt;
@@ -232,8 +233,11 @@ fn a_guaranteed_container_gets_a_cpu_of_its_own() {
 fn devices_stay_assigned_through_a_takeover_and_the_way_back() {
     let (ns, resource) = (Space::alone(), "example.com/heirloom");
     let plug_in = || {
+        // An agent removes the plugins' sockets before it opens its own.
+        until("the agent's socket", || UnixStream::connect(format!("{DIR}/kubelet.sock")).is_ok());
         let plugin = Plugin::listen(&format!("{DIR}/heirloom"), resource, false);
-        until("the registration", || register("v1beta1", "heirloom", resource).is_ok());
+        let request = [field(1, "v1beta1"), field(2, "heirloom"), field(3, resource)].concat();
+        grpc::call_as("localhost", &format!("{DIR}/kubelet.sock"), "v1beta1.Registration/Register", &request).unwrap();
         until("the agent's watch", || plugin.count("ListAndWatch") > 0);
         await_counts(resource, ["3", "3"]);
         plugin

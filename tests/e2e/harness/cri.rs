@@ -7,7 +7,8 @@ use super::{Afterwards, Value, attempt, grpc, main_status, sh, text, until};
 /// Takes a container's status.
 pub fn remove_container(status: &Value) {
     let id = grpc::field(1, text(&status["containerID"]).trim_start_matches("containerd://"));
-    grpc::call("/run/containerd/containerd.sock", "runtime.v1.RuntimeService/RemoveContainer", &id).unwrap();
+    grpc::call_as("localhost", "/run/containerd/containerd.sock", "runtime.v1.RuntimeService/RemoveContainer", &id)
+        .unwrap();
 }
 
 /// The pid of each running container and sandbox of a namespace, by its id.
