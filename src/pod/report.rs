@@ -8,7 +8,7 @@ use http::StatusCode;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use super::status::OWNED_CONDITIONS;
@@ -18,15 +18,17 @@ use crate::cluster::model::{Pod, StatusExt};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{Api, Error};
 
-/// A pod that runs within this time costs the cluster one write of its status, and not three.
+/// A pod that runs within this time costs the cluster no write of its status for the steps on the way.
 const QUICK_START: Duration = Duration::from_secs(1);
 
 pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
     let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
     let mut wait = None;
-    let is_past_pending = |view: &View| view.status.as_ref().is_some_and(|it| it.phase.as_deref() != Some("Pending"));
-    drop(timeout(QUICK_START, view.wait_for(is_past_pending)).await);
+    let slow_from = Instant::now() + QUICK_START;
     loop {
+        if last.is_some() {
+            drop(timeout_at(slow_from, view.wait_for(|view| !view.status.as_deref().is_some_and(is_creating))).await);
+        }
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;
         if let Some(object) = &object {
@@ -50,6 +52,14 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
             else => return,
         }
     }
+}
+
+/// No container has started, and none has failed to.
+fn is_creating(status: &PodStatus) -> bool {
+    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let mut reasons = containers.map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    status.phase.as_deref() == Some("Pending")
+        && reasons.all(|reason| matches!(reason, Some("ContainerCreating" | "PodInitializing")))
 }
 
 /// A status that the API server has accepted.

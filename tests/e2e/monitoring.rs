@@ -1,5 +1,7 @@
 //! Statistics, metrics, and the other routes that tell about the node.
 
+use std::collections::BTreeMap;
+
 use crate::harness::*;
 
 /// A pod with known figures: 20 MiB in memory, 3 MiB in a volume on disk, 2 MiB in its layer and 1 MB of logs.
@@ -26,16 +28,21 @@ fn sample(metrics: &Value, name: &str, parts: &[&str]) -> Option<f64> {
     row.rsplit_once('}').map_or(&row[name.len()..], |(_, rest)| rest).split_whitespace().next()?.parse().ok()
 }
 
-/// Returns the pod's part of the summary.
-fn check_the_known_pod(ns: &Space) -> Value {
-    ns.run("p", KNOWN);
-    let (node, pod) = wait_for("the pod's figures", || {
+/// The node's part of the summary and the known pod's, once its files have been counted.
+fn await_figures(ns: &Space) -> (Value, Value) {
+    wait_for("the pod's figures", || {
         let summary = route(ns, "/stats/summary");
         let pod = items(&summary["pods"]).iter().find(|pod| pod["podRef"]["namespace"] == ns.name)?.clone();
         (mebibytes(&pod["containers"][0]["rootfs"]["usedBytes"]) == 2
             && mebibytes(&pod["ephemeral-storage"]["usedBytes"]) == 6)
             .then(|| (summary["node"].clone(), pod))
-    });
+    })
+}
+
+/// Returns the pod's part of the summary.
+fn check_the_known_pod(ns: &Space) -> Value {
+    ns.run("p", KNOWN);
+    let (node, pod) = await_figures(ns);
     let (main, volume) =
         (&pod["containers"][0], |name| items(&pod["volume"]).iter().find(|one| one["name"] == name).unwrap());
     assert_eq!([&volume("m")["usedBytes"], &volume("d")["usedBytes"]].map(mebibytes), [20, 3]);
@@ -92,6 +99,54 @@ fn a_pods_figures_are_what_it_uses() {
     for path in ["/metrics/resource", "/metrics/cadvisor", "/metrics/probes"] {
         assert!(!text(&route(&ns, path)).contains(&format!("\"{}\"", ns.name)), "{path}");
     }
+}
+
+/// Every number in `value`, by its path. An entry of a list goes by its name.
+fn numbers(value: &Value, path: &str) -> Vec<(String, f64)> {
+    let below = |name: &str, part| numbers(part, &format!("{path}/{name}"));
+    match value {
+        Value::Object(fields) => fields.iter().flat_map(|(name, field)| below(name, field)).collect(),
+        Value::Array(entries) => entries.iter().flat_map(|entry| below(text(&entry["name"]), entry)).collect(),
+        other => other.as_f64().map(|number| (path.into(), number)).into_iter().collect(),
+    }
+}
+
+#[test]
+fn figures_agree_with_the_kubelets_for_the_same_pod() {
+    let ns = Space::alone();
+    let still = merged(yaml(KNOWN), json!({"readinessProbe": null}));
+    crate::takeover::switch_to_kubelet("volumeStatsAggPeriod: 5s");
+    ns.run("p", &still.to_string());
+    await_figures(&ns);
+    let since = format!("{:.0}", jiff::Timestamp::now());
+    let (their_node, their_pod) = wait_for("the kubelet's next samples", || {
+        let is_fresh = |part: &Value| *text(&part["memory"]["time"]) > *since;
+        Some(await_figures(&ns)).filter(|(_, pod)| is_fresh(pod) && is_fresh(&pod["containers"][0]))
+    });
+    agent::restart("", "");
+    let (our_node, our_pod) = await_figures(&ns);
+
+    let all = |node, pod| BTreeMap::from_iter([numbers(node, "node"), numbers(pod, "pod")].concat());
+    let ours = all(&our_node, &our_pod);
+    let mut differences = Vec::new();
+    // docs/monitoring.md explains these.
+    let is_known = |path: &str| {
+        ["/psi/", "logs/inodesUsed", "pod/memory/pageF", "pod/memory/majorPageF", "main/swap/swapAvailable"]
+            .iter()
+            .any(|part| path.contains(part))
+    };
+    for (path, theirs) in all(&their_node, &their_pod).into_iter().filter(|(path, _)| !is_known(path)) {
+        let ours = ours.get(&path).copied();
+        // The node's use changes with the agent, and a rate with the moment.
+        let is_fixed = ["capacityBytes", "inodes", "maxpid"].iter().any(|name| path.ends_with(name));
+        let is_steady = is_fixed || path.starts_with("pod") && !path.ends_with("usageNanoCores");
+        // A few packets of IPv6's set-up may come between the two readings.
+        let slack = if path.contains("/network/") { 2000.0 } else { theirs * 0.05 };
+        if !ours.is_some_and(|ours| !is_steady || (ours - theirs).abs() <= slack) {
+            differences.push((path, theirs, ours));
+        }
+    }
+    assert_eq!(differences, []);
 }
 
 #[test]

@@ -126,6 +126,8 @@ impl Driver {
                     )
                 }
             });
+            let (reader, writer) = stream.into_split();
+            let stream = tokio::io::join(authority::mended(reader), writer);
             tokio::spawn(
                 hyper::server::conn::http2::Builder::new(TokioExecutor::new())
                     .serve_connection(TokioIo::new(stream), service),

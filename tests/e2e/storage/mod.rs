@@ -1,5 +1,8 @@
 //! Volumes that outlive a pod. RBD, iSCSI and NFS need the guest's kernel.
 
+/// Go's gRPC gives a socket's path as the authority, which hyper alone would refuse.
+#[path = "../../../src/host/grpc_server/authority.rs"]
+mod authority;
 mod csi;
 mod csi_driver;
 mod flex;
