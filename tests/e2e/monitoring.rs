@@ -137,9 +137,10 @@ fn figures_agree_with_the_kubelets_for_the_same_pod() {
     };
     for (path, theirs) in all(&their_node, &their_pod).into_iter().filter(|(path, _)| !is_known(path)) {
         let ours = ours.get(&path).copied();
-        // The node's use changes with the agent, and a rate with the moment.
-        let is_fixed = ["capacityBytes", "inodes", "maxpid"].iter().any(|name| path.ends_with(name));
-        let is_steady = is_fixed || path.starts_with("pod") && !path.ends_with("usageNanoCores");
+        // The node's use changes with the agent, a rate with the moment, and the page cache with the kernel's mood.
+        let is_one_of = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
+        let is_fixed = is_one_of(&["capacityBytes", "inodes", "maxpid"]);
+        let is_steady = is_fixed || path.starts_with("pod") && !is_one_of(&["usageNanoCores", "memory/usageBytes"]);
         // A few packets of IPv6's set-up may come between the two readings.
         let slack = if path.contains("/network/") { 2000.0 } else { theirs * 0.05 };
         if !ours.is_some_and(|ours| !is_steady || (ours - theirs).abs() <= slack) {

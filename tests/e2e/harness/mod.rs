@@ -8,6 +8,7 @@ pub mod cri;
 pub mod grpc;
 pub mod guest;
 mod space;
+mod turns;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};

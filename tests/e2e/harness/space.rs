@@ -1,23 +1,22 @@
 //! A namespace for one test, with its share of a node.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{PoisonError, RwLock};
 
+use super::turns::{Seats, Turn};
 use super::*;
 
 /// Scripts for containers: one that waits and ends at SIGTERM, and one that first serves its hostname on port 8080.
 pub const IDLE: &str = "exec tini -sg -- sleep 9999";
 pub const WEB: &str = "hostname >/tmp/index.html; httpd -p 8080 -h /tmp; exec tini -sg -- sleep 9999";
 
-static NODE_A: RwLock<()> = RwLock::new(());
-static NODE_B: RwLock<()> = RwLock::new(());
+static NODE_A: Seats = Seats::new(5);
+static NODE_B: Seats = Seats::new(3);
 
 pub struct Space {
     pub name: String,
     pub node: &'static str,
     is_alone: bool,
-    _turn: Box<dyn Any>,
+    _turn: Turn,
 }
 
 impl Space {
@@ -42,11 +41,7 @@ impl Space {
     fn on(node: &'static str, is_alone: bool) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         agent::ensure_cluster();
-        let lock = if node == NODE { &NODE_A } else { &NODE_B };
-        let turn: Box<dyn Any> = match is_alone {
-            true => Box::new(lock.write().unwrap_or_else(PoisonError::into_inner)),
-            false => Box::new(lock.read().unwrap_or_else(PoisonError::into_inner)),
-        };
+        let turn = if node == NODE { &NODE_A } else { &NODE_B }.take(is_alone);
         if node == guest::NAME {
             guest::ensure_booted();
         }
