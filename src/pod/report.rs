@@ -1,6 +1,7 @@
 //! Takes one pod's status to the API server, and finishes the pod's deletion there.
 //! It is a task of its own, so that a slow API server never holds up a worker.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,8 +68,8 @@ struct Accepted {
     sent: Arc<PodStatus>,
     uid: String,
     version: Option<u64>,
-    /// What the API server made of it. It drops fields whose feature gates are off.
-    stored: PodStatus,
+    /// The fingerprint of what the API server made of it. It drops fields whose feature gates are off.
+    stored: u64,
 }
 
 async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted>) -> Result<(), Error> {
@@ -85,7 +86,7 @@ async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted
         // Others write our fields too: the node controller marks the pods of a silent node unready.
         Some(last) => {
             last.sent == *status
-                && (object.meta.resource_version <= last.version || owned(&object.status) == last.stored)
+                && (object.meta.resource_version <= last.version || fingerprint(&object.status) == last.stored)
         }
         None => owned(&object.status) == owned(status),
     };
@@ -97,7 +98,7 @@ async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted
             other => other?,
         };
         let (uid, version) = (object.meta.uid.clone(), stored.metadata.resource_version);
-        *last = Some(Accepted { sent: status.clone(), uid, version, stored: owned(&stored.status) });
+        *last = Some(Accepted { sent: status.clone(), uid, version, stored: fingerprint(&stored.status) });
     }
     let is_due = object.meta.deletion_timestamp.is_some() && object.meta.deletion_grace_period_seconds != Some(0);
     if is_due && view.stage >= Stage::Released {
@@ -118,6 +119,10 @@ fn owned(status: &PodStatus) -> PodStatus {
     conditions.sort_by(|a, b| a.type_.cmp(&b.type_));
     let others = PodStatus { nominated_node_name: None, resource_claim_statuses: None, ..status.clone() };
     PodStatus { conditions: Some(conditions), ..others }
+}
+
+fn fingerprint(status: &PodStatus) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(serde_json::to_vec(&owned(status)).ok())
 }
 
 fn owned_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {

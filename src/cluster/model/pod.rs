@@ -191,7 +191,8 @@ impl Pod {
             metadata.remove("managedFields");
         }
         json.as_object_mut().map(|fields| fields.remove("status"));
-        Ok(Self { source, json: serde_json::value::to_raw_value(&json).ok().map(Arc::from), ..pod })
+        // A clone's lists have no spare capacity, which would be most of a small pod.
+        Ok(Self { source, json: serde_json::value::to_raw_value(&json).ok().map(Arc::from), ..pod.clone() })
     }
 
     /// The object as its source gave it, without a status.

@@ -386,7 +386,7 @@ impl Life {
         if pod.status.is_terminal() && !self.status.is_terminal() {
             self.status = Arc::new(pod.status.clone());
         } else if !pod.status.is_terminal() {
-            self.status = Arc::new(status::compute(&status::Facts {
+            let status = status::compute(&status::Facts {
                 pod,
                 observed: &self.observed,
                 health,
@@ -403,7 +403,11 @@ impl Life {
                 previous: &self.status,
                 reported,
                 now: Timestamp::now(),
-            }));
+            });
+            // Its readers go on sharing an equal one. A clone's lists have no spare capacity.
+            if status != *self.status {
+                self.status = Arc::new(status.clone());
+            }
         }
         let stage = if self.progress == Progress::Stopped { Stage::Stopped } else { Stage::Live };
         let presence =

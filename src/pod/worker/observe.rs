@@ -243,6 +243,8 @@ impl Observed {
                 of_name.push(run);
             }
         }
+        next.sandboxes.shrink_to_fit();
+        next.runs.values_mut().for_each(Vec::shrink_to_fit);
         *self = next;
         Ok(())
     }
