@@ -92,7 +92,7 @@ async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted
     };
     if !is_current {
         *last = None;
-        let patch = json!({"metadata": {"uid": object.meta.uid}, "status": patch_for(status, &object.status)});
+        let patch = json!({"metadata": {"uid": object.meta.uid}, "status": patch_for(status)});
         let stored: Stored = match api.patch(&format!("{}/status", object.api_path()), &patch).await {
             Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(()),
             other => other?,
@@ -130,7 +130,7 @@ fn owned_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
 }
 
 /// A strategic merge patch that makes the node's fields equal `status`, and leaves everyone else's.
-fn patch_for(status: &PodStatus, stored: &PodStatus) -> Value {
+fn patch_for(status: &PodStatus) -> Value {
     let mut patch = json!(status);
     let clear_missing = |object: &mut Value| {
         for field in ["reason", "message"] {
@@ -145,8 +145,9 @@ fn patch_for(status: &PodStatus, stored: &PodStatus) -> Value {
     }
     if let Some(Value::Array(conditions)) = patch.get_mut("conditions") {
         conditions.iter_mut().for_each(clear_missing);
-        let dropped = owned_conditions(stored).filter(|old| owned_conditions(status).all(|new| new.type_ != old.type_));
-        conditions.extend(dropped.map(|old| json!({"type": old.type_, "$patch": "delete"})));
+        // Whether or not the pod seems to have them, because the watch may lag behind our own last patch.
+        let absent = OWNED_CONDITIONS.iter().filter(|kind| owned_conditions(status).all(|ours| ours.type_ != **kind));
+        conditions.extend(absent.map(|kind| json!({"type": kind, "$patch": "delete"})));
     }
     patch
 }
@@ -156,20 +157,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_patch_clears_what_no_longer_holds_and_spares_foreign_conditions() {
-        let status = |json| serde_json::from_value::<PodStatus>(json).unwrap();
-        let ours = status(json!({"podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]}));
-        let stored = status(
-            json!({"conditions": [{"type": "PodResizePending", "status": "True"}, {"type": "gate", "status": "True"}]}),
-        );
+    fn a_patch_clears_all_of_ours_that_does_not_hold_and_nothing_else() {
+        let ours = json!({"podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
+        let delete = |kind| json!({"type": kind, "$patch": "delete"});
         let wanted = json!({
             "reason": null, "message": null,
             "podIPs": [{"ip": "10.0.0.2"}, {"$patch": "replace"}],
             "conditions": [
                 {"type": "Ready", "status": "True", "reason": null, "message": null},
-                {"type": "PodResizePending", "$patch": "delete"},
+                delete("PodScheduled"), delete("PodReadyToStartContainers"), delete("Initialized"),
+                delete("ContainersReady"), delete("PodResizePending"), delete("PodResizeInProgress"),
             ],
         });
-        assert_eq!(patch_for(&ours, &stored), wanted);
+        assert_eq!(patch_for(&serde_json::from_value(ours).unwrap()), wanted);
     }
 }
