@@ -32,6 +32,10 @@ impl Checkpoint {
         Ok(content)
     }
 
+    pub fn remove(&self) -> io::Result<()> {
+        files::remove_file(&self.path)
+    }
+
     /// `render` is called when it is our turn, so that an older state never follows a newer one.
     pub async fn save(&self, render: impl FnOnce() -> String) -> io::Result<()> {
         let mut written = self.written.clone().lock_owned().await;

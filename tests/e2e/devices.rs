@@ -207,6 +207,7 @@ fn allocations_outlast_restarts_of_both_sides_and_a_damaged_checkpoint() {
 fn a_guaranteed_container_gets_a_cpu_of_its_own() {
     let ns = Space::alone();
     let policy = "{cpuManagerPolicy: static, reservedSystemCPUs: '0'}";
+    api::await_empty(NODE);
     agent::restart(policy, "");
     let cpus = |name| ns.exec(name, "cd /sys/fs/cgroup; cat cpuset.cpus 2>/dev/null || cat cpuset/cpuset.cpus");
     ns.run("shared", "");
@@ -227,6 +228,11 @@ fn a_guaranteed_container_gets_a_cpu_of_its_own() {
     assert!(pod_resources("Get", &[field(1, "own"), field(2, &ns.name)].concat()).ends_with(&field(3, [own])));
     ns.remove("own");
     until("the CPU to return", || cpus("shared") == all);
+
+    // The kubelet starts only if no record of the static policy is left.
+    agent::restart("", "");
+    crate::takeover::switch_to_kubelet("");
+    ns.run("last", "");
 }
 
 #[test]

@@ -29,6 +29,9 @@ impl Cpus {
         if config.kubelet.cpu_manager_policy == CpuPolicy::Static {
             let stored = checkpoint.load(Stored::is_sound)?.unwrap_or_default();
             ledger = Some(Ledger::new(&config.kubelet, machine.topology.clone(), stored).map_err(io::Error::other)?);
+        } else {
+            // A kubelet that returns would not start on the record of another policy.
+            checkpoint.remove()?;
         }
         let cpus = Arc::new(Self { ledger: watch::Sender::new(ledger), checkpoint });
         let (own, mut changes) = (cpus.clone(), cpus.changes());
