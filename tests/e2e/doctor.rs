@@ -16,7 +16,7 @@ fn doctor(flags: &str, level: &str) -> (i32, String) {
 #[test]
 fn it_names_what_stands_in_the_way_and_changes_nothing() {
     let ns = Space::alone();
-    until("an empty node", || api::get("/api/v1/pods?fieldSelector=spec.nodeName=node-a")["items"] == json!([]));
+    api::await_empty(NODE);
     let root = sh("mktemp -d");
     assert_eq!(doctor(&format!("--proxy-config=scripts/proxy.yaml --root-dir={root}"), "blocker"), (0, "[]".into()));
     assert_eq!(sh(&format!("ls -A {root}")), "");

@@ -169,6 +169,8 @@ fn a_container_that_ignores_the_signal_is_killed_after_its_grace_period() {
     let killing = ns.event("Killing", "")["firstTimestamp"].take();
     let [killing, end] = [&killing, &end["finishedAt"]].map(|time| text(time).parse::<jiff::Timestamp>().unwrap());
     assert!(end.duration_since(killing).as_secs() >= 4, "killed early");
+    ns.patch("pods", "p", "metadata: {finalizers: null}");
+    ns.gone("p");
 }
 
 #[test]

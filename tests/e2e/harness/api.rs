@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::{NODE, Value, holds, items, until};
+use super::{NODE, Value, holds, items, json, until};
 
 static CLIENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
     let config = ureq::Agent::config_builder().http_status_as_error(false);
@@ -69,4 +69,9 @@ pub fn await_schedulable(name: &str) {
         let node = get(&node_path(name));
         holds(&node, "Ready") && items(&node["spec"]["taints"]).is_empty()
     });
+}
+
+/// Until the pods of earlier tests have gone.
+pub fn await_empty(node: &str) {
+    until("an empty node", || get(&format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"))["items"] == json!([]));
 }

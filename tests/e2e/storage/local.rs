@@ -63,9 +63,9 @@ fn a_disk_with_any_trace_is_left_alone() {
         ("mkfs.ext4 -q -b 1024 $disk; wipefs -qa $disk", "looks damaged"),
         ("mkswap $disk", "holds swap"),
         (r"printf '\125\252' | dd of=$disk bs=1 seek=510", "has a dos partition table"),
-        ("mkfs.ext4 -q $disk; mkdir /run/busy; mount -o ro $disk /run/busy", "is busy"),
+        ("mkfs.ext4 -q $disk; mkdir /run/occupied; mount -o ro $disk /run/occupied", "is busy"),
     ];
-    let _unmount = Afterwards("umount /run/busy".into());
+    let _unmount = Afterwards("umount /run/occupied".into());
     for (prepare, cause) in cases {
         let (ns, disk) = (Space::new(), Disk::new(prepare));
         let checksum = || sh(&format!("sha256sum {}", disk.device));
