@@ -30,7 +30,9 @@ fn main() {
             contender.start();
             let figures = scenario(&ns, &contender);
             api::delete(&ns.path("pods", ""));
-            until("an empty node", || items(&ns.get("pods", "")["items"]).is_empty());
+            // What is left of these pods would slow the start of the next scenario.
+            api::await_empty(NODE);
+            until("the pods' directories to go", || sh("ls /var/lib/kubelet/pods").is_empty());
             contender.stop();
             figures
         };
