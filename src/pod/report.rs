@@ -24,7 +24,7 @@ const QUICK_START: Duration = Duration::from_secs(1);
 
 pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
     let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
-    let mut wait = None;
+    let (mut wait, mut deleted) = (None, None);
     let slow_from = Instant::now() + QUICK_START;
     loop {
         if last.is_some() {
@@ -33,7 +33,7 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;
         if let Some(object) = &object {
-            error = report(&api, object, &view_now, &mut last).await.err();
+            error = report(&api, object, &view_now, &mut last, &mut deleted).await.err();
         }
         match &error {
             None => (back_off, wait) = (BackOff::for_api(), None),
@@ -72,7 +72,14 @@ struct Accepted {
     stored: u64,
 }
 
-async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted>) -> Result<(), Error> {
+/// `deleted` is the UID of the object whose deletion the API server has accepted.
+async fn report(
+    api: &Api,
+    object: &Pod,
+    view: &View,
+    last: &mut Option<Accepted>,
+    deleted: &mut Option<String>,
+) -> Result<(), Error> {
     let Some(status) = &view.status else { return Ok(()) };
     // A status that does not yet carry on from a mirror pod's would reset its readiness and its times.
     if view.stage == Stage::Live && view.carrier.as_ref() != Some(&object.meta.uid) {
@@ -100,9 +107,11 @@ async fn report(api: &Api, object: &Pod, view: &View, last: &mut Option<Accepted
         let (uid, version) = (object.meta.uid.clone(), stored.metadata.resource_version);
         *last = Some(Accepted { sent: status.clone(), uid, version, stored: fingerprint(&stored.status) });
     }
-    let is_due = object.meta.deletion_timestamp.is_some() && object.meta.deletion_grace_period_seconds != Some(0);
+    // Also at a grace of zero: the API server sets that first, and stops there if its caller dies.
+    let is_due = object.meta.deletion_timestamp.is_some() && deleted.as_ref() != Some(&object.meta.uid);
     if is_due && view.stage >= Stage::Released {
         api.delete(&object.api_path(), &object.meta.uid).await?;
+        *deleted = Some(object.meta.uid.clone());
     }
     Ok(())
 }

@@ -44,3 +44,17 @@ fn orphans_go_but_never_through_a_mount() {
     until("the last orphan to go", || !exists(&mounted));
     assert!(exists(&format!("{data}/kept")));
 }
+
+/// A deletion whose caller dies leaves the pod at a grace of zero. A finalizer holds this one in that state.
+#[test]
+fn a_deletion_that_was_cut_short_is_asked_for_again() {
+    let ns = Space::alone();
+    api::await_empty(NODE);
+    ns.run("p", "metadata: {finalizers: [test.example/keep]}");
+    agent::stop(agent::Signal::KILL);
+    api::call("DELETE", &ns.path("pods", "p"), &json!({"gracePeriodSeconds": 0}));
+    agent::start("", "");
+    until("keelet's deletion", || text(&api::from_node("/metrics")).contains("method=\"DELETE\""));
+    ns.patch("pods", "p", "metadata: {finalizers: null}");
+    ns.gone("p");
+}
