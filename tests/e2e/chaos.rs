@@ -125,7 +125,7 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
         let _share = Afterwards(format!("rm -r {}", chaos.share()));
         chaos.ns.create("secrets", "s", "stringData: {key: \"ran\\n\"}");
         let steady = format!(
-            "{{run: '{WEB}', metadata: {{labels: {{app: web}}}}, readinessProbe: {{httpGet: {{port: 8080}}}}}}"
+            "{{run: '{WEB}', metadata: {{labels: {{app: web}}}}, readinessProbe: {{httpGet: {{port: 8080}}, timeoutSeconds: 60}}}}"
         );
         let (steady, address) = (chaos.ns.run("steady", &steady), chaos.ns.expose());
         until("the steady Service", || fetch(&address) == "steady");

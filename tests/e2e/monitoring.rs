@@ -111,6 +111,25 @@ fn numbers(value: &Value, path: &str) -> Vec<(String, f64)> {
     }
 }
 
+/// The kubelet's figures that we lack, or that differ by more than 5%.
+fn differences(theirs: &(Value, Value), ours: &(Value, Value)) -> Vec<(String, f64, Option<f64>)> {
+    let [theirs, ours] =
+        [theirs, ours].map(|(node, pod)| BTreeMap::from_iter([numbers(node, "node"), numbers(pod, "pod")].concat()));
+    // docs/monitoring.md explains these.
+    let known = ["/psi/", "logs/inodesUsed", "pod/memory/pageF", "pod/memory/majorPageF", "main/swap/swapAvailable"];
+    let differs = |(path, theirs, ours): &(String, f64, Option<f64>)| {
+        // The node's use changes with the agent, a rate with the moment, and the page cache at any time.
+        let is_one_of = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
+        let is_fixed = is_one_of(&["capacityBytes", "inodes", "maxpid"]);
+        let is_steady = is_fixed || path.starts_with("pod") && !is_one_of(&["usageNanoCores", "memory/usageBytes"]);
+        // A few packets of IPv6's set-up may come between the two readings.
+        let slack = if path.contains("/network/") { 2000.0 } else { theirs * 0.05 };
+        !known.iter().any(|part| path.contains(part))
+            && !ours.is_some_and(|ours| !is_steady || (ours - theirs).abs() <= slack)
+    };
+    theirs.iter().map(|(path, theirs)| (path.clone(), *theirs, ours.get(path).copied())).filter(differs).collect()
+}
+
 #[test]
 fn figures_agree_with_the_kubelets_for_the_same_pod() {
     let ns = Space::alone();
@@ -119,35 +138,17 @@ fn figures_agree_with_the_kubelets_for_the_same_pod() {
     ns.run("p", &still.to_string());
     await_figures(&ns);
     let since = format!("{:.0}", jiff::Timestamp::now());
-    let (their_node, their_pod) = wait_for("the kubelet's next samples", || {
+    let theirs = wait_for("the kubelet's next samples", || {
         let is_fresh = |part: &Value| *text(&part["memory"]["time"]) > *since;
         Some(await_figures(&ns)).filter(|(_, pod)| is_fresh(pod) && is_fresh(&pod["containers"][0]))
     });
     agent::restart("", "");
-    let (our_node, our_pod) = await_figures(&ns);
-
-    let all = |node, pod| BTreeMap::from_iter([numbers(node, "node"), numbers(pod, "pod")].concat());
-    let ours = all(&our_node, &our_pod);
-    let mut differences = Vec::new();
-    // docs/monitoring.md explains these.
-    let is_known = |path: &str| {
-        ["/psi/", "logs/inodesUsed", "pod/memory/pageF", "pod/memory/majorPageF", "main/swap/swapAvailable"]
-            .iter()
-            .any(|part| path.contains(part))
-    };
-    for (path, theirs) in all(&their_node, &their_pod).into_iter().filter(|(path, _)| !is_known(path)) {
-        let ours = ours.get(&path).copied();
-        // The node's use changes with the agent, a rate with the moment, and the page cache with the kernel's mood.
-        let is_one_of = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
-        let is_fixed = is_one_of(&["capacityBytes", "inodes", "maxpid"]);
-        let is_steady = is_fixed || path.starts_with("pod") && !is_one_of(&["usageNanoCores", "memory/usageBytes"]);
-        // A few packets of IPv6's set-up may come between the two readings.
-        let slack = if path.contains("/network/") { 2000.0 } else { theirs * 0.05 };
-        if !ours.is_some_and(|ours| !is_steady || (ours - theirs).abs() <= slack) {
-            differences.push((path, theirs, ours));
-        }
-    }
-    assert_eq!(differences, []);
+    // Just after a start, some volumes have no figures yet.
+    until("the same figures", || {
+        let differences = differences(&theirs, &await_figures(&ns));
+        eprintln!("{differences:?}");
+        differences.is_empty()
+    });
 }
 
 #[test]

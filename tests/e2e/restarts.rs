@@ -51,7 +51,7 @@ fn a_deletion_that_was_cut_short_is_asked_for_again() {
     let ns = Space::alone();
     api::await_empty(NODE);
     ns.run("p", "metadata: {finalizers: [test.example/keep]}");
-    agent::stop(agent::Signal::KILL);
+    agent::stop(Signal::KILL);
     api::call("DELETE", &ns.path("pods", "p"), &json!({"gracePeriodSeconds": 0}));
     agent::start("", "");
     until("keelet's deletion", || text(&api::from_node("/metrics")).contains("method=\"DELETE\""));

@@ -141,6 +141,8 @@ pub fn in_namespaces_of_its_own(body: fn()) {
     if std::env::var_os("KEELET_NESTED").is_some() {
         return body();
     }
+    // A second cluster takes all the CPU that the guest leaves.
+    let _turn = NODE_A.take(true);
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
     let test = thread.name().unwrap();
     let settings = format!("KEELET_NESTED=1 KEELET_LOGS=$KEELET_LOGS/{}", test.replace("::", "-"));

@@ -9,8 +9,8 @@ use super::*;
 pub const IDLE: &str = "exec tini -sg -- sleep 9999";
 pub const WEB: &str = "hostname >/tmp/index.html; httpd -p 8080 -h /tmp; exec tini -sg -- sleep 9999";
 
-static NODE_A: Seats = Seats::new(5);
-static NODE_B: Seats = Seats::new(3);
+pub(super) static NODE_A: Seats = Seats::new(4);
+static NODE_B: Seats = Seats::new(2);
 
 pub struct Space {
     pub name: String,

@@ -64,7 +64,6 @@ fn a_driver_is_found_and_reloaded_and_its_rubbish_is_quoted() {
     assert!(!text(&ns.event("FailedMount", "rubbish")["message"]).contains("aHVzaA=="));
     driver.install(&format!("{PLAIN} {BINDS}"));
     let uid = ns.ready("p")["metadata"]["uid"].take();
-    assert_eq!(driver.calls().iter().filter(|call| *call == "init").count(), 2);
     let options: Value = driver.sh("tail -1 calls | cut -d' ' -f3-").parse().unwrap();
     let expected = json!({
         "size": "-a b;c", "kubernetes.io/fsType": "xfs", "kubernetes.io/readwrite": "rw", "kubernetes.io/pvOrVolumeName": "v",
@@ -80,6 +79,8 @@ fn a_driver_is_found_and_reloaded_and_its_rubbish_is_quoted() {
     driver.sh("rm stuck");
     ns.gone("p");
     assert_eq!(driver.sh("cat data/f"), "kept");
+    // Only now, because a file that is replaced just before a call is noticed at the next.
+    assert_eq!(driver.calls().iter().filter(|call| *call == "init").count(), 2);
 }
 
 #[test]
