@@ -86,7 +86,7 @@ pub fn latency(ns: &Space, contender: &Contender) -> Figures {
 /// A minute of being scraped as by metrics-server. Returns the contender's CPU and containerd's, in ms/s.
 fn idle(contender: &Contender) -> (f64, f64) {
     sleep(SCRAPE_PERIOD);
-    let (own, runtime) = (contender.pids(), [sh("pgrep -x containerd")]);
+    let (own, runtime) = (contender.pids(), [sh("cat /run/containerd.pid")]);
     let before = (cpu_milliseconds(&own), cpu_milliseconds(&runtime));
     let seconds = milliseconds(|| {
         for _ in 0..SCRAPES {

@@ -34,8 +34,8 @@ pub fn freeze_shim(pod: &Value) -> Afterwards {
 
 /// Kills the runtime, and starts it again. Containers go on running.
 pub fn crash() {
-    // A test with a cluster of its own has another.
-    sh("pid=$(pgrep --ns $$ --nslist pid -x containerd); kill -KILL $pid; tail --pid=$pid -s.05 -f /dev/null");
+    // Not by name: its children have that too, until they become their programs.
+    sh("pid=$(cat /run/containerd.pid); kill -KILL $pid; tail --pid=$pid -s.05 -f /dev/null");
     sh("scripts/cluster runtime");
     until("the runtime", || attempt("ctr version", b"").status.success());
 }
