@@ -133,8 +133,11 @@ fn differences(theirs: &(Value, Value), ours: &(Value, Value)) -> Vec<(String, f
 #[test]
 fn figures_agree_with_the_kubelets_for_the_same_pod() {
     let ns = Space::alone();
-    let still = merged(yaml(KNOWN), json!({"readinessProbe": null}));
-    crate::takeover::switch_to_kubelet("volumeStatsAggPeriod: 5s");
+    // Probes and tini's polling would add to its CPU time between the two readings.
+    let changes = json!({"readinessProbe": null, "spec": {"terminationGracePeriodSeconds": 1}});
+    let still = merged(yaml(&KNOWN.replace("tini -sg -- ", "")), changes);
+    let often = "volumeStatsAggPeriod: 5s";
+    crate::takeover::switch_to_kubelet(often);
     ns.run("p", &still.to_string());
     await_figures(&ns);
     let since = format!("{:.0}", jiff::Timestamp::now());
@@ -142,11 +145,14 @@ fn figures_agree_with_the_kubelets_for_the_same_pod() {
         let is_fresh = |part: &Value| *text(&part["memory"]["time"]) > *since;
         Some(await_figures(&ns)).filter(|(_, pod)| is_fresh(pod) && is_fresh(&pod["containers"][0]))
     });
-    agent::restart("", "");
+    agent::restart(often, "");
     // Just after a start, some volumes have no figures yet.
+    let mut told = Vec::new();
     until("the same figures", || {
         let differences = differences(&theirs, &await_figures(&ns));
-        eprintln!("{differences:?}");
+        if std::mem::replace(&mut told, differences.clone()) != differences {
+            eprintln!("{differences:?}");
+        }
         differences.is_empty()
     });
 }
