@@ -1,9 +1,10 @@
-//! Back-off and rate limits.
+//! Back-off, rate limits and queues.
 
-use std::sync::Mutex;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::host::lock;
 
@@ -93,6 +94,24 @@ impl Throttle {
     }
 }
 
+/// A queue for work that is in no hurry, so that it leaves the CPUs to work that is.
+#[derive(Clone, Default)]
+pub struct SingleFile(Arc<tokio::sync::Mutex<()>>);
+
+impl SingleFile {
+    /// Work that takes longer goes on beside the next.
+    const TURN: Duration = Duration::from_millis(250);
+
+    pub async fn join<T>(self, work: impl Future<Output = T>) -> T {
+        let (turn, mut work) = (self.0.lock().await, pin!(work));
+        if let Ok(outcome) = timeout(Self::TURN, &mut work).await {
+            return outcome;
+        }
+        drop(turn);
+        work.await
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -102,5 +121,21 @@ mod tests {
         let now = Instant::now();
         let mut bucket = Bucket::new(Duration::from_millis(100), 3, now);
         assert_eq!([(); 5].map(|()| bucket.reserve(now).as_millis()), [0, 0, 0, 100, 200]);
+    }
+
+    #[tokio::test]
+    async fn work_in_single_file_takes_turns_and_passes_what_hangs() {
+        let (file, log) = (SingleFile::default(), Mutex::new(String::new()));
+        let work = async |name| {
+            lock(&log).push(name);
+            tokio::task::yield_now().await;
+            lock(&log).push(name);
+        };
+        tokio::select! {
+            biased;
+            () = file.clone().join(std::future::pending()) => unreachable!(),
+            _ = futures::future::join(file.clone().join(work('a')), file.clone().join(work('b'))) => {}
+        }
+        assert_eq!(*lock(&log), "aabb");
     }
 }

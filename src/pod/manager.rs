@@ -16,6 +16,7 @@ use super::survey::{self, Survey, Trace};
 use super::worker::{self, Audience, Handle, Hold, Orders};
 use super::{Directory, Failure, Shared};
 use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
+use crate::cluster::pacing::SingleFile;
 use crate::host::service::Pulse;
 
 /// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
@@ -81,6 +82,8 @@ struct Manager {
     /// Pods whose refusal waits for news of the Node, and until when.
     doubted: BTreeMap<String, Instant>,
     workers: JoinSet<String>,
+    /// For the workers of orphans that do not run. A start may find hundreds, and has Services and pods to see to.
+    sweepers: SingleFile,
     pod_stopped: Arc<Notify>,
     mirrors: watch::Sender<Mirrors>,
     /// From the offline cache.
@@ -102,6 +105,7 @@ impl Manager {
             fingerprints: BTreeMap::new(),
             doubted: BTreeMap::new(),
             workers: JoinSet::new(),
+            sweepers: SingleFile::default(),
             pod_stopped: Arc::default(),
             mirrors,
             recalled_mirrors: Vec::new(),
@@ -232,7 +236,7 @@ impl Manager {
         let orphans: Vec<String> =
             self.strays.iter().filter(|(uid, trace)| self.is_orphan(uid, trace)).map(|(uid, _)| uid.clone()).collect();
         for uid in orphans {
-            let pod = self.strays.remove(&uid).unwrap_or_default().into_pod(&uid);
+            let pod = self.strays.get(&uid).cloned().unwrap_or_default().into_pod(&uid);
             info!(%pod, uid, "removing a pod that no source wants");
             self.start_worker(Orders { removed: true, ..Orders::new(Arc::new(pod)) }, true);
         }
@@ -388,9 +392,12 @@ impl Manager {
         orders.pod = resize::as_last_allocated(&wanted).map_or(orders.pod, Arc::new);
         let (pod, told) = (orders.pod.clone(), (wanted.clone(), !Arc::ptr_eq(&wanted, &orders.pod)));
         let audience = Audience { pod_stopped: self.pod_stopped.clone(), view_changed: self.directory.changes.clone() };
+        let is_litter = self.strays.remove(&pod.meta.uid).is_some_and(|trace| orders.removed && !trace.is_running);
         let (worker, task) = worker::new(self.shared.clone(), orders, audience);
-        self.workers.spawn(task);
-        self.strays.remove(&pod.meta.uid);
+        match is_litter {
+            true => self.workers.spawn(self.sweepers.clone().join(task)),
+            false => self.workers.spawn(task),
+        };
         self.directory.add(&pod.meta.uid, worker.channels());
         self.entries.insert(
             pod.meta.uid.clone(),
