@@ -16,7 +16,7 @@ use report::{Figures, Report};
 type Scenario = fn(&Space, &Contender) -> Figures;
 
 const SCENARIOS: [(&str, Scenario); 4] =
-    [("latency", pods::latency), ("density", pods::density), ("growth", pods::growth), ("services", services::measure)];
+    [("latency", pods::latency), ("density", pods::density), ("services", services::measure), ("growth", pods::growth)];
 
 /// Takes the binary, and then the names of scenarios. Without a name, all but `growth` run.
 fn main() {

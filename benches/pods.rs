@@ -124,22 +124,22 @@ pub fn density(ns: &Space, contender: &Contender) -> Figures {
     ]
 }
 
-/// The last step also has the Services of `KEELET_SERVICES`.
+/// An empty node, one with a tenth of the load, and a full one.
 pub fn growth(ns: &Space, contender: &Contender) -> Figures {
     ns.run("warm", BOUND);
     ns.remove("warm");
-    let mut figures = vec![("Pod start on an empty node, median (ms)".into(), median(start_one_by_one(ns, 0..10)))];
-    let mut note_idle = |load: &str| {
+    let mut figures = vec![("Pod start, empty node, median (ms)".into(), median(start_one_by_one(ns, 0..10)))];
+    for (had, pods, services) in [(10, 25, 1000), (25, 250, 10_000)] {
+        // It is quicker without an agent that follows each step.
+        contender.stop();
+        services::fill_up_to(services);
+        contender.start();
+        start(ns, had..pods - 10);
+        sleep(SCRAPE_PERIOD);
+        let (load, starts) = (format!("{pods} pods and {services} Services"), start_one_by_one(ns, pods - 10..pods));
+        figures.push((format!("Pod start, {load}, median (ms)"), median(starts)));
         figures.push((format!("CPU, {load} (ms/s)"), idle(contender).0));
         figures.push((format!("Memory, {load} (MiB)"), contender.resident_mebibytes()));
-    };
-    start(ns, 10..50);
-    note_idle("50 pods");
-    start(ns, 50..240);
-    let count = services::FILLERS.len();
-    sleep(SCRAPE_PERIOD);
-    let starts = start_one_by_one(ns, 240..250);
-    note_idle(&format!("250 pods and {count} Services"));
-    figures.push((format!("Pod start beside 240 pods and {count} Services, median (ms)"), median(starts)));
+    }
     figures
 }

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -10,25 +10,33 @@ use crate::contender::Contender;
 use crate::harness::*;
 use crate::report::{Figures, median, milliseconds, milliseconds_until};
 
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/fillers/endpointslices";
 const VISITED: usize = 20;
+/// Every so many Services, one has a real endpoint. The others have two that do not exist.
+const REAL_EVERY: usize = 50;
 
-/// The addresses of the Services that stand by. Each has two endpoints, and a sample of them a real one.
-pub static FILLERS: LazyLock<Vec<SocketAddr>> = LazyLock::new(|| {
-    let count = std::env::var("KEELET_SERVICES").map_or(1000, |count| count.parse().unwrap());
-    api::create("/api/v1/namespaces", &json!({"metadata": {"name": "fillers"}}));
-    let add = |number: usize| {
+/// Adds Services that stand by until there are `count`. Returns the addresses of those that answer.
+pub fn fill_up_to(count: usize) -> Vec<SocketAddr> {
+    static ADDRESSES: Mutex<Vec<SocketAddr>> = Mutex::new(Vec::new());
+    let mut addresses = ADDRESSES.lock().unwrap();
+    assert!(addresses.len() <= count, "an earlier scenario has left more Services; run this one by itself");
+    if addresses.is_empty() {
+        api::create("/api/v1/namespaces", &json!({"metadata": {"name": "fillers"}}));
+    }
+    for number in addresses.len()..count {
         let name = format!("s{number}");
         let unreal = [128, 192].map(|block| format!("10.244.{}.{}", block + number / 250, number % 250 + 1));
-        match number % (count / VISITED) {
-            0 => point(&name, &[NODE_IP.into()], SERVERS[0]),
-            _ => point(&name, &unreal, 8080),
-        }
+        let slice = match number % REAL_EVERY {
+            0 => slice(&name, &[NODE_IP.into()], SERVERS[0]),
+            _ => slice(&name, &unreal, 8080),
+        };
+        api::create(SLICES, &slice);
         let service = json!({"metadata": {"name": name}, "spec": {"ports": [{"port": 80}]}});
         let ip = api::create("/api/v1/namespaces/fillers/services", &service)["spec"]["clusterIP"].take();
-        SocketAddr::new(text(&ip).parse().unwrap(), 80)
-    };
-    (0..count).map(add).collect()
-});
+        addresses.push(SocketAddr::new(text(&ip).parse().unwrap(), 80));
+    }
+    addresses.iter().copied().step_by(REAL_EVERY).collect()
+}
 
 /// The ports of two servers, each of which answers with its index.
 static SERVERS: LazyLock<[u16; 2]> = LazyLock::new(|| {
@@ -40,17 +48,13 @@ static SERVERS: LazyLock<[u16; 2]> = LazyLock::new(|| {
     })
 });
 
-fn point(service: &str, ips: &[String], port: u16) {
-    let slices = "/apis/discovery.k8s.io/v1/namespaces/fillers/endpointslices";
-    let slice = json!({
+fn slice(service: &str, ips: &[String], port: u16) -> Value {
+    json!({
         "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
         "addressType": "IPv4",
         "ports": [{"name": "", "port": port}],
         "endpoints": ips.iter().map(|ip| json!({"addresses": [ip]})).collect::<Value>(),
-    });
-    if api::call("PUT", &format!("{slices}/{service}"), &slice).0 != 200 {
-        api::create(slices, &slice);
-    }
+    })
 }
 
 fn await_answer(address: &SocketAddr, server: u8) {
@@ -64,19 +68,21 @@ fn await_answer(address: &SocketAddr, server: u8) {
 
 pub fn measure(_: &Space, contender: &Contender) -> Figures {
     contender.stop();
-    let count = FILLERS.len();
+    let count = std::env::var("KEELET_SERVICES").map_or(1000, |count| count.parse().unwrap());
+    let real = fill_up_to(count);
     sh("nft flush ruleset; sleep 10");
     let cold = milliseconds(|| {
         contender.launch();
-        FILLERS.iter().step_by(count / VISITED).for_each(|address| await_answer(address, 0));
+        real.iter().step_by(real.len().div_ceil(VISITED)).for_each(|address| await_answer(address, 0));
     });
     sleep(Duration::from_secs(10));
     let change = |server: u8| {
         // Clear of kube-proxy's limit of one write a second.
         sleep(Duration::from_millis(1500));
         milliseconds(|| {
-            point("s0", &[NODE_IP.into()], SERVERS[usize::from(server)]);
-            await_answer(&FILLERS[0], server);
+            let changed = slice("s0", &[NODE_IP.into()], SERVERS[usize::from(server)]);
+            assert_eq!(api::call("PUT", &format!("{SLICES}/s0"), &changed).0, 200);
+            await_answer(&real[0], server);
         })
     };
     let changes = [1, 0].repeat(8).into_iter().map(change).collect();
