@@ -9,7 +9,7 @@ use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
@@ -19,10 +19,12 @@ use super::credentials::{self, Joining};
 use super::metrics;
 use super::offline::Cache;
 use super::pacing::Throttle;
+use super::reply::{Receipt, Reply};
 use crate::config::{self, Config, VERSION};
 use crate::host::with_causes;
 
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
+const MERGE: &str = "application/strategic-merge-patch+json";
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -114,37 +116,35 @@ impl Api {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        decode(&self.exchange(Method::GET, path, JSON, None, TIMEOUT).await?)
+        decode(&self.exchange(Method::GET, path, None, JSON, TIMEOUT).await?)
     }
 
     pub(super) async fn list(&self, path: &str) -> Result<Bytes, Error> {
-        self.exchange(Method::GET, path, JSON, None, LIST_TIMEOUT).await
+        self.exchange(Method::GET, path, None, JSON, LIST_TIMEOUT).await
     }
 
-    pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T, Error> {
-        decode(&self.exchange(Method::POST, path, JSON, Some(object), TIMEOUT).await?)
+    pub async fn create<T: Reply>(&self, path: &str, object: &Value) -> Result<T, Error> {
+        T::read(&self.exchange(Method::POST, path, Some(object), T::ACCEPT, TIMEOUT).await?)
     }
 
     /// A strategic merge patch.
-    pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Value) -> Result<T, Error> {
-        decode(
-            &self.exchange(Method::PATCH, path, "application/strategic-merge-patch+json", Some(patch), TIMEOUT).await?,
-        )
+    pub async fn patch<T: Reply>(&self, path: &str, patch: &Value) -> Result<T, Error> {
+        T::read(&self.exchange(Method::PATCH, path, Some(patch), T::ACCEPT, TIMEOUT).await?)
     }
 
     /// Deletes at once, and only the object with this UID. One that is already gone is no error.
     pub async fn delete(&self, path: &str, uid: &str) -> Result<(), Error> {
         let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
-        match self.exchange(Method::DELETE, path, JSON, Some(&options), TIMEOUT).await {
+        match self.exchange(Method::DELETE, path, Some(&options), Receipt::ACCEPT, TIMEOUT).await {
             Err(error) if error.is(StatusCode::NOT_FOUND) || error.is(StatusCode::CONFLICT) => Ok(()),
-            other => other.and_then(|body| decode::<IgnoredAny>(&body)).map(drop),
+            other => other.map(drop),
         }
     }
 
     /// Opens a watch. It does not count against the rate limit.
     pub(super) async fn stream(&self, path: &str) -> Result<Response<Incoming>, Error> {
         let contact = &self.connection()?.contact;
-        let opened = timeout(TIMEOUT, self.send(Method::GET, path, JSON, String::new())).await;
+        let opened = timeout(TIMEOUT, self.send(Method::GET, path, String::new(), JSON)).await;
         opened.unwrap_or_else(|_| Err(contact.note_silence(TIMEOUT)))
     }
 
@@ -152,15 +152,15 @@ impl Api {
         &self,
         method: Method,
         path: &str,
-        format: &str,
         body: Option<&Value>,
+        accept: &str,
         limit: Duration,
     ) -> Result<Bytes, Error> {
         let (connection, began) = (self.connection()?, Instant::now());
         self.throttle.pass().await;
         let (throttled, body) = (began.elapsed(), body.map(Value::to_string).unwrap_or_default());
         let sent = body.len();
-        let exchange = async { read(self.send(method.clone(), path, format, body).await?).await };
+        let exchange = async { read(self.send(method.clone(), path, body, accept).await?).await };
         let reply = Box::pin(timeout(limit, exchange)).await;
         let reply = reply.unwrap_or_else(|_| Err(connection.contact.note_silence(limit)));
         let received = reply.as_ref().map_or(0, Bytes::len);
@@ -172,11 +172,12 @@ impl Api {
         self.connection.as_deref().ok_or(Error::Standalone)
     }
 
-    async fn send(&self, method: Method, path: &str, format: &str, body: String) -> Result<Response<Incoming>, Error> {
+    async fn send(&self, method: Method, path: &str, body: String, accept: &str) -> Result<Response<Incoming>, Error> {
         let connection = self.connection()?;
         // The API server takes the text before the slash as the field manager, which stays upstream's.
         let request = Request::builder().method(&method).header(USER_AGENT, format!("kubelet/{VERSION}"));
-        let request = request.uri(connection.url(path)).header(ACCEPT, JSON).header(CONTENT_TYPE, format);
+        let format = if method == Method::PATCH { MERGE } else { JSON };
+        let request = request.uri(connection.url(path)).header(ACCEPT, accept).header(CONTENT_TYPE, format);
         let request = request.body(Full::new(body.into())).map_err(|error| Error::unreachable(&error))?;
         let reply = connection.send(request).await;
         metrics::count_request(connection.host(), &method, reply.as_ref().ok().map(Response::status));

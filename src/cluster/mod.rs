@@ -10,8 +10,10 @@ pub mod model;
 pub mod objects;
 pub mod offline;
 pub mod pacing;
+mod reply;
 pub mod services;
 pub mod tokens;
 pub mod watch;
 
 pub use api::{Api, Error};
+pub use reply::Receipt;

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use http::StatusCode;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::Shared;
-use crate::cluster::Error;
 use crate::cluster::model::{MIRROR_ANNOTATION, Pod};
 use crate::cluster::pacing::BackOff;
+use crate::cluster::{Error, Receipt};
 
 /// The work that is open.
 #[derive(Clone, Default)]
@@ -72,7 +71,7 @@ async fn create(shared: &Shared, pod: &Pod) -> Result<(), Error> {
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": true});
     let metadata = json!({"name": pod.meta.name, "labels": pod.meta.labels, "annotations": annotations, "ownerReferences": [owner]});
     let path = format!("/api/v1/namespaces/{}/pods", pod.meta.namespace);
-    match shared.api.create::<IgnoredAny>(&path, &json!({"metadata": metadata, "spec": source["spec"]})).await {
+    match shared.api.create::<Receipt>(&path, &json!({"metadata": metadata, "spec": source["spec"]})).await {
         // The watch will show the pod that has the name, and if that one is stale, the work changes.
         Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
         other => other.map(drop),

@@ -1,7 +1,6 @@
 //! Takes one pod's status to the API server, and finishes the pod's deletion there.
 //! It is a task of its own, so that a slow API server never holds up a worker.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,23 +16,23 @@ use super::worker::{Orders, Stage, View};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt};
 use crate::cluster::pacing::BackOff;
-use crate::cluster::{Api, Error};
+use crate::cluster::{Api, Error, Receipt};
 
 /// A pod that runs within this time costs the cluster no write of its status for the steps on the way.
 const QUICK_START: Duration = Duration::from_secs(1);
 
 pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
-    let (mut last, mut back_off, mut reported) = (None, BackOff::for_api(), None);
-    let (mut wait, mut deleted) = (None, None);
+    let (mut accepted, mut back_off) = (Accepted::default(), BackOff::for_api());
+    let (mut reported, mut wait) = (None, None);
     let slow_from = Instant::now() + QUICK_START;
     loop {
-        if last.is_some() {
+        if accepted.status.is_some() {
             drop(timeout_at(slow_from, view.wait_for(|view| !view.status.as_deref().is_some_and(is_creating))).await);
         }
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;
         if let Some(object) = &object {
-            error = report(&api, object, &view_now, &mut last, &mut deleted).await.err();
+            error = report(&api, object, &view_now, &mut accepted).await.err();
         }
         match &error {
             None => (back_off, wait) = (BackOff::for_api(), None),
@@ -57,69 +56,57 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
 
 /// No container has started, and none has failed to.
 fn is_creating(status: &PodStatus) -> bool {
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let mut reasons = containers.map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    let mut reasons =
+        status.containers().map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
     status.phase.as_deref() == Some("Pending")
         && reasons.all(|reason| matches!(reason, Some("ContainerCreating" | "PodInitializing")))
 }
 
-/// A status that the API server has accepted.
+/// What the API server has accepted.
+#[derive(Default)]
 struct Accepted {
-    sent: Arc<PodStatus>,
-    uid: String,
-    version: Option<u64>,
-    /// The fingerprint of what the API server made of it. It drops fields whose feature gates are off.
-    stored: u64,
+    status: Option<Written>,
+    /// The UID of the object that was deleted.
+    deletion: Option<String>,
 }
 
-/// `deleted` is the UID of the object whose deletion the API server has accepted.
-async fn report(
-    api: &Api,
-    object: &Pod,
-    view: &View,
-    last: &mut Option<Accepted>,
-    deleted: &mut Option<String>,
-) -> Result<(), Error> {
-    let Some(status) = &view.status else { return Ok(()) };
+struct Written {
+    status: Arc<PodStatus>,
+    uid: String,
+    version: Option<u64>,
+}
+
+async fn report(api: &Api, object: &Pod, view: &View, accepted: &mut Accepted) -> Result<(), Error> {
+    let (uid, Some(status)) = (&object.meta.uid, &view.status) else { return Ok(()) };
     // A status that does not yet carry on from a mirror pod's would reset its readiness and its times.
-    if view.stage == Stage::Live && view.carrier.as_ref() != Some(&object.meta.uid) {
+    if view.stage == Stage::Live && view.carrier.as_ref() != Some(uid) {
         return Ok(());
     }
     // The mirror pod of an earlier life of this static pod cannot leave its final phase. It gets replaced.
     if object.mirror_of().is_some() && object.status.is_terminal() && status.phase.as_deref() == Some("Pending") {
-        return api.delete(&object.api_path(), &object.meta.uid).await;
+        return api.delete(&object.api_path(), uid).await;
     }
-    let is_current = match last.as_ref().filter(|last| last.uid == object.meta.uid) {
+    let is_current = match &accepted.status {
+        Some(last) if last.uid == *uid && object.meta.resource_version <= last.version => last.status == *status,
         // Others write our fields too: the node controller marks the pods of a silent node unready.
-        Some(last) => {
-            last.sent == *status
-                && (object.meta.resource_version <= last.version || fingerprint(&object.status) == last.stored)
-        }
-        None => owned(&object.status) == owned(status),
+        _ => owned(&object.status) == owned(status),
     };
     if !is_current {
-        *last = None;
-        let patch = json!({"metadata": {"uid": object.meta.uid}, "status": patch_for(status)});
-        let stored: Stored = match api.patch(&format!("{}/status", object.api_path()), &patch).await {
+        accepted.status = None;
+        let patch = json!({"metadata": {"uid": uid}, "status": patch_for(status)});
+        let Receipt { version } = match api.patch(&format!("{}/status", object.api_path()), &patch).await {
             Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(()),
             other => other?,
         };
-        let (uid, version) = (object.meta.uid.clone(), stored.metadata.resource_version);
-        *last = Some(Accepted { sent: status.clone(), uid, version, stored: fingerprint(&stored.status) });
+        accepted.status = Some(Written { status: status.clone(), uid: uid.clone(), version });
     }
     // Also at a grace of zero: the API server sets that first, and stops there if its caller dies.
-    let is_due = object.meta.deletion_timestamp.is_some() && deleted.as_ref() != Some(&object.meta.uid);
+    let is_due = object.meta.deletion_timestamp.is_some() && accepted.deletion.as_ref() != Some(uid);
     if is_due && view.stage >= Stage::Released {
-        api.delete(&object.api_path(), &object.meta.uid).await?;
-        *deleted = Some(object.meta.uid.clone());
+        api.delete(&object.api_path(), uid).await?;
+        accepted.deletion = Some(uid.clone());
     }
     Ok(())
-}
-
-#[derive(serde::Deserialize)]
-struct Stored {
-    metadata: crate::cluster::model::Meta,
-    status: PodStatus,
 }
 
 /// The fields that the node writes, in a form that can be compared.
@@ -128,10 +115,6 @@ fn owned(status: &PodStatus) -> PodStatus {
     conditions.sort_by(|a, b| a.type_.cmp(&b.type_));
     let others = PodStatus { nominated_node_name: None, resource_claim_statuses: None, ..status.clone() };
     PodStatus { conditions: Some(conditions), ..others }
-}
-
-fn fingerprint(status: &PodStatus) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(serde_json::to_vec(&owned(status)).ok())
 }
 
 fn owned_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {

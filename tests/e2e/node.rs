@@ -32,13 +32,22 @@ fn the_node_describes_its_machine() {
 }
 
 #[test]
-fn the_lease_is_owned_and_renewed() {
+fn the_lease_is_owned_and_renewed_and_made_again() {
     let _ns = Space::new();
-    let lease = || api::get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-a");
-    let first = wait_for("the lease", || Some(lease()).filter(Value::is_object));
-    assert_eq!((text(&first["spec"]["holderIdentity"]), &first["spec"]["leaseDurationSeconds"]), (NODE, &json!(40)));
-    assert_eq!(first["metadata"]["ownerReferences"][0]["uid"], api::node()["metadata"]["uid"]);
-    until("a renewal", || lease()["spec"]["renewTime"] != first["spec"]["renewTime"]);
+    let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-a";
+    let after = |old: &Value| {
+        let is_new = |lease: &Value| lease.is_object() && lease["spec"]["renewTime"] != old["spec"]["renewTime"];
+        let lease = wait_for("a renewal", || Some(api::get(path)).filter(is_new));
+        assert_eq!(
+            (text(&lease["spec"]["holderIdentity"]), &lease["spec"]["leaseDurationSeconds"]),
+            (NODE, &json!(40))
+        );
+        assert_eq!(lease["metadata"]["ownerReferences"][0]["uid"], api::node()["metadata"]["uid"]);
+        lease
+    };
+    let renewed = after(&after(&Value::Null));
+    api::delete(path);
+    assert_ne!(after(&renewed)["metadata"]["uid"], renewed["metadata"]["uid"]);
 }
 
 #[test]

@@ -9,7 +9,6 @@ use std::time::Duration;
 use http::StatusCode;
 use jiff::Timestamp;
 use serde::Serialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
@@ -17,7 +16,7 @@ use tracing::{debug, info, warn};
 
 use super::model::{Pod, Role};
 use super::pacing::BackOff;
-use super::{Api, Error};
+use super::{Api, Error, Receipt};
 use crate::host::lock;
 use correlator::{Correlator, Series};
 use trail::{StartUp, Trail, Waiting};
@@ -174,12 +173,12 @@ async fn insist(api: &Api, node_name: &str, event: &Event, series: &Series) {
         match send(api, node_name, event, series).await {
             Err(error) if error.is_transient() => back_off.wait().await,
             Err(error) => break debug!(%error, event.reason, "the API server refused an event"),
-            Ok(IgnoredAny) => break,
+            Ok(_) => break,
         }
     }
 }
 
-async fn send(api: &Api, node_name: &str, event: &Event, series: &Series) -> Result<IgnoredAny, Error> {
+async fn send(api: &Api, node_name: &str, event: &Event, series: &Series) -> Result<Receipt, Error> {
     let namespace = Some(event.subject.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
     let collection = format!("/api/v1/namespaces/{namespace}/events");
     let stem = &event.subject.name[..event.subject.name.floor_char_boundary(235)];

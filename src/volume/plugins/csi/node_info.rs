@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use http::StatusCode;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tracing::debug;
 
 use super::client::wire::NodeFacts;
 use crate::cluster::model::Node;
 use crate::cluster::pacing::BackOff;
-use crate::cluster::{self, Api};
+use crate::cluster::{self, Api, Receipt};
 use crate::volume::Error;
 
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
@@ -72,7 +71,7 @@ impl NodeInfo {
         let ids = (!ids.is_empty()).then(|| json!(ids).to_string());
         if ids.as_ref() != stored || labels.keys().any(|key| !node.meta.labels.contains_key(key)) {
             let patch = json!({"metadata": {"labels": labels, "annotations": {IDS_ANNOTATION: ids}}});
-            self.api.patch::<IgnoredAny>(&format!("/api/v1/nodes/{}/status", self.name), &patch).await?;
+            self.api.patch::<Receipt>(&format!("/api/v1/nodes/{}/status", self.name), &patch).await?;
         }
         Ok(())
     }
@@ -88,7 +87,7 @@ impl NodeInfo {
         if stored.map(essence) != entry.as_ref().map(essence) {
             for change in stored.map(|_| json!({"name": driver, "$patch": "delete"})).into_iter().chain(entry) {
                 let patch = json!({"spec": {"drivers": [change]}});
-                self.api.patch::<IgnoredAny>(&format!("{CSI_NODES}/{}", self.name), &patch).await?;
+                self.api.patch::<Receipt>(&format!("{CSI_NODES}/{}", self.name), &patch).await?;
             }
         }
         Ok(())
