@@ -76,6 +76,15 @@ impl Contender {
     }
 }
 
+/// What containerd has taken so far for the three calls that start a pod.
+pub fn runtime_milliseconds() -> f64 {
+    let metrics = api::from_node("/metrics");
+    let of = |call| {
+        total(text(&metrics), &format!("kubelet_runtime_operations_duration_seconds_sum{{operation_type=\"{call}\""))
+    };
+    ["run_podsandbox", "create_container", "start_container"].into_iter().map(of).sum::<f64>() * 1000.0
+}
+
 /// Of all clients.
 pub fn open_watches() -> f64 {
     total(text(&api::get("/metrics")), "apiserver_longrunning_requests{")

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::contender::{Contender, cpu_milliseconds, open_watches};
+use crate::contender::{Contender, cpu_milliseconds, open_watches, runtime_milliseconds};
 use crate::harness::*;
 use crate::report::{Figures, median, milliseconds, milliseconds_until};
 use crate::services;
@@ -124,11 +124,25 @@ pub fn density(ns: &Space, contender: &Contender) -> Figures {
     ]
 }
 
+/// Ten starts, and what they take besides containerd's part, which grows with the node's mounts and processes.
+fn dissect_starts(ns: &Space, first: u32, load: &str) -> Figures {
+    let dissect = |number| {
+        let before = runtime_milliseconds();
+        let whole = start_one_by_one(ns, number..number + 1)[0];
+        (whole, whole - (runtime_milliseconds() - before))
+    };
+    let (whole, rest) = (first..first + 10).map(dissect).unzip();
+    vec![
+        (format!("Pod start, {load}, median (ms)"), median(whole)),
+        (format!("Pod start less containerd's part, {load}, median (ms)"), median(rest)),
+    ]
+}
+
 /// An empty node, one with a tenth of the load, and a full one.
 pub fn growth(ns: &Space, contender: &Contender) -> Figures {
     ns.run("warm", BOUND);
     ns.remove("warm");
-    let mut figures = vec![("Pod start, empty node, median (ms)".into(), median(start_one_by_one(ns, 0..10)))];
+    let mut figures = dissect_starts(ns, 0, "empty node");
     for (had, pods, services) in [(10, 25, 1000), (25, 250, 10_000)] {
         // It is quicker without an agent that follows each step.
         contender.stop();
@@ -136,8 +150,8 @@ pub fn growth(ns: &Space, contender: &Contender) -> Figures {
         contender.start();
         start(ns, had..pods - 10);
         sleep(SCRAPE_PERIOD);
-        let (load, starts) = (format!("{pods} pods and {services} Services"), start_one_by_one(ns, pods - 10..pods));
-        figures.push((format!("Pod start, {load}, median (ms)"), median(starts)));
+        let load = format!("{pods} pods and {services} Services");
+        figures.extend(dissect_starts(ns, pods - 10, &load));
         figures.push((format!("CPU, {load} (ms/s)"), idle(contender).0));
         figures.push((format!("Memory, {load} (MiB)"), contender.resident_mebibytes()));
     }
