@@ -136,6 +136,7 @@ pub async fn run(
 
     let shared = Arc::new(pod::Shared {
         sizing: Sizing::new(kubelet, &machine, &cgroups, cpus.clone()),
+        new_sandboxes: pod::sandbox_queue(&machine),
         user_ids: pod::UserIds::new(config.clone()),
         services: Services::watch(
             &api,

@@ -1,9 +1,9 @@
 //! Back-off, rate limits and queues.
 
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::host::lock;
@@ -94,20 +94,24 @@ impl Throttle {
     }
 }
 
-/// A queue for work that is in no hurry, so that it leaves the CPUs to work that is.
-#[derive(Clone, Default)]
-pub struct SingleFile(Arc<tokio::sync::Mutex<()>>);
+/// Lets only so much work compete for the CPUs. Work that outlasts its turn goes on, but holds up no other.
+#[derive(Clone)]
+pub struct Queue {
+    places: Arc<Semaphore>,
+    turn: Duration,
+}
 
-impl SingleFile {
-    /// Work that takes longer goes on beside the next.
-    const TURN: Duration = Duration::from_millis(250);
+impl Queue {
+    pub fn new(width: usize, turn: Duration) -> Self {
+        Self { places: Arc::new(Semaphore::new(width.max(1))), turn }
+    }
 
     pub async fn join<T>(self, work: impl Future<Output = T>) -> T {
-        let (turn, mut work) = (self.0.lock().await, pin!(work));
-        if let Ok(outcome) = timeout(Self::TURN, &mut work).await {
+        let (place, mut work) = (self.places.acquire().await, Box::pin(work));
+        if let Ok(outcome) = timeout(self.turn, &mut work).await {
             return outcome;
         }
-        drop(turn);
+        drop(place);
         work.await
     }
 }
@@ -124,8 +128,8 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn work_in_single_file_takes_turns_and_passes_what_hangs() {
-        let (file, log) = (SingleFile::default(), Mutex::new(String::new()));
+    async fn queued_work_takes_turns_and_passes_what_hangs() {
+        let (queue, log) = (Queue::new(1, Duration::from_millis(250)), Mutex::new(String::new()));
         let work = async |name| {
             lock(&log).push(name);
             tokio::task::yield_now().await;
@@ -133,8 +137,8 @@ mod tests {
         };
         tokio::select! {
             biased;
-            () = file.clone().join(std::future::pending()) => unreachable!(),
-            _ = futures::future::join(file.clone().join(work('a')), file.clone().join(work('b'))) => {}
+            () = queue.clone().join(std::future::pending()) => unreachable!(),
+            _ = futures::future::join(queue.clone().join(work('a')), queue.clone().join(work('b'))) => {}
         }
         assert_eq!(*lock(&log), "aabb");
     }

@@ -16,11 +16,12 @@ use super::survey::{self, Survey, Trace};
 use super::worker::{self, Audience, Handle, Hold, Orders};
 use super::{Directory, Failure, Shared};
 use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
-use crate::cluster::pacing::SingleFile;
+use crate::cluster::pacing::Queue;
 use crate::host::service::Pulse;
 
 /// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
 const NODE_LAG: Duration = Duration::from_secs(1);
+const SWEEP_TURN: Duration = Duration::from_millis(250);
 
 /// Runs the node's pods, for as long as keelet does.
 pub async fn run(shared: Arc<Shared>, directory: Directory, mut pulse: Pulse) {
@@ -83,7 +84,7 @@ struct Manager {
     doubted: BTreeMap<String, Instant>,
     workers: JoinSet<String>,
     /// For the workers of orphans that do not run. A start may find hundreds, and has Services and pods to see to.
-    sweepers: SingleFile,
+    sweepers: Queue,
     pod_stopped: Arc<Notify>,
     mirrors: watch::Sender<Mirrors>,
     /// From the offline cache.
@@ -105,7 +106,7 @@ impl Manager {
             fingerprints: BTreeMap::new(),
             doubted: BTreeMap::new(),
             workers: JoinSet::new(),
-            sweepers: SingleFile::default(),
+            sweepers: Queue::new(1, SWEEP_TURN),
             pod_stopped: Arc::default(),
             mirrors,
             recalled_mirrors: Vec::new(),

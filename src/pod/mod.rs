@@ -18,6 +18,7 @@ mod survey;
 mod worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -34,6 +35,7 @@ use crate::cluster::Api;
 use crate::cluster::events::Recorder;
 use crate::cluster::model::NodeFacts;
 use crate::cluster::objects::Objects;
+use crate::cluster::pacing::Queue;
 use crate::cluster::services::Services;
 use crate::config::Config;
 use crate::cri::{self, Runtime};
@@ -61,6 +63,13 @@ pub struct Shared {
     pub devices: Arc<Devices>,
     pub sizing: Sizing,
     pub user_ids: UserIds,
+    pub new_sandboxes: Queue,
+}
+
+/// The runtime gets through a burst sooner, and through its first pods much sooner, if it makes a few at a time.
+/// A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can start.
+pub fn sandbox_queue(machine: &Machine) -> Queue {
+    Queue::new(3 * usize::try_from(machine.cpus).unwrap_or(1), Duration::from_secs(1))
 }
 
 /// Why the node ends a pod, or never starts it.
@@ -71,7 +80,7 @@ pub struct Failure {
     /// Set if the pod is not to blame. Jobs read it from the condition `DisruptionTarget`.
     pub disruption: Option<String>,
     /// A grace period that is shorter than the pod's own.
-    pub grace: Option<std::time::Duration>,
+    pub grace: Option<Duration>,
     /// Whether its containers and logs go at once, and not only with its object.
     pub discards: bool,
 }

@@ -8,7 +8,7 @@ use http::StatusCode;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::status::OWNED_CONDITIONS;
@@ -18,16 +18,15 @@ use crate::cluster::model::{Pod, StatusExt};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{Api, Error, Receipt};
 
-/// A pod that runs within this time costs the cluster no write of its status for the steps on the way.
+/// A step on the way to running costs the cluster no write if the pod runs within this time of it.
 const QUICK_START: Duration = Duration::from_secs(1);
 
 pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
     let (mut accepted, mut back_off) = (Accepted::default(), BackOff::for_api());
     let (mut reported, mut wait) = (None, None);
-    let slow_from = Instant::now() + QUICK_START;
     loop {
-        if accepted.status.is_some() {
-            drop(timeout_at(slow_from, view.wait_for(|view| !view.status.as_deref().is_some_and(is_creating))).await);
+        if accepted.status.as_ref().is_some_and(|last| view.borrow().status.as_ref() != Some(&last.status)) {
+            drop(timeout(QUICK_START, view.wait_for(|view| !view.status.as_deref().is_some_and(is_creating))).await);
         }
         let (object, view_now) = (orders.borrow_and_update().api_object().cloned(), view.borrow_and_update().clone());
         let mut error = None;

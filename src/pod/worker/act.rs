@@ -77,7 +77,7 @@ impl Job {
         sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
         shared.cpus.save().await?;
         events.during("its cgroup", shared.cgroups.create_for(pod, shared.sizing.pod(pod))).await?;
-        let call = shared.runtime.run_sandbox(sandbox.config, handler);
+        let call = shared.new_sandboxes.clone().join(shared.runtime.run_sandbox(sandbox.config, handler));
         events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::Invalid(error.message))
     }
 
