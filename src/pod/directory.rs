@@ -4,15 +4,20 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::Failure;
 use super::worker::{Orders, Stage, View};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt};
+
+/// Longer than the longest back-off of a watch.
+const SOURCE_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub(super) struct Channels {
@@ -86,6 +91,18 @@ impl Directory {
         let all = self.pods.borrow();
         let named = all.values().filter(|one| one.orders.borrow().pod.full_name() == (namespace, name));
         named.min_by_key(|one| one.orders.borrow().removed).map(listing)
+    }
+
+    /// Just after a start, a pod that is not here may only be unread so far.
+    pub async fn find_once_read(&self, namespace: &str, name: &str) -> Option<Listing> {
+        let is_named = |one: &Channels| one.orders.borrow().pod.full_name() == (namespace, name);
+        let appears = async { self.pods.subscribe().wait_for(|all| all.values().any(is_named)).await.is_ok() };
+        tokio::select! {
+            _ = appears => {}
+            () = self.complete() => {}
+            () = sleep(SOURCE_PATIENCE) => {}
+        }
+        self.find(namespace, name)
     }
 
     /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.

@@ -77,7 +77,7 @@ pub async fn get(
     Query(wishes): Query<Wishes>,
 ) -> Result<Body, Refusal> {
     let options = wishes.options().map_err(|problem| (StatusCode::UNPROCESSABLE_ENTITY, problem.into()))?;
-    let found = backend.pods.find(&namespace, &pod);
+    let found = backend.pods.find_once_read(&namespace, &pod).await;
     let found = found.ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {pod:?} does not exist")))?;
     let subject = format!("container {container:?} in pod {pod:?}");
     if found.pod.container(&container).is_none() {

@@ -42,7 +42,8 @@ pub async fn attach(
 ) -> Result<Response, Refusal> {
     let mut attach = streams(&backend, &target, &request).await?;
     // Whether there is a terminal was settled when the container was made.
-    attach.tty = target.find(&backend)?.pod.container(&target.container).is_some_and(|(_, container)| container.tty);
+    attach.tty =
+        target.find(&backend).await?.pod.container(&target.container).is_some_and(|(_, container)| container.tty);
     attach.stderr &= !attach.tty;
     relay(&backend.runtime.attach(attach).await.map_err(runtime_failed)?, request).await
 }
@@ -78,7 +79,7 @@ pub async fn port_forward(
         _ => Err((StatusCode::BAD_REQUEST, format!("{text:?} is not a port"))),
     };
     let ports = values(&request, "port").iter().flat_map(|list| list.split(',')).map(port).collect::<Result<_, _>>()?;
-    let uid = &target.find(&backend)?.pod.meta.uid;
+    let uid = &target.find(&backend).await?.pod.meta.uid;
     let sandboxes = backend.runtime.sandboxes(Some(uid)).await.map_err(runtime_failed)?;
     let sandbox = sandboxes.into_iter().find(|sandbox| sandbox.state() == SandboxState::Ready);
     let sandbox_id = sandbox.ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {:?} is not running", target.pod)))?.id;
@@ -93,7 +94,7 @@ impl Target {
     /// The runtime is asked, not the pod's status, so that a container whose postStart hook hangs can be looked into.
     async fn running_container(&self, backend: &Backend) -> Result<String, Refusal> {
         let containers =
-            backend.runtime.containers(Some(&self.find(backend)?.pod.meta.uid)).await.map_err(runtime_failed)?;
+            backend.runtime.containers(Some(&self.find(backend).await?.pod.meta.uid)).await.map_err(runtime_failed)?;
         let running = containers.into_iter().find(|one| {
             one.state() == ContainerState::Running && one.name.as_ref().is_some_and(|name| name.name == self.container)
         });
@@ -103,11 +104,11 @@ impl Target {
     }
 
     /// A static pod also answers to the UID of its mirror pod.
-    fn find(&self, backend: &Backend) -> Result<Listing, Refusal> {
+    async fn find(&self, backend: &Backend) -> Result<Listing, Refusal> {
         let has_uid = |found: &Listing| {
             self.uid.as_ref().is_none_or(|uid| found.mirror.iter().chain([&found.pod]).any(|pod| pod.meta.uid == *uid))
         };
-        let found = backend.pods.find(&self.namespace, &self.pod).filter(has_uid);
+        let found = backend.pods.find_once_read(&self.namespace, &self.pod).await.filter(has_uid);
         found.ok_or_else(|| (StatusCode::NOT_FOUND, "pod does not exist".into()))
     }
 }

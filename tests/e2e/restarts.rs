@@ -58,3 +58,19 @@ fn a_deletion_that_was_cut_short_is_asked_for_again() {
     ns.patch("pods", "p", "metadata: {finalizers: null}");
     ns.gone("p");
 }
+
+#[test]
+fn exec_and_logs_wait_for_the_first_list_of_pods() {
+    let ns = Space::alone();
+    ns.run("p", "run: echo said; exec tini -sg -- sleep 9999");
+    let outage = cut_off("reject with tcp reset");
+    agent::restart("authorization: {mode: AlwaysAllow}", "");
+    std::thread::scope(|scope| {
+        let asks = ["exec p -- echo said", "logs p"].map(|words| format!("kubectl -n {} {words}", ns.name));
+        let answers = asks.map(|command| scope.spawn(move || sh(&command)));
+        // Should they ask only later, they get the same answers.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        drop(outage);
+        assert_eq!(answers.map(|answer| answer.join().unwrap()), ["said"; 2]);
+    });
+}
