@@ -110,11 +110,13 @@ impl Runtime {
         path: &'static str,
         question: impl Message + 'static,
     ) -> Result<A, Error> {
-        let guarded = MUST_OUTLIVE_US.contains(&path).then(|| self.custody.channel());
-        let usual = if path.starts_with(images!("")) { &self.images } else { &self.containers };
-        let channel = guarded.as_deref().unwrap_or(usual);
         let (method, began) = (path.rsplit('/').next().unwrap_or(path), std::time::Instant::now());
-        let answer = unary(channel.clone(), path, question, timeout).await;
+        let ask = |channel| unary(channel, path, question, timeout);
+        let answer = if MUST_OUTLIVE_US.contains(&path) {
+            self.custody.guard(ask).await
+        } else {
+            ask(if path.starts_with(images!("")) { &self.images } else { &self.containers }.clone()).await
+        };
         super::metrics::record(method, began.elapsed(), answer.is_err());
         answer.map_err(|status| Error { method, code: status.code(), message: status.message().to_owned() })
     }

@@ -5,13 +5,19 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
+use futures::FutureExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio::time::sleep;
 use tonic::transport::{Channel, Endpoint};
 use tracing::warn;
 
 use crate::host::{holder, lock};
+
+/// Bridges the gaps between the calls of one pod's start, so that one holder serves them all.
+const LINGER: Duration = Duration::from_millis(250);
 
 pub struct Custody {
     socket: PathBuf,
@@ -23,8 +29,15 @@ impl Custody {
         Self { socket, current: Mutex::default() }
     }
 
-    /// Calls at the same time share it. It closes, and its holder ends, with the last of them.
-    pub fn channel(&self) -> Arc<Channel> {
+    /// Calls share one connection. It closes, and its holder ends, a moment after the last of them.
+    pub async fn guard<F: Future>(&self, call: impl FnOnce(Channel) -> F) -> F::Output {
+        let channel = self.channel();
+        let answer = call(Channel::clone(&channel)).await;
+        tokio::spawn(sleep(LINGER).map(|()| drop(channel)));
+        answer
+    }
+
+    fn channel(&self) -> Arc<Channel> {
         let mut current = lock(&self.current);
         current.upgrade().unwrap_or_else(|| {
             let channel = Arc::new(self.open());

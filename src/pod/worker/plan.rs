@@ -14,6 +14,8 @@ use crate::volume::MountedVolumes;
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 /// A container that lasted this long starts again with a clean record.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+/// Of the volume that the API server adds to each pod for its service account.
+const API_TOKEN_PREFIX: &str = "kube-api-access-";
 
 pub struct Situation<'a> {
     pub pod: &'a Pod,
@@ -205,15 +207,20 @@ impl Situation<'_> {
 
     fn replace_sandbox(&self) -> Vec<Action> {
         let (is_clear, mut actions) = self.clear_out(Cause::SandboxLost);
-        let has_volumes =
-            self.pod.containers().all(|(role, container)| role == Role::Ephemeral || self.has_volumes(container));
-        if is_clear && self.may_begin && has_volumes && !self.resting.contains(&Task::Sandbox) {
+        if is_clear && self.may_begin && self.has_storage() && !self.resting.contains(&Task::Sandbox) {
             actions.push(Action::RunSandbox {
                 attempt: self.observed.sandboxes.first().map_or(0, |last| last.attempt.saturating_add(1)),
             });
         }
         actions.extend(self.empty_sandboxes());
         actions
+    }
+
+    /// A pod that cannot have its volumes should hold no address. Its API token, a request away, is no such worry.
+    fn has_storage(&self) -> bool {
+        let containers = self.pod.containers().filter(|(role, _)| *role != Role::Ephemeral);
+        let mut names = containers.flat_map(|(_, container)| container.volume_names());
+        names.all(|name| name.starts_with(API_TOKEN_PREFIX) || self.volumes.contains_key(name))
     }
 
     fn has_volumes(&self, container: &Container) -> bool {

@@ -145,6 +145,14 @@ impl World {
     }
 }
 
+#[test]
+fn a_sandbox_waits_for_all_volumes_but_the_token_and_a_container_for_all() {
+    for (volume, sandboxes) in [("data", 0), ("kube-api-access-x7k2p", 1)] {
+        let mut world = World::new(&format!("containers: [{{name: a, volumeMounts: [{{name: {volume}}}]}}]"));
+        assert_eq!((world.settle().as_str(), world.observed.sandboxes.len()), ("", sandboxes), "{volume}");
+    }
+}
+
 const STAGED: &str = "initContainers: [{name: s1, restartPolicy: Always}, {name: i}, {name: s2, restartPolicy: Always}]
 containers: [{name: a}, {name: b}]";
 
