@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tracing::{info, warn};
 
 use crate::cluster::Api;
@@ -137,6 +137,7 @@ pub async fn run(
     let shared = Arc::new(pod::Shared {
         sizing: Sizing::new(kubelet, &machine, &cgroups, cpus.clone()),
         new_sandboxes: pod::sandbox_queue(&machine),
+        late_wipes: Semaphore::new(pod::LATE_WIPES),
         user_ids: pod::UserIds::new(config.clone()),
         services: Services::watch(
             &api,

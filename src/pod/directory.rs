@@ -89,16 +89,15 @@ impl Directory {
     /// While one pod makes way for another of its name, this is the newer.
     pub fn find(&self, namespace: &str, name: &str) -> Option<Listing> {
         let all = self.pods.borrow();
-        let named = all.values().filter(|one| one.orders.borrow().pod.full_name() == (namespace, name));
+        let named = all.values().filter(|one| one.is_named(namespace, name));
         named.min_by_key(|one| one.orders.borrow().removed).map(listing)
     }
 
     /// Just after a start, a pod that is not here may only be unread so far.
     pub async fn find_once_read(&self, namespace: &str, name: &str) -> Option<Listing> {
-        let is_named = |one: &Channels| one.orders.borrow().pod.full_name() == (namespace, name);
-        let appears = async { self.pods.subscribe().wait_for(|all| all.values().any(is_named)).await.is_ok() };
+        let mut pods = self.pods.subscribe();
         tokio::select! {
-            _ = appears => {}
+            _ = pods.wait_for(|all| all.values().any(|one| one.is_named(namespace, name))) => {}
             () = self.complete() => {}
             () = sleep(SOURCE_PATIENCE) => {}
         }
@@ -149,6 +148,12 @@ impl Directory {
     }
 }
 
+impl Channels {
+    fn is_named(&self, namespace: &str, name: &str) -> bool {
+        self.orders.borrow().pod.full_name() == (namespace, name)
+    }
+}
+
 fn listing(channels: &Channels) -> Listing {
     let (Orders { pod, mirror, .. }, View { status, stage, presence, .. }) =
         (channels.orders.borrow().clone(), channels.view.borrow().clone());
@@ -181,7 +186,6 @@ impl Listing {
     }
 
     pub async fn end_is_reported(&self) {
-        let is_reported = |orders: &Orders| orders.api_object().is_none_or(|object| object.status.is_terminal());
-        drop(self.channels.orders.subscribe().wait_for(is_reported).await);
+        drop(self.channels.orders.subscribe().wait_for(Orders::is_end_reported).await);
     }
 }

@@ -20,7 +20,7 @@ mod worker;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub use admission::lasting_objection;
 pub use directory::{Directory, Listing, Process, Reach};
@@ -64,9 +64,14 @@ pub struct Shared {
     pub sizing: Sizing,
     pub user_ids: UserIds,
     pub new_sandboxes: Queue,
+    /// A deleted pod's object goes before its containers and files only while it holds one of these.
+    pub late_wipes: Semaphore,
 }
 
-/// The runtime gets through a burst sooner, and through its first pods much sooner, if it makes a few at a time.
+/// Enough that a rollout waits for no wipe, and so few that a drained node is a clean one.
+pub const LATE_WIPES: usize = 4;
+
+/// The runtime gets through a burst sooner if it makes a few sandboxes at a time.
 /// A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can start.
 pub fn sandbox_queue(machine: &Machine) -> Queue {
     Queue::new(3 * usize::try_from(machine.cpus).unwrap_or(1), Duration::from_secs(1))

@@ -231,3 +231,27 @@ fn a_deleted_pod_leaves_nothing() {
     ns.remove("p");
     until("the clean-up", || sh(&traces).is_empty());
 }
+
+#[test]
+fn of_many_deleted_pods_only_a_few_outlast_their_objects() {
+    let ns = Space::alone();
+    let names: Vec<String> = (0..12).map(|n| format!("p{n}")).collect();
+    names.iter().for_each(|name| drop(ns.pod(name, "")));
+    let pods: Vec<_> = names.iter().map(|name| ns.ready(name)).collect();
+    let dirs: Vec<_> =
+        pods.iter().map(|pod| format!("/var/lib/kubelet/pods/{}", text(&pod["metadata"]["uid"]))).collect();
+    // A foreign mount makes a wipe hang.
+    let mounts: Vec<_> = (dirs.iter())
+        .map(|dir| {
+            sh(&format!("mkdir {dir}/foreign; mount -t tmpfs tmpfs {dir}/foreign"));
+            Afterwards(format!("umount {dir}/foreign"))
+        })
+        .collect();
+    let left = || items(&ns.get("pods", "")["items"]).len();
+    ns.kubectl("delete pods --all --wait=false");
+    until("four to go", || left() <= 8);
+    stays("the others", 2, || left() == 8);
+    until("the end of the wait", || left() == 0);
+    drop(mounts);
+    until("the clean-up", || dirs.iter().all(|dir| !std::fs::exists(dir).unwrap()));
+}

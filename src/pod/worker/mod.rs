@@ -16,14 +16,19 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::error;
 
 use super::directory::{Channels, Presence};
 use super::{Failure, Shared, report};
 use crate::cluster::events::Recorder;
-use crate::cluster::model::Pod;
+use crate::cluster::model::{Pod, StatusExt};
+use act::Job;
 use life::Life;
+
+/// A wipe that hangs keeps a deleted pod's object for no longer.
+const EARLY_WIPE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the manager wants of a worker.
 #[derive(Clone)]
@@ -55,6 +60,10 @@ impl Orders {
     /// The object in the API that carries the pod's status.
     pub fn api_object(&self) -> Option<&Arc<Pod>> {
         if self.pod.is_static() { self.mirror.as_ref() } else { Some(&self.pod).filter(|_| !self.removed) }
+    }
+
+    pub fn is_end_reported(&self) -> bool {
+        self.api_object().is_none_or(|object| object.status.is_terminal())
     }
 
     fn is_same(&self, other: &Self) -> bool {
@@ -153,7 +162,7 @@ pub fn new(shared: Arc<Shared>, orders: Orders, audience: Audience) -> (Handle, 
         // All that a worker knows it can observe again, so a panic costs a second.
         while let Err(panic) = tokio::spawn(work(shared.clone(), link.clone())).await {
             error!(uid, %panic, "a pod's worker failed; starting it again");
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            sleep(Duration::from_secs(1)).await;
         }
         uid
     };
@@ -167,8 +176,12 @@ async fn work(shared: Arc<Shared>, mut link: Link) {
         link.view.subscribe(),
         link.events.clone(),
     )));
-    let job = Box::pin(Life::new(shared, link.clone()).live()).await;
+    let job = Box::pin(Life::new(shared.clone(), link.clone()).live()).await;
     job.release().await;
+    let late_wipe = job.pod.meta.deletion_timestamp.map(|_| shared.late_wipes.try_acquire());
+    if matches!(late_wipe, Some(Err(_))) {
+        drop(timeout(EARLY_WIPE_PATIENCE, wipe_once_reported(&job, &mut link)).await);
+    }
     link.view.send_modify(|view| view.stage = Stage::Released);
     // The containers and their logs stay for as long as someone can ask for them.
     let is_unwanted =
@@ -177,6 +190,13 @@ async fn work(shared: Arc<Shared>, mut link: Link) {
         job.wipe().await;
         link.view.send_modify(|view| (view.stage, view.presence) = (Stage::Wiped, Arc::default()));
         drop(link.orders.wait_for(|orders| orders.removed).await);
+    }
+}
+
+/// Until the API server has the final status, the containers are the only record of it.
+async fn wipe_once_reported(job: &Job, link: &mut Link) {
+    if link.orders.wait_for(Orders::is_end_reported).await.is_ok() {
+        job.wipe().await;
     }
 }
 
