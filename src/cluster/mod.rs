@@ -5,6 +5,7 @@ mod connection;
 pub mod contact;
 pub mod credentials;
 pub mod events;
+pub mod lag;
 mod metrics;
 pub mod model;
 pub mod objects;

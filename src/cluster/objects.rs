@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::watch::{Change, Watch};
-use super::{Api, tokens};
+use super::{Api, lag};
 use crate::host::lock;
 
 /// Shorter values, such as `true` or a port, would turn up in any message.
@@ -131,7 +131,7 @@ async fn follow(mut watch: Watch<Wire>, kind: Kind, state: watch::Sender<State>)
             Ok(Change::Applied(wire)) => known(Some(wire)),
             Ok(Change::Deleted(_)) => known(None),
             Err(_) if matches!(*state.borrow(), State::Known(_)) => continue,
-            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < tokens::AUTHORIZER_LAG => continue,
+            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < lag::LONGEST => continue,
             Err(error) => State::Unreadable(error),
         };
         if *state.borrow() != next {

@@ -6,14 +6,10 @@ use http::StatusCode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::model::Pod;
-use super::pacing::BackOff;
-use super::{Api, Error};
+use super::{Api, Error, lag};
 
-/// The node authorizer learns of a pod by a watch of its own, so it may deny a quick node what a new pod refers to.
-pub const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 const MAX_AGE: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -51,15 +47,8 @@ pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>)
         "expirationSeconds": seconds,
         "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod.meta.name, "uid": pod.meta.uid},
     }});
-    let (started, mut back_off) = (Instant::now(), BackOff::new(Duration::from_millis(5), AUTHORIZER_LAG));
-    let reply: Reply = loop {
-        match api.create(&path, &request).await {
-            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < AUTHORIZER_LAG => {
-                back_off.wait().await
-            }
-            other => break other?,
-        }
-    };
+    let reply: Reply =
+        lag::outwait(&[StatusCode::FORBIDDEN, StatusCode::NOT_FOUND], || api.create(&path, &request)).await?;
     let renew_at = Timestamp::now() + renewal_age(reply.spec.expiration_seconds);
     Ok(Token { value: reply.status.token, expires_at: reply.status.expiration_timestamp, renew_at })
 }

@@ -1,13 +1,11 @@
 //! From a volume in a pod's spec, through its claim and its driver, to a request.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use tokio::time::Instant;
 
 use super::expansion::Growth;
 use super::plugins::{self, Plugins};
@@ -17,9 +15,7 @@ use crate::cluster::events::Recorder;
 use crate::cluster::model::{
     AccessMode, Claim, CsiDriver, HostPath, PersistentSource, PersistentVolume, Pod, Storage, Volume, VolumeSource,
 };
-use crate::cluster::pacing::BackOff;
-use crate::cluster::tokens::AUTHORIZER_LAG;
-use crate::cluster::{self, Api};
+use crate::cluster::{self, Api, lag};
 use crate::config::Quantity;
 use crate::config::names::is_dns_subdomain;
 
@@ -210,13 +206,5 @@ pub fn volume_path(name: &str) -> String {
 
 /// Allows for the node authorizer, which may not yet know of a new pod.
 pub async fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<T, cluster::Error> {
-    let (started, mut back_off) = (Instant::now(), BackOff::new(Duration::from_millis(10), AUTHORIZER_LAG));
-    loop {
-        match api.get(path).await {
-            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < AUTHORIZER_LAG => {
-                back_off.wait().await
-            }
-            other => return other,
-        }
-    }
+    lag::outwait(&[StatusCode::FORBIDDEN], || api.get(path)).await
 }
