@@ -17,15 +17,29 @@ const BOUND: &str = "spec: {nodeName: node-a, restartPolicy: Never}";
 const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
 const SCRAPES: u32 = 4;
 
+fn watch_pods(ns: &Space, version: &Value) -> impl Iterator<Item = Value> + use<> {
+    let url = format!("http://127.0.0.1:8001{}?watch=true&resourceVersion={}", ns.path("pods", ""), text(version));
+    let watch = BufReader::new(ureq::get(url).call().unwrap().into_body().into_reader());
+    watch.lines().map(|line| line.unwrap().parse().unwrap())
+}
+
 /// From `action` until the watch of pods shows an event that passes `test`.
 fn until_seen(ns: &Space, action: impl FnOnce(), mut test: impl FnMut(&str, &Value) -> bool) -> f64 {
-    let version = api::get(&format!("{}?limit=1", ns.path("pods", "")))["metadata"]["resourceVersion"].take();
-    let url = format!("http://127.0.0.1:8001{}?watch=true&resourceVersion={}", ns.path("pods", ""), text(&version));
-    let watch = BufReader::new(ureq::get(url).call().unwrap().into_body().into_reader());
-    let mut events = watch.lines().map(|line| line.unwrap().parse::<Value>().unwrap());
+    let mut version = api::get(&format!("{}?limit=1", ns.path("pods", "")))["metadata"]["resourceVersion"].take();
+    let mut events = watch_pods(ns, &version);
     milliseconds(|| {
         action();
-        assert!(events.any(|event| test(text(&event["type"]), &event["object"])));
+        loop {
+            for mut event in events {
+                assert_ne!(event["type"], "ERROR", "{event}");
+                if test(text(&event["type"]), &event["object"]) {
+                    return;
+                }
+                version = event["object"]["metadata"]["resourceVersion"].take();
+            }
+            // The API server ends a watch whose reader falls behind, as this one does in a large burst.
+            events = watch_pods(ns, &version);
+        }
     })
 }
 
