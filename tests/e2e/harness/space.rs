@@ -2,15 +2,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use super::turns::{Seats, Turn};
+use super::turns::*;
 use super::*;
 
 /// Scripts for containers: one that waits and ends at SIGTERM, and one that first serves its hostname on port 8080.
 pub const IDLE: &str = "exec tini -sg -- sleep 9999";
 pub const WEB: &str = "hostname >/tmp/index.html; httpd -p 8080 -h /tmp; exec tini -sg -- sleep 9999";
-
-pub(super) static NODE_A: Seats = Seats::new(4);
-static NODE_B: Seats = Seats::new(2);
 
 pub struct Space {
     pub name: String,
@@ -22,26 +19,31 @@ pub struct Space {
 impl Space {
     /// Beside other tests, on `node-a`.
     pub fn new() -> Self {
-        Self::on(NODE, false)
+        Self::on(NODE, SHARE_OF_HOST)
     }
 
     /// With `node-a` to itself, so that it may restart the agent. That is undone afterwards.
     pub fn alone() -> Self {
-        Self::on(NODE, true)
+        Self::on(NODE, WHOLE_HOST)
     }
 
     pub fn in_guest() -> Self {
-        Self::on(guest::NAME, false)
+        Self::on(guest::NAME, SHARE_OF_GUEST)
     }
 
     pub fn alone_in_guest() -> Self {
-        Self::on(guest::NAME, true)
+        Self::on(guest::NAME, WHOLE_GUEST)
     }
 
-    fn on(node: &'static str, is_alone: bool) -> Self {
+    /// For Services in the guest: every proxier routes all of them, so no test may run on `node-a` either.
+    pub fn in_guest_of_idle_cluster() -> Self {
+        Self::on(guest::NAME, WHOLE_CLUSTER)
+    }
+
+    fn on(node: &'static str, seats: Seats) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         agent::ensure_cluster();
-        let turn = if node == NODE { &NODE_A } else { &NODE_B }.take(is_alone);
+        let (turn, is_alone) = (Turn::take(seats), ![SHARE_OF_HOST, SHARE_OF_GUEST].contains(&seats));
         if node == guest::NAME {
             guest::ensure_booted();
         }

@@ -2,30 +2,33 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-pub struct Seats {
-    all: usize,
-    taken: Mutex<usize>,
-    freed: Condvar,
-}
+/// A number of seats on `node-a` and on `node-b`.
+pub type Seats = [usize; 2];
+
+pub const SHARE_OF_HOST: Seats = [1, 0];
+pub const SHARE_OF_GUEST: Seats = [0, 1];
+pub const WHOLE_HOST: Seats = [WHOLE_CLUSTER[0], 0];
+pub const WHOLE_GUEST: Seats = [0, WHOLE_CLUSTER[1]];
+pub const WHOLE_CLUSTER: Seats = [4, 2];
+
+static FREE: Mutex<Seats> = Mutex::new(WHOLE_CLUSTER);
+static FREED: Condvar = Condvar::new();
 
 /// Lasts until it is dropped.
-pub struct Turn(&'static Seats, usize);
+pub struct Turn(Seats);
 
-impl Seats {
-    pub const fn new(all: usize) -> Self {
-        Self { all, taken: Mutex::new(0), freed: Condvar::new() }
-    }
-
-    pub fn take(&'static self, is_alone: bool) -> Turn {
-        let wanted = if is_alone { self.all } else { 1 };
-        *self.freed.wait_while(self.taken.lock().unwrap(), |taken| *taken + wanted > self.all).unwrap() += wanted;
-        Turn(self, wanted)
+impl Turn {
+    pub fn take(wanted @ [a, b]: Seats) -> Self {
+        let mut free = FREED.wait_while(FREE.lock().unwrap(), |free| free[0] < a || free[1] < b).unwrap();
+        *free = [free[0] - a, free[1] - b];
+        Self(wanted)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        *self.0.taken.lock().unwrap_or_else(PoisonError::into_inner) -= self.1;
-        self.0.freed.notify_all();
+        let ([a, b], mut free) = (self.0, FREE.lock().unwrap_or_else(PoisonError::into_inner));
+        *free = [free[0] + a, free[1] + b];
+        FREED.notify_all();
     }
 }

@@ -24,7 +24,7 @@ impl Rig {
     }
 
     pub fn in_guest(mode: &'static str) -> Self {
-        Self { ns: Space::alone_in_guest(), mode, node_ip: guest::IP }.set_up()
+        Self { ns: Space::in_guest_of_idle_cluster(), mode, node_ip: guest::IP }.set_up()
     }
 
     fn set_up(self) -> Self {
@@ -119,10 +119,19 @@ impl Rig {
         }
     }
 
+    /// Deletes the Service and waits for its rules to go, lest they answer for the next one at the same address.
     pub fn clear(&self) {
-        for kind in ["services", "discovery.k8s.io/v1/endpointslices"] {
-            api::call("DELETE", &self.ns.path(kind, ""), &Value::Null);
-        }
+        until("the deletion of the Service", || self.delete_objects());
+        until("the removal of its rules", || {
+            let rules = self.rules();
+            let traces = [&format!("{}/s", self.ns.name), POD_A, POD_B, "192.0.2.", "2001:db8:1:"];
+            !traces.iter().any(|trace| rules.contains(trace))
+        });
+    }
+
+    fn delete_objects(&self) -> bool {
+        let delete = |kind| api::call("DELETE", &self.ns.path(kind, ""), &Value::Null).0;
+        ["services", "discovery.k8s.io/v1/endpointslices"].map(delete) == [200, 200]
     }
 
     /// `a 10.0.0.1` for the pod that answered and the source that it saw, or `refused`, or `dropped`.
@@ -195,7 +204,7 @@ impl Drop for Rig {
                 String::from_utf8_lossy(&attempt("iptables-save; nft list table ip kube-proxy", b"").stdout)
             );
         }
-        self.clear();
+        self.delete_objects();
         let script = "for name in pod-a pod-b client; do ip netns pids $name | xargs -r kill || true; ip link del v$name; ip netns del $name; done";
         if self.is_guest() { drop(guest::attempt(script)) } else { drop(attempt(script, b"")) }
     }

@@ -39,9 +39,7 @@ pub fn cluster_ips_follow_their_endpoints(rig: &Rig) {
     rig.expect("pod-a", &v4, &format!("b {POD_A}"));
 
     rig.clear();
-    until("the removal of its rules", || {
-        !rig.rules().contains(&format!("{}/s", rig.ns.name)) && rig.probe("pod-a", &v4) == "dropped"
-    });
+    rig.expect("pod-a", &v4, "dropped");
 }
 
 pub fn external_addresses_follow_the_policy(rig: &Rig) {
