@@ -15,6 +15,9 @@ const SILENCE: &str = "KUBE-FW-SILENCE";
 /// Applies source ranges to the node itself, whose packets IPVS translates before any filter sees them.
 const OWN_TRAFFIC: &str = "KUBE-FW-OWN-TRAFFIC";
 
+/// Wider than [`IF_NEW`], because IPVS also forwards what conntrack does not follow.
+const UNLESS_ADMITTED: &str = "-m conntrack ! --ctstate RELATED,ESTABLISHED ";
+
 pub fn whole(site: &Site, ports: &[&Port]) -> Ruleset {
     let mut rules = of_ports(site, ports);
     let hairpin = format!("{} -j MASQUERADE", matching(site, sets::HAIRPIN, "dst,dst,src"));
@@ -105,7 +108,7 @@ fn add_filters(rules: &mut Ruleset, site: &Site) {
     rules.chain(
         Filter,
         FIREWALL,
-        [format!("{IF_NEW}{}", rule(sets::BALANCER_FIREWALL, "dst,dst", IPVS_SOURCE_RANGES))],
+        [format!("{UNLESS_ADMITTED}{}", rule(sets::BALANCER_FIREWALL, "dst,dst", IPVS_SOURCE_RANGES))],
     );
     let allowed = [sets::SOURCE_RANGE, sets::SOURCE_IP].map(|set| rule(set, "dst,dst,src", "RETURN"));
     rules.chain(Filter, IPVS_SOURCE_RANGES, allowed.into_iter().chain(["-j DROP".into()]));

@@ -47,3 +47,15 @@ fn settings_reach_the_kernel_and_removal_is_graceful() {
     assert!(rig.run("cat /sys/module/nf_conntrack/parameters/hashsize").parse::<u32>().unwrap() >= 100_000);
     rig.run("ipvsadm --set 900 120 300; sysctl -qw net.ipv4.conf.all.arp_{ignore,announce}=0");
 }
+
+/// Unlike the other modes, IPVS forwards what conntrack does not track.
+#[test]
+fn source_ranges_hold_for_untracked_packets() {
+    let rig = Rig::in_guest("ipvs");
+    super::handover::elaborate_service(&rig);
+    let exempt = |verb| rig.run(&format!("iptables -t raw {verb} PREROUTING -d 192.0.2.2 -j CT --notrack"));
+    exempt("-A");
+    let outcomes = ["client", "pod-b"].map(|from| rig.probe(from, &at("TCP", "192.0.2.2", 80)));
+    exempt("-D");
+    assert_eq!(outcomes, [&format!("a {CLIENT}"), "dropped"]);
+}
