@@ -186,7 +186,10 @@ fn prepare_host(config: &Config) -> Result<()> {
             warn!(%error, "cannot apply oomScoreAdj or maxOpenFiles");
         }
     }
-    files::make_dirs(&paths.pods(), 0o750)?;
+    // CSI drivers' manifests mount these as host paths that must exist.
+    for dir in [paths.pods(), paths.plugins(), paths.plugin_registry()] {
+        files::make_dirs(&dir, 0o750)?;
+    }
     files::make_dirs(&paths.own(), 0o700)?;
     files::make_dirs(&paths.pod_logs, 0o755)?;
     files::make_dirs(&paths.container_logs, 0o755)?;

@@ -22,6 +22,14 @@ impl Paths {
         self.pods().join(uid)
     }
 
+    pub fn plugins(&self) -> PathBuf {
+        self.root.join("plugins")
+    }
+
+    pub fn plugin_registry(&self) -> PathBuf {
+        self.root.join("plugins_registry")
+    }
+
     /// For the records that are keelet's own.
     pub fn own(&self) -> PathBuf {
         self.root.join("keelet")

@@ -111,6 +111,8 @@ fn init_upgrade_and_reset() {
     kubeadm(&format!("init --config=/run/cluster.yaml {lenient}"));
     assert!(run("cat /etc/kubernetes/kubelet.conf").contains("kubelet-client-current.pem"));
     assert!(run("kubectl get nodes").contains("+keelet."));
+    let for_drivers = run("cd /var/lib/kubelet; stat -c %a pods plugins plugins_registry | xargs");
+    assert_eq!(for_drivers, "750 750 750", "a node that never had a volume lacks what CSI drivers mount");
     let (old, etcd) = (COMPONENTS.map(ready_mirror), ready_mirror("etcd"));
     let (agent_pid, etcd_pid) = (run("cat /run/kubelet.pid"), run("pgrep -x etcd"));
 

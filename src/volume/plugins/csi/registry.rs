@@ -40,7 +40,7 @@ pub struct Registry {
 
 impl Registry {
     pub fn start(config: Arc<Config>, api: Api, device_plugins: DevicePlugins) -> Arc<Self> {
-        let (dir, is_standalone) = (config.paths.root.join("plugins_registry"), api.is_standalone());
+        let (dir, is_standalone) = (config.paths.plugin_registry(), api.is_standalone());
         let node = NodeInfo { api, name: config.node_name.clone() };
         let registry = Arc::new(Self { drivers: Default::default(), node: Mutex::new(node.clone()), device_plugins });
         if !is_standalone {
