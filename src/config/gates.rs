@@ -1,7 +1,7 @@
 //! The feature gates of the 1.34 kubelet. keelet behaves as it does with each at its default.
 
 /// Gates that keelet follows either way, mostly because the field that they guard is enough.
-const HONOURED: &str = "AllowDNSOnlyNodeCSR CustomCPUCFSQuotaPeriod KubeletCrashLoopBackOffMax \
+const HONOURED: &str = "AllowDNSOnlyNodeCSR CustomCPUCFSQuotaPeriod ExecProbeTimeout KubeletCrashLoopBackOffMax \
     RotateKubeletServerCertificate";
 
 /// Gates whose other value promises isolation or trust that keelet would not give.
