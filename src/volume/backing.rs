@@ -2,10 +2,12 @@
 
 use serde::de::DeserializeOwned;
 
+use super::node_affinity::labels_of;
 use super::resolve::{claim_path, volume_path};
 use crate::cluster::Api;
 use crate::cluster::model::{
-    AccessMode, Claim, PersistentSource, PersistentVolume, Pod, Storage, Volume, VolumeSource,
+    AccessMode, Claim, NodeSelector, PersistentSource, PersistentVolume, PersistentVolumeSpec, Pod, Storage, Volume,
+    VolumeSource,
 };
 
 /// Where claims and PersistentVolumes are read.
@@ -21,22 +23,30 @@ pub struct Backing {
     pub source: Option<PersistentSource>,
     /// `None` for an inline volume.
     modes: Option<Vec<AccessMode>>,
+    node_affinity: Option<NodeSelector>,
 }
 
 impl Backing {
     pub async fn all_of(pod: &Pod, lookup: Lookup<'_>) -> Vec<Self> {
         let mut all = Vec::new();
         for Volume { name, source } in &pod.spec.volumes {
-            let (source, modes) = match source {
+            let (source, persistent) = match source {
                 VolumeSource::EmptyDir(_) | VolumeSource::HostPath(_) | VolumeSource::Files(_) => continue,
                 VolumeSource::Inline(storage) => (Some(PersistentSource::Storage(storage.clone())), None),
                 VolumeSource::Unsupported(kind) => (Some(PersistentSource::Unsupported(kind.clone())), None),
                 VolumeSource::Claim(claim) => lookup.claimed(pod, &claim.claim_name).await.unzip(),
                 VolumeSource::Ephemeral => lookup.claimed(pod, &format!("{}-{name}", pod.meta.name)).await.unzip(),
             };
-            all.push(Self { volume: name.clone(), source, modes });
+            let (modes, affinity) = persistent.map(|spec| (spec.access_modes, spec.node_affinity.required)).unzip();
+            all.push(Self { volume: name.clone(), source, modes, node_affinity: affinity.flatten() });
         }
         all
+    }
+
+    /// Whether its `nodeAffinity` is known to exclude this node.
+    pub async fn excludes(&self, api: &Api, node: &str) -> bool {
+        let Some(required) = &self.node_affinity else { return false };
+        labels_of(api, node).await.is_ok_and(|labels| !required.matches(node, &labels))
     }
 
     /// Whether another node may have taken it while this one was away.
@@ -56,10 +66,10 @@ impl Backing {
 }
 
 impl Lookup<'_> {
-    async fn claimed(self, pod: &Pod, claim: &str) -> Option<(PersistentSource, Vec<AccessMode>)> {
+    async fn claimed(self, pod: &Pod, claim: &str) -> Option<(PersistentSource, PersistentVolumeSpec)> {
         let claim: Claim = self.read(pod, &claim_path(pod, claim)).await?;
         let volume: PersistentVolume = self.read(pod, &volume_path(&claim.spec.volume_name)).await?;
-        Some((volume.spec.source().ok()?, volume.spec.access_modes))
+        Some((volume.spec.source().ok()?, volume.spec))
     }
 
     async fn read<T: DeserializeOwned>(self, pod: &Pod, path: &str) -> Option<T> {

@@ -192,11 +192,14 @@ impl Keeper {
     async fn request(&self, pod: &Arc<Pod>, volume: &Volume, hold: &mut Hold) -> Result<(), Error> {
         let (manager, known_capacity) = (&self.volumes.manager, hold.first_capacity.as_ref());
         let resolver = Resolver { plugins: &manager.plugins, pod, events: &self.events, volume, known_capacity };
-        let Resolved { target, read_only, claim, group, capacity } = match &volume.source {
+        let Resolved { target, read_only, claim, group, capacity, node_affinity } = match &volume.source {
             VolumeSource::Inline(storage) => resolver.inline(storage).await?,
             VolumeSource::Claim(claim) => resolver.claimed(&claim.claim_name, claim.read_only).await?,
             _ => resolver.claimed(&format!("{}-{}", pod.meta.name, volume.name), false).await?,
         };
+        if let Some(affinity) = node_affinity.filter(|_| !self.mounted.borrow().contains_key(&volume.name)) {
+            affinity.check(&manager.plugins, pod, &volume.name, &target).await?;
+        }
         hold.first_capacity = hold.first_capacity.take().or(capacity);
         let claim = claim.map(|name| (pod.meta.namespace.clone(), name));
         let own = Mounted { read_only, claim, group, ..Mounted::default() };
@@ -223,6 +226,7 @@ impl Keeper {
     }
 
     fn complain(&self, name: &str, error: &Error) {
-        self.events.warning("FailedMount", format!("MountVolume.SetUp failed for volume {name:?} : {error}"));
+        let step = if matches!(error, Error::NodeAffinity { .. }) { "NodeAffinity check" } else { "SetUp" };
+        self.events.warning("FailedMount", format!("MountVolume.{step} failed for volume {name:?} : {error}"));
     }
 }

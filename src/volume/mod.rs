@@ -9,6 +9,7 @@ mod keeper;
 mod layout;
 mod manager;
 mod metrics;
+mod node_affinity;
 mod plugins;
 mod projected;
 mod record;
@@ -55,6 +56,11 @@ enum Error {
     Api(String, cluster::Error),
     #[error("cannot get a token for the service account: {0}")]
     Token(cluster::Error),
+    #[error(
+        "no matching NodeSelectorTerms: the nodeAffinity of PersistentVolume {volume} excludes node {node}; \
+         run the pod on a node that it selects"
+    )]
+    NodeAffinity { volume: String, node: String },
     #[error("{0}")]
     Invalid(String),
     #[error("keelet does not support {0} volumes; use a CSI driver for this storage")]

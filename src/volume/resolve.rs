@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::expansion::Growth;
+use super::node_affinity::NodeAffinity;
 use super::plugins::{self, Plugins};
 use super::spec::{Request, Spec, digest};
 use super::{Error, selinux};
@@ -29,6 +30,7 @@ pub struct Resolved {
     pub claim: Option<String>,
     pub group: Option<u32>,
     pub capacity: Option<Quantity>,
+    pub node_affinity: Option<NodeAffinity>,
 }
 
 pub enum Target {
@@ -54,7 +56,8 @@ impl Resolver<'_> {
             request.spec.sole_pod = Some(self.pod.meta.uid.clone());
         }
         let target = self.complete(request).await?;
-        Ok(Resolved { target, read_only: storage.is_read_only(), claim: None, group: None, capacity: None })
+        let read_only = storage.is_read_only();
+        Ok(Resolved { target, read_only, claim: None, group: None, capacity: None, node_affinity: None })
     }
 
     /// `name` is the claim's.
@@ -82,7 +85,8 @@ impl Resolver<'_> {
         };
         let group = meta.annotations.get(GROUP_ANNOTATION).and_then(|group| group.parse().ok());
         let capacity = claim.status.capacity.get("storage").cloned();
-        Ok(Resolved { target, read_only, claim: Some(name.into()), group, capacity })
+        let node_affinity = volume.node_affinity.required.map(|required| NodeAffinity { volume: meta.name, required });
+        Ok(Resolved { target, read_only, claim: Some(name.into()), group, capacity, node_affinity })
     }
 
     async fn bound_pair(&self, name: &str) -> Result<(Claim, PersistentVolume), Error> {

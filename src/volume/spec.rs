@@ -154,6 +154,11 @@ impl Spec {
         if self.is_csi() && !self.is_block { path.join("mount") } else { path }
     }
 
+    /// Where the mount table shows a pod's use of it. A raw device is bound on a file that has the pod's UID.
+    pub fn mount_point(&self, root: &Path, seat: &Seat) -> PathBuf {
+        if self.is_block { self.node_dir(root).join(&seat.pod) } else { self.seat_path(root, seat) }
+    }
+
     pub fn is_csi(&self) -> bool {
         matches!(self.storage, Storage::Csi(_))
     }

@@ -17,13 +17,23 @@ pub struct Affinity {
 #[serde(default)]
 struct NodeAffinity {
     #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: Option<Selector>,
+    required: Option<NodeSelector>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Selector {
+pub struct NodeSelector {
     node_selector_terms: Vec<Term>,
+}
+
+impl NodeSelector {
+    pub fn matches(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.node_selector_terms.iter().any(|term| {
+            *term != Term::default()
+                && term.match_expressions.iter().all(|one| one.holds_for(labels.get(&one.key).map(String::as_str)))
+                && term.match_fields.iter().all(|one| one.holds_for((one.key == "metadata.name").then_some(node_name)))
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -68,14 +78,9 @@ pub struct Toleration {
 
 impl Pod {
     pub fn selects(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
-        let matches = |term: &Term| {
-            *term != Term::default()
-                && term.match_expressions.iter().all(|one| one.holds_for(labels.get(&one.key).map(String::as_str)))
-                && term.match_fields.iter().all(|one| one.holds_for((one.key == "metadata.name").then_some(node_name)))
-        };
         let required = self.spec.affinity.node_affinity.required.as_ref();
         self.spec.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && required.is_none_or(|selector| selector.node_selector_terms.iter().any(matches))
+            && required.is_none_or(|selector| selector.matches(node_name, labels))
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{HostPath, Meta, ResourceList};
+use super::{HostPath, Meta, NodeSelector, ResourceList};
 
 /// What a plugin serves. The same types read a pod's inline volume and a PersistentVolume.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -163,9 +163,16 @@ pub struct PersistentVolumeSpec {
     pub capacity: ResourceList,
     pub claim_ref: Uid,
     pub mount_options: Vec<String>,
+    pub node_affinity: VolumeNodeAffinity,
     pub volume_mode: String,
     #[serde(flatten)]
     others: Map<String, Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct VolumeNodeAffinity {
+    pub required: Option<NodeSelector>,
 }
 
 pub enum PersistentSource {
@@ -177,7 +184,7 @@ pub enum PersistentSource {
 
 impl PersistentVolumeSpec {
     pub fn source(&self) -> serde_json::Result<PersistentSource> {
-        let mut sources = self.others.iter().filter(|(field, body)| body.is_object() && *field != "nodeAffinity");
+        let mut sources = self.others.iter().filter(|(_, body)| body.is_object());
         let (kind, body) = sources.next().ok_or_else(|| serde::de::Error::custom("it has no source"))?;
         Ok(match Storage::of_kind(kind, body) {
             Some(storage) => PersistentSource::Storage(Box::new(storage?)),

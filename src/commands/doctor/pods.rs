@@ -30,6 +30,11 @@ impl Doctor {
                 self.findings.add(Level::Blocker, "pods", format!("{pod}: keelet does not support {kind}"), MOVE);
             }
             for backing in Backing::all_of(&pod, Lookup::Live(&api)).await {
+                if backing.excludes(&api, &self.config.node_name).await {
+                    let problem = format!("volume {} of {pod}: its nodeAffinity excludes this node", backing.volume);
+                    let remedy = "label the node, or move the pod: the volume will not be mounted here again";
+                    self.findings.add(Level::Warning, "volumes", problem, remedy);
+                }
                 self.check_volume(&format!("volume {} of {pod}", backing.volume), backing.source).await;
             }
         }

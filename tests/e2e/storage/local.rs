@@ -144,3 +144,56 @@ fn an_ephemeral_claim_must_be_the_pods_own() {
     ns.pod("thief", &mounting(&ephemeral("other"), IDLE, &format!("spec: {{nodeName: {NODE}}}")));
     ns.event("FailedMount", "was not created for this pod");
 }
+
+/// The field of a PersistentVolume for one requirement. `list` is `matchExpressions` or `matchFields`.
+fn node_affinity(list: &str, key: &str, value: &str) -> String {
+    let term = format!("{{{list}: [{{key: {key}, operator: In, values: [{value}]}}]}}");
+    format!("nodeAffinity: {{required: {{nodeSelectorTerms: [{term}]}}}}")
+}
+
+#[test]
+fn another_nodes_volume_is_refused() {
+    let disk = Disk::new(":");
+    let dir = sh("mktemp -d");
+    let by_label = node_affinity("matchExpressions", "kubernetes.io/hostname", "elsewhere");
+    let by_name = node_affinity("matchFields", "metadata.name", "elsewhere");
+    let cases = [
+        (format!("{}, {by_label}", disk.source()), "{}"),
+        (format!("{}, {by_name}", disk.source()), "{}"),
+        (format!("{}, volumeMode: Block, {by_label}", disk.source()), AS_DEVICE),
+        (format!("hostPath: {{path: {dir}/new, type: DirectoryOrCreate}}, {by_label}"), "{}"),
+        (format!("csi: {{driver: absent.example.com, volumeHandle: h}}, {by_label}"), "{}"),
+    ];
+    for (fields, more) in cases {
+        let ns = Space::new();
+        claim(&ns, &fields);
+        let more = merged(yaml(more), json!({"spec": {"nodeName": NODE}}));
+        ns.pod("p", &mounting(CLAIM, IDLE, &more.to_string()));
+        ns.event("FailedMount", "MountVolume.NodeAffinity check failed");
+        assert_eq!(in_use(&ns, "absent.example.com"), [""; 0]);
+        ns.remove("p");
+    }
+    assert_eq!(sh(&format!("tr -d '\\0' <{} | wc -c; ls {dir}", disk.device)), "0");
+}
+
+#[test]
+fn a_label_admits_a_volume_and_its_loss_takes_none_from_a_running_pod() {
+    let ns = Space::alone();
+    let key = format!("example.com/{}", ns.name);
+    let label = |value: Value| api::patch(&api::node_path(NODE), &json!({"metadata": {"labels": {&key: value}}}));
+    claim(&ns, &format!("local: {{path: {}}}, {}", sh("mktemp -d"), node_affinity("matchExpressions", &key, "here")));
+    let pod = mounting(CLAIM, &format!("echo run >>/v/f; {IDLE}"), &format!("spec: {{nodeName: {NODE}}}"));
+    ns.pod("p", &pod);
+    ns.event("FailedMount", "no matching NodeSelectorTerms");
+    label("here".into());
+    ns.ready("p");
+
+    label(Value::Null);
+    agent::restart("", "");
+    ns.pod("late", &pod);
+    until("exec", || attempt(&format!("kubectl -n {} exec p -- true", ns.name), b"").status.success());
+    attempt(&format!("kubectl -n {} exec p -- kill 1", ns.name), b"");
+    ns.wait("p", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
+    until("its second run", || ns.exec("p", "cat /v/f") == "run\nrun");
+    until("the refusal", || explain(&format!("{}/late", ns.name)).contains("no matching NodeSelectorTerms"));
+}

@@ -165,8 +165,7 @@ impl<'a> Surveyor<'a> {
 
     fn add_seat(&mut self, key: &str, seat: Seat) {
         let Some(Finding { spec, seats, .. }) = self.survey.volumes.get_mut(key) else { return };
-        let mount =
-            if spec.is_block { spec.node_dir(self.root).join(&seat.pod) } else { spec.seat_path(self.root, &seat) };
+        let mount = spec.mount_point(self.root, &seat);
         // A driver need not mount anything to serve a pod.
         let is_by_driver = matches!(spec.storage, Storage::Csi(_) | Storage::Flex(_));
         let found = if matches!(spec.plugin_dir(self.root, &seat.pod).try_exists(), Ok(false)) {
