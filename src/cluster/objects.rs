@@ -45,6 +45,7 @@ pub enum Error {
 /// Has no `Debug`, so that it cannot reach a log.
 #[derive(Default, PartialEq)]
 pub struct Content {
+    pub uid: String,
     pub data: BTreeMap<String, Vec<u8>>,
     /// A ConfigMap's `binaryData`, which reaches files but not the environment.
     pub binary_data: BTreeMap<String, Vec<u8>>,
@@ -54,6 +55,7 @@ pub struct Content {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Wire {
+    metadata: super::model::Uid,
     data: BTreeMap<String, Option<String>>,
     binary_data: BTreeMap<String, Option<String>>,
     r#type: String,
@@ -67,6 +69,7 @@ impl Wire {
             map.into_iter().map(|(key, text)| (key, decode(text.unwrap_or_default()))).collect()
         };
         Content {
+            uid: self.metadata.uid,
             data: bytes(self.data, kind == Kind::Secret),
             binary_data: bytes(self.binary_data, true),
             secret_type: self.r#type,

@@ -2,10 +2,10 @@
 
 /// Gates that keelet follows either way, mostly because the field that they guard is enough.
 const HONOURED: &str = "AllowDNSOnlyNodeCSR CustomCPUCFSQuotaPeriod ExecProbeTimeout KubeletCrashLoopBackOffMax \
-    RotateKubeletServerCertificate";
+    KubeletEnsureSecretPulledImages RotateKubeletServerCertificate";
 
 /// Gates whose other value promises isolation or trust that keelet would not give.
-const REFUSED: &str = "AllAlpha AllBeta KubeletEnsureSecretPulledImages KubeletFineGrainedAuthz \
+const REFUSED: &str = "AllAlpha AllBeta KubeletFineGrainedAuthz \
     KubeletInUserNamespace KubeletServiceAccountTokenForCredentialProviders MemoryQoS ProcMountType QOSReserved \
     SELinuxMount SupplementalGroupsPolicy UserNamespacesSupport";
 

@@ -89,7 +89,7 @@ section!(KubeletConfig {
     "registryBurst" registry_burst: u32 = 10,
     "serializeImagePulls" serialize_image_pulls: bool = true,
     "maxParallelImagePulls" max_parallel_image_pulls: Option<u32>,
-    "imagePullCredentialsVerificationPolicy" image_pull_credentials_verification_policy: String,
+    "imagePullCredentialsVerificationPolicy" image_pull_credentials_verification_policy: Option<super::VerificationPolicy>,
     "preloadedImagesVerificationAllowlist" preloaded_images_verification_allowlist: Vec<String>,
     "imageMinimumGCAge" image_minimum_gc_age: GoDuration = seconds(120),
     "imageMaximumGCAge" image_maximum_gc_age: GoDuration,

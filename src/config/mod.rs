@@ -4,6 +4,7 @@ pub mod document;
 mod duration;
 pub mod flags;
 mod gates;
+mod image_verification;
 mod kubelet;
 mod layers;
 mod lines;
@@ -19,6 +20,7 @@ mod threshold;
 mod validate;
 
 pub use duration::GoDuration;
+pub use image_verification::VerificationPolicy;
 pub use kubelet::{
     AuthorizationMode, CgroupDriver, CpuPolicy, KubeletConfig, LogFormat, Logging, SwapBehavior, TlsVersion,
 };

@@ -1,13 +1,7 @@
 //! The fields of the KubeletConfiguration that keelet reads but does not act on. Their defaults pass in silence.
 
 /// Another value promises isolation or trust that keelet would not give, so it stops the start.
-pub const REFUSED: &[&str] = &[
-    "imagePullCredentialsVerificationPolicy",
-    "memoryManagerPolicy",
-    "qosReserved",
-    "runOnce",
-    "topologyManagerPolicy",
-];
+pub const REFUSED: &[&str] = &["memoryManagerPolicy", "qosReserved", "runOnce", "topologyManagerPolicy"];
 
 /// Another value is accepted with a warning.
 pub const INERT: &[&str] = &[
@@ -25,7 +19,6 @@ pub const INERT: &[&str] = &[
     "logging.options.text.splitStream",
     "logging.vmodule",
     "memoryThrottlingFactor",
-    "preloadedImagesVerificationAllowlist",
     "reservedMemory",
     "showHiddenMetricsForVersion",
     "streamingConnectionIdleTimeout",

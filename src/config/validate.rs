@@ -91,6 +91,9 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     if let Some((field, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
         return Some((field, problem.to_owned()));
     }
+    if let Some(problem) = super::image_verification::problem(config) {
+        return Some(problem);
+    }
     if let Some(pattern) = config.allowed_unsafe_sysctls.iter().find(|pattern| !is_confined(pattern)) {
         return Some((
             "allowedUnsafeSysctls",

@@ -53,6 +53,7 @@ impl Collector {
             if let Err(problem) = self.keep_within(&config.kubelet).await {
                 self.shared.events.warning("ImageGCFailed", problem);
             }
+            self.shared.images.prune_records().await;
             // A short minimum age would mean little if nobody looked.
             sleep(PERIOD.min(config.kubelet.image_minimum_gc_age.0 * 5 / 2).max(Duration::from_secs(1))).await;
         }

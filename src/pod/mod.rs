@@ -24,7 +24,7 @@ use tokio::sync::{Semaphore, watch};
 
 pub use admission::lasting_objection;
 pub use directory::{Directory, Listing, Process, Reach};
-pub use images::Images;
+pub use images::{Images, borrowed_images};
 pub use manager::run;
 pub use sources::read_once as read_static_pods;
 pub use spec::UserIds;

@@ -1,6 +1,7 @@
 //! `keelet doctor`: whether this node can be switched to keelet, and back. It changes nothing.
 
 mod findings;
+mod images;
 mod node;
 mod pods;
 mod services;

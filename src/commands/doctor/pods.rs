@@ -22,6 +22,7 @@ impl Doctor {
         }
         self.findings.fine("pods", format!("checked {}", pods.len()));
         let api = api.cloned().unwrap_or_else(Api::standalone);
+        self.check_images(&pods, &api).await;
         for pod in pods {
             if let Some(failure) = pod::lasting_objection(&pod, &self.config.kubelet, &self.machine, health) {
                 self.findings.add(Level::Blocker, "pods", format!("{pod}: {}", failure.message), MOVE);

@@ -2,26 +2,33 @@
 
 mod keyring;
 mod providers;
+mod pull_manager;
+mod records;
 mod reference;
+mod verification;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tracing::warn;
 
 use super::Obstacle;
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Container, Pod, PullPolicy};
-use crate::cluster::objects::{Kind, Reader};
+use crate::cluster::objects::Reader;
 use crate::cluster::pacing::Throttle;
 use crate::config::{self, Config, GoDuration};
 use crate::cri::{Runtime, wire};
 use crate::host::blocking;
-use keyring::Keyring;
+use keyring::{Keyring, TrackedCredentials};
 use providers::Providers;
+use pull_manager::PullManager;
+use records::CredentialSource;
 use reference::Reference;
+pub use verification::borrowed_images;
 
 pub const PULL_FAILED: &str = "ErrImagePull";
 pub const PULL_BACK_OFF: &str = "ImagePullBackOff";
@@ -30,6 +37,7 @@ pub struct Images {
     config: Arc<Config>,
     runtime: Runtime,
     providers: Providers,
+    pull_manager: PullManager,
     slots: Semaphore,
     throttle: Throttle,
 }
@@ -44,12 +52,22 @@ pub struct Request<'a> {
     pub backing_off_from: Option<&'a str>,
 }
 
+/// A pull that has succeeded.
+struct Pulled {
+    image_ref: String,
+    source: CredentialSource,
+    /// Without the wait for a turn.
+    took: Duration,
+}
+
 impl Images {
     pub fn new(config: Arc<Config>, runtime: Runtime, api: Api) -> Result<Self, config::Error> {
         let kubelet = &config.kubelet;
         let parallel = if kubelet.serialize_image_pulls { Some(1) } else { kubelet.max_parallel_image_pulls };
         Ok(Self {
             providers: Providers::load(&config.options, api)?,
+            pull_manager: PullManager::new(&config.paths.root, runtime.clone())
+                .map_err(|error| config::Error::new("--root-dir", error))?,
             slots: Semaphore::new(parallel.map_or(Semaphore::MAX_PERMITS, |count| count as usize)),
             throttle: Throttle::new(kubelet.registry_pull_qps, kubelet.registry_burst),
             config,
@@ -71,19 +89,20 @@ impl Images {
             annotations: request.pod.meta.annotations.clone(),
             ..Default::default()
         };
-        let inspect = async |name| {
-            let found = self.runtime.image(name).await;
-            found.map_err(|error| {
-                refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {image:?}: {error}"))
-            })
+        let uninspectable = |error: &dyn std::error::Error| {
+            refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {image:?}: {error}"))
         };
+        let inspect = async |name| self.runtime.image(name).await.map_err(|error| uninspectable(&error));
 
         let policy = request.container.image_pull_policy;
         if policy != PullPolicy::Always && !(policy == PullPolicy::ByTag && reference.is_latest) {
-            if let Some(present) = inspect(name(reference.pullable.clone())).await? {
+            if let Some(present) = inspect(name(reference.pullable.clone())).await?
+                && self.may_use(&request, &reference, &present).await.map_err(|error| uninspectable(&error))?
+            {
                 events.normal("Pulled", format!("Container image {image:?} already present on machine"));
                 return Ok(present);
             }
+            // The same words for an image that the pod may not use, so that they do not tell what others run.
             if policy == PullPolicy::Never {
                 let message = format!("Container image {image:?} is not present with pull policy of Never");
                 return Err(refuse("ErrImageNeverPull", "ErrImageNeverPull", message));
@@ -99,14 +118,14 @@ impl Images {
 
         events.normal("Pulling", format!("Pulling image {image:?}"));
         let asked = Instant::now();
-        let (id, took) =
-            self.pull(&request, &reference.repository, name(reference.pullable)).await.map_err(|cause| {
-                events.warning("Failed", format!("Failed to pull image {image:?}: {cause}"));
-                Obstacle::new(PULL_FAILED, cause)
-            })?;
-        let pulled = inspect(name(id))
-            .await?
-            .ok_or_else(|| Obstacle::new(PULL_FAILED, "the image was removed right after its pull"))?;
+        let outcome = self.pull_and_record(&request, &reference, name).await;
+        if let Err(error) = self.pull_manager.settle_intents().await {
+            warn!(%error, "cannot close the record of an image pull");
+        }
+        let (pulled, took) = outcome.map_err(|cause| {
+            events.warning("Failed", format!("Failed to pull image {image:?}: {cause}"));
+            Obstacle::new(PULL_FAILED, cause)
+        })?;
         let [took, in_all] =
             [took, asked.elapsed()].map(|span| GoDuration(Duration::from_millis(span.as_millis() as u64)));
         let size = pulled.size;
@@ -119,55 +138,86 @@ impl Images {
         Ok(pulled)
     }
 
-    /// Tries each credential in turn. Returns the image's id, and the time without the wait for a turn.
-    async fn pull(
+    /// Forgets who has pulled the images that are gone.
+    pub async fn prune_records(&self) {
+        if let Err(error) = self.pull_manager.prune().await {
+            warn!(%error, "cannot remove the pull records of images that are gone");
+        }
+    }
+
+    /// Returns the image, and the time without the wait for a turn.
+    async fn pull_and_record(
         &self,
         request: &Request<'_>,
-        repository: &str,
-        name: wire::ImageName,
-    ) -> Result<(String, Duration), String> {
-        let mut credentials: Vec<_> = self.credentials(request, repository).await.into_iter().map(Some).collect();
-        if credentials.is_empty() {
-            credentials.push(None);
+        reference: &Reference,
+        name: impl Fn(String) -> wire::ImageName,
+    ) -> Result<(wire::Image, Duration), String> {
+        // Pulls are recorded under every policy, so that a stricter one later finds them.
+        let _pulling = self.pull_manager.begin_pull(&reference.pullable).await.map_err(|error| error.to_string())?;
+        let Pulled { image_ref, source, took } =
+            self.pull(request, &reference.repository, name(reference.pullable.clone())).await?;
+        let image = self.runtime.image(name(image_ref)).await.map_err(|error| error.to_string())?;
+        let image = image.ok_or("the image was removed right after its pull")?;
+        self.pull_manager.add(&image.id, &reference.repository, source).await.map_err(|error| error.to_string())?;
+        Ok((image, took))
+    }
+
+    /// Tries the pod's Secrets, then the node's Docker config, then the provider plugins. Those can be slow, so they
+    /// are asked only if the others have failed.
+    async fn pull(&self, request: &Request<'_>, repository: &str, name: wire::ImageName) -> Result<Pulled, String> {
+        let root = self.config.paths.root.clone();
+        let mut stored = self.secrets_of(request).await.lookup(repository);
+        stored.extend(blocking(move || Keyring::of_node(&root)).await.lookup(repository));
+        let mut problems = Vec::new();
+        if let Some(pulled) =
+            self.pull_with(request, &name, stored.into_iter().map(Some).collect(), &mut problems).await
+        {
+            return Ok(pulled);
+        }
+        let provided = self.providers.credentials(request.pod, repository).await;
+        let anonymous = (provided.is_empty() && problems.is_empty()).then_some(None);
+        let rest = provided.into_iter().map(Some).chain(anonymous).collect();
+        let pulled = self.pull_with(request, &name, rest, &mut problems).await;
+        problems.dedup();
+        pulled.ok_or_else(|| problems.join("; "))
+    }
+
+    /// Tries each login in turn, where `None` is an anonymous pull, and adds the failures to `problems`.
+    async fn pull_with(
+        &self,
+        request: &Request<'_>,
+        name: &wire::ImageName,
+        logins: Vec<Option<TrackedCredentials>>,
+        problems: &mut Vec<String>,
+    ) -> Option<Pulled> {
+        if logins.is_empty() {
+            return None;
         }
         let _slot = self.slots.acquire().await;
         self.throttle.pass().await;
-        let (started, mut problems) = (Instant::now(), Vec::new());
-        for credentials in credentials {
-            match self
-                .runtime
-                .pull(wire::Pull {
-                    name: Some(name.clone()),
-                    credentials,
-                    sandbox_config: Some(request.sandbox.clone()),
-                })
-                .await
-            {
-                Ok(id) => return Ok((id, started.elapsed())),
+        let started = Instant::now();
+        for login in logins {
+            let (credentials, source) = login.map(|login| (login.credentials, login.source)).unzip();
+            let pull =
+                wire::Pull { name: Some(name.clone()), credentials, sandbox_config: Some(request.sandbox.clone()) };
+            match self.runtime.pull(pull).await {
+                Ok(image_ref) => {
+                    let source = source.unwrap_or(CredentialSource::Node);
+                    return Some(Pulled { image_ref, source, took: started.elapsed() });
+                }
                 Err(error) => problems.push(error.message),
             }
         }
-        problems.dedup();
-        Err(problems.join("; "))
+        None
     }
 
-    /// From the pod's Secrets, then the node's Docker config, then the provider plugins.
-    async fn credentials(&self, request: &Request<'_>, repository: &str) -> Vec<wire::Credentials> {
-        let mut from_secrets = Keyring::default();
-        for secret in request.pod.spec.image_pull_secrets.iter().filter(|secret| !secret.name.is_empty()) {
-            let content =
-                request.secrets.get(Kind::Secret, &secret.name, false).await.map_err(|error| error.to_string());
-            if let Err(problem) = content.and_then(|content| from_secrets.add_secret(&content.unwrap_or_default())) {
-                let message = format!(
-                    "Unable to use the image pull secret {} ({problem}); the pull may not succeed.",
-                    secret.name
-                );
-                request.events.warning("FailedToRetrieveImagePullSecret", message);
-            }
+    /// The logins in the pod's pull secrets. A Secret that cannot be used gets an event.
+    async fn secrets_of(&self, request: &Request<'_>) -> Keyring {
+        let (keyring, problems) = Keyring::of_pod(request.pod, request.secrets).await;
+        for (name, problem) in problems {
+            let message = format!("Unable to use the image pull secret {name} ({problem}); the pull may not succeed.");
+            request.events.warning("FailedToRetrieveImagePullSecret", message);
         }
-        let root = self.config.paths.root.clone();
-        let mut keyrings = vec![from_secrets, blocking(move || Keyring::of_node(&root)).await];
-        keyrings.extend(self.providers.keyrings(request.pod, repository).await);
-        keyrings.iter().flat_map(|keyring| keyring.lookup(repository)).collect()
+        keyring
     }
 }

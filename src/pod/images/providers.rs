@@ -3,20 +3,23 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Command;
-use tokio::sync::Mutex;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::keyring::{self, Keyring, Login};
+use super::keyring::{self, Keyring, Login, Owner, TrackedCredentials};
+use super::records::Coordinates;
 use crate::cluster::model::{Meta, NameValue, Pod};
 use crate::cluster::{Api, tokens};
 use crate::config::{Error, GoDuration, Options, document};
-use crate::host::{command, files};
+use crate::host::{command, files, lock};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const API_GROUP: &str = "credentialprovider.kubelet.k8s.io";
@@ -85,9 +88,13 @@ impl Scope {
 struct Provider {
     settings: Settings,
     program: PathBuf,
-    /// By identity and scope. It is held while the plugin runs, so that a burst of pods asks once.
+    /// Keyed by identity and scope.
     answers: Mutex<HashMap<(String, String), (Keyring, Instant)>>,
+    /// Keyed by identity and repository, so that a burst of pods asks once, and a slow answer holds up no other image.
+    runs: Mutex<HashMap<(String, String), Weak<PluginRun>>>,
 }
+
+type PluginRun = OnceCell<Result<Keyring, String>>;
 
 pub struct Providers {
     all: Vec<Provider>,
@@ -112,21 +119,17 @@ impl Providers {
     }
 
     /// A plugin that fails gives nothing, and the pull is tried without it.
-    pub async fn keyrings(&self, pod: &Pod, repository: &str) -> Vec<Keyring> {
-        let mut keyrings = Vec::new();
-        for provider in self
-            .all
-            .iter()
-            .filter(|one| one.settings.match_images.iter().any(|pattern| keyring::matches(pattern, repository)))
-        {
-            match provider.keyring(&self.api, pod, repository).await {
-                Ok(keyring) => keyrings.push(keyring),
-                Err(problem) => {
-                    warn!(provider = provider.settings.name, %pod, repository, problem, "a credential provider failed")
-                }
-            }
-        }
-        keyrings
+    pub async fn credentials(&self, pod: &Pod, repository: &str) -> Vec<TrackedCredentials> {
+        let suits =
+            |one: &&Provider| one.settings.match_images.iter().any(|pattern| keyring::matches(pattern, repository));
+        let answers = self.all.iter().filter(suits).map(async |provider| {
+            provider.keyring(&self.api, pod, repository).await.unwrap_or_else(|problem| {
+                warn!(provider = provider.settings.name, %pod, repository, problem, "a credential provider failed");
+                Keyring::default()
+            })
+        });
+        let answers: Vec<_> = answers.collect();
+        join_all(answers).await.iter().flat_map(|keyring| keyring.lookup(repository)).collect()
     }
 }
 
@@ -169,7 +172,7 @@ impl Provider {
         } else if !program.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0) {
             format!("{} is not an executable file", program.display())
         } else {
-            return Ok(Self { settings, program, answers: Mutex::default() });
+            return Ok(Self { settings, program, answers: Mutex::default(), runs: Mutex::default() });
         };
         Err(format!("provider {name:?}: {problem}"))
     }
@@ -178,6 +181,7 @@ impl Provider {
         let mut request =
             json!({"apiVersion": self.settings.api_version, "kind": "CredentialProviderRequest", "image": repository});
         let mut identity = String::new();
+        let mut owner = Owner::Node;
         let attributes = self.settings.token_attributes.as_ref();
         let attributes =
             attributes.filter(|wanted| wanted.require_service_account || !pod.spec.service_account_name.is_empty());
@@ -185,35 +189,50 @@ impl Provider {
             let Some((account, annotations)) = attributes.account_of(api, pod).await? else {
                 return Ok(Keyring::default());
             };
-            let holder = if attributes.cache_type == CacheType::Token { &pod.meta.uid } else { &account };
+            let holder = if attributes.cache_type == CacheType::Token { &pod.meta.uid } else { &account.uid };
             identity = format!("{holder} {annotations}");
             request["serviceAccountAnnotations"] = annotations;
+            owner = Owner::ServiceAccount(account);
         }
 
-        let mut answers = self.answers.lock().await;
-        answers.retain(|_, (_, expiry)| *expiry > Instant::now());
         let key = |scope: Scope| (identity.clone(), scope.key(repository).to_owned());
-        if let Some((keyring, _)) =
-            [Scope::Image, Scope::Registry, Scope::Global].iter().find_map(|scope| answers.get(&key(*scope)))
-        {
-            return Ok(keyring.clone());
+        if let Some(keyring) = self.cached([Scope::Image, Scope::Registry, Scope::Global].map(key)) {
+            return Ok(keyring);
         }
-        if let Some(attributes) = attributes {
-            let token = tokens::request(api, pod, &attributes.service_account_token_audience, None).await;
-            request["serviceAccountToken"] = token.map_err(|error| error.to_string())?.value.into();
-        }
-        let response = self.ask(&request).await?;
-        let logins = response.auth.unwrap_or_default();
-        let shares_a_pods_token = attributes.is_some_and(|attributes| attributes.cache_type != CacheType::Token)
-            && logins.values().any(|login| request["serviceAccountToken"] == login.password);
-        if shares_a_pods_token {
-            return Err("it returned the pod's token as a password, which needs cacheType: Token".into());
-        }
-        let mut keyring = Keyring::default();
-        keyring.add(logins)?;
-        let expiry = Instant::now() + response.cache_duration.unwrap_or(self.settings.default_cache_duration).0;
-        answers.insert(key(response.cache_key_type), (keyring.clone(), expiry));
-        Ok(keyring)
+        let run_plugin = async {
+            if let Some(attributes) = attributes {
+                let token = tokens::request(api, pod, &attributes.service_account_token_audience, None).await;
+                request["serviceAccountToken"] = token.map_err(|error| error.to_string())?.value.into();
+            }
+            let response = self.ask(&request).await?;
+            let logins = response.auth.unwrap_or_default();
+            let shares_a_pods_token = attributes.is_some_and(|attributes| attributes.cache_type != CacheType::Token)
+                && logins.values().any(|login| request["serviceAccountToken"] == login.password);
+            if shares_a_pods_token {
+                return Err("it returned the pod's token as a password, which needs cacheType: Token".into());
+            }
+            let mut keyring = Keyring::default();
+            keyring.add(logins, &owner)?;
+            let expiry = Instant::now() + response.cache_duration.unwrap_or(self.settings.default_cache_duration).0;
+            lock(&self.answers).insert(key(response.cache_key_type), (keyring.clone(), expiry));
+            Ok(keyring)
+        };
+        self.shared_run(key(Scope::Image)).get_or_init(|| run_plugin).await.clone()
+    }
+
+    fn cached(&self, keys: [(String, String); 3]) -> Option<Keyring> {
+        let mut answers = lock(&self.answers);
+        answers.retain(|_, (_, expiry)| *expiry > Instant::now());
+        keys.iter().find_map(|key| answers.get(key)).map(|(keyring, _)| keyring.clone())
+    }
+
+    /// The run that is under way for this key, or else a new one.
+    fn shared_run(&self, key: (String, String)) -> Arc<PluginRun> {
+        let mut runs = lock(&self.runs);
+        runs.retain(|_, run| run.strong_count() > 0);
+        let run = runs.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+        runs.insert(key, Arc::downgrade(&run));
+        run
     }
 
     async fn ask(&self, request: &Value) -> Result<Response, String> {
@@ -225,8 +244,9 @@ impl Provider {
             .await
             .map_err(|error| error.to_string())?;
         // The parser's message could quote a password.
-        let response = serde_json::from_slice::<Response>(&output)
+        let response = document::parse(&output)
             .ok()
+            .and_then(|json| Response::deserialize(json).ok())
             .filter(|response| response.api_version == self.settings.api_version);
         response
             .ok_or_else(|| format!("its output is not a CredentialProviderResponse of {}", self.settings.api_version))
@@ -234,8 +254,8 @@ impl Provider {
 }
 
 impl TokenAttributes {
-    /// The UID of the pod's service account, and the annotations to pass on. `None` if the plugin is not for this pod.
-    async fn account_of(&self, api: &Api, pod: &Pod) -> Result<Option<(String, Value)>, String> {
+    /// The pod's service account, and the annotations to pass on. `None` if the plugin is not for this pod.
+    async fn account_of(&self, api: &Api, pod: &Pod) -> Result<Option<(Coordinates, Value)>, String> {
         #[derive(Deserialize)]
         struct Account {
             metadata: Meta,
@@ -245,11 +265,14 @@ impl TokenAttributes {
         }
         let path =
             format!("/api/v1/namespaces/{}/serviceaccounts/{}", pod.meta.namespace, pod.spec.service_account_name);
-        let Meta { uid, mut annotations, .. } =
+        let Meta { uid, namespace, name, mut annotations, .. } =
             api.get::<Account>(&path).await.map_err(|error| error.to_string())?.metadata;
         let required = &self.required_service_account_annotation_keys;
         annotations
             .retain(|key, _| required.contains(key) || self.optional_service_account_annotation_keys.contains(key));
-        Ok(required.iter().all(|key| annotations.contains_key(key)).then(|| (uid, json!(annotations))))
+        Ok(required
+            .iter()
+            .all(|key| annotations.contains_key(key))
+            .then(|| (Coordinates { uid, namespace, name }, json!(annotations))))
     }
 }
