@@ -2,7 +2,7 @@
 
 /// Gates that keelet follows either way, mostly because the field that they guard is enough.
 const HONOURED: &str = "AllowDNSOnlyNodeCSR CustomCPUCFSQuotaPeriod ExecProbeTimeout KubeletCrashLoopBackOffMax \
-    KubeletEnsureSecretPulledImages RotateKubeletServerCertificate";
+    KubeletEnsureSecretPulledImages PreventStaticPodAPIReferences RotateKubeletServerCertificate";
 
 /// Gates whose other value promises isolation or trust that keelet would not give.
 const REFUSED: &str = "AllAlpha AllBeta KubeletFineGrainedAuthz \

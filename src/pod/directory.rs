@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
 use super::worker::{Orders, Stage, View};
@@ -26,12 +26,37 @@ pub(super) struct Channels {
     pub events: Recorder,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Directory {
     pods: watch::Sender<BTreeMap<String, Channels>>,
-    is_complete: watch::Sender<bool>,
+    coverage: watch::Sender<Coverage>,
     pub(super) changes: watch::Sender<()>,
+    created_at: Instant,
 }
+
+impl Default for Directory {
+    fn default() -> Self {
+        Self {
+            pods: watch::Sender::default(),
+            coverage: watch::Sender::new(Coverage::LacksRunningPods),
+            changes: watch::Sender::default(),
+            created_at: Instant::now(),
+        }
+    }
+}
+
+/// How much of the node the directory holds. It grows as the sources of pods are read after a start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Coverage {
+    LacksRunningPods,
+    /// A source is still unread, but every pod that runs is here.
+    HasRunningPods,
+    Complete,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("some of the node's pods are not known yet, because the runtime or a source of pods has not answered")]
+pub struct Incomplete;
 
 /// A pod as it was when it was looked up.
 pub struct Listing {
@@ -104,6 +129,21 @@ impl Directory {
         self.find(namespace, name)
     }
 
+    /// For those who list all pods, and would take a missing one for a deleted one. It waits only just after a start.
+    pub async fn await_all(&self) -> Result<(), Incomplete> {
+        let is_observed = |one: &Channels| one.orders.borrow().removed || one.view.borrow().status.is_some();
+        let deadline = self.created_at + SOURCE_PATIENCE;
+        if Instant::now() < deadline {
+            let mut changes = self.changes();
+            let all_are_observed = async {
+                self.complete().await;
+                while !self.pods.borrow().values().all(is_observed) && changes.changed().await.is_ok() {}
+            };
+            drop(timeout_at(deadline, all_are_observed).await);
+        }
+        if *self.coverage.borrow() == Coverage::LacksRunningPods { Err(Incomplete) } else { Ok(()) }
+    }
+
     /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.
     pub fn reach(&self) -> BTreeMap<String, Reach> {
         let of = |Channels { view, .. }: &Channels| {
@@ -131,11 +171,11 @@ impl Directory {
 
     /// Returns once every source has been read.
     pub async fn complete(&self) {
-        drop(self.is_complete.subscribe().wait_for(|is_complete| *is_complete).await);
+        drop(self.coverage.subscribe().wait_for(|coverage| *coverage == Coverage::Complete).await);
     }
 
-    pub(super) fn mark_complete(&self) {
-        self.is_complete.send_replace(true);
+    pub(super) fn set_coverage(&self, coverage: Coverage) {
+        self.coverage.send_replace(coverage);
     }
 
     pub(super) fn add(&self, uid: &str, channels: Channels) {

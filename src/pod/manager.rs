@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::admission::{self, Resident, Verdict, resize};
+use super::directory::Coverage;
 use super::mirror::{self, Mirrors};
 use super::sources::{self, Update};
 use super::survey::{self, Survey, Trace};
@@ -117,12 +118,13 @@ impl Manager {
     fn take_update(&mut self, update: Update) {
         match update {
             Update::All { source, pods, unreadable } => {
-                let pods = pods.into_iter().map(|pod| (pod.meta.uid.clone(), pod)).collect();
+                let pods = pods.into_iter().map(|pod| (pod.meta.uid.clone(), self.completed(pod))).collect();
                 self.wanted.insert(source, Wanted { pods, unreadable });
             }
             Update::Recalled(pods) => pods.into_iter().for_each(|(pod, objection)| self.resume(pod, objection)),
             Update::Applied(pod) => {
-                drop(self.wanted.entry(Source::Api).or_default().pods.insert(pod.meta.uid.clone(), pod))
+                let pod = self.completed(pod);
+                self.wanted.entry(Source::Api).or_default().pods.insert(pod.meta.uid.clone(), pod);
             }
             Update::Deleted(uid) => {
                 let wanted = self.wanted.entry(Source::Api).or_default();
@@ -132,10 +134,19 @@ impl Manager {
         }
     }
 
+    /// A pod that has become unreadable goes on with the spec that it had, so that its deletion still reaches it.
+    fn completed(&self, pod: Arc<Pod>) -> Arc<Pod> {
+        match self.entries.get(&pod.meta.uid) {
+            Some(entry) if pod.is_outline() && !entry.wanted.is_outline() => Arc::new(entry.wanted.with_news_of(&pod)),
+            _ => pod,
+        }
+    }
+
     /// Takes up a pod from the offline cache, if it was admitted before. Its source still counts as unread.
     fn resume(&mut self, pod: Arc<Pod>, objection: Option<String>) {
         let objection = match self.strays.get(&pod.meta.uid) {
             _ if pod.mirror_of().is_some() => return self.recalled_mirrors.push(pod),
+            _ if pod.is_outline() => return,
             Some(trace) => objection.filter(|_| !trace.is_running),
             None if pod.status.start_time.is_some() => Some("the node has no trace of it".into()),
             None => return,
@@ -172,9 +183,7 @@ impl Manager {
         self.resize_pods();
         self.release_held_pods();
         self.match_mirrors();
-        if self.has_read_all() {
-            self.directory.mark_complete();
-        }
+        self.directory.set_coverage(self.coverage());
         let burstable = self.entries.values().filter(|entry| entry.qos == Qos::Burstable && entry.holds_resources());
         let cpu = burstable.fold(0, |sum: i64, entry| sum.saturating_add(entry.requests.get(CPU)));
         self.burstable_cpu.send_if_modified(|old| std::mem::replace(old, cpu) != cpu);
@@ -193,6 +202,16 @@ impl Manager {
 
     fn has_read_all(&self) -> bool {
         Source::ALL.iter().all(|source| self.wanted.contains_key(source))
+    }
+
+    fn coverage(&self) -> Coverage {
+        if self.has_read_all() {
+            Coverage::Complete
+        } else if self.strays.values().any(|trace| trace.is_running) {
+            Coverage::LacksRunningPods
+        } else {
+            Coverage::HasRunningPods
+        }
     }
 
     /// What belongs to a pod that has no worker stays so until no source can want that pod.
@@ -269,7 +288,12 @@ impl Manager {
             if self.entries.contains_key(&pod.meta.uid) {
                 continue;
             }
-            if is_running || pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some() {
+            let is_ending = pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some();
+            // A worker would restart its containers without their commands and volumes.
+            if is_running && pod.is_outline() && !is_ending {
+                continue;
+            }
+            if is_running || is_ending {
                 if is_running {
                     self.keep_cpus(&pod);
                 }

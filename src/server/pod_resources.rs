@@ -22,8 +22,8 @@ pub fn serve(shared: Arc<Shared>, pods: Directory) -> io::Result<()> {
     let lister = Arc::new(Lister { shared, pods });
     let (for_list, for_get) = (lister.clone(), lister.clone());
     let routes = Router::new()
-        .route("/v1.PodResourcesLister/List", method(move |_: wire::Nothing| ready(Ok(for_list.list()))))
-        .route("/v1.PodResourcesLister/Get", method(move |name| ready(for_get.get(name))))
+        .route("/v1.PodResourcesLister/List", method(move |_: wire::Nothing| for_list.clone().list()))
+        .route("/v1.PodResourcesLister/Get", method(move |name| for_get.clone().get(name)))
         .route(
             "/v1.PodResourcesLister/GetAllocatableResources",
             method(move |_: wire::Nothing| ready(Ok(lister.allocatable()))),
@@ -37,15 +37,16 @@ struct Lister {
 }
 
 impl Lister {
-    fn list(&self) -> wire::Pods {
+    async fn list(self: Arc<Self>) -> Result<wire::Pods, Status> {
+        self.pods.await_all().await.map_err(|error| Status::unavailable(error.to_string()))?;
         let live = self.pods.all().into_iter().filter(|listing| listing.stage == Stage::Live);
-        wire::Pods { all: live.map(|listing| self.describe(&listing.pod)).collect() }
+        Ok(wire::Pods { all: live.map(|listing| self.describe(&listing.pod)).collect() })
     }
 
-    fn get(&self, wire::PodName { name, namespace }: wire::PodName) -> Result<wire::OnePod, Status> {
+    async fn get(self: Arc<Self>, wire::PodName { name, namespace }: wire::PodName) -> Result<wire::OnePod, Status> {
         let found = self
             .pods
-            .find(&namespace, &name)
+            .find_once_read(&namespace, &name).await
             .ok_or_else(|| Status::unknown(format!("pod {name} in namespace {namespace} not found")))?;
         Ok(wire::OnePod { pod: Some(self.describe(&found.pod)) })
     }

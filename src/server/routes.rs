@@ -57,18 +57,24 @@ pub fn api(backend: Backend) -> Router {
     routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(backend)
 }
 
-async fn pods(State(backend): State<Backend>) -> Json<Value> {
-    let items = backend.pods.all().into_iter().map(|Listing { pod, status, .. }| {
+async fn all_pods(backend: &Backend) -> Result<Vec<Listing>, Refusal> {
+    backend.pods.await_all().await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
+    Ok(backend.pods.all())
+}
+
+async fn pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
+    let items = all_pods(&backend).await?.into_iter().map(|Listing { pod, status, .. }| {
         let mut item = pod.to_json();
         item["status"] = json!(*status);
         item
     });
-    pod_list(items.collect())
+    Ok(pod_list(items.collect()))
 }
 
 /// Only names and containers, as they run.
-async fn running_pods(State(backend): State<Backend>) -> Json<Value> {
-    let items = backend.pods.all().into_iter().filter(|listing| listing.presence.sandbox.is_some()).map(|listing| {
+async fn running_pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
+    let all = all_pods(&backend).await?;
+    let items = all.into_iter().filter(|listing| listing.presence.sandbox.is_some()).map(|listing| {
         let meta = &listing.pod.meta;
         let containers = listing
             .presence
@@ -78,7 +84,7 @@ async fn running_pods(State(backend): State<Backend>) -> Json<Value> {
         let metadata = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
         json!({"metadata": metadata, "spec": {"containers": containers.collect::<Value>()}, "status": {}})
     });
-    pod_list(items.collect())
+    Ok(pod_list(items.collect()))
 }
 
 fn pod_list(items: Value) -> Json<Value> {

@@ -8,6 +8,7 @@ use http::header::CONTENT_TYPE;
 use prometheus::proto::MetricFamily;
 
 use super::Backend;
+use crate::housekeeping::stats::Stats;
 use crate::pod;
 
 pub fn routes() -> Router<Backend> {
@@ -16,19 +17,25 @@ pub fn routes() -> Router<Backend> {
         .route("/metrics", get(own_metrics))
         .route(
             "/metrics/resource",
-            get(async |State(backend): State<Backend>| metrics(backend.stats.resource_metrics().await)),
+            get(async |State(backend): State<Backend>| metrics(of_all_pods(&backend).await.resource_metrics().await)),
         )
         .route(
             "/metrics/cadvisor",
-            get(async |State(backend): State<Backend>| metrics(backend.stats.cadvisor_metrics().await)),
+            get(async |State(backend): State<Backend>| metrics(of_all_pods(&backend).await.cadvisor_metrics().await)),
         )
         .route("/metrics/probes", get(async || metrics(encoded(&pod::metrics::of_probes().gather()))))
         .route("/metrics/slis", get(async || metrics(encoded(&super::health::indicators()))))
 }
 
+/// If a source of pods stays silent, the node's own figures are still worth an answer.
+async fn of_all_pods(backend: &Backend) -> &Stats {
+    backend.pods.await_all().await.ok();
+    &backend.stats
+}
+
 async fn summary(State(backend): State<Backend>, RawQuery(query): RawQuery) -> impl IntoResponse {
     let is_brief = query.unwrap_or_default().split('&').any(|pair| pair == "only_cpu_and_memory=true");
-    ([(CONTENT_TYPE, "application/json")], backend.stats.summary(!is_brief).await)
+    ([(CONTENT_TYPE, "application/json")], of_all_pods(&backend).await.summary(!is_brief).await)
 }
 
 /// All that the parts have put in the default registry, and what is read now.

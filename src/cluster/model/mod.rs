@@ -8,6 +8,7 @@ mod resources;
 mod scheduling;
 mod security;
 mod storage;
+mod unknown;
 mod volume;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ pub use resources::*;
 pub use scheduling::*;
 pub use security::*;
 pub use storage::*;
+pub use unknown::*;
 pub use volume::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Affinity, Container, Meta, PodSecurity, Requirements, ResourceList, Toleration, Volume, seconds};
+use super::{Affinity, Container, Meta, PodSecurity, Requirements, ResourceList, Toleration, Unknown, Volume, seconds};
 use crate::config::document;
 
 pub const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
@@ -59,6 +59,9 @@ pub struct Pod {
     /// Set if `spec` holds the sizes that its containers were given, and the API server has others.
     #[serde(skip)]
     pub pending_resize: Option<PendingResize>,
+    /// What a later API server has admitted, and keelet does not know.
+    #[serde(skip)]
+    pub unknown: Vec<Unknown>,
     /// The whole of `metadata` and `spec`, for `/pods` and for mirror pods.
     #[serde(skip)]
     json: Option<Arc<RawValue>>,

@@ -87,7 +87,11 @@ impl Pod {
         self.spec.tolerations.iter().any(|toleration| {
             ["", taint.effect.name()].contains(&toleration.effect.as_str())
                 && ["", &taint.key].contains(&toleration.key.as_str())
-                && (toleration.operator == "Exists" || toleration.value == taint.value)
+                && match toleration.operator.as_str() {
+                    "Exists" => true,
+                    "" | "Equal" => toleration.value == taint.value,
+                    _ => false,
+                }
         })
     }
 }
@@ -95,6 +99,15 @@ impl Pod {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unknown_operator_tolerates_nothing() {
+        let taint = Taint { key: "k".into(), value: "5".into(), effect: crate::config::TaintEffect::NoExecute };
+        let tolerates = |operator| {
+            Pod::sample(&format!("tolerations: [{{key: k, value: '5', operator: '{operator}'}}]")).tolerates(&taint)
+        };
+        assert_eq!(["", "Equal", "Exists", "Gt"].map(tolerates), [true, true, true, false]);
+    }
 
     #[test]
     fn one_whole_term_has_to_match() {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Doctor, Level};
 use crate::cluster::Api;
-use crate::cluster::model::{PersistentSource, Pod, Projection, Source, StatusExt, Storage, VolumeSource};
+use crate::cluster::model::{PersistentSource, Pod, Projection, StatusExt, Storage, VolumeSource};
 use crate::cri::{Health, Runtime};
 use crate::pod;
 use crate::volume::backing::{Backing, Lookup};
@@ -26,6 +26,10 @@ impl Doctor {
         for pod in pods {
             if let Some(failure) = pod::lasting_objection(&pod, &self.config.kubelet, &self.machine, health) {
                 self.findings.add(Level::Blocker, "pods", format!("{pod}: {}", failure.message), MOVE);
+            }
+            for unknown in pod.unknown.iter().filter(|unknown| !unknown.prevents_start()) {
+                let problem = format!("{pod}: keelet does not act on the {unknown}");
+                self.findings.add(Level::Warning, "pods", problem, "if the pod needs it, move the pod to another node");
             }
             if let Some(kind) = unsupported_projection(&pod) {
                 self.findings.add(Level::Blocker, "pods", format!("{pod}: keelet does not support {kind}"), MOVE);
@@ -65,7 +69,7 @@ impl Doctor {
         let mut pods = Vec::new();
         for json in list["items"].as_array().into_iter().flatten() {
             let name = ["namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default()).join("/");
-            let pod = Pod::from_json(json.clone(), Source::Api).map_err(|error| format!("{name}: {error}"));
+            let pod = Pod::from_api(json.clone()).map_err(|error| format!("{name}: {error}"));
             let pod = self.findings.expect(pod, "pods", MOVE);
             pods.extend(pod.filter(|pod| pod.mirror_of().is_none() && !pod.status.is_terminal()).map(Arc::new));
         }

@@ -27,6 +27,8 @@ pub fn objection(pod: &Pod, node: &Node) -> Option<Failure> {
             "Cannot enforce seLinuxOptions: the runtime would ignore them; set enable_selinux in its configuration"
                 .into(),
         )
+    } else if let Some(unknown) = pod.unknown.iter().find(|unknown| unknown.prevents_start()) {
+        ("UnsupportedPodField", format!("keelet cannot run a pod with the {unknown}"))
     } else {
         ("UnsupportedPodField", format!("keelet does not support {}", unsupported_field(pod)?))
     };

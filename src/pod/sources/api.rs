@@ -10,24 +10,26 @@ use tokio::sync::mpsc;
 use tracing::error;
 
 use super::{Shared, Update, recalled, stamp};
-use crate::cluster::model::{Pod, Source};
+use crate::cluster::events::Recorder;
+use crate::cluster::model::{Pod, Source, Unknown};
 use crate::cluster::watch::{Change, Watch};
 
 pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
     let selector = format!("spec.nodeName={}", shared.config.node_name);
     let mut watch = Watch::<Box<RawValue>>::new(shared.api.clone(), "/api/v1/pods", &selector).remembered();
-    let (mut first_seen, mut wait) = (HashMap::new(), Some(shared.events.waiting_for("the API server's list of pods")));
+    let mut seen = HashMap::new();
+    let mut wait = Some(shared.events.waiting_for("the API server's list of pods"));
     loop {
         let update = match watch.next().await {
             Change::Listed(all) => {
                 let (mut pods, mut unreadable) = (Vec::new(), BTreeSet::new());
                 for object in all {
-                    match read(&object, &mut first_seen) {
+                    match read(&object, &mut seen, &shared.events) {
                         (_, Some(pod)) => pods.push(pod),
                         (uid, None) => drop(unreadable.insert(uid)),
                     }
                 }
-                first_seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
+                seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
                 if watch.is_recalled() {
                     recalled::update(&shared.api, pods).await
                 } else {
@@ -39,13 +41,13 @@ pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
                     Update::All { source: Source::Api, pods, unreadable }
                 }
             }
-            Change::Applied(object) => match read(&object, &mut first_seen) {
+            Change::Applied(object) => match read(&object, &mut seen, &shared.events) {
                 (_, Some(pod)) => Update::Applied(pod),
                 (_, None) => continue,
             },
             Change::Deleted(object) => {
-                let (uid, _) = read(&object, &mut first_seen);
-                first_seen.remove(&uid);
+                let (uid, _) = read(&object, &mut seen, &shared.events);
+                seen.remove(&uid);
                 Update::Deleted(uid)
             }
         };
@@ -55,14 +57,30 @@ pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
     }
 }
 
-/// The pod's UID, and the pod unless it holds a value that only a later Kubernetes knows.
-fn read(object: &RawValue, first_seen: &mut HashMap<String, Timestamp>) -> (String, Option<Arc<Pod>>) {
+/// What is remembered of a pod from one version to the next.
+struct Seen {
+    first_at: Timestamp,
+    /// What an event has named already.
+    unknown: Vec<Unknown>,
+}
+
+/// The pod's UID, and the pod unless not even its outline can be read.
+fn read(object: &RawValue, seen: &mut HashMap<String, Seen>, events: &Recorder) -> (String, Option<Arc<Pod>>) {
     let mut json: Value = object.get().parse().unwrap_or_default();
     let [uid, namespace, name] =
         ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());
-    stamp(&mut json, Source::Api, *first_seen.entry(uid.clone()).or_insert_with(Timestamp::now));
-    match Pod::from_json(json, Source::Api) {
-        Ok(pod) if super::is_usable_uid(&uid) => return (uid, Some(Arc::new(pod))),
+    let seen = seen.entry(uid.clone()).or_insert_with(|| Seen { first_at: Timestamp::now(), unknown: Vec::new() });
+    stamp(&mut json, Source::Api, seen.first_at);
+    match Pod::from_api(json) {
+        Ok(pod) if super::is_usable_uid(&uid) => {
+            if pod.unknown != seen.unknown && !pod.unknown.is_empty() {
+                let named: Vec<String> = pod.unknown.iter().map(Unknown::to_string).collect();
+                let message = format!("keelet does not act on: {}", named.join("; "));
+                events.about_pod(&pod).warning("UnknownPodField", message);
+                seen.unknown = pod.unknown.clone();
+            }
+            return (uid, Some(Arc::new(pod)));
+        }
         Ok(_) => error!(namespace, name, uid, "a pod's UID cannot name a directory; leaving the pod alone"),
         Err(error) => error!(namespace, name, %error, "cannot understand a pod; leaving it alone"),
     }

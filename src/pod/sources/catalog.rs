@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Update;
-use super::manifest::{self, Origin};
+use super::manifest::{self, NodeRules, Origin};
 use crate::cluster::model::{Pod, Source};
 use crate::config::document;
 use crate::pod::survey::Survey;
@@ -27,7 +27,7 @@ struct File {
 }
 
 pub struct Catalog {
-    node_name: String,
+    node: NodeRules,
     hasher: RandomState,
     files: BTreeMap<String, File>,
     /// The file of each pod that runs, by the pod's namespace and name.
@@ -36,12 +36,12 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(node_name: &str, running: &Survey) -> Self {
+    pub fn new(node: NodeRules, running: &Survey) -> Self {
         let owners = running
             .values()
             .filter_map(|trace| Some((format!("{}/{}", trace.namespace, trace.name), trace.manifest.clone()?)));
         Self {
-            node_name: node_name.into(),
+            node,
             hasher: RandomState::new(),
             files: BTreeMap::new(),
             owners: owners.collect(),
@@ -73,13 +73,13 @@ impl Catalog {
         if digest.is_some() && digest == file.digest {
             return;
         }
-        let json = bytes.map_err(document::Error::from).and_then(|bytes| document::parse(&bytes));
-        let origin = Origin { source: Source::File, location: path, node_name: &self.node_name };
+        let json = bytes.map_err(document::Error::from).and_then(|bytes| document::parse_with_nulls(&bytes));
+        let origin = Origin { source: Source::File, location: path, node: &self.node };
         file.digest = digest;
         file.problems = match json.map_err(|error| error.to_string()).and_then(|json| manifest::to_pod(json, &origin)) {
             Ok((pod, unknown)) => {
                 file.pod = Some(Arc::new(pod));
-                unknown.iter().map(|field| format!("{path}: unknown field {field}")).collect()
+                unknown.iter().map(|one| format!("{path}: {one}")).collect()
             }
             Err(problem) => vec![format!("{path} is not a usable manifest, so its pod stays as it is: {problem}")],
         };
@@ -115,7 +115,7 @@ impl Catalog {
 
 #[cfg(test)]
 mod tests {
-    use super::super::manifest::tests::manifest;
+    use super::super::manifest::tests::{manifest, node};
     use super::*;
     use crate::pod::survey::Trace;
 
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_bad_file_is_told_once_and_keeps_its_pod() {
-        let mut catalog = Catalog::new("n", &Survey::new());
+        let mut catalog = Catalog::new(node(), &Survey::new());
         update(&mut catalog, &[("p.yaml", "one")]);
         let (images, warnings) = update(&mut catalog, &[("p.yaml", "!")]);
         assert!(images == ["one"] && warnings.len() == 1 && warnings[0].starts_with("p.yaml is not a usable manifest"));
@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn of_two_files_the_running_one_stays() {
-        let mut catalog = Catalog::new("n", &Survey::new());
+        let mut catalog = Catalog::new(node(), &Survey::new());
         assert_eq!(update(&mut catalog, &[("p.bak", "copy"), ("p.yaml", "real")]).0, ["real"]);
         let (images, warnings) = update(&mut catalog, &[("a.yaml", "late"), ("p.yaml", "edited")]);
         assert!(images == ["edited"] && warnings[0].starts_with("p.yaml and a.yaml both"), "{warnings:?}");
@@ -157,7 +157,7 @@ mod tests {
     fn the_running_one_also_stays_across_a_restart_while_its_file_is_bad() {
         let mut trace = Trace::default();
         (trace.namespace, trace.name, trace.manifest) = ("default".into(), "p-n".into(), Some("z.yaml".into()));
-        let mut catalog = Catalog::new("n", &[("uid".into(), trace)].into());
+        let mut catalog = Catalog::new(node(), &[("uid".into(), trace)].into());
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "!")]).0, [""; 0]);
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "real")]).0, ["real"]);
     }

@@ -15,6 +15,7 @@ use tracing::warn;
 
 use super::Update;
 use super::catalog::{Catalog, Content};
+use super::manifest::NodeRules;
 use crate::cluster::model::Pod;
 use crate::config::{Config, document};
 use crate::host::{blocking, files, if_present};
@@ -52,7 +53,8 @@ pub async fn follow(config: Arc<Config>, mut catalog: Catalog, updates: mpsc::Se
 
 /// The static pods that the files describe now, and what is wrong with them. It blocks.
 pub fn read_once(config: &Config) -> io::Result<(Vec<Arc<Pod>>, Vec<String>)> {
-    let (path, mut catalog) = (&config.kubelet.static_pod_path, Catalog::new(&config.node_name, &Default::default()));
+    let path = &config.kubelet.static_pod_path;
+    let mut catalog = Catalog::new(NodeRules::of(config), &Default::default());
     let paths = if path.as_os_str().is_empty() { Vec::new() } else { manifests(&std::path::absolute(path)?)? };
     let (update, warnings) = catalog.update(paths.iter().filter_map(|path| content(path, &BTreeSet::new())));
     Ok((if let Update::All { pods, .. } = update { pods } else { Vec::new() }, warnings))

@@ -5,18 +5,31 @@ use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::{MANIFEST_ANNOTATION, stamp, validate};
-use crate::cluster::model::{HASH_ANNOTATION, MIRROR_ANNOTATION, Pod, Source};
-use crate::config::document;
+use crate::cluster::model::{HASH_ANNOTATION, MIRROR_ANNOTATION, Pod, Source, Unknown};
+use crate::config::{Config, document};
 
 pub struct Origin<'a> {
     pub source: Source,
     /// The file or the URL.
     pub location: &'a str,
-    pub node_name: &'a str,
+    pub node: &'a NodeRules,
 }
 
-/// The pod, and the fields that no Pod has.
-pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<String>), String> {
+/// What the node's configuration says about its static pods.
+pub struct NodeRules {
+    pub name: String,
+    pub allows_api_references: bool,
+}
+
+impl NodeRules {
+    pub fn of(config: &Config) -> Self {
+        let gate = config.kubelet.feature_gates.get("PreventStaticPodAPIReferences");
+        Self { name: config.node_name.clone(), allows_api_references: gate == Some(&false) }
+    }
+}
+
+/// The pod, and what no Pod has. `json` still has its nulls.
+pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<Unknown>), String> {
     if json["apiVersion"] != "v1" || json["kind"] != "Pod" {
         return Err("it needs apiVersion: v1 and kind: Pod".into());
     }
@@ -27,27 +40,31 @@ pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<String>), St
             !["resourceVersion", "generation", "managedFields"].contains(&key.as_str()) && !key.starts_with("deletion")
         });
     }
+    let derived_uid = derive_uid(&json, origin);
+    fill_null_strings(&mut json);
+    document::drop_nulls(&mut json);
+    let unknown = Unknown::all_in(&json).map_err(|error| error.to_string())?;
+    drop_unknown_fields(&mut json, &unknown);
     let (given, _) = document::interpret::<Pod>(&json).map_err(|error| error.to_string())?;
     if given.meta.name.is_empty() {
         return Err("metadata.name: must be given".into());
     }
     let has_derived_uid = given.meta.uid.is_empty();
-    let uid = if has_derived_uid { derive_uid(&json, origin) } else { given.meta.uid };
+    let uid = if has_derived_uid { derived_uid } else { given.meta.uid };
 
     apply_defaults(&mut json["spec"], origin.source);
-    let unknown = document::interpret::<k8s_openapi::api::core::v1::Pod>(&json).map_err(|error| error.to_string())?.1;
     let namespace = Some(given.meta.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
-    let name = format!("{}-{}", given.meta.name, origin.node_name);
+    let name = format!("{}-{}", given.meta.name, origin.node.name);
     // A URL may hold credentials.
     let manifest = if origin.source == Source::File { origin.location } else { "staticPodURL" };
     let annotations = json!({HASH_ANNOTATION: uid, MANIFEST_ANNOTATION: manifest, MIRROR_ANNOTATION: null});
     let metadata = json!({"name": name, "namespace": namespace, "uid": uid, "annotations": annotations});
-    document::merge(&mut json, json!({"metadata": metadata, "spec": {"nodeName": origin.node_name}}));
+    document::merge(&mut json, json!({"metadata": metadata, "spec": {"nodeName": origin.node.name}}));
     stamp(&mut json, origin.source, Timestamp::now());
 
     let mut pod = Pod::from_json(json, origin.source).map_err(|error| error.to_string())?;
     pod.has_derived_uid = has_derived_uid;
-    validate::check(&pod)?;
+    validate::check(&pod, origin.node.allows_api_references)?;
     Ok((pod, unknown))
 }
 
@@ -60,8 +77,58 @@ pub fn with_uid(pod: &Pod, uid: &str) -> Option<Pod> {
 /// The same content at the same place on the same node is the same pod, whatever its layout and comments.
 /// A change here would restart every static pod at an upgrade.
 fn derive_uid(manifest: &Value, origin: &Origin) -> String {
-    let text = format!("{manifest}\n{}\n{}", origin.node_name, origin.location);
+    let mut manifest = manifest.clone();
+    document::drop_nulls(&mut manifest);
+    let text = format!("{manifest}\n{}\n{}", origin.node.name, origin.location);
     digest(&SHA256, text.as_bytes()).as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Go reads a null among strings as an empty string, so the label `debug:` exists and the argument `- ` counts.
+fn fill_null_strings(pod: &mut Value) {
+    let fill = |strings: Option<&mut Value>| {
+        let members: Vec<&mut Value> = match strings {
+            Some(Value::Object(map)) => map.values_mut().collect(),
+            Some(Value::Array(list)) => list.iter_mut().collect(),
+            _ => Vec::new(),
+        };
+        members.into_iter().filter(|member| member.is_null()).for_each(|member| *member = "".into());
+    };
+    for map in ["/metadata/labels", "/metadata/annotations", "/spec/nodeSelector"] {
+        fill(pod.pointer_mut(map));
+    }
+    for list in ["initContainers", "containers"] {
+        for container in pod.get_mut("spec").into_iter().flat_map(|spec| items(spec, list)) {
+            fill(container.get_mut("command"));
+            fill(container.get_mut("args"));
+        }
+    }
+}
+
+/// The kubelet never sees unknown fields. A misspelt volume source stays, so that its pod is refused: the kubelet
+/// makes an emptyDir of such a volume, and what is written there is lost with the pod.
+fn drop_unknown_fields(pod: &mut Value, unknown: &[Unknown]) {
+    let before = pod["spec"]["volumes"].clone();
+    for one in unknown {
+        if let Unknown::Field { path } = one {
+            remove(pod, path);
+        }
+    }
+    let volumes = pod.get_mut("spec").into_iter().flat_map(|spec| items(spec, "volumes"));
+    for (volume, before) in volumes.zip(before.as_array().into_iter().flatten()) {
+        if volume.as_object().is_some_and(|fields| fields.keys().all(|key| key == "name")) {
+            *volume = before.clone();
+        }
+    }
+}
+
+/// Only the last key of a path can hold dots, since all before it are known fields or indexes.
+fn remove(parent: &mut Value, path: &str) {
+    if parent.as_object_mut().and_then(|fields| fields.remove(path)).is_none()
+        && let Some((first, rest)) = path.split_once('.')
+        && let Some(child) = parent.pointer_mut(&format!("/{first}"))
+    {
+        remove(child, rest);
+    }
 }
 
 /// Only those that the model does not have built in.
@@ -84,8 +151,16 @@ fn apply_defaults(spec: &mut Value, source: Source) {
     if source == Source::File {
         // No taint may evict its mirror pod: the static pod would go on running unseen.
         let everything = json!({"operator": "Exists", "effect": "NoExecute"});
-        let others = items(spec, "tolerations").map(Value::take).filter(|toleration| *toleration != everything);
-        spec["tolerations"] = others.chain([everything.clone()]).collect();
+        let is_like = |one: &Value| {
+            let is_blank = |key| one[key].as_str().is_none_or(str::is_empty);
+            one["operator"] == "Exists" && one["effect"] == "NoExecute" && is_blank("key") && is_blank("value")
+        };
+        let given = items(spec, "tolerations").map(Value::take);
+        let mut all: Vec<Value> = given.map(|one| if is_like(&one) { everything.clone() } else { one }).collect();
+        if !all.contains(&everything) {
+            all.push(everything);
+        }
+        spec["tolerations"] = all.into();
     }
     document::drop_nulls(spec);
 }
@@ -102,11 +177,60 @@ pub mod tests {
         format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n")
     }
 
-    fn read(text: &str) -> Result<(Pod, Vec<String>), String> {
-        to_pod(
-            document::parse(text.as_bytes()).unwrap(),
-            &Origin { source: Source::File, location: "/m/a.yaml", node_name: "n" },
-        )
+    pub fn node() -> NodeRules {
+        NodeRules { name: "n".into(), allows_api_references: false }
+    }
+
+    fn read_on(node: &NodeRules, text: &str) -> Result<(Pod, Vec<Unknown>), String> {
+        let origin = Origin { source: Source::File, location: "/m/a.yaml", node };
+        to_pod(document::parse_with_nulls(text.as_bytes()).unwrap(), &origin)
+    }
+
+    fn read(text: &str) -> Result<(Pod, Vec<Unknown>), String> {
+        read_on(&node(), text)
+    }
+
+    #[test]
+    fn what_the_kubelet_runs_is_run_and_means_the_same() {
+        let text = "
+            apiVersion: v1
+            kind: Pod
+            metadata: {name: p, labels: {debug: }, misplaced.example/note: x}
+            spec:
+              hostNetwork: true
+              imagePullSecrets: [{name: ''}]
+              hostAliases: [{ip: 010.0.0.1, hostnames: [a]}]
+              tolerations: [{operator: Exists, effect: NoExecute, tolerationSeconds: 5}, {key: k, operator: Exists}]
+              volumes: [{name: v, hostPath: {path: /v}, readOnly: true}]
+              initContainers: [{name: i, image: i, ports: [{containerPort: 1, hostPort: 2}]}]
+              containers:
+              - name: c
+                image: i
+                args: [a, null]
+                env: [{name: A, valueFrom: {fieldRef: {fieldPath: metadata.name}, optional: true}}]
+                lifecycle: {preStop: {exec: {command: [x]}, timeoutSeconds: 1}}";
+        let (pod, unknown) = read(text).unwrap();
+        assert_eq!(unknown.len(), 4, "{unknown:?}");
+        assert_eq!(pod.meta.labels["debug"], "");
+        assert_eq!(pod.spec.containers[0].args, ["a", ""]);
+        let spec = &pod.to_json()["spec"];
+        assert_eq!(spec["volumes"], json!([{"name": "v", "hostPath": {"path": "/v"}}]));
+        let tolerations = json!([{"operator": "Exists", "effect": "NoExecute"}, {"key": "k", "operator": "Exists"}]);
+        assert_eq!(spec["tolerations"], tolerations);
+    }
+
+    #[test]
+    fn a_misspelt_volume_source_does_not_become_an_empty_dir() {
+        let spec = "containers: [{name: c, image: i}], volumes: [{name: v, hostpath: {path: /v}}]";
+        let (pod, _) = read(&manifest("p", spec)).unwrap();
+        assert_eq!(pod.spec.volumes[0].source, crate::cluster::model::VolumeSource::Unsupported("hostpath".into()));
+    }
+
+    #[test]
+    fn a_gate_allows_references_to_the_api() {
+        let text = manifest("p", "containers: [{name: c, image: i}], volumes: [{name: v, configMap: {name: m}}]");
+        assert!(read(&text).is_err());
+        assert!(read_on(&NodeRules { allows_api_references: true, ..node() }, &text).is_ok());
     }
 
     #[test]
@@ -117,7 +241,7 @@ pub mod tests {
             (pod.full_name(), pod.meta.uid.as_str()),
             (("default", "web-n"), "5c2358b50e4c8f7c474f5a69f4526561")
         );
-        assert_eq!(unknown, ["spec.containers.0.comand"]);
+        assert_eq!(unknown, [Unknown::Field { path: "spec.containers.0.comand".into() }]);
         let container = &pod.spec.containers[0];
         assert_eq!((container.ports[0].host_port, container.resources.requests["cpu"].milli()), (80, 1000));
         assert_eq!(
@@ -137,6 +261,7 @@ pub mod tests {
             (with("", "").replace("name: p", "name: p, uid: ../x"), "metadata.uid"),
             (with("", "").replace("Pod", "Deployment"), "kind: Pod"),
             (manifest("p", "containers: [{name: c}]"), "image"),
+            (manifest("p", "").replace("spec: {}", "spec: []"), "spec"),
             (manifest("p", "containers: 7"), "spec.containers"),
             (with("", "").replace("spec: {", "spec: [{").replace("}\n", "}]\n").replace("p}]", "p}"), "spec"),
             (with("", "initContainers: [{name: c, image: i}]"), "twice"),

@@ -2,6 +2,7 @@
 
 mod api;
 mod catalog;
+mod edits;
 mod files;
 mod heritage;
 mod manifest;
@@ -24,6 +25,7 @@ use super::survey::Survey;
 use crate::cluster::model::{Pod, SEEN_ANNOTATION, SOURCE_ANNOTATION, Source};
 use crate::config::document;
 use catalog::Catalog;
+use manifest::NodeRules;
 
 /// Ours: the file that a static pod came from. On its sandbox, it outlives a restart, and tells it from the kubelet's.
 pub const MANIFEST_ANNOTATION: &str = "keelet.io/manifest";
@@ -52,7 +54,7 @@ pub fn start(shared: &Arc<Shared>, running: &Survey) -> mpsc::Receiver<Update> {
         match source {
             Source::Api if !shared.api.is_standalone() => tokio::spawn(api::follow(shared.clone(), updates)),
             Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => {
-                tokio::spawn(files::follow(config.clone(), Catalog::new(&config.node_name, running), updates))
+                tokio::spawn(files::follow(config.clone(), Catalog::new(NodeRules::of(config), running), updates))
             }
             Source::Http if !config.kubelet.static_pod_url.is_empty() => {
                 tokio::spawn(url::follow(config.clone(), updates))

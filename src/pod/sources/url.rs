@@ -12,7 +12,7 @@ use tracing::warn;
 use url::Url;
 
 use super::Update;
-use super::manifest::{self, Origin};
+use super::manifest::{self, NodeRules, Origin};
 use crate::cluster::model::{Pod, Source};
 use crate::config::{Config, document};
 use crate::host::http::{Client, MAX_REDIRECTS, read_start, redirect};
@@ -62,7 +62,7 @@ async fn fetch(client: &Client, config: &Config) -> Result<Vec<u8>, String> {
 }
 
 fn pods_in(body: &[u8], config: &Config) -> Result<Vec<Arc<Pod>>, String> {
-    let mut json = document::parse(body).map_err(|error| error.to_string())?;
+    let mut json = document::parse_with_nulls(body).map_err(|error| error.to_string())?;
     let manifests = if json["kind"] == "PodList" {
         let items = serde_json::from_value::<Option<Vec<Value>>>(json["items"].take())
             .map_err(|error| format!("items: {error}"))?;
@@ -75,15 +75,16 @@ fn pods_in(body: &[u8], config: &Config) -> Result<Vec<Arc<Pod>>, String> {
     } else {
         vec![json]
     };
+    let node = NodeRules::of(config);
     let origin =
-        Origin { source: Source::Http, location: &config.kubelet.static_pod_url, node_name: &config.node_name };
+        Origin { source: Source::Http, location: &config.kubelet.static_pod_url, node: &node };
     let mut pods: Vec<Arc<Pod>> = Vec::new();
     for json in manifests {
         let (pod, unknown) = manifest::to_pod(json, &origin)?;
         if pods.iter().any(|other| other.full_name() == pod.full_name() || other.meta.uid == pod.meta.uid) {
             return Err(format!("it describes the pod {pod} twice"));
         }
-        unknown.iter().for_each(|field| warn!(%pod, "staticPodURL: unknown field {field}"));
+        unknown.iter().for_each(|one| warn!(%pod, "staticPodURL: {one}"));
         pods.push(Arc::new(pod));
     }
     Ok(pods)

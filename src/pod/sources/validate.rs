@@ -15,6 +15,12 @@ pub fn is_usable_uid(uid: &str) -> bool {
         && uid.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
+/// Kubernetes still takes an IPv4 address with leading zeros in its older fields.
+fn is_legacy_ip(text: &str) -> bool {
+    let is_octet = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
+    text.parse::<IpAddr>().is_ok() || (text.split('.').count() == 4 && text.split('.').all(is_octet))
+}
+
 fn first_broken<const N: usize>(rules: [(&str, bool, &str); N]) -> Result<(), String> {
     rules.iter().find(|(_, holds, _)| !holds).map_or(Ok(()), |(field, _, problem)| Err(format!("{field}: {problem}")))
 }
@@ -24,11 +30,11 @@ fn are_distinct<'a>(names: impl IntoIterator<Item = &'a String>) -> bool {
     names.into_iter().all(|name| seen.insert(name))
 }
 
-pub fn check(pod: &Pod) -> Result<(), String> {
+pub fn check(pod: &Pod, allows_api_references: bool) -> Result<(), String> {
     let (meta, spec) = (&pod.meta, &pod.spec);
     let dns_label = "must be a DNS label: at most 63 lower-case letters, digits and dashes";
     let is_alias =
-        |ip: &str, names: &[String]| ip.parse::<IpAddr>().is_ok() && names.iter().all(|name| is_dns_subdomain(name));
+        |ip: &str, names: &[String]| is_legacy_ip(ip) && names.iter().all(|name| is_dns_subdomain(name));
     let is_word = |text: &String| !text.contains(char::is_whitespace);
     let dns = &spec.dns_config;
     let mut dns_words =
@@ -65,7 +71,8 @@ pub fn check(pod: &Pod) -> Result<(), String> {
         check_container(pod, role, container)
             .map_err(|problem| format!("container {:?}: {problem}", container.name))?;
     }
-    api_reference(pod).map_or(Ok(()), |what| Err(format!("static pods may not reference {what}")))
+    let forbidden = api_reference(pod).filter(|_| !allows_api_references);
+    forbidden.map_or(Ok(()), |what| Err(format!("static pods may not reference {what}")))
 }
 
 fn check_container(pod: &Pod, role: Role, container: &Container) -> Result<(), String> {
@@ -81,7 +88,7 @@ fn check_container(pod: &Pod, role: Role, container: &Container) -> Result<(), S
         ("image", !container.image.trim().is_empty(), "must be given"),
         ("env", container.env.iter().all(|variable| !variable.name.is_empty() && !variable.name.contains('=')), "each needs a name without '='"),
         ("ports", container.ports.iter().all(|port| port.container_port > 0), "each needs a containerPort"),
-        ("ports", !pod.spec.host_network || container.ports.iter().all(|port| port.host_port == port.container_port), "hostPort must equal containerPort with hostNetwork"),
+        ("ports", !pod.spec.host_network || role != Role::Main || container.ports.iter().all(|port| port.host_port == port.container_port), "hostPort must equal containerPort with hostNetwork"),
         ("resources", resources.limited().0.iter().all(|(name, limit)| resources.requested().get(name) <= *limit), "a request exceeds its limit"),
         ("volumeMounts", mounts.iter().all(|mount| pod.spec.volumes.iter().any(|volume| volume.name == mount.name)), "names a volume that the pod does not have"),
         ("volumeMounts", mounts.iter().all(|mount| !mount.mount_path.is_empty()) && are_distinct(mounts.iter().map(|mount| &mount.mount_path)), "each needs a mountPath of its own"),
@@ -109,7 +116,7 @@ fn api_reference(pod: &Pod) -> Option<&'static str> {
     });
     let references = [
         (!pod.spec.service_account_name.is_empty(), "a service account"),
-        (!pod.spec.image_pull_secrets.is_empty(), "Secrets in imagePullSecrets"),
+        (pod.spec.image_pull_secrets.iter().any(|secret| !secret.name.is_empty()), "Secrets in imagePullSecrets"),
         (!pod.spec.resource_claims.is_empty(), "resource claims"),
         (in_environment, "ConfigMaps or Secrets in their environment"),
         (in_volume, "API objects in their volumes"),
