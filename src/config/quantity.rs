@@ -45,6 +45,16 @@ impl Quantity {
     pub fn value(&self) -> i64 {
         ((self.milli + 999) / 1000).try_into().unwrap_or(i64::MAX)
     }
+
+    /// As it is, unless it has a fraction, as `0.1Gi` does. That is rounded up.
+    pub fn in_whole_bytes(&self) -> Self {
+        if self.milli % 1000 == 0 { self.clone() } else { Self::from_bytes(self.value()) }
+    }
+
+    /// Thousandths, without the bound of [`Self::milli`].
+    pub fn exact_milli(&self) -> i128 {
+        self.milli
+    }
 }
 
 impl PartialEq for Quantity {

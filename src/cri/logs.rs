@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::host::{IoContext, if_present};
+use crate::host::{IoContext, files, if_present};
 
 const CHUNK: usize = 32 << 10;
 /// Runtimes split lines at 16 KiB unless told otherwise. A record beyond this is passed on in pieces.
@@ -52,7 +52,7 @@ fn first_time(text: &[u8]) -> Option<Timestamp> {
 
 impl Reader {
     pub fn open(path: &Path, options: Options) -> io::Result<Self> {
-        let mut file = File::open(path).on("open", path)?;
+        let mut file = files::open_regular(path)?;
         let (mut head, inode) = ([0; 64], Some(file.metadata()?.ino()));
         let length = file.read_at(&mut head, 0).on("read", path)?;
         if let Some(lines) = options.tail_lines {
@@ -114,7 +114,7 @@ impl Reader {
 
     /// The file after the open one. A slow reader may be several rotations behind.
     fn successor(&self) -> io::Result<Option<Source>> {
-        let Some(live) = if_present(File::open(&self.path)).on("open", &self.path)? else { return Ok(None) };
+        let Some(live) = if_present(files::open_regular(&self.path))? else { return Ok(None) };
         let inode = Some(live.metadata()?.ino());
         if inode == self.source.inode {
             return Ok(None);

@@ -1,6 +1,5 @@
 //! The earlier files of a container's log: `0.log.YYYYMMDD-hhmmss`, and the same with `.gz`.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,7 +9,7 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 
-use crate::host::{IoContext, files, if_present};
+use crate::host::{files, if_present};
 
 const STAMP: &str = "%Y%m%d-%H%M%S";
 
@@ -43,7 +42,7 @@ pub fn next_name(log: &Path, older: &[Rotated], now: Timestamp) -> PathBuf {
 impl Rotated {
     /// `None` if it has been removed.
     pub fn open(&self) -> io::Result<Option<Box<dyn BufRead + Send>>> {
-        let open = |path: &Path| if_present(File::open(path)).on("open", path);
+        let open = |path: &Path| if_present(files::open_regular(path));
         Ok(match open(&self.plain)? {
             Some(text) => Some(Box::new(BufReader::new(text))),
             None => open(&self.plain.with_added_extension("gz"))?

@@ -41,9 +41,27 @@ pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
     fs::read_to_string(&path).on("read", path)
 }
 
-/// At most the last `limit` bytes of a file.
+/// Opens a file that a pod may have put there. A link would lead to the node's own files, a FIFO would block, and a
+/// device may never end, so all but a regular file are refused.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).on("open", path)?;
+    if !file.metadata().on("open", path)?.is_file() {
+        return Err(io::Error::other("it is not a regular file")).on("open", path);
+    }
+    Ok(file)
+}
+
+/// Whether a regular file holds exactly this. However large the file is, at most one byte more is read.
+pub fn has_content(path: &Path, content: &[u8]) -> bool {
+    let mut found = Vec::new();
+    let read = open_regular(path).and_then(|file| file.take(content.len() as u64 + 1).read_to_end(&mut found));
+    read.is_ok() && found == content
+}
+
+/// At most the last `limit` bytes of a regular file.
 pub fn read_tail(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let mut file = File::open(path).on("open", path)?;
+    let mut file = open_regular(path)?;
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(limit)))?;
     let mut tail = Vec::new();
     file.take(limit).read_to_end(&mut tail).on("read", path)?;
@@ -61,4 +79,26 @@ pub fn names_in(dir: &Path) -> io::Result<Vec<String>> {
 
 pub fn remove_file(path: &Path) -> io::Result<()> {
     if_present(fs::remove_file(path)).map(drop).on("remove", path)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{CWD, FileType, Mode, mknodat};
+
+    use super::*;
+
+    #[test]
+    fn reads_of_a_pods_files_are_bounded_and_follow_no_link() {
+        let dir = tempfile::tempdir().unwrap();
+        let at = |name| dir.path().join(name);
+        fs::write(at("small"), "abc").unwrap();
+        write(&at("huge"), b"abc", 0o600).unwrap().set_len(1 << 40).unwrap();
+        std::os::unix::fs::symlink(at("small"), at("link")).unwrap();
+        mknodat(CWD, at("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+
+        let names = ["small", "huge", "link", "fifo", "absent"];
+        assert_eq!(names.map(|name| has_content(&at(name), b"abc")), [true, false, false, false, false]);
+        let tails = names.map(|name| read_tail(&at(name), 2).ok());
+        assert_eq!(tails, [Some(b"bc".to_vec()), Some(vec![0, 0]), None, None, None]);
+    }
 }

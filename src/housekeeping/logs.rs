@@ -1,7 +1,7 @@
 //! Rotates the logs of running containers, and removes links to logs that are gone.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -119,9 +119,11 @@ fn move_aside(log: &Path, max_files: usize) -> io::Result<Option<PathBuf>> {
 fn compress_older(log: &Path) -> io::Result<()> {
     for Rotated { plain } in rotated::of(log)?.iter().rev().skip(1).filter(|one| one.plain.exists()) {
         let draft = plain.with_added_extension("tmp");
+        // A pod that mounts the node's logs may have left a link or a FIFO by that name.
+        files::remove_file(&draft)?;
         let mut packed = GzEncoder::new(files::write(&draft, b"", 0o640)?, Compression::fast());
         let outcome =
-            File::open(plain).and_then(|mut text| io::copy(&mut text, &mut packed)).and_then(|_| packed.finish());
+            files::open_regular(plain).and_then(|mut text| io::copy(&mut text, &mut packed)).and_then(|_| packed.finish());
         // If the original has been removed as too old meanwhile, so is this.
         if outcome.is_err() || !plain.exists() {
             files::remove_file(&draft)?;

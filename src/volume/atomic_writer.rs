@@ -68,7 +68,7 @@ fn checked(path: &str) -> io::Result<PathBuf> {
 }
 
 fn holds(generation: &Path, payload: &BTreeMap<PathBuf, &File>) -> bool {
-    let same = |(path, file): (&PathBuf, &&File)| fs::read(generation.join(path)).is_ok_and(|data| data == file.data);
+    let same = |(path, file): (&PathBuf, &&File)| crate::host::files::has_content(&generation.join(path), &file.data);
     payload.iter().all(same) && count_files(generation).is_ok_and(|count| count == payload.len())
 }
 

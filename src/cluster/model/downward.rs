@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{Amounts, CPU, Container, Pod};
+use super::{Amounts, CPU, Container, HUGE_PAGES, Pod};
 use crate::config::Quantity;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -42,13 +42,15 @@ impl FieldRef {
 }
 
 impl ResourceFieldRef {
-    /// A missing limit reads as the node's `allocatable`. `own` is meant if no container is named.
+    /// A missing limit reads as the pod's or the node's `allocatable`, but as 0 for huge pages, of which a container
+    /// gets only what it asks for. `own` is meant if no container is named.
     pub fn resolve(&self, pod: &Pod, own: Option<&Container>, allocatable: &Amounts) -> Result<String, String> {
         let named = pod.container(&self.container_name).map(|(_, container)| container);
         let container = named.or(own.filter(|_| self.container_name.is_empty()));
         let container = container.ok_or_else(|| format!("container {:?} not found", self.container_name))?;
         let (name, amount) = match self.resource.split_once('.') {
             Some(("requests", name)) => (name, container.resources.requested().get(name)),
+            Some(("limits", name)) if name.starts_with(HUGE_PAGES) => (name, container.resources.limited().get(name)),
             Some(("limits", name)) => (name, pod.limit_of(container, name).unwrap_or(allocatable.get(name))),
             _ => return Err(format!("unsupported container resource: {}", self.resource)),
         };
@@ -79,6 +81,17 @@ mod tests {
     fn maps_are_listed_with_go_quoting() {
         let map = BTreeMap::from([("b".into(), "é\"\n\\\x01\u{a0}'".into()), ("a".into(), String::new())]);
         assert_eq!(listing(&map), "a=\"\"\nb=\"é\\\"\\n\\\\\\x01\\u00a0'\"");
+    }
+
+    #[test]
+    fn an_unset_huge_page_limit_is_zero() {
+        let pod = Pod::sample("containers: [{name: a}, {name: b, resources: {limits: {hugepages-2Mi: 4Mi}}}]");
+        let limits = ["a", "b"].map(|name| {
+            let resource = "limits.hugepages-2Mi".into();
+            let field = ResourceFieldRef { container_name: name.into(), resource, divisor: None };
+            field.resolve(&pod, None, &Amounts([("hugepages-2Mi".into(), 1 << 30)].into())).unwrap()
+        });
+        assert_eq!(limits, ["0", "4194304"]);
     }
 
     #[test]

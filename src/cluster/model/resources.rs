@@ -25,12 +25,25 @@ pub struct Requirements {
 impl Requirements {
     /// A missing request defaults to the limit.
     pub fn requested(&self) -> Amounts {
-        Amounts::of(self.limits.iter().chain(&self.requests))
+        Amounts::of(self.effective_requests())
     }
 
     pub fn limited(&self) -> Amounts {
         Amounts::of(&self.limits)
     }
+
+    fn effective_requests(&self) -> BTreeMap<&String, &Quantity> {
+        self.limits.iter().chain(&self.requests).collect()
+    }
+
+    fn effective_limits(&self) -> BTreeMap<&String, &Quantity> {
+        self.limits.iter().collect()
+    }
+}
+
+/// A quantity as a plain number, rounded up: thousandths for CPU, whole units for all others.
+pub fn amount(name: &str, quantity: &Quantity) -> i64 {
+    if name == CPU { quantity.milli() } else { quantity.value() }
 }
 
 /// Resources as plain numbers: thousandths for CPU, whole units for all others.
@@ -39,7 +52,6 @@ pub struct Amounts(pub BTreeMap<String, i64>);
 
 impl Amounts {
     pub fn of<'a>(list: impl IntoIterator<Item = (&'a String, &'a Quantity)>) -> Self {
-        let amount = |name: &str, quantity: &Quantity| if name == CPU { quantity.milli() } else { quantity.value() };
         Self(list.into_iter().map(|(name, quantity)| (name.clone(), amount(name, quantity))).collect())
     }
 
@@ -48,7 +60,9 @@ impl Amounts {
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.combine(other, i64::saturating_add);
+        for (name, amount) in &other.0 {
+            self.0.insert(name.clone(), self.get(name).saturating_add(*amount));
+        }
     }
 
     /// Page size in bytes, to the bytes wanted in such pages.
@@ -57,12 +71,6 @@ impl Amounts {
             Some((name.strip_prefix(HUGE_PAGES)?.parse::<Quantity>().ok()?.value(), *bytes))
         };
         self.0.iter().filter_map(sized).collect()
-    }
-
-    fn combine(&mut self, other: &Self, how: fn(i64, i64) -> i64) {
-        for (name, amount) in &other.0 {
-            self.0.insert(name.clone(), how(self.get(name), *amount));
-        }
     }
 }
 
@@ -75,7 +83,7 @@ pub enum Qos {
 
 impl Pod {
     pub fn container_requests(&self) -> Amounts {
-        self.peak(Requirements::requested)
+        self.peak(Requirements::effective_requests)
     }
 
     /// What its containers request, or the pod as a whole where it says so. Without overhead.
@@ -99,7 +107,7 @@ impl Pod {
     pub fn own_limit(&self, name: &str) -> Option<i64> {
         let of_pod = Some(self.spec.resources.limited().get(name)).filter(|limit| *limit > 0);
         let all_limited = self.sized_containers().all(|(_, container)| container.resources.limited().get(name) > 0);
-        of_pod.or_else(|| Some(self.peak(Requirements::limited).get(name)).filter(|limit| all_limited && *limit > 0))
+        of_pod.or_else(|| self.summed_limit(name).filter(|_| all_limited))
     }
 
     pub fn limit(&self, name: &str) -> Option<i64> {
@@ -108,7 +116,7 @@ impl Pod {
 
     /// The sum of those limits that its containers have. The others count as none.
     pub fn summed_limit(&self, name: &str) -> Option<i64> {
-        Some(self.peak(Requirements::limited).get(name)).filter(|limit| *limit > 0)
+        Some(self.peak(Requirements::effective_limits).get(name)).filter(|limit| *limit > 0)
     }
 
     /// A container's limit, else that of the pod as a whole.
@@ -129,9 +137,18 @@ impl Pod {
         } else {
             bounds(self.own_requests(), self.spec.resources.limited()).into()
         };
+        // The API server compares before it rounds, so `0.1Gi` is less than `107374183`.
+        let differs_by_a_fraction = |level: &Requirements| {
+            level.requests.get(MEMORY).zip(level.limits.get(MEMORY)).is_some_and(|(request, limit)| request != limit)
+        };
+        let is_inexact = if self.spec.resources == Requirements::default() {
+            self.sized_containers().any(|(_, one)| differs_by_a_fraction(&one.resources))
+        } else {
+            differs_by_a_fraction(&self.spec.resources)
+        };
         if pairs.iter().all(|pair| *pair == (0, 0)) {
             Qos::BestEffort
-        } else if pairs.iter().all(|(request, limit)| request == limit && *limit > 0) {
+        } else if !is_inexact && pairs.iter().all(|(request, limit)| request == limit && *limit > 0) {
             Qos::Guaranteed
         } else {
             Qos::Burstable
@@ -143,17 +160,25 @@ impl Pod {
     }
 
     /// The most that runs at one time: everything long-lived, or one init container beside the sidecars before it.
-    fn peak(&self, amounts: fn(&Requirements) -> Amounts) -> Amounts {
-        let (mut lasting, mut peak) = (Amounts::default(), Amounts::default());
+    /// Only the sum is rounded, as the scheduler does it: ten times `0.1Gi` fit into `1Gi`.
+    fn peak(&self, list: fn(&Requirements) -> BTreeMap<&String, &Quantity>) -> Amounts {
+        let mut lasting: BTreeMap<&String, i128> = BTreeMap::new();
+        let mut peak: BTreeMap<&String, i128> = BTreeMap::new();
         for (role, container) in self.sized_containers() {
-            let mut together = amounts(&container.resources);
-            together.add(&lasting);
-            peak.combine(&together, i64::max);
-            if role != Role::Init {
-                lasting = together;
+            for (name, quantity) in list(&container.resources) {
+                let together = lasting.get(name).unwrap_or(&0) + quantity.exact_milli();
+                let most = peak.entry(name).or_default();
+                *most = together.max(*most);
+                if role != Role::Init {
+                    lasting.insert(name, together);
+                }
             }
         }
-        peak
+        let rounded = |(name, milli): (&String, i128)| {
+            let amount = if name == CPU { milli } else { (milli + 999) / 1000 };
+            (name.clone(), amount.try_into().unwrap_or(i64::MAX))
+        };
+        Amounts(peak.into_iter().map(rounded).collect())
     }
 }
 
@@ -175,8 +200,21 @@ mod tests {
     }
 
     #[test]
+    fn fractions_of_a_byte_are_added_before_they_are_rounded_up() {
+        let tenths = |count| {
+            let containers = vec!["{resources: {limits: {memory: 0.1Gi}}}"; count].join(", ");
+            let pod = Pod::sample(&format!("containers: [{containers}]"));
+            (pod.requests().get(MEMORY), pod.limit(MEMORY))
+        };
+        // The API server stores 0.1Gi as 107374182400m.
+        assert_eq!([tenths(1), tenths(10)], [(107_374_183, Some(107_374_183)), (1 << 30, Some(1 << 30))]);
+    }
+
+    #[test]
     fn classes_of_service() {
         let qos = |spec| Pod::sample(spec).qos();
+        let nearly = "containers: [{resources: {requests: {memory: 0.1Gi}, limits: {cpu: 1, memory: 107374183}}}]";
+        assert_eq!(qos(nearly), Qos::Burstable);
         assert_eq!(qos("containers: [{resources: {requests: {ephemeral-storage: 1Gi, cpu: 0}}}]"), Qos::BestEffort);
         assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}]"), Qos::Guaranteed);
         assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}, {}]"), Qos::Burstable);

@@ -97,10 +97,13 @@ mod tests {
                 layers: [("a".into(), used(layer))].into(),
                 logs: [("a".into(), used(log))].into(),
                 volumes: vec![volume],
+                files: Used::default(),
             };
             breach(&Pod::sample(&spec), &disks).map_or("", |(signal, _)| signal)
         };
         let found = [signal(50, 50, 100), signal(0, 0, 151), signal(50, 50, 101), signal(50, 51, 0)];
         assert_eq!(found, ["", "emptydirfs.limit", "ephemeralpodfs.limit", "ephemeralcontainerfs.limit"]);
+        let hosts = PodDisks { files: Used { bytes: 201, inodes: 1 }, ..PodDisks::default() };
+        assert_eq!(breach(&Pod::sample(&spec), &hosts).unwrap().0, "ephemeralpodfs.limit");
     }
 }

@@ -1,6 +1,6 @@
 //! What pods take of the node's disks and of their volumes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::cached::Cached;
 pub use super::cached::Freshness;
+use super::sandbox_files;
 use crate::cri::{ImageStore, wire};
 use crate::host::disk_usage::{self, Used};
 use crate::host::machine::Filesystem;
@@ -21,6 +22,8 @@ use crate::volume::stats::{Counts, Measure, VolumeStats};
 const WALKS_AT_ONCE: usize = 2;
 /// The runtime itself measures no more often.
 const RUNTIME_PERIOD: Duration = Duration::from_secs(10);
+/// A container's mounts never change, so they are asked for again only because the last call may have failed.
+const MOUNTS_PERIOD: Duration = Duration::from_secs(600);
 /// How long a scrape waits for what is slow.
 const SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -33,6 +36,10 @@ pub struct Disks {
     volume_lists: Cached<String, Arc<[VolumeStats]>>,
     layers: Cached<Option<String>, Arc<Layers>>,
     images: Cached<(), ImageStore>,
+    /// Keyed by pod UID.
+    pod_files: Cached<String, Used>,
+    /// Keyed by container id.
+    sandbox_files: Cached<String, Arc<[PathBuf]>>,
 }
 
 /// The writable layers, by container id.
@@ -58,6 +65,8 @@ pub struct PodDisks {
     pub layers: BTreeMap<String, Used>,
     pub logs: BTreeMap<String, Used>,
     pub volumes: Vec<Volume>,
+    /// What else its containers can write: termination messages, and `hosts`, `hostname` and `resolv.conf` in /etc.
+    pub files: Used,
 }
 
 impl PodDisks {
@@ -65,12 +74,13 @@ impl PodDisks {
         self.layers.values().copied().sum()
     }
 
-    pub fn in_logs_and_volumes(&self) -> Used {
-        self.logs.values().copied().chain(self.volumes.iter().filter_map(|volume| volume.local)).sum()
+    pub fn outside_layers(&self) -> Used {
+        let volumes = self.volumes.iter().filter_map(|volume| volume.local);
+        self.logs.values().copied().chain(volumes).chain([self.files]).sum()
     }
 
     pub fn ephemeral(&self) -> Used {
-        [self.in_layers(), self.in_logs_and_volumes()].into_iter().sum()
+        [self.in_layers(), self.outside_layers()].into_iter().sum()
     }
 }
 
@@ -90,7 +100,7 @@ impl Disks {
     pub(super) fn new(shared: Arc<pod::Shared>) -> Self {
         let walkers = Arc::new(Semaphore::new(WALKS_AT_ONCE));
         let (trees, filesystems, volume_lists, layers, images) = Default::default();
-        Self { shared, walkers, trees, filesystems, volume_lists, layers, images }
+        Self { shared, walkers, trees, filesystems, volume_lists, layers, images, pod_files: Cached::default(), sandbox_files: Cached::default() }
     }
 
     pub(super) fn for_a_scrape(&self) -> Freshness {
@@ -129,12 +139,28 @@ impl Disks {
             let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
             Some((container.name.clone(), self.tree(log_dir.join(&container.name), wanted).await?))
         });
-        let (logs, volumes) = tokio::join!(join_all(logs.collect::<Vec<_>>()), self.volumes(listing, wanted, |_| true));
+        let (logs, volumes, files) = tokio::join!(join_all(logs.collect::<Vec<_>>()), self.volumes(listing, wanted, |_| true), self.files(listing, wanted));
         PodDisks {
             layers: running.iter().filter_map(|one| Some((one.name.clone(), *layers.get(&one.id)?))).collect(),
             logs: logs.into_iter().flatten().collect(),
             volumes,
+            files: files.unwrap_or_default(),
         }
+    }
+
+    async fn files(&self, listing: &Listing, wanted: Freshness) -> Option<Used> {
+        let uid = &listing.pod.meta.uid;
+        let pod_dir = self.shared.config.paths.pod(uid);
+        let mut paths = BTreeSet::from([pod_dir.join("etc-hosts"), pod_dir.join("containers")]);
+        for container in &listing.presence.containers {
+            let runtime = self.shared.runtime.clone();
+            let id = container.id.clone();
+            let ask = async move { Some(sandbox_files::of(&runtime.container(&id, true).await.ok()??).into()) };
+            let wanted = Freshness { max_age: MOUNTS_PERIOD, ..wanted };
+            paths.extend(self.sandbox_files.get(container.id.clone(), wanted, ask).await.unwrap_or_default().to_vec());
+        }
+        let measure = blocking(move || Some(paths.iter().map(|path| disk_usage::of_tree(path)).sum()));
+        self.pod_files.get(uid.clone(), wanted, measure).await
     }
 
     pub async fn volumes(

@@ -5,6 +5,7 @@ mod cadvisor;
 pub mod disks;
 mod exposition;
 mod metrics;
+mod sandbox_files;
 mod summary;
 
 use std::collections::HashMap;

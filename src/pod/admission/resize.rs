@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::{Node, Resident, shortages};
-use crate::cluster::model::{CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt};
+use crate::cluster::model::{CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount};
 use crate::config::{CpuPolicy, SwapBehavior};
 
 fn sized(pod: &Pod) -> impl Iterator<Item = &Container> {
@@ -44,19 +44,22 @@ pub fn as_last_allocated(wanted: &Pod) -> Option<Pod> {
     (!have_same_sizes(&pod, wanted)).then_some(pod)
 }
 
-/// With the CPU and memory of a status, the two resources that can change.
+/// With the CPU and memory of a status, the two resources that can change. A status shows them rounded up, and the
+/// kubelet's also shows a limit that only the pod as a whole has. Neither is a resize.
 pub fn with_recorded(
     spec: &Requirements,
     requests: Option<&BTreeMap<String, Quantity>>,
     limits: Option<&BTreeMap<String, Quantity>>,
 ) -> Requirements {
     let replaced = |list: &ResourceList, recorded: Option<&BTreeMap<String, Quantity>>| {
-        let others = list.clone().into_iter().filter(|(name, _)| ![CPU, MEMORY].contains(&name.as_str()));
-        others
-            .chain(
-                [CPU, MEMORY].into_iter().filter_map(|name| Some((name.into(), recorded?.get(name)?.0.parse().ok()?))),
-            )
-            .collect()
+        let entries = list.iter().filter_map(|(name, wanted)| {
+            if ![CPU, MEMORY].contains(&name.as_str()) {
+                return Some((name.clone(), wanted.clone()));
+            }
+            let given = recorded?.get(name)?.0.parse().ok()?;
+            Some((name.clone(), if amount(name, &given) == amount(name, wanted) { wanted.clone() } else { given }))
+        });
+        entries.collect()
     };
     Requirements { requests: replaced(&spec.requests, requests), limits: replaced(&spec.limits, limits) }
 }

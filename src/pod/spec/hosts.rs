@@ -2,10 +2,11 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::path::Path;
 
 use super::Error;
 use crate::cluster::model::Pod;
-use crate::host::if_present;
+use crate::host::{files, if_present};
 
 const STANDARD_ENTRIES: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
@@ -55,9 +56,32 @@ pub async fn file(pod: &Pod, cluster_domain: &str, ips: &[IpAddr]) -> io::Result
     Ok(text)
 }
 
+/// Running containers read this very file, so it is not emptied without need. They can write it too.
+pub fn write(path: &Path, text: &[u8]) -> io::Result<()> {
+    if files::has_content(path, text) {
+        return Ok(());
+    }
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        files::remove_file(path)?;
+    }
+    files::write(path, text, 0o644).map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_that_has_grown_or_become_a_link_is_written_anew() {
+        let dir = tempfile::tempdir().unwrap();
+        let [grown, link, target] = ["grown", "link", "target"].map(|name| dir.path().join(name));
+        files::write(&grown, b"text", 0o644).unwrap().set_len(1 << 40).unwrap();
+        std::fs::write(&target, "kept").unwrap();
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        write(&grown, b"text").unwrap();
+        write(&link, b"text").unwrap();
+        assert_eq!([grown, link, target].map(|path| files::read_text(path).unwrap()), ["text", "text", "kept"]);
+    }
 
     #[test]
     fn hostnames_fit_the_kernel() {

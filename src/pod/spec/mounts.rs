@@ -1,7 +1,6 @@
 //! What a container mounts: its volumes, /etc/hosts, and the file for its last words.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use super::container::Recipe;
@@ -36,11 +35,7 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
     blocking(move || {
         files::make_dirs(message_path.parent().unwrap_or(&pod_dir), 0o750)?;
         files::write(&message_path, b"", 0o666)?;
-        // Running containers read this very file, so it is not emptied without need.
-        if std::fs::read(&hosts_path).ok().as_ref() != Some(&hosts) {
-            files::write(&hosts_path, &hosts, 0o644)?;
-        }
-        Ok::<_, io::Error>(())
+        hosts::write(&hosts_path, &hosts)
     })
     .await?;
 

@@ -8,36 +8,49 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
+use super::transitions::is_final;
 use super::{Facts, time, unless_empty};
-use crate::cluster::model::{Container, ResourceList, Role};
+use crate::cluster::model::{Container, MEMORY, ResourceList, Role};
+use crate::cri::wire::container_status::LinuxUser;
 use crate::pod::spec::is_recursively_read_only;
 use crate::pod::worker::observe::{Exit, Run, RunState};
-use crate::pod::worker::plan::Progress;
+use crate::pod::worker::plan::{Progress, is_restarted};
 
 /// All termination messages of a pod share this.
 const MAX_MESSAGES: usize = 12 << 10;
+/// A waiting message quotes the runtime or a hook, and the API server limits the size of a pod.
+const MAX_WAITING_MESSAGE: usize = 10 << 10;
 
 pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStatus {
     // A container that was only created has not run, and does not count as a restart.
-    let mut runs = facts.observed.runs_of(&container.name).iter().filter(|run| run.state != RunState::Created);
+    let mut runs = facts.observed.runs_of(&container.name).iter().filter(|run| run.has_started());
     let (latest, earlier) = (runs.next(), runs.next());
     let obstacle = facts.obstacles.get(container.name.as_str()).filter(|_| facts.progress == Progress::Active);
     let of = |run: &Run| state_of(facts, run);
+    let creating = if facts.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
     let (state, last_state) = match (latest, obstacle) {
-        (Some(run), Some(obstacle)) if run.exit().is_some() => {
+        (Some(run), Some(obstacle)) if has_successor(facts, role, run) => {
             (waiting(obstacle.reason, &obstacle.message), Some(of(run)))
+        }
+        (Some(run), None) if has_successor(facts, role, run) && would_seem_final(facts, role, run) => {
+            (waiting(creating, ""), Some(of(run)))
         }
         (Some(run), _) => (of(run), earlier.map(of)),
         (None, Some(obstacle)) => (waiting(obstacle.reason, &obstacle.message), None),
         (None, None) if was_cut_short(facts, role, container) => (terminated(facts, &Exit::unseen(), None), None),
-        (None, None) if facts.pod.spec.init_containers.is_empty() => (waiting("ContainerCreating", ""), None),
-        (None, None) => (waiting("PodInitializing", ""), None),
+        (None, None) => (waiting(creating, ""), None),
     };
     let health = facts.health_of(container);
     let given =
         latest.filter(|run| run.is_alive()).and_then(|run| facts.given.get(&run.id)).unwrap_or(&container.resources);
-    let (requests, limits) = (quantities(&given.requests), quantities(&given.limits));
-    let user = latest.and_then(|run| run.user.clone());
+    let requests = quantities(&given.requests);
+    let mut limits = given.limits.clone();
+    // A running container shows the limit that its cgroup has, which is in whole bytes.
+    if let Some(memory) = limits.get_mut(MEMORY).filter(|_| latest.is_some_and(Run::is_alive)) {
+        *memory = memory.in_whole_bytes();
+    }
+    let limits = quantities(&limits);
+    let user = latest.and_then(|run| run.user.clone()).filter(is_valid_user);
     ContainerStatus {
         name: container.name.clone(),
         state: Some(state),
@@ -60,6 +73,27 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
         }),
         ..ContainerStatus::default()
     }
+}
+
+/// Whether this run has ended, and another is to follow or has been created.
+fn has_successor(facts: &Facts, role: Role, run: &Run) -> bool {
+    let is_created = facts.observed.latest(&run.name).is_some_and(|newest| newest.id != run.id);
+    facts.progress == Progress::Active
+        && run.exit().is_some()
+        && (is_created || is_restarted(facts.pod, facts.observed, role, run))
+}
+
+/// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is
+/// shown so all the same, though a new sandbox runs it again.
+fn would_seem_final(facts: &Facts, role: Role, run: &Run) -> bool {
+    let has_initialized = role == Role::Init && run.has_succeeded();
+    !has_initialized && run.exit().is_some_and(|exit| is_final(facts.pod.spec.restart_policy, role, exit.code))
+}
+
+/// An image may name ids up to 2^32 - 1, and the API server takes only those below 2^31.
+fn is_valid_user(user: &LinuxUser) -> bool {
+    let mut ids = [&user.uid, &user.gid].into_iter().chain(&user.supplemental_groups);
+    ids.all(|id| (0..=i64::from(i32::MAX)).contains(id))
 }
 
 /// Whether the pod has ended while this container was next to start. Those further back keep waiting.
@@ -86,6 +120,7 @@ fn state_of(facts: &Facts, run: &Run) -> ContainerState {
 }
 
 fn waiting(reason: &str, message: &str) -> ContainerState {
+    let message = &message[..message.floor_char_boundary(MAX_WAITING_MESSAGE)];
     ContainerState {
         waiting: Some(ContainerStateWaiting { reason: text(reason), message: text(message) }),
         ..ContainerState::default()

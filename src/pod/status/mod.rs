@@ -2,6 +2,9 @@
 
 mod conditions;
 mod containers;
+mod transitions;
+#[cfg(test)]
+pub mod validation;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,11 +14,12 @@ use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 pub use conditions::OWNED_CONDITIONS;
+pub use transitions::next_step;
 
-use super::worker::observe::{Observed, Run, RunState};
+use super::worker::observe::{Observed, Run};
 use super::worker::plan::{Health, Progress};
 use super::{Failure, Obstacle};
-use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
+use crate::cluster::model::{Container, Pod, RestartPolicy, Role, one_of_each_family};
 use crate::cri;
 
 pub struct Facts<'a> {
@@ -82,15 +86,17 @@ pub fn compute(facts: &Facts) -> PodStatus {
         list.sort_by(|a, b| a.name.cmp(&b.name));
         list
     };
+    let node_ips = valid_ips(facts.node_ips);
+    let pod_ips = valid_ips(facts.pod_ips);
     PodStatus {
         init_container_statuses: unless_empty(listed(|role| matches!(role, Role::Init | Role::Sidecar))),
         container_statuses: unless_empty(by_name(listed(|role| role == Role::Main))),
         ephemeral_container_statuses: unless_empty(by_name(listed(|role| role == Role::Ephemeral))),
         conditions: Some(conditions::all(facts)),
-        host_ip: facts.node_ips.first().map(ToString::to_string),
-        host_ips: unless_empty(facts.node_ips.iter().map(|ip| HostIP { ip: ip.to_string() }).collect()),
-        pod_ip: facts.pod_ips.first().map(ToString::to_string),
-        pod_ips: unless_empty(facts.pod_ips.iter().map(|ip| PodIP { ip: ip.to_string() }).collect()),
+        host_ip: node_ips.first().map(ToString::to_string),
+        host_ips: unless_empty(node_ips.iter().map(|ip| HostIP { ip: ip.to_string() }).collect()),
+        pod_ip: pod_ips.first().map(ToString::to_string),
+        pod_ips: unless_empty(pod_ips.iter().map(|ip| PodIP { ip: ip.to_string() }).collect()),
         ..status
     }
 }
@@ -122,7 +128,7 @@ impl Facts<'_> {
     }
 
     fn has_run(&self, container: &Container) -> bool {
-        self.observed.runs_of(&container.name).iter().any(|run| run.state != RunState::Created)
+        self.observed.runs_of(&container.name).iter().any(Run::has_started)
     }
 
     fn health_of(&self, container: &Container) -> Health {
@@ -147,6 +153,12 @@ impl Facts<'_> {
     fn generation(&self) -> Option<i64> {
         Some(self.pod.meta.generation).filter(|generation| *generation > 0)
     }
+}
+
+/// The API server takes one address of each family, and counts `::ffff:10.0.0.1` as IPv4.
+fn valid_ips(ips: &[IpAddr]) -> Vec<IpAddr> {
+    let ips: Vec<IpAddr> = ips.iter().map(IpAddr::to_canonical).collect();
+    one_of_each_family(&ips, ips.first())
 }
 
 /// In whole seconds, as the API server stores it.

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+use super::markers::Marker;
 use super::observe::{Run, RunState, Sandbox};
 use super::plan::{Cause, Start};
 use super::stop::WindDown;
@@ -89,22 +90,46 @@ impl Job {
             return Ok(());
         };
 
-        let log =
-            sandbox::log_dir(&self.shared.config.paths, &self.pod).join(format!("{}/{attempt}.log", container.name));
-        let link = self.log_link(&container.name, &id);
-        let call = self.start_container(&id, launch.start.resume.is_some());
-        let call = events.during(format!("StartContainer for {}", container.name), call);
-        let (started, linked) = tokio::join!(call, blocking(move || relink(&log, &link)));
-        if let Err(error) = linked {
-            warn!(pod = %self.pod, %error, "log collectors may miss this container");
+        if !launch.start.is_running {
+            if container.lifecycle.post_start.is_some() {
+                self.mark(&id, Marker::PostStart).await;
+            }
+            let log_dir = sandbox::log_dir(&self.shared.config.paths, &self.pod);
+            let log = log_dir.join(format!("{}/{attempt}.log", container.name));
+            let link = self.log_link(&container.name, &id);
+            let call = self.start_container(&id, launch.start.resume.is_some());
+            let call = events.during(format!("StartContainer for {}", container.name), call);
+            let (started, linked) = tokio::join!(call, blocking(move || relink(&log, &link)));
+            if let Err(error) = linked {
+                warn!(pod = %self.pod, %error, "log collectors may miss this container");
+            }
+            started.map_err(|error| self.tell(&events, Obstacle::new("RunContainerError", error.message)))?;
+            events.normal("Started", format!("Started container {}", container.name));
         }
-        started.map_err(|error| self.tell(&events, Obstacle::new("RunContainerError", error.message)))?;
-        events.normal("Started", format!("Started container {}", container.name));
+        if container.lifecycle.post_start.is_none() && !launch.start.is_running {
+            return Ok(());
+        }
+        self.post_start(id, container, &events, &launch.cancel).await
+    }
 
-        let Some(hook) = &container.lifecycle.post_start else { return Ok(()) };
-        let target = self.target(&id, container);
-        let hook = events.during(format!("the postStart hook of {}", container.name), target.hook(hook));
-        let Some(Err(problem)) = launch.cancel.run_until_cancelled(hook).await else { return Ok(()) };
+    /// A hook that is cut short keeps its marker, so the container does not count as started.
+    async fn post_start(
+        &self,
+        id: String,
+        container: &Container,
+        events: &Recorder,
+        cancel: &CancellationToken,
+    ) -> Result<(), Obstacle> {
+        let hook = async {
+            if let Some(hook) = &container.lifecycle.post_start {
+                let target = self.target(&id, container);
+                events.during(format!("the postStart hook of {}", container.name), target.hook(hook)).await?;
+            }
+            let what = format!("the record that the postStart hook of {} has run", container.name);
+            self.persist(&what, || self.unmark(&id, Marker::PostStart)).await;
+            Ok(())
+        };
+        let Some(Err(problem)) = cancel.run_until_cancelled(hook).await else { return Ok(()) };
         // A hook's output may hold secrets, and events are more widely readable than the pod.
         events.warning("FailedPostStartHook", "PostStartHook failed");
         let run = Run {
@@ -221,13 +246,14 @@ impl Job {
         }
     }
 
-    /// Removes a container that has ended, with its log and its message.
+    /// Removes a container that has ended, with its log, its message and its markers.
     pub async fn remove(&self, run: &Run) {
         let paths = &self.shared.config.paths;
         let own_dirs = [paths.pod(&self.pod.meta.uid).join("containers"), sandbox::log_dir(paths, &self.pod)];
         let mut own: Vec<PathBuf> =
             run.files.iter().filter(|file| own_dirs.iter().any(|dir| file.starts_with(dir))).cloned().collect();
         own.push(self.log_link(&run.name, &run.id));
+        own.extend(self.marker_files(&run.id));
         self.persist(&format!("RemoveContainer for {}", run.name), || self.shared.runtime.remove_container(&run.id))
             .await;
         if let Err(error) = blocking(move || own.iter().try_for_each(|file| remove_with_rotated(file))).await {

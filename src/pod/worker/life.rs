@@ -14,8 +14,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use super::act::{Job, Launch};
+use super::markers::Marker;
 use super::observe::{Observed, Run};
-use super::plan::{Action, Health, Progress, Situation, Start, Task, plan};
+use super::plan::{Action, Health, Progress, Situation, Start, Task, is_restarted, plan};
+use super::repeats::Repeats;
 use super::resize::{Needs, Sizes};
 use super::setbacks::Setbacks;
 use super::stop::WindDown;
@@ -25,11 +27,23 @@ use super::{Link, Orders, Stage, View};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{Pod, StatusExt, one_of_each_family, seconds};
 use crate::cluster::objects::Reader;
+use crate::cluster::pacing::Throttle;
 use crate::config::GoDuration;
 use crate::pod::{Failure, Obstacle, Shared, metrics, spec, status};
 use crate::volume::{MountedVolumes, PodVolumes};
 
 const RUNTIME_RETRY: Duration = Duration::from_millis(500);
+/// Far more than a pod needs. Whatever keeps waking a worker, it cannot take a CPU.
+const PASSES_PER_SECOND: u32 = 20;
+const PASSES_AT_ONCE: u32 = 200;
+
+#[derive(Debug, thiserror::Error)]
+enum ObserveError {
+    #[error(transparent)]
+    Runtime(#[from] crate::cri::Error),
+    #[error(transparent)]
+    Markers(#[from] std::io::Error),
+}
 
 pub struct Life {
     shared: Arc<Shared>,
@@ -57,11 +71,13 @@ pub struct Life {
     actions: JoinSet<(Task, Result<(), Obstacle>)>,
     busy: BTreeMap<Task, CancellationToken>,
     setbacks: Setbacks,
-    replaced: BTreeSet<String>,
+    repeats: Repeats,
     backed_off: BTreeSet<String>,
     wind_down: watch::Sender<WindDown>,
-    /// The last complaint about the node, so that each is made once.
-    complaint: Option<String>,
+    /// Why the last attempt to observe failed. This and the next are kept so that each is told once.
+    runtime_problem: Option<String>,
+    /// Set while a sandbox waits for the pod network.
+    network_problem: Option<String>,
     waits: Waits,
 
     /// The last status, whose times the next one carries on.
@@ -95,10 +111,11 @@ impl Life {
             actions: JoinSet::new(),
             busy: BTreeMap::new(),
             setbacks: Setbacks::default(),
-            replaced: BTreeSet::new(),
+            repeats: Repeats::default(),
             backed_off: BTreeSet::new(),
             wind_down: watch::Sender::default(),
-            complaint: None,
+            runtime_problem: None,
+            network_problem: None,
             waits: Waits::default(),
             status,
             has_met_mirror: false,
@@ -109,7 +126,9 @@ impl Life {
     }
 
     pub async fn live(mut self) -> Job {
+        let passes = Throttle::new(PASSES_PER_SECOND, PASSES_AT_ONCE);
         loop {
+            passes.pass().await;
             let (now, cpus) = (Instant::now(), self.shared.cpus.changes());
             let operation = if self.has_observed { "sync" } else { "create" };
             self.take_orders();
@@ -184,11 +203,18 @@ impl Life {
             .keys()
             .filter_map(|task| if let Task::Start(name) = task { Some(name.as_str()) } else { None })
             .collect();
-        let refresh = self.observed.refresh(&self.shared.runtime, &self.orders.pod.meta.uid, &starting);
-        if let Err(error) = self.events.during("the runtime's report", refresh).await {
-            if self.complaint.replace(error.to_string()) != self.complaint {
-                warn!(pod = %self.orders.pod, %error, "cannot observe a pod");
-            }
+        let job = self.job();
+        let refresh = async {
+            let markers = job.markers().await?;
+            self.observed.refresh(&job.shared.runtime, &job.pod.meta.uid, &starting, &markers).await?;
+            Ok::<_, ObserveError>(())
+        };
+        let problem = self.events.during("the runtime's report", refresh).await.err().map(|error| error.to_string());
+        if problem.is_some() && problem != self.runtime_problem {
+            warn!(pod = %self.orders.pod, error = problem, "cannot observe a pod");
+        }
+        self.runtime_problem = problem;
+        if self.runtime_problem.is_some() {
             return;
         }
         if !self.has_observed && self.observed.sandboxes.is_empty() {
@@ -196,9 +222,19 @@ impl Life {
             self.events.note_start();
         }
         (self.is_stale, self.has_observed) = (false, true);
-        self.watchers.watch_exits(&self.job(), &self.observed);
-        for ids in [&mut self.replaced, &mut self.backed_off] {
-            ids.retain(|id| self.observed.all_runs().any(|run| run.id == *id));
+        self.watchers.watch_exits(&job, &self.observed);
+        self.backed_off.retain(|id| self.observed.all_runs().any(|run| run.id == *id));
+        self.forget_outdated_setbacks();
+    }
+
+    /// A start that failed may get no retry, and one that timed out may have succeeded.
+    fn forget_outdated_setbacks(&mut self) {
+        let pod = &self.orders.pod;
+        for (role, container) in pod.containers() {
+            let Some(run) = self.observed.latest(&container.name).filter(|run| run.has_started()) else { continue };
+            if run.is_alive() || !is_restarted(pod, &self.observed, role, run) {
+                self.setbacks.forget(&Task::Start(container.name.clone()));
+            }
         }
     }
 
@@ -241,14 +277,15 @@ impl Life {
             || self.failure.is_some();
         let must_end = is_unwanted || self.progress > Progress::Active;
         let volumes = self.volumes.as_mut().map(|held| held.mounted.borrow_and_update().clone()).unwrap_or_default();
+        let wants_sandbox = !must_end && self.orders.held.is_none();
+        self.note_network(wants_sandbox);
         let (progress, actions) = plan(&Situation {
             pod: &pod,
-            may_begin: !must_end && self.orders.held.is_none() && self.has_network(),
+            may_begin: wants_sandbox && self.network_problem.is_none(),
             observed: &self.observed,
             health,
             busy: &self.busy.keys().cloned().collect(),
             resting: &self.setbacks.resting(now),
-            replaced: &self.replaced,
             backed_off: &self.backed_off,
             volumes: &volumes,
             sizes: &self.needs,
@@ -290,19 +327,24 @@ impl Life {
         Some(allowed.saturating_sub(used.unwrap_or_default()))
     }
 
-    fn has_network(&mut self) -> bool {
+    fn note_network(&mut self, wants_sandbox: bool) {
         let pod = &self.orders.pod;
-        let problem = self.shared.runtime_health.borrow().network_problem.clone();
-        let problem = problem.filter(|_| !pod.spec.host_network && self.observed.usable_sandbox(pod).is_none());
-        if let Some(problem) = problem.as_ref().filter(|_| problem != self.complaint) {
+        let needs_network = wants_sandbox && !pod.spec.host_network && self.observed.usable_sandbox(pod).is_none();
+        let problem = self.shared.runtime_health.borrow().network_problem.clone().filter(|_| needs_network);
+        if let Some(problem) = problem.as_ref().filter(|_| problem != self.network_problem) {
             self.events.warning("NetworkNotReady", format!("network is not ready: {problem}"));
         }
-        self.complaint = problem;
-        self.complaint.is_none()
+        self.network_problem = problem;
     }
 
     fn act(&mut self, action: Action, volumes: &MountedVolumes, now: Instant) {
         let (job, task, cancel) = (self.job(), action.task(), CancellationToken::new());
+        let delay = match action {
+            Action::RunSandbox { .. } | Action::Stop { .. } | Action::Remove { .. } | Action::RemoveSandbox { .. } => {
+                self.repeats.delay(&task, now)
+            }
+            _ => None,
+        };
         let run = |id: &str| self.observed.all_runs().find(|run| run.id == id).cloned().unwrap_or_default();
         let work: futures::future::BoxFuture<Result<(), Obstacle>> = match action {
             Action::BackOff { name, after_run, delay, left } => return self.back_off(&name, after_run, delay, left),
@@ -321,7 +363,10 @@ impl Life {
             }
             Action::Stop { id, cause, after } => {
                 let run = run(&id);
-                self.replaced.extend(job.replaces(&run.name, cause).then_some(id));
+                if job.replaces(&run.name, cause) {
+                    let runs = self.observed.runs.values_mut().flatten();
+                    runs.filter(|run| run.id == id).for_each(|run| run.marker = Some(Marker::Restart));
+                }
                 infallible(async move { job.stop(&run, cause, &after).await })
             }
             Action::StopSandbox { id } => {
@@ -342,8 +387,20 @@ impl Life {
                 )
             }
         };
-        self.busy.insert(task.clone(), cancel);
-        self.actions.spawn(async move { (task, work.await) });
+        self.busy.insert(task.clone(), cancel.clone());
+        self.actions.spawn(async move {
+            match delay {
+                // A pod that ends meanwhile needs no sandbox any more.
+                Some(delay) if task == Task::Sandbox => {
+                    if cancel.run_until_cancelled(sleep(delay)).await.is_none() {
+                        return (task, Ok(()));
+                    }
+                }
+                Some(delay) => sleep(delay).await,
+                None => {}
+            }
+            (task, work.await)
+        });
     }
 
     fn launch(&self, start: Start, volumes: &MountedVolumes, cancel: CancellationToken, now: Instant) -> Launch {
@@ -434,9 +491,10 @@ impl Life {
         if self.progress == Progress::Active {
             current = waits::of_active_pod(&self.orders, &self.setbacks, &self.status);
         }
-        if self.complaint.is_some() && (self.is_stale || self.progress == Progress::Active) {
-            let what = if self.is_stale { "the container runtime" } else { "the pod network" };
-            current.push((what.into(), self.complaint.clone()));
+        if self.runtime_problem.is_some() {
+            current.push(("the container runtime".into(), self.runtime_problem.clone()));
+        } else if self.network_problem.is_some() && self.progress == Progress::Active {
+            current.push(("the pod network".into(), self.network_problem.clone()));
         }
         self.waits.replace(current, &self.events);
         if self.status.holds("Ready") || self.progress > Progress::Active {
@@ -464,7 +522,7 @@ impl Life {
             true = node_moves => return,
             Ok(()) = cpus.changed() => return,
             Some(()) = volume_changes, if !self.is_stale => return,
-            true = network_returns, if self.complaint.is_some() && !self.is_stale => return,
+            true = network_returns, if self.network_problem.is_some() && !self.is_stale => return,
         };
         if objects_changed {
             self.setbacks.hasten(Instant::now());
@@ -482,6 +540,9 @@ impl Life {
             self.sizes.finish(outcome.is_ok());
         }
         let was_cancelled = self.busy.remove(&task).is_some_and(|cancel| cancel.is_cancelled());
+        if outcome.is_err() {
+            self.repeats.forget(&task);
+        }
         match outcome {
             Err(obstacle) if !was_cancelled => self.setbacks.record(task, obstacle, None, Instant::now()),
             _ => self.setbacks.forget(&task),

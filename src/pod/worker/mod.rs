@@ -2,8 +2,10 @@
 
 mod act;
 mod life;
+mod markers;
 pub mod observe;
 pub mod plan;
+mod repeats;
 mod resize;
 mod setbacks;
 mod stop;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
 
+use super::markers::{Marker, Markers};
 use super::resize::Size;
 use crate::cluster::model::{Container, Pod, StatusExt, seconds};
 use crate::cri::wire::{self, ContainerState as State, SandboxState, namespaces::Mode};
@@ -56,6 +57,7 @@ pub struct Run {
     pub removed: bool,
     /// Set if its start was cut short before its process could run. It counts as only created, but cannot be resumed.
     pub is_spoilt: bool,
+    pub marker: Option<Marker>,
     pub hash: Option<String>,
     /// How long the next run has to wait after this one's end.
     pub back_off: Duration,
@@ -110,7 +112,21 @@ impl Run {
     }
 
     pub fn has_succeeded(&self) -> bool {
-        self.exit().is_some_and(|exit| exit.code == 0 && exit.reason != "OOMKilled")
+        !self.is_replaced() && self.exit().is_some_and(|exit| exit.code == 0 && exit.reason != "OOMKilled")
+    }
+
+    /// Whether keelet stops it in order to start it again. Its exit code then says nothing about its work.
+    pub fn is_replaced(&self) -> bool {
+        self.marker == Some(Marker::Restart)
+    }
+
+    pub fn awaits_post_start(&self) -> bool {
+        matches!(self.state, RunState::Running(_)) && self.marker == Some(Marker::PostStart)
+    }
+
+    /// False until its process has begun and its postStart hook has returned.
+    pub fn has_started(&self) -> bool {
+        self.state != RunState::Created && !self.awaits_post_start()
     }
 
     /// Whether the spec has changed in a way that calls for a new container.
@@ -123,7 +139,8 @@ impl Run {
             (&self.state, state),
             (RunState::Created, State::Created)
                 | (RunState::Running(_), State::Running)
-                | (RunState::Exited(_), State::Exited)
+                // A runtime that loses track of a container does not bring it back to life.
+                | (RunState::Exited(_), State::Exited | State::Unknown)
         )
     }
 }
@@ -203,7 +220,7 @@ impl Observed {
 
     /// Asks the runtime for details only of what has changed. The containers in `starting` stay as they were,
     /// because they do not count as started before their postStart hook has returned.
-    pub async fn refresh(&mut self, runtime: &Runtime, uid: &str, starting: &[&str]) -> Result<(), cri::Error> {
+    pub async fn refresh(&mut self, runtime: &Runtime, uid: &str, starting: &[&str], markers: &Markers) -> Result<(), cri::Error> {
         let (mut sandboxes, containers) =
             tokio::try_join!(runtime.sandboxes(Some(uid)), runtime.containers(Some(uid)))?;
         let mut next = Self::default();
@@ -237,7 +254,10 @@ impl Observed {
             }
         }
         runs.sort_by_key(|run| std::cmp::Reverse((run.attempt, run.created_at)));
-        for run in runs {
+        for mut run in runs {
+            // This process knows of its own stops even if their markers could not be written.
+            let was_replaced = self.all_runs().any(|known| known.id == run.id && known.is_replaced());
+            run.marker = if was_replaced { Some(Marker::Restart) } else { markers.get(&run.id).copied() };
             let of_name = next.runs.entry(run.name.clone()).or_default();
             if !run.removed || of_name.len() < RUNS_KEPT {
                 of_name.push(run);
@@ -267,7 +287,7 @@ async fn inspect_sandbox(runtime: &Runtime, listed: wire::Sandbox) -> Result<Opt
         created_at: Timestamp::from_nanosecond(listed.created_at.into()).unwrap_or_default(),
         cgroup: pid.and_then(|pid| cgroup_of(pid, &sandbox.id)),
         host_network: namespaces.network() == Mode::Node,
-        ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
+        ips: ips.filter_map(|ip| Some(ip.parse::<IpAddr>().ok()?.to_canonical())).collect(),
         pid,
         ..sandbox
     }))
@@ -322,6 +342,7 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
         state,
         removed: false,
         is_spoilt,
+        marker: None,
         hash: annotation(labels::HASH).map(Into::into),
         back_off: seconds(annotation(labels::BACK_OFF).and_then(|text| text.parse().ok()).unwrap_or(0)),
         created_at: time(status.created_at),

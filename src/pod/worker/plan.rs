@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::markers::Marker;
 use super::observe::{Observed, RUNS_KEPT, Run, RunState, Sandbox};
 use super::resize::Needs;
 use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
@@ -25,8 +26,6 @@ pub struct Situation<'a> {
     /// What is under way, or has failed and waits for its next try.
     pub busy: &'a BTreeSet<Task>,
     pub resting: &'a BTreeSet<Task>,
-    /// Runs, by id, that we stopped in order to replace them. They get a successor whatever their exit code.
-    pub replaced: &'a BTreeSet<String>,
     /// Runs, by id, whose back-off has been imposed.
     pub backed_off: &'a BTreeSet<String>,
     pub volumes: &'a MountedVolumes,
@@ -96,6 +95,8 @@ pub struct Start {
     pub back_off: Duration,
     /// A container that was created but never started, as when keelet was killed in between.
     pub resume: Option<String>,
+    /// Set if that container runs, and only its postStart hook is left to do.
+    pub is_running: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,6 +110,8 @@ pub enum Cause {
     /// It is not the latest run of a container in the spec.
     Stray,
     PostStartFailed,
+    /// The process before this one began to stop it.
+    Unfinished,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
@@ -148,6 +151,23 @@ pub fn plan(situation: &Situation) -> (Progress, Vec<Action>) {
     (progress, actions)
 }
 
+/// Whether a container starts again after this run has ended, for as long as its pod goes on.
+pub fn is_restarted(pod: &Pod, observed: &Observed, role: Role, run: &Run) -> bool {
+    let policy = pod.spec.restart_policy;
+    match role {
+        Role::Main => {
+            let has_failed = run.exit().is_some_and(|exit| exit.code != 0);
+            run.is_replaced() || policy == RestartPolicy::Always || (policy == RestartPolicy::OnFailure && has_failed)
+        }
+        Role::Init => {
+            let is_in_use = observed.usable_sandbox(pod).is_some_and(|sandbox| sandbox.id == run.sandbox_id);
+            policy != RestartPolicy::Never && !(run.has_succeeded() && is_in_use)
+        }
+        Role::Sidecar => true,
+        Role::Ephemeral => false,
+    }
+}
+
 impl Situation<'_> {
     /// Whether the restart policy leaves nothing more to do.
     fn has_run_its_course(&self) -> bool {
@@ -169,25 +189,21 @@ impl Situation<'_> {
 
     /// For a main container's run that has ended.
     fn wants_successor(&self, run: &Run) -> bool {
-        self.replaced.contains(&run.id)
-            || match self.pod.spec.restart_policy {
-                RestartPolicy::Always => true,
-                RestartPolicy::OnFailure => run.exit().is_some_and(|exit| exit.code != 0),
-                RestartPolicy::Never => false,
-            }
+        is_restarted(self.pod, self.observed, Role::Main, run)
     }
 
     /// Stops the containers, and then the sandboxes. Says whether all of that is done.
     fn clear_out(&self, cause: Cause) -> (bool, Vec<Action>) {
         let alive: Vec<&Run> = self.observed.all_runs().filter(|run| run.is_alive()).collect();
-        // A sidecar outlasts the main containers, and the sidecars that started after it.
+        // A sidecar outlasts the main containers, and the sidecars that started after it. It serves no ephemeral container.
+        let is_ephemeral = |run: &Run| self.pod.container(&run.name).is_some_and(|(role, _)| role == Role::Ephemeral);
         let turn = |run: &Run| {
             self.pod.containers().position(|(role, container)| role == Role::Sidecar && container.name == run.name)
         };
         let before = |run: &Run| {
             let earlier =
                 alive.iter().filter(|other| turn(run).is_some_and(|own| turn(other).is_none_or(|theirs| theirs > own)));
-            earlier.map(|other| other.id.clone()).collect()
+            earlier.filter(|other| !is_ephemeral(other)).map(|other| other.id.clone()).collect()
         };
         if !alive.is_empty() || self.busy.iter().any(|task| !matches!(task, Task::Remove(_))) {
             return (
@@ -229,17 +245,24 @@ impl Situation<'_> {
 
     fn stops(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {
         self.observed.all_runs().filter(|run| run.is_alive()).filter_map(|run| {
-            let is_current = run.sandbox_id == sandbox.id
-                && self.observed.latest(&run.name).is_some_and(|latest| latest.id == run.id);
-            let cause = match self.pod.container(&run.name).filter(|_| is_current) {
-                None => Cause::Stray,
-                Some(_) if run.state == RunState::Unknown => Cause::StateUnknown,
-                Some((Role::Main | Role::Sidecar, container)) if run.is_outdated(container) => Cause::SpecChanged,
-                Some(_) if self.sizes.restarts.contains(&run.id) => Cause::Resized,
-                Some(_) => Cause::Probe(self.health.get(&run.id)?.failed?),
-            };
-            Some(Action::Stop { id: run.id.clone(), cause, after: Vec::new() })
+            Some(Action::Stop { id: run.id.clone(), cause: self.cause_to_stop(run, sandbox)?, after: Vec::new() })
         })
+    }
+
+    fn cause_to_stop(&self, run: &Run, sandbox: &Sandbox) -> Option<Cause> {
+        let is_current =
+            run.sandbox_id == sandbox.id && self.observed.latest(&run.name).is_some_and(|latest| latest.id == run.id);
+        let failed_probe = self.health.get(&run.id).and_then(|health| health.failed);
+        // A start whose hook has failed stops its container itself.
+        let is_starting = self.busy.contains(&Task::Start(run.name.clone()));
+        match self.pod.container(&run.name).filter(|_| is_current) {
+            None => Some(Cause::Stray),
+            Some(_) if run.state == RunState::Unknown => Some(Cause::StateUnknown),
+            Some((Role::Main | Role::Sidecar, container)) if run.is_outdated(container) => Some(Cause::SpecChanged),
+            Some(_) if self.sizes.restarts.contains(&run.id) => Some(Cause::Resized),
+            Some(_) if run.marker >= Some(Marker::Stop) && !is_starting => Some(Cause::Unfinished),
+            Some(_) => failed_probe.map(Cause::Probe),
+        }
     }
 
     /// The pod's cgroup changes after the containers that restart for it have stopped, and before any starts.
@@ -303,7 +326,9 @@ impl Situation<'_> {
                 Role::Main => (has_ended.is_none_or(|run| self.wants_successor(run)), true),
                 Role::Ephemeral => (has_ended.is_none(), true),
             };
-            if is_wanted && (!is_blocked || role == Role::Ephemeral) && !latest.is_some_and(Run::is_alive) {
+            let needs_hook = |run: &Run| run.awaits_post_start() && self.cause_to_stop(run, sandbox).is_none();
+            let needs_start = latest.is_none_or(|run| !run.is_alive() || needs_hook(run));
+            if is_wanted && (!is_blocked || role == Role::Ephemeral) && needs_start {
                 due.push((role, container));
             }
             is_blocked |= !lets_pass;
@@ -319,7 +344,7 @@ impl Situation<'_> {
         };
         let Some(exit) = last.exit() else {
             let resume =
-                Start { name, attempt: Some(last.attempt), back_off: last.back_off, resume: Some(last.id.clone()) };
+                Start { name, attempt: Some(last.attempt), back_off: last.back_off, resume: Some(last.id.clone()), is_running: last.is_alive() };
             return self.can_resume(last, sandbox).then_some(Action::Start(resume));
         };
         let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();
@@ -331,7 +356,7 @@ impl Situation<'_> {
         let left = delay.saturating_sub(span(finished, self.now));
         Some(if left.is_zero() || self.backed_off.contains(&last.id) {
             let back_off = (2 * delay).max(FIRST_BACK_OFF).min(self.max_back_off);
-            Action::Start(Start { name, attempt: Some(last.attempt.saturating_add(1)), back_off, resume: None })
+            Action::Start(Start { name, attempt: Some(last.attempt.saturating_add(1)), back_off, ..Start::default() })
         } else {
             Action::BackOff { name, after_run: last.id.clone(), delay, left }
         })

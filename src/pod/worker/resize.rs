@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::PodStatus;
 
 use super::act::Job;
 use super::observe::{Observed, RunState};
-use crate::cluster::model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt};
+use crate::cluster::model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt, amount};
 use crate::cri::wire;
 use crate::host::blocking;
 use crate::pod::Obstacle;
@@ -92,10 +92,7 @@ impl Sizes {
                     None => container.resources.clone(),
                 }
             });
-            let differs = |name: &str| {
-                (has.requests.get(name), has.limits.get(name))
-                    != (container.resources.requests.get(name), container.resources.limits.get(name))
-            };
+            let differs = |name: &str| amounts(&has, name) != amounts(&container.resources, name);
             let (is_running, is_outgrown) =
                 (matches!(run.state, RunState::Running(_)), differs(CPU) || differs(MEMORY));
             let size = actual.remove(&run.id).or(run.size.clone());
@@ -111,7 +108,7 @@ impl Sizes {
                 }
             }
             needs.is_resize |= is_running && is_outgrown;
-            self.given.insert(run.id.clone(), has);
+            self.given.insert(run.id.clone(), if is_outgrown { has } else { container.resources.clone() });
             self.actual.extend(size.map(|size| (run.id.clone(), size)));
         }
         let wanted = sizing.pod(pod);
@@ -145,6 +142,11 @@ impl Sizes {
             }
         }
     }
+}
+
+/// The request and the limit as a cgroup gets them, so that a fraction of a byte is no reason to resize.
+fn amounts(requirements: &Requirements, name: &str) -> [Option<i64>; 2] {
+    [&requirements.requests, &requirements.limits].map(|list| list.get(name).map(|quantity| amount(name, quantity)))
 }
 
 impl Job {

@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::act::Job;
+use super::markers::Marker;
 use super::observe::{Run, RunState};
 use super::plan::Cause;
 use crate::cluster::model::{Container, seconds};
@@ -25,6 +26,11 @@ pub struct WindDown {
 
 impl Job {
     pub async fn stop(&self, run: &Run, cause: Cause, after: &[String]) {
+        if self.replaces(&run.name, cause) {
+            self.mark(&run.id, Marker::Restart).await;
+        } else if cause == Cause::PostStartFailed {
+            self.mark(&run.id, Marker::Stop).await;
+        }
         let spec = self.pod.container(&run.name);
         let events = spec.map_or_else(|| self.events.clone(), |(role, _)| self.events.about_container(role, &run.name));
         events.normal("Killing", self.announcement(&run.name, cause));
@@ -88,7 +94,7 @@ impl Job {
     fn announcement(&self, name: &str, cause: Cause) -> String {
         let sequel = if self.replaces(name, cause) { ", will be restarted" } else { "" };
         match cause {
-            Cause::PodEnds | Cause::SandboxLost | Cause::Stray => format!("Stopping container {name}"),
+            Cause::PodEnds | Cause::SandboxLost | Cause::Stray | Cause::Unfinished => format!("Stopping container {name}"),
             Cause::SpecChanged => format!("Container {name} definition changed{sequel}"),
             Cause::Resized => format!("Container {name} resize requires restart"),
             Cause::Probe(kind) => {
@@ -104,6 +110,6 @@ impl Job {
         use crate::cluster::model::{RestartPolicy::Never, Role::Sidecar};
         let may_restart =
             self.pod.spec.restart_policy != Never || self.pod.container(name).is_some_and(|(role, _)| role == Sidecar);
-        matches!(cause, Cause::SpecChanged | Cause::Resized) || (may_restart && cause != Cause::PodEnds)
+        matches!(cause, Cause::SpecChanged | Cause::Resized) || (may_restart && !matches!(cause, Cause::PodEnds | Cause::Unfinished))
     }
 }

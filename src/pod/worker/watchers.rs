@@ -64,7 +64,7 @@ impl Watchers {
     pub fn health(&mut self, job: &Job, observed: &Observed, reported: &PodStatus) -> BTreeMap<String, Health> {
         let (mut old, mut all) = (std::mem::take(&mut self.probes), BTreeMap::new());
         for (role, container) in job.pod.containers().filter(|(role, _)| *role != Role::Ephemeral) {
-            let Some(run) = observed.latest(&container.name) else { continue };
+            let Some(run) = observed.latest(&container.name).filter(|run| run.has_started()) else { continue };
             let RunState::Running(started_at) = run.state else { continue };
             let told = reported
                 .container(&run.name)

@@ -1,0 +1,52 @@
+//! Slows down an action that the runtime reports as done, and that is called for again all the same: the stop of a
+//! container that stays listed as running, or a sandbox that never gets an address.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::plan::Task;
+use crate::cluster::pacing::BackOff;
+
+const PACE: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
+
+/// When each task last began, and the pace of its repeats.
+#[derive(Default)]
+pub struct Repeats(BTreeMap<Task, (Instant, BackOff)>);
+
+impl Repeats {
+    /// How long a task that begins now has to wait. The first time, it does not.
+    pub fn delay(&mut self, task: &Task, now: Instant) -> Option<Duration> {
+        self.0.retain(|_, (began, _)| now.duration_since(*began) < FORGOTTEN_AFTER);
+        let Some((began, pace)) = self.0.get_mut(task) else {
+            self.0.insert(task.clone(), (now, PACE));
+            return None;
+        };
+        *began = now;
+        Some(pace.step())
+    }
+
+    /// For a task that has failed, and so has a back-off of its own.
+    pub fn forget(&mut self, task: &Task) {
+        self.0.remove(task);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_quick_repeat_of_the_same_task_waits() {
+        let mut repeats = Repeats::default();
+        let start = Instant::now();
+        let mut millis = |id: &str, second| {
+            let delay = repeats.delay(&Task::Stop(id.into()), start + Duration::from_secs(second));
+            delay.map(|delay| delay.as_millis())
+        };
+        let delays = [millis("a", 0), millis("a", 1), millis("b", 1), millis("a", 2), millis("a", 62)];
+        assert_eq!(delays, [None, Some(100), None, Some(200), None]);
+    }
+}
