@@ -8,7 +8,7 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, Request, Response, StatusCode, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::client::WantsClientCert;
@@ -16,8 +16,9 @@ use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ConfigBuilder};
 use tokio::net::TcpStream;
-use tower::BoxError;
+use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
 
 use super::contact::Contact;
 use super::credentials::{Credentials, Identity, Kubeconfig};
@@ -27,10 +28,13 @@ use crate::host::proxy::Proxies;
 
 /// The API server allows 100 streams on a connection, and each watch holds one for minutes.
 const STREAMS_PER_CONNECTION: usize = 90;
-const PING_PERIOD: Duration = Duration::from_secs(25);
+/// A ping follows this much silence, so a connection that carries the lease needs none while it works.
+const PING_PERIOD: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// For TCP and TLS together. A load balancer with no server behind it may accept a connection and say nothing.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
-type Connector = HttpsConnector<BoxCloneSyncService<Uri, TokioIo<TcpStream>, std::io::Error>>;
+type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 /// One connection. Its reference count is its number of open streams.
 type Lane = Arc<Client<Connector, Full<Bytes>>>;
 
@@ -43,6 +47,9 @@ pub struct Connection {
     headers: HeaderMap,
     credentials: Credentials,
     lanes: Mutex<Lanes>,
+    /// Once set, it gets all requests.
+    #[cfg(test)]
+    pub(super) fake: std::sync::OnceLock<tokio::sync::mpsc::UnboundedSender<super::fake::Call>>,
 }
 
 #[derive(Default)]
@@ -63,6 +70,8 @@ impl Connection {
             headers: kubeconfig.impersonation()?,
             credentials,
             lanes: Mutex::default(),
+            #[cfg(test)]
+            fake: Default::default(),
         }))
     }
 
@@ -76,6 +85,10 @@ impl Connection {
 
     /// The reply's stream counts as open until its extensions are dropped.
     pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>, BoxError> {
+        #[cfg(test)]
+        if let Some(calls) = self.fake.get() {
+            return super::fake::send(calls, request).await;
+        }
         let credential = self.credentials.current().await?;
         request.headers_mut().extend(self.headers.clone());
         request.headers_mut().extend(credential.authorization.clone().map(|value| (AUTHORIZATION, value)));
@@ -86,6 +99,11 @@ impl Connection {
         }
         reply.extensions_mut().insert(lane);
         Ok(reply)
+    }
+
+    /// Gives later requests new connections, in case the present ones are dead. Those close with their last stream.
+    pub fn reconnect(&self) {
+        lock(&self.lanes).open.clear();
     }
 
     fn lane_with_room(&self, identity: Option<&Identity>) -> Lane {
@@ -122,6 +140,12 @@ impl Connection {
             let proxies = proxies.clone();
             async move { proxies.dial(target).await }
         });
-        https.enable_http1().enable_http2().wrap_connector(BoxCloneSyncService::new(dialer))
+        let https = https.enable_http1().enable_http2().wrap_connector(BoxCloneSyncService::new(dialer));
+        BoxCloneSyncService::new(tower::service_fn(move |target: Uri| {
+            let connecting = timeout(CONNECT_TIMEOUT, https.clone().oneshot(target));
+            async {
+                connecting.await.unwrap_or_else(|_| Err(format!("no handshake within {CONNECT_TIMEOUT:?}").into()))
+            }
+        }))
     }
 }

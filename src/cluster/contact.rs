@@ -32,8 +32,11 @@ impl Contact {
         *lock(&self.answered_at) >= Some(then)
     }
 
-    pub(super) fn note_answer(&self) {
-        *lock(&self.answered_at) = Some(Instant::now());
+    /// A server that only asks to wait can be reached, but has answered nobody's question.
+    pub(super) fn note_answer(&self, asks_to_wait: bool) {
+        if !asks_to_wait {
+            *lock(&self.answered_at) = Some(Instant::now());
+        }
         *lock(&self.outage) = None;
     }
 

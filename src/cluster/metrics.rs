@@ -6,6 +6,8 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use prometheus::{HistogramVec, IntCounterVec, register_histogram_vec, register_int_counter_vec};
 
+use crate::host::instruments::counter;
+
 const SECONDS: &[f64] = &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
 const BYTES: &[f64] = &[64., 256., 512., 1024., 4096., 16384., 65536., 262144., 1048576., 4194304., 16777216.];
 
@@ -20,6 +22,13 @@ pub fn count_request(host: &str, method: &Method, code: Option<StatusCode>) {
         .expect("the name is valid and new")
     });
     REQUESTS.with_label_values(&[code.as_ref().map_or("<error>", StatusCode::as_str), host, method.as_str()]).inc();
+}
+
+pub fn count_retry(host: &str, method: &Method, code: StatusCode) {
+    static RETRIES: LazyLock<IntCounterVec> = LazyLock::new(|| {
+        counter("rest_client_request_retries_total", "Replies that asked for a retry.", &["code", "host", "verb"])
+    });
+    RETRIES.with_label_values(&[code.as_str(), host, method.as_str()]).inc();
 }
 
 pub fn measure_exchange(host: &str, method: &Method, [throttled, whole]: [Duration; 2], [sent, received]: [usize; 2]) {

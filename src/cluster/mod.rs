@@ -5,6 +5,8 @@ mod connection;
 pub mod contact;
 pub mod credentials;
 pub mod events;
+#[cfg(test)]
+pub mod fake;
 pub mod lag;
 mod metrics;
 pub mod model;
@@ -12,6 +14,8 @@ pub mod objects;
 pub mod offline;
 pub mod pacing;
 mod reply;
+pub mod restores;
+mod retry_after;
 pub mod services;
 pub mod tokens;
 pub mod watch;

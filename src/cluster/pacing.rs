@@ -32,9 +32,13 @@ impl BackOff {
         delay
     }
 
-    /// Sleeps for the next delay and up to half as long again, so that many nodes do not return at once.
+    /// The next delay and up to half as long again, so that many nodes do not return at once.
+    pub fn jittered_step(&mut self) -> Duration {
+        jittered(self.step(), 0.5)
+    }
+
     pub async fn wait(&mut self) {
-        sleep(jittered(self.step(), 0.5)).await;
+        sleep(self.jittered_step()).await;
     }
 
     pub fn reset(&mut self) {

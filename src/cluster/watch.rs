@@ -1,4 +1,7 @@
 //! List, then watch, for ever: paged, resumed after breaks, and listed anew when history has run out.
+//!
+//! A resource version says nothing across a [restore](super::restores) of etcd. So a watch resumes as it is only if its
+//! stream has ended on time. After an outage it lists again, and after a mere cut it first checks the revision.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -11,18 +14,23 @@ use hyper::body::Incoming;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tracing::{info, warn};
 use url::form_urlencoded::byte_serialize;
 
 use super::api::decode;
 use super::offline::{Journal, Lines};
 use super::pacing::{BackOff, jittered};
-use super::{Api, Error};
+use super::{Api, Error, retry_after};
 use crate::host::blocking;
 
 const PAGE: usize = 500;
 const WATCH_PERIOD: Duration = Duration::from_secs(300);
+/// Lists are costly, and all nodes lose their place at once, so repeated ones come ever more slowly.
+const LIST_BACK_OFF: BackOff = BackOff::new(Duration::from_millis(800), Duration::from_secs(30));
+/// A stream that has lasted this long shows that the list before it was of use.
+const STEADY: Duration = Duration::from_secs(30);
 
 pub enum Change<T> {
     /// Everything that exists. What is not in it has been deleted.
@@ -37,11 +45,31 @@ pub struct Watch<T> {
     version: Option<String>,
     stream: Option<Stream>,
     back_off: BackOff,
-    must_wait: bool,
-    lists_from_cache: bool,
+    list_back_off: BackOff,
+    not_before: Option<Instant>,
+    restores: watch::Receiver<()>,
+    /// Watches of one object are many, so they leave it to those of collections to check the revision.
+    is_of_collection: bool,
+    /// Whether the last stream ended early, and the revision has not been checked since.
+    was_cut: bool,
+    next_list: List,
     journal: Option<Arc<Journal>>,
     has_asked: bool,
     objects: PhantomData<fn() -> T>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum List {
+    #[default]
+    Paged,
+    /// For a collection whose pages expire before the last one is read.
+    Whole,
+    FromCache,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    metadata: Position,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,13 +83,17 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
     pub fn new(api: Api, collection: &str, field_selector: &str) -> Self {
         let query = format!("{collection}?fieldSelector={}", escape(field_selector));
         Self {
+            restores: api.restores.subscribe(),
             api,
             query,
             version: None,
             stream: None,
             back_off: BackOff::for_api(),
-            must_wait: false,
-            lists_from_cache: false,
+            list_back_off: LIST_BACK_OFF,
+            not_before: None,
+            is_of_collection: !field_selector.starts_with("metadata.name="),
+            was_cut: false,
+            next_list: List::Paged,
             journal: None,
             has_asked: false,
             objects: PhantomData,
@@ -74,7 +106,7 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
 
     /// Takes the first list in one piece from the API server's cache, which is quicker but may lag a little.
     pub fn starting_from_cache(self) -> Self {
-        Self { lists_from_cache: true, ..self }
+        Self { next_list: List::FromCache, ..self }
     }
 
     /// Under `--offline-start`, each change is on disk before it is returned, and the first list may come from there.
@@ -109,19 +141,15 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
     /// The next change, or what stands in its way. The call after an error backs off first.
     pub async fn try_next(&mut self) -> Result<Change<T>, Error> {
         loop {
-            if std::mem::take(&mut self.must_wait) {
-                self.back_off.wait().await;
+            if let Some(time) = self.not_before {
+                sleep_until(time).await;
+                self.not_before = None;
             }
             match self.advance().await {
                 Ok(Some(change)) => return Ok(change),
                 Ok(None) => {}
                 Err(error) => {
-                    (self.stream, self.must_wait) = (None, true);
-                    // After an etcd restore our version lies in the future, which is answered with a timeout.
-                    let lost_place = [StatusCode::GONE, StatusCode::GATEWAY_TIMEOUT].iter().any(|code| error.is(*code));
-                    if lost_place || matches!(error, Error::Malformed(_)) {
-                        self.version = None;
-                    }
+                    self.recover_from(&error);
                     if !error.is(StatusCode::GONE) {
                         return Err(error);
                     }
@@ -130,36 +158,102 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
         }
     }
 
+    fn recover_from(&mut self, error: &Error) {
+        let was_open = self.stream.is_some();
+        let was_listing = self.version.is_none();
+        if was_open {
+            self.close();
+        } else {
+            let delay = self.back_off.jittered_step();
+            self.pause(delay);
+        }
+        // A version that lies in the future is answered with a timeout.
+        let has_lost_place = error.is(StatusCode::GATEWAY_TIMEOUT) || matches!(error, Error::Malformed(_));
+        // A server that has restarted would answer most resumptions with 410, so this adds few lists.
+        let is_outage = !was_open && error.is_transient() && !error.is(StatusCode::TOO_MANY_REQUESTS);
+        if error.is(StatusCode::GONE) {
+            self.next_list = if was_listing { List::Whole } else { List::Paged };
+            self.list_again();
+        } else if !was_listing && (has_lost_place || is_outage) {
+            self.list_again();
+        }
+    }
+
+    fn pause(&mut self, delay: Duration) {
+        self.not_before = self.not_before.max(Some(Instant::now() + delay));
+    }
+
+    fn list_again(&mut self) {
+        self.close();
+        self.version = None;
+        let delay = self.list_back_off.jittered_step();
+        self.pause(delay);
+    }
+
+    fn close(&mut self) {
+        let Some(stream) = self.stream.take() else { return };
+        self.was_cut = !stream.is_ending_on_time();
+        let age = stream.opened.elapsed();
+        if age > STEADY {
+            self.list_back_off.reset();
+        }
+        if age > Duration::from_secs(1) {
+            self.back_off.reset();
+        } else {
+            let delay = self.back_off.jittered_step();
+            self.pause(delay);
+        }
+    }
+
+    /// By a consistent read, which no lagging API server can make seem older. It is of the same collection, because
+    /// others may be in another etcd, with revisions of its own.
+    async fn has_revision_gone_back(api: &Api, query: &str, version: &str) -> Result<bool, Error> {
+        let current: Versioned = api.get(&format!("{query}&limit=1")).await?;
+        Ok(current.metadata.resource_version.parse::<u64>().ok() < version.parse().ok())
+    }
+
     async fn advance(&mut self) -> Result<Option<Change<T>>, Error> {
         #[derive(Deserialize)]
         struct Event<'a> {
             r#type: &'a str,
             object: &'a RawValue,
         }
-        #[derive(Deserialize)]
-        struct Versioned {
-            metadata: Position,
-        }
 
         let Some(version) = &self.version else { return Ok(Some(Change::Listed(self.list_or_recall().await?))) };
+        if self.was_cut
+            && self.is_of_collection
+            && Self::has_revision_gone_back(&self.api, &self.query, version).await?
+        {
+            self.api.restores.announce("the cluster's revision has gone back");
+        }
+        self.was_cut = false;
+        if self.restores.has_changed().unwrap_or_default() {
+            self.list_again();
+            return Ok(None);
+        }
         let stream = match &mut self.stream {
             Some(stream) => stream,
             closed => closed.insert(Stream::open(&self.api, &self.query, version).await?),
         };
-        let line = stream.next_line().await;
-        let has_lasted = stream.opened.elapsed() > Duration::from_secs(1);
-        if has_lasted {
-            self.back_off.reset();
-        }
-        let Some(line) = line? else {
-            (self.stream, self.must_wait) = (None, !has_lasted);
+        let line = tokio::select! {
+            line = stream.next_line() => line?,
+            Ok(()) = self.restores.changed() => {
+                self.list_again();
+                return Ok(None);
+            }
+        };
+        let Some(line) = line else {
+            self.close();
             self.version.take_if(|_| self.journal.as_ref().is_some_and(|journal| !journal.is_current()));
             return Ok(None);
         };
         let event: Event = decode(&line)?;
         let object = event.object.get().as_bytes();
         let change = match event.r#type {
-            "ERROR" => return Err(Error::from_status(StatusCode::INTERNAL_SERVER_ERROR, object)),
+            "ERROR" => {
+                self.pause(retry_after::of_status(object).unwrap_or_default());
+                return Err(Error::from_status(StatusCode::INTERNAL_SERVER_ERROR, object));
+            }
             "ADDED" | "MODIFIED" => Some(Change::Applied(decode(object)?)),
             "DELETED" => Some(Change::Deleted(decode(object)?)),
             _ => None,
@@ -194,11 +288,16 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
             items: Option<Vec<T>>,
         }
 
-        let (mut all, mut lines, mut position) = (Vec::new(), Lines::default(), Position::default());
+        self.restores.mark_unchanged();
+        self.was_cut = false;
+        let mut all = Vec::new();
+        let mut lines = Lines::default();
+        let mut position = Position::default();
         loop {
-            let path = match std::mem::take(&mut self.lists_from_cache) {
-                true => format!("{}&resourceVersion=0", self.query),
-                false => format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue)),
+            let path = match std::mem::take(&mut self.next_list) {
+                List::Paged => format!("{}&limit={PAGE}&continue={}", self.query, escape(&position.r#continue)),
+                List::Whole => self.query.clone(),
+                List::FromCache => format!("{}&resourceVersion=0", self.query),
             };
             let json = self.api.list(&path).await?;
             if self.journal.is_some() {
@@ -227,7 +326,9 @@ struct Stream {
     reply: Response<Incoming>,
     unread: BytesMut,
     opened: Instant,
-    /// When the server should long have ended the watch.
+    /// The earliest time at which the server ends the watch by itself.
+    due: Instant,
+    /// When it should long have done so.
     overdue: Instant,
 }
 
@@ -237,8 +338,14 @@ impl Stream {
         let (version, seconds) = (escape(version), period.as_secs());
         let path =
             format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
-        let (reply, opened) = (api.stream(&path).await?, Instant::now());
-        Ok(Self { reply, unread: BytesMut::new(), opened, overdue: opened + period + Duration::from_secs(30) })
+        let due = Instant::now() + period - Duration::from_secs(5);
+        let reply = api.stream(&path).await?;
+        let opened = Instant::now();
+        Ok(Self { reply, unread: BytesMut::new(), opened, due, overdue: opened + period + Duration::from_secs(30) })
+    }
+
+    fn is_ending_on_time(&self) -> bool {
+        (self.due..self.overdue).contains(&Instant::now())
     }
 
     async fn next_line(&mut self) -> Result<Option<BytesMut>, Error> {
@@ -259,3 +366,6 @@ impl Stream {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -12,6 +12,7 @@ use tonic::{Code, Status};
 
 use super::custody::Custody;
 use super::labels::POD_UID;
+use super::relists::Relists;
 use super::wire::{self, Nothing, Text};
 use crate::config::{CgroupDriver, KubeletConfig};
 use crate::host::disk_usage::Used;
@@ -20,6 +21,8 @@ use crate::host::disk_usage::Used;
 const MAX_MESSAGE: usize = 16 << 20;
 /// Only a pull that is truly stuck should be given up: large images over slow links take hours.
 const PULL_TIMEOUT: Duration = Duration::from_hours(12);
+/// For the calls that tell whether the runtime is there at all.
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{method} failed: {message}")]
@@ -35,6 +38,7 @@ pub struct Runtime {
     images: Channel,
     custody: Arc<Custody>,
     timeout: Duration,
+    pub relists: Arc<Relists>,
 }
 
 /// Where the runtime keeps images and containers' writable layers, and what they take there.
@@ -93,7 +97,7 @@ impl Runtime {
             endpoint => channel(endpoint)?,
         };
         let custody = Arc::new(Custody::new(config.container_runtime_endpoint.trim_start_matches("unix://").into()));
-        Ok(Self { containers, images, custody, timeout: config.runtime_request_timeout.0 })
+        Ok(Self { containers, images, custody, timeout: config.runtime_request_timeout.0, relists: Arc::default() })
     }
 
     async fn call<A: Message + Default + 'static>(
@@ -127,11 +131,11 @@ impl Runtime {
     }
 
     pub async fn version(&self) -> Result<wire::Version, Error> {
-        self.call(runtime!("Version"), Text { value: "0.1.0".into() }).await
+        self.call_within(self.timeout.min(HEALTH_TIMEOUT), runtime!("Version"), Text { value: "0.1.0".into() }).await
     }
 
     pub(super) async fn health(&self, verbose: bool) -> Result<wire::Health, Error> {
-        self.call_within(Duration::from_secs(10), runtime!("Status"), wire::HealthQuery { verbose }).await
+        self.call_within(HEALTH_TIMEOUT, runtime!("Status"), wire::HealthQuery { verbose }).await
     }
 
     /// `None` if the runtime is too old to tell.

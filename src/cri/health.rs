@@ -96,7 +96,7 @@ impl Health {
             }
             None => Some(format!("{what} not ready: it does not report {kind}")),
         };
-        self.runtime_problem = problem("RuntimeReady", "container runtime");
+        self.runtime_problem = problem("RuntimeReady", "container runtime").or_else(|| runtime.relists.problem());
         self.network_problem = problem("NetworkReady", "container runtime network");
         (self.name, self.version) = (version.runtime_name, version.runtime_version);
         self.handlers = report.handlers;

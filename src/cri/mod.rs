@@ -7,10 +7,12 @@ mod health;
 pub mod labels;
 pub mod logs;
 mod metrics;
+mod relists;
 pub mod rotated;
 
 pub use client::{Error, ImageStore, Runtime, patiently, unary};
 pub use health::{Features, Health};
+pub use relists::RELIST_THRESHOLD;
 
 /// The messages of `proto/cri.proto`.
 pub mod wire {

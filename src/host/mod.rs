@@ -15,6 +15,7 @@ pub mod holder;
 pub mod http;
 pub mod instruments;
 pub mod iptables;
+pub mod kmsg;
 pub mod logind;
 pub mod machine;
 pub mod memory_alarm;

@@ -4,6 +4,7 @@
 
 mod addresses;
 mod lease;
+mod oom;
 mod registration;
 mod report;
 mod status;
@@ -55,12 +56,15 @@ pub async fn start(mut sources: Sources) -> (watch::Receiver<NodeFacts>, impl Fu
         let node = sources.node.clone();
         let in_cluster = async {
             if !sources.api.is_standalone() {
-                let report = report::run(&sources, node.subscribe(), own_ips.clone());
-                tokio::join!(follow(&sources, &node), report, lease::renew(&sources, node.subscribe()));
+                let lists = watch::Sender::new(());
+                let report = report::run(&sources, node.subscribe(), lists.subscribe(), own_ips.clone());
+                let seconds = sources.config.kubelet.node_lease_duration_seconds;
+                let lease = lease::renew(&sources.api, &sources.config.node_name, seconds, node.subscribe());
+                tokio::join!(follow(&sources, &node, lists), report, lease);
             }
         };
         let tell_pods = tell_pods(&sources, node.subscribe(), own_ips.clone(), facts);
-        tokio::join!(in_cluster, tell_pods, tell_runtime(&sources, node.subscribe()));
+        tokio::join!(in_cluster, tell_pods, tell_runtime(&sources, node.subscribe()), oom::report(&sources.events));
     };
     (receiver, upkeep)
 }
@@ -69,20 +73,35 @@ impl Sources {
     fn node_path(&self) -> String {
         format!("/api/v1/nodes/{}", self.config.node_name)
     }
+
+    fn record_status_event(&self, reason: &str) {
+        self.events.normal(reason, format!("Node {} status is now: {reason}", self.config.node_name));
+    }
 }
 
-async fn follow(sources: &Sources, node: &watch::Sender<Option<Node>>) {
+/// `lists` changes after each Node that came from a list, and so need not follow from the one before.
+async fn follow(sources: &Sources, node: &watch::Sender<Option<Node>>, lists: watch::Sender<()>) {
     let selector = format!("metadata.name={}", sources.config.node_name);
     let mut watch = Watch::<Node>::new(sources.api.clone(), "/api/v1/nodes", &selector);
+    let mut is_unschedulable = false;
     loop {
-        let next = match watch.next().await {
+        let change = watch.next().await;
+        let is_list = matches!(change, Change::Listed(_));
+        let next = match change {
             Change::Listed(mut all) => all.pop(),
             Change::Applied(found) => Some(found),
             Change::Deleted(_) => None,
         };
+        if next.as_ref().is_some_and(|node| node.spec.unschedulable != is_unschedulable) {
+            is_unschedulable = !is_unschedulable;
+            sources.record_status_event(if is_unschedulable { "NodeNotSchedulable" } else { "NodeSchedulable" });
+        }
         let is_gone = next.is_none();
         if node.send_replace(next).is_some() && is_gone {
             warn!("the Node was deleted; restart keelet to register it again");
+        }
+        if is_list {
+            lists.send_replace(());
         }
     }
 }

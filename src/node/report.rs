@@ -22,6 +22,7 @@ const QUICK_REPAIRS: u32 = 5;
 pub async fn run(
     sources: &Sources,
     mut node: watch::Receiver<Option<Node>>,
+    mut lists: watch::Receiver<()>,
     mut own_ips: watch::Receiver<Vec<IpAddr>>,
 ) {
     let period = sources.config.kubelet.node_status_update_frequency.0;
@@ -31,10 +32,20 @@ pub async fn run(
     let (image_sender, mut images) = watch::channel(json!([]));
     let report = async {
         let repairs = Bucket::new(period, QUICK_REPAIRS, Instant::now());
-        let mut reporter = Reporter { sources, stored: None, sent: None, heartbeat_due: Instant::now(), repairs };
+        let mut reporter = Reporter {
+            sources,
+            stored: None,
+            last_watched: None,
+            is_in_doubt: false,
+            sent: None,
+            heartbeat_due: Instant::now(),
+            last_took: Duration::ZERO,
+            repairs,
+        };
         let (mut back_off, mut told) = (BackOff::for_api(), None);
         loop {
-            reporter.learn(node.borrow_and_update().as_ref());
+            let is_listed = lists.borrow_and_update().has_changed();
+            reporter.learn(node.borrow_and_update().as_ref(), is_listed);
             let (ips, image_list) = (own_ips.borrow_and_update().clone(), images.borrow_and_update().clone());
             if let Err(error) = reporter.bring_up_to_date(&ips, &image_list).await {
                 if told.as_ref() != Some(&error) {
@@ -48,6 +59,7 @@ pub async fn run(
             tokio::select! {
                 () = sleep(period) => {}
                 Ok(()) = node.changed() => {}
+                Ok(()) = lists.changed() => lists.mark_changed(),
                 Ok(()) = own_ips.changed() => {}
                 Ok(()) = images.changed() => {}
                 Ok(()) = runtime_health.changed() => {}
@@ -75,22 +87,47 @@ struct Reporter<'a> {
     sources: &'a Sources,
     /// The newest that the watch or a reply has shown. `None` until the Node is registered.
     stored: Option<Node>,
+    /// The resource version that the watch last showed.
+    last_watched: Option<u64>,
+    /// Whether a list has contradicted `stored`, so that only a new read can tell which of them is the newer.
+    is_in_doubt: bool,
     sent: Option<Status>,
     heartbeat_due: Instant,
+    /// How long the last patch took.
+    last_took: Duration,
     repairs: Bucket,
 }
 
 impl Reporter<'_> {
-    fn learn(&mut self, watched: Option<&Node>) {
-        if let Some((stored, watched)) = self.stored.as_mut().zip(watched)
-            && watched.meta.resource_version > stored.meta.resource_version
-        {
+    /// The watch may lag behind the reply to a patch. The order of versions tells that only between two lists, because
+    /// a restore of etcd brings older ones back.
+    fn learn(&mut self, watched: Option<&Node>, is_listed: bool) {
+        let Some(watched) = watched else {
+            self.is_in_doubt = false;
+            return;
+        };
+        let version = watched.meta.resource_version;
+        let is_news = version != self.last_watched;
+        self.last_watched = version;
+        let Some(stored) = &mut self.stored else { return };
+        if is_listed || (is_news && watched.meta.uid != stored.meta.uid) {
+            self.is_in_doubt |= watched != stored;
+        } else if is_news && version > stored.meta.resource_version {
             *stored = watched.clone();
         }
     }
 
     async fn bring_up_to_date(&mut self, own_ips: &[IpAddr], images: &Value) -> Result<(), Error> {
         let sources = self.sources;
+        if self.is_in_doubt {
+            let read = Some(sources.api.get(&sources.node_path()).await?);
+            // A restore may also have undone the fields that are never read back.
+            if read != self.stored {
+                self.heartbeat_due = Instant::now();
+            }
+            self.stored = read;
+            self.is_in_doubt = false;
+        }
         let stored = match &self.stored {
             Some(node) => node.status.clone(),
             None => self.register(Status::new(sources, own_ips, images, &NodeStatus::default())).await?,
@@ -99,7 +136,10 @@ impl Reporter<'_> {
         let is_due = self.sent.as_ref() != Some(&status) || now >= self.heartbeat_due;
         if is_due || (status.differs_from(&stored) && self.repairs.try_take(now)) {
             let patch = json!({"status": status.to_patch(&stored, Timestamp::now())});
-            self.stored = Some(sources.api.patch(&format!("{}/status", sources.node_path()), &patch).await?);
+            let api = sources.api.for_heartbeat(self.last_took);
+            let outcome = api.patch(&format!("{}/status", sources.node_path()), &patch).await;
+            self.last_took = now.elapsed();
+            self.stored = Some(outcome?);
             self.announce(status, &stored);
         }
         if let Some((sent, stored)) = self.sent.as_ref().zip(self.stored.as_ref()) {
@@ -123,9 +163,9 @@ impl Reporter<'_> {
 
     /// Takes note of a status that has replaced `before` in the API.
     fn announce(&mut self, status: Status, before: &NodeStatus) {
-        let Sources { config, events, .. } = self.sources;
+        let config = &self.sources.config;
         for changed in status.conditions.iter().filter(|condition| condition.unchanged_in(before).is_none()) {
-            events.normal(changed.event, format!("Node {} status is now: {}", config.node_name, changed.event));
+            self.sources.record_status_event(changed.event);
         }
         self.sent = Some(status);
         self.heartbeat_due = Instant::now() + jittered(config.kubelet.node_status_report_frequency.0, 0.04);

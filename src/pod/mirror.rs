@@ -1,16 +1,22 @@
 //! Mirror pods, which show static pods in the API.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::future::join_all;
 use http::StatusCode;
 use serde_json::json;
 use tokio::sync::watch;
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::Shared;
 use crate::cluster::model::{MIRROR_ANNOTATION, Pod};
 use crate::cluster::pacing::BackOff;
 use crate::cluster::{Error, Receipt};
+
+/// A mirror pod that the watch has not shown by then is created again. A restore of etcd may have undone it unseen.
+const WATCH_LAG: Duration = Duration::from_secs(30);
 
 /// The work that is open.
 #[derive(Clone, Default)]
@@ -32,20 +38,12 @@ pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
     let (mut back_off, mut reported) = (BackOff::for_api(), Vec::new());
     loop {
         let Mirrors { missing, stale } = work.borrow_and_update().clone();
-        let mut problems = Vec::new();
-        for mirror in &stale {
-            problems.extend(
-                shared
-                    .api
-                    .delete(&mirror.api_path(), &mirror.meta.uid)
-                    .await
-                    .err()
-                    .map(|error| (mirror.to_string(), error)),
-            );
-        }
-        for pod in &missing {
-            problems.extend(create(&shared, pod).await.err().map(|error| (pod.to_string(), error)));
-        }
+        // Side by side, because a slow webhook holds up each request.
+        let deletions = stale.iter().map(async |mirror| shared.api.delete(&mirror.api_path(), &mirror.meta.uid).await);
+        let mut outcomes = join_all(deletions.collect::<Vec<_>>()).await;
+        outcomes.extend(join_all(missing.iter().map(|pod| create(&shared, pod)).collect::<Vec<_>>()).await);
+        let outcomes = stale.iter().chain(&missing).zip(outcomes);
+        let problems: Vec<_> = outcomes.filter_map(|(pod, outcome)| Some((pod.to_string(), outcome.err()?))).collect();
         for (pod, error) in problems.iter().filter(|problem| !reported.contains(*problem)) {
             warn!(pod, %error, "cannot bring a mirror pod up to date; the static pod is not affected");
         }
@@ -58,6 +56,7 @@ pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
         tokio::select! {
             Ok(()) = work.changed() => {}
             () = back_off.wait(), if !is_done => {}
+            () = sleep(WATCH_LAG), if !missing.is_empty() => {}
             else => return,
         }
     }

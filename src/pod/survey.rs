@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Shared;
@@ -15,9 +15,13 @@ use super::metrics;
 use super::sources::MANIFEST_ANNOTATION;
 use crate::cluster::model::{Pod, SOURCE_ANNOTATION, Source};
 use crate::cluster::pacing::BackOff;
+use crate::cri::RELIST_THRESHOLD;
 use crate::cri::labels::{POD_NAME, POD_NAMESPACE, POD_UID, TERMINATION_GRACE};
 use crate::cri::wire::SandboxState;
 use crate::host::{blocking, files, with_causes};
+
+/// The Node's readiness rests on these looks, so a long `syncFrequency` does not make them rarer than this.
+const LONGEST_PERIOD: Duration = Duration::from_secs(60);
 
 /// By pod UID.
 pub type Survey = BTreeMap<String, Trace>;
@@ -56,7 +60,7 @@ impl Trace {
 
 pub async fn repeat(shared: Arc<Shared>, surveys: mpsc::Sender<Survey>) {
     // A sandbox that the process before this one has asked for may appear only now.
-    let mut pace = BackOff::new(Duration::from_secs(2), Duration::from_hours(24));
+    let mut pace = BackOff::new(Duration::from_secs(2), LONGEST_PERIOD);
     loop {
         let _interval = metrics::SURVEY_INTERVAL.with_label_values::<&str>(&[]).start_timer();
         sleep(pace.step().min(shared.config.kubelet.sync_frequency.0)).await;
@@ -71,11 +75,19 @@ pub async fn take(shared: &Shared) -> Survey {
     let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(10));
     loop {
         let timer = metrics::SURVEY.with_label_values::<&str>(&[]).start_timer();
-        let outcome = try_take(shared).await;
+        shared.runtime.relists.note_start();
+        // A call that is never answered must not keep the node from recovering, however long runtimeRequestTimeout is.
+        let outcome = timeout(RELIST_THRESHOLD, try_take(shared)).await;
         timer.observe_duration();
-        match outcome {
-            Ok(survey) => return survey,
-            Err(error) => warn!(error, "cannot list the node's pods"),
+        match outcome.unwrap_or_else(|_| Err(format!("no list within {RELIST_THRESHOLD:?}"))) {
+            Ok(survey) => {
+                shared.runtime.relists.note_success();
+                return survey;
+            }
+            Err(error) => {
+                warn!(error, "cannot list the node's pods");
+                shared.runtime.relists.note_failure(&error);
+            }
         }
         back_off.wait().await;
     }

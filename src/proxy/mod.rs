@@ -122,7 +122,7 @@ impl Proxier {
         let unlimited = Throttle::new(0, 0);
         match &settings.client_connection.kubeconfig {
             Some(path) => match Api::new(Some(path), unlimited).await {
-                Ok(own) => Ok(own.with_cache(self.api.cache.clone())),
+                Ok(own) => Ok(own.beside(&self.api)),
                 Err(error) => Err(format!("clientConnection.kubeconfig: {error}")),
             },
             None if self.api.is_standalone() => Err("it needs clientConnection.kubeconfig or --kubeconfig".into()),

@@ -8,9 +8,9 @@ use tokio::sync::watch;
 use tracing::debug;
 
 use super::checkpoint::Reference;
-use crate::cluster::Api;
 use crate::cluster::model::Node;
 use crate::cluster::pacing::BackOff;
+use crate::cluster::{Api, Receipt};
 
 const ANNOTATION: &str = "keelet.io/config-status";
 const CONDITION: &str = "KubeletConfigOk";
@@ -117,18 +117,19 @@ pub async fn retract(api: &Api, node: &mut watch::Receiver<Option<Node>>) {
 }
 
 async fn enforce(api: &Api, node: &mut watch::Receiver<Option<Node>>, patch_for: impl Fn(&Node) -> Option<Value>) {
-    let (mut back_off, mut written) = (BackOff::for_api(), None);
+    let mut back_off = BackOff::for_api();
     loop {
-        // A Node from before our own patch says nothing about it.
         let due = |node: &Option<Node>| {
-            let node = node.as_ref().filter(|node| node.meta.resource_version >= written)?;
+            let node = node.as_ref()?;
             Some((format!("/api/v1/nodes/{}/status", node.meta.name), patch_for(node)?))
         };
         let Ok(Some((path, patch))) = node.wait_for(|node| due(node).is_some()).await.map(|node| due(&node)) else {
             return;
         };
-        match api.patch::<Node>(&path, &patch).await {
-            Ok(node) => written = node.meta.resource_version,
+        match api.patch::<Receipt>(&path, &patch).await {
+            // The Node that was just seen says nothing about the patch. Versions are not compared, because a restore of
+            // etcd brings older ones back, and to send the patch twice does no harm.
+            Ok(_) => drop(node.changed().await),
             Err(error) => debug!(%error, "cannot publish the configuration's status"),
         }
         // Also after a success, in case someone keeps undoing it.

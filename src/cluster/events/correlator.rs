@@ -35,7 +35,7 @@ pub struct Correlator {
 impl Correlator {
     /// The event as it should be sent, unless its object is over the rate limit.
     pub(super) fn admit(&mut self, mut event: Event, now: Instant) -> Option<(Event, Series)> {
-        let object = self.key((&event.subject.uid, event.severity));
+        let object = self.key((event.component, &event.subject.uid, event.severity));
         let kind = self.key((object, &event.reason));
         let mut identity = self.key((kind, &event.subject.field_path, &event.message));
 
@@ -90,6 +90,7 @@ mod tests {
 
     fn event(severity: &'static str, message: impl ToString) -> Event {
         Event {
+            component: "kubelet",
             subject: Default::default(),
             severity,
             reason: "R".into(),

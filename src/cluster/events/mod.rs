@@ -23,6 +23,8 @@ use trail::{StartUp, Trail, Waiting};
 
 const QUEUE: usize = 1000;
 const MAX_MESSAGE: usize = 10 << 10;
+/// An event that the API server itself keeps failing on, as under a broken webhook, must not block those behind it.
+const INTERNAL_ERRORS: u32 = 5;
 
 /// What an event is about.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -38,6 +40,7 @@ struct Subject {
 
 #[derive(Clone, Debug)]
 struct Event {
+    component: &'static str,
     subject: Arc<Subject>,
     severity: &'static str,
     reason: String,
@@ -49,6 +52,8 @@ struct Event {
 #[derive(Clone)]
 pub struct Recorder {
     outbox: Arc<Outbox>,
+    /// The source that its events name.
+    component: &'static str,
     subject: Arc<Subject>,
     trail: Arc<Mutex<Trail>>,
     /// The wait whose cause its warnings are.
@@ -71,7 +76,24 @@ impl Recorder {
         // `kubectl describe node` looks for the name in place of the UID.
         let node = Subject { kind: "Node", name: node_name.into(), uid: node_name.into(), ..Subject::default() };
         let outbox = Arc::new(Outbox { queue, api, node_name: node_name.into() });
-        Self { outbox, subject: Arc::new(node), trail: Arc::default(), explains: None }
+        Self { outbox, component: "kubelet", subject: Arc::new(node), trail: Arc::default(), explains: None }
+    }
+
+    /// For the events that kube-proxy would send.
+    pub fn of_proxier(&self) -> Self {
+        Self { component: "kube-proxy", ..self.clone() }
+    }
+
+    /// Like kube-proxy, it gives the Service's name in place of its UID.
+    pub fn about_service(&self, namespace: &str, name: &str) -> Self {
+        let subject = Subject {
+            kind: "Service",
+            namespace: namespace.into(),
+            name: name.into(),
+            uid: format!("{namespace}/{name}"),
+            ..Subject::default()
+        };
+        Self { subject: Arc::new(subject), trail: Arc::default(), ..self.clone() }
     }
 
     /// With a trail of its own, so a pod should have only one.
@@ -155,7 +177,14 @@ impl Recorder {
         if let Some(wait) = self.explains.filter(|_| severity == "Warning") {
             trail.blame(wait, Some(&message));
         }
-        Event { subject: self.subject.clone(), severity, reason: reason.into(), message, time: Timestamp::now() }
+        Event {
+            component: self.component,
+            subject: self.subject.clone(),
+            severity,
+            reason: reason.into(),
+            message,
+            time: Timestamp::now(),
+        }
     }
 }
 
@@ -169,9 +198,14 @@ async fn deliver(api: Api, node_name: String, mut events: mpsc::Receiver<Event>)
 
 async fn insist(api: &Api, node_name: &str, event: &Event, series: &Series) {
     let mut back_off = BackOff::for_api();
+    let mut internal_errors = 0;
     loop {
-        match send(api, node_name, event, series).await {
-            Err(error) if error.is_transient() => back_off.wait().await,
+        let outcome = send(api, node_name, event, series).await;
+        if outcome.as_ref().is_err_and(|error| error.is(StatusCode::INTERNAL_SERVER_ERROR)) {
+            internal_errors += 1;
+        }
+        match outcome {
+            Err(error) if error.is_transient() && internal_errors < INTERNAL_ERRORS => back_off.wait().await,
             Err(error) => break debug!(%error, event.reason, "the API server refused an event"),
             Ok(_) => break,
         }
@@ -197,10 +231,31 @@ async fn send(api: &Api, node_name: &str, event: &Event, series: &Series) -> Res
         "type": event.severity,
         "reason": event.reason,
         "firstTimestamp": format!("{:.0}", series.first),
-        "source": {"component": "kubelet", "host": node_name},
-        "reportingComponent": "kubelet",
+        "source": {"component": event.component, "host": node_name},
+        "reportingComponent": event.component,
         "reportingInstance": node_name,
     });
     crate::config::document::merge(&mut body, rest);
     api.create(&collection, &body).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::fake;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_event_outlasts_an_outage_but_not_an_error_of_its_own() {
+        let (api, mut server) = fake::start();
+        let events = Recorder::start(api, "n");
+        events.normal("First", "");
+        events.of_proxier().normal("Second", "");
+        for code in [[503; 20].as_slice(), &[500; 5]].concat() {
+            let call = server.next().await;
+            assert_eq!(call.body["reason"], "First");
+            call.reply(code, json!({})).await;
+        }
+        let second = server.next().await.body;
+        assert_eq!((&second["reason"], &second["source"]["component"]), (&json!("Second"), &json!("kube-proxy")));
+    }
 }

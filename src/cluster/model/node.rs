@@ -22,6 +22,7 @@ pub struct Node {
 #[serde(default)]
 pub struct NodeSpec {
     pub taints: Vec<Taint>,
+    pub unschedulable: bool,
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: Vec<String>,
 }

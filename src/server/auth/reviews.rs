@@ -7,13 +7,19 @@ use std::time::Duration;
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::User;
+use crate::cluster::pacing::jittered;
 use crate::cluster::{Api, Error};
 use crate::host::lock;
 
 const MAX_KEPT: usize = 1024;
+/// The kubelet's retries: five attempts, each pause half as long again as the last.
+const ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+/// For all attempts together, because a client is waiting.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The status of either kind of review.
 #[derive(Clone, Default, Deserialize)]
@@ -51,15 +57,12 @@ impl Reviews {
     }
 
     pub async fn ask(&self, spec: Value) -> Result<Answer, Error> {
-        #[derive(Deserialize)]
-        struct Review {
-            status: Answer,
-        }
         let (key, now) = (digest(&SHA256, spec.to_string().as_bytes()).as_ref().to_vec(), Instant::now());
         if let Some((answer, _)) = lock(&self.kept).get(&key).filter(|(_, expiry)| *expiry > now) {
             return Ok(answer.clone());
         }
-        let answer = self.api.create::<Review>(self.path, &json!({"spec": spec})).await?.status;
+        let answer = timeout(TIMEOUT, self.create(&json!({"spec": spec}))).await;
+        let answer = answer.map_err(|_| Error::Unreachable(format!("no review within {TIMEOUT:?}")))??;
         let mut kept = lock(&self.kept);
         // Refusals are what a stranger can pile up, so they go first.
         let is_full = kept.len() >= MAX_KEPT;
@@ -68,5 +71,51 @@ impl Reviews {
             kept.insert(key, (answer.clone(), now + if answer.is_yes() { self.keep_yes } else { self.keep_no }));
         }
         Ok(answer)
+    }
+
+    async fn create(&self, review: &Value) -> Result<Answer, Error> {
+        #[derive(Deserialize)]
+        struct Review {
+            status: Answer,
+        }
+
+        let mut pause = FIRST_PAUSE;
+        let mut attempts = 1;
+        loop {
+            match self.api.create::<Review>(self.path, review).await {
+                Err(error) if error.is_transient() && attempts < ATTEMPTS => sleep(jittered(pause, 0.2)).await,
+                outcome => return Ok(outcome?.status),
+            }
+            pause = pause.mul_f64(1.5);
+            attempts += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::fake;
+
+    /// Whether access is allowed after these replies, of which 0 is a broken connection. None may be left over.
+    async fn outcome(replies: &[u16]) -> Result<bool, Error> {
+        let (api, mut server) = fake::start();
+        let reviews = Reviews::of_access(api, Duration::ZERO, Duration::ZERO);
+        let answer = tokio::spawn(async move { reviews.ask(json!({})).await });
+        for &code in replies {
+            let call = server.next().await;
+            if code > 0 {
+                call.reply(code, json!({"status": {"allowed": true}})).await;
+            }
+        }
+        assert!(server.within(TIMEOUT).await.is_none());
+        answer.await.unwrap().map(|answer| answer.allowed)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_review_is_tried_five_times_unless_the_refusal_is_final() {
+        assert_eq!(outcome(&[500, 0, 429, 504, 201]).await, Ok(true));
+        assert!(outcome(&[500; 5]).await.unwrap_err().is_transient());
+        assert!(!outcome(&[403]).await.unwrap_err().is_transient());
     }
 }
