@@ -81,7 +81,7 @@ impl Tool {
         self
     }
 
-    /// Only for a tool that changes nothing. Others are never killed.
+    /// Only for a tool that changes nothing on the node, and does no harm if it is cut short. Others are never killed.
     pub fn killed_after(self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self }
     }

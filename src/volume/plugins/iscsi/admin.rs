@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use super::chap::Credentials;
 use super::sessions;
 use crate::host::tool::{Lease, Tool};
 
@@ -14,7 +15,7 @@ const DISCOVERY_DEADLINE: Duration = Duration::from_secs(12);
 /// Nothing logs in at boot or takes LUNs by itself. keelet and the kubelet set these on each record that they make.
 const MARKS: [(&str, &str); 2] = [("node.startup", "manual"), ("node.session.scan", "manual")];
 
-pub type Settings = Vec<(String, String)>;
+type Settings = Vec<(String, String)>;
 
 #[derive(Debug, PartialEq)]
 pub struct NodeRecord {
@@ -59,9 +60,9 @@ impl Admin<'_> {
         Ok(list.lines().filter_map(|line| line.strip_suffix(" via sendtargets")).map(sessions::normal).collect())
     }
 
-    pub async fn add_discovery(&self, portal: &str, settings: &Settings) -> io::Result<()> {
+    pub async fn add_discovery(&self, portal: &str, chap: &Credentials) -> io::Result<()> {
         self.discovery(portal).arg("--op=new").run().await?;
-        update(self.discovery(portal), settings).await
+        chap.store(self.discovery(portal), "send_targets").await
     }
 
     pub async fn remove_discovery(&self, portal: &str) -> io::Result<()> {
@@ -82,11 +83,15 @@ impl Admin<'_> {
             .ok_or_else(|| io::Error::other(format!("it does not offer {}", self.iqn)))
     }
 
-    pub async fn add_node(&self, portal: &str, group: &str, iface: &str, chap: &Settings) -> io::Result<()> {
+    pub async fn add_node(&self, portal: &str, group: &str, iface: &str, chap: Option<&Credentials>) -> io::Result<()> {
         self.node(&format!("{portal},{group}"), iface).arg("--op=new").run().await?;
         let more = [("node.conn[0].startup", "manual"), ("node.session.initial_login_retry_max", "1")];
         let settings = MARKS.iter().chain(&more).map(|(name, value)| (name.to_string(), value.to_string()));
-        update(self.node(portal, iface), &settings.chain(chap.clone()).collect()).await
+        update(self.node(portal, iface), &settings.collect()).await?;
+        match chap {
+            Some(chap) => chap.store(self.node(portal, iface), "nodes").await,
+            None => Ok(()),
+        }
     }
 
     pub async fn remove_node(&self, portal: &str, iface: &str) -> io::Result<()> {
@@ -125,10 +130,10 @@ impl Admin<'_> {
     }
 }
 
+/// Not for secrets, since these become arguments.
 async fn update(record: Tool, settings: &Settings) -> io::Result<()> {
     let pairs = settings.iter().flat_map(|(name, value)| [format!("--name={name}"), format!("--value={value}")]);
-    let passwords = settings.iter().filter(|(name, _)| name.contains("password")).map(|(_, value)| value.clone());
-    record.arg("--op=update").args(pairs).hiding(passwords).run().await.map(drop)
+    record.arg("--op=update").args(pairs).run().await.map(drop)
 }
 
 fn fields(record: &str) -> impl Iterator<Item = (&str, &str)> {

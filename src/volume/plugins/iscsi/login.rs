@@ -4,53 +4,18 @@ use std::io;
 
 use futures::future::join_all;
 
-use super::admin::{Admin, Settings};
-use super::sessions::{self, Session};
+use super::admin::Admin;
+use super::chap::Chap;
+use super::sessions::Session;
 use super::{Site, own_iface, sessions_of};
 use crate::cluster::model::Iscsi;
-use crate::volume::Error;
-use crate::volume::spec::{self, Request};
-
-/// Has no `Debug`, so that it cannot reach a log.
-pub struct Chap {
-    discovery: Settings,
-    session: Settings,
-}
-
-impl Chap {
-    pub async fn read(site: &Site, source: &Iscsi, request: &Request) -> Result<Self, Error> {
-        let is_needed = source.chap_auth_discovery || source.chap_auth_session;
-        let secret = site.plugins.secret(source.secret_ref.as_ref().filter(|_| is_needed), request).await?;
-        let settings = |is_on: bool, prefix: &str| {
-            let mut settings = Settings::from_iter(is_on.then(|| (format!("{prefix}.authmethod"), "CHAP".into())));
-            for key in ["username", "password", "username_in", "password_in"].into_iter().filter(|_| is_on) {
-                let name = format!("{prefix}.{key}");
-                let text = String::from_utf8_lossy(secret.data.get(&name).map_or(&[], Vec::as_slice));
-                let value = text.trim_end_matches(['\r', '\n']);
-                if value.contains(char::is_control) || (value.is_empty() && !key.ends_with("_in")) {
-                    return Err(Error::Invalid(format!(
-                        "CHAP needs one line of text as {name} in the volume's Secret"
-                    )));
-                }
-                settings.extend((!value.is_empty()).then(|| (name, value.into())));
-            }
-            Ok(settings)
-        };
-        Ok(Self {
-            discovery: settings(source.chap_auth_discovery, "discovery.sendtargets.auth")?,
-            session: settings(source.chap_auth_session, "node.session.auth")?,
-        })
-    }
-}
+use crate::volume::spec;
 
 /// Returns a session for each portal that works, and what is wrong with the others. It needs the target's turn.
-pub async fn everywhere(site: &mut Site, source: &Iscsi, chap: &Chap) -> io::Result<(Vec<Session>, Vec<String>)> {
+pub async fn everywhere(site: &mut Site, source: &Iscsi, portals: &[String], chap: &Chap) -> io::Result<(Vec<Session>, Vec<String>)> {
     let (admin, plugins) = (Admin { lease: site.lease.clone(), iqn: &source.iqn }, site.plugins.clone());
     discard_drafts(site, &admin).await?;
-    let mut portals: Vec<String> = spec::portals(source).iter().map(|portal| sessions::normal(portal)).collect();
-    portals.sort();
-    portals.dedup();
-    let existing = usable(source, &portals).await?;
+    let existing = usable(source, portals).await?;
     let missing: Vec<&String> =
         portals.iter().filter(|it| existing.iter().all(|session| session.portal != **it)).collect();
     if missing.is_empty() {
@@ -65,11 +30,11 @@ pub async fn everywhere(site: &mut Site, source: &Iscsi, chap: &Chap) -> io::Res
     }
     // In sorted order, so that two volumes cannot wait for each other.
     let mut turns = Vec::new();
-    for portal in if chap.discovery.is_empty() { &[] } else { &missing[..] } {
+    for portal in if chap.discovery.is_none() { &[] } else { &missing[..] } {
         turns.push(plugins.iscsi.take(portal).await);
     }
     let known = admin.discovery_portals().await?;
-    let needs_record = |portal: &String| !chap.discovery.is_empty() && !known.contains(portal);
+    let needs_record = |portal: &String| chap.discovery.is_some() && !known.contains(portal);
     site.note(|notes| {
         notes.draft_discoveries = missing.iter().copied().filter(|portal| needs_record(portal)).cloned().collect();
         notes.draft_nodes = missing.iter().map(|portal| (portal.to_string(), iface_at(portal).into())).collect();
@@ -79,8 +44,8 @@ pub async fn everywhere(site: &mut Site, source: &Iscsi, chap: &Chap) -> io::Res
     // All at once, so that dead portals cost one deadline together.
     let attempts = missing.iter().map(|portal| async {
         let iface = iface_at(portal);
-        if needs_record(portal) {
-            admin.add_discovery(portal, &chap.discovery).await?;
+        if let Some(credentials) = chap.discovery.as_ref().filter(|_| needs_record(portal)) {
+            admin.add_discovery(portal, credentials).await?;
         }
         let group = match admin.discover(portal, iface).await {
             // The host's record has its own credentials. The login can do without, and learns the true group.
@@ -90,7 +55,7 @@ pub async fn everywhere(site: &mut Site, source: &Iscsi, chap: &Chap) -> io::Res
         if records.iter().any(|stale| stale.portal == **portal && stale.iface == iface) {
             admin.remove_node(portal, iface).await?;
         }
-        admin.add_node(portal, &group, iface, &chap.session).await?;
+        admin.add_node(portal, &group, iface, chap.session.as_ref()).await?;
         admin.log_in(portal, iface).await
     });
     let outcomes = missing.iter().zip(join_all(attempts).await);
@@ -98,7 +63,7 @@ pub async fn everywhere(site: &mut Site, source: &Iscsi, chap: &Chap) -> io::Res
         outcomes.filter_map(|(portal, outcome)| Some(format!("portal {portal}: {}", outcome.err()?))).collect();
     discard_drafts(site, &admin).await?;
     drop(turns);
-    Ok((usable(source, &portals).await?, problems))
+    Ok((usable(source, portals).await?, problems))
 }
 
 /// Removes the records that a login has made and no session needs, also those of one that was cut short.
@@ -120,11 +85,16 @@ pub async fn discard_drafts(site: &mut Site, admin: &Admin<'_>) -> io::Result<()
 }
 
 /// The sessions on these portals that speak as the volume wants, one for each.
-async fn usable(source: &Iscsi, portals: &[String]) -> io::Result<Vec<Session>> {
-    let fits = |session: &&Session| match source.initiator_name.as_str() {
+pub async fn usable(source: &Iscsi, portals: &[String]) -> io::Result<Vec<Session>> {
+    let mut all = sessions_of(&source.iqn).await?;
+    all.retain(|session| fits(source, session));
+    Ok(portals.iter().filter_map(|portal| all.iter().find(|it| it.portal == *portal).cloned()).collect())
+}
+
+/// To another initiator, the target may show another disk under the same LUN.
+pub fn fits(source: &Iscsi, session: &Session) -> bool {
+    match source.initiator_name.as_str() {
         "" => session.iface == spec::iface(source) || session.iface == own_iface(source),
         name => session.initiator == name,
-    };
-    let all = sessions_of(&source.iqn).await?;
-    Ok(portals.iter().filter_map(|portal| all.iter().filter(fits).find(|it| it.portal == *portal).cloned()).collect())
+    }
 }

@@ -3,7 +3,10 @@
 //! A session of ours has only the LUNs that volumes have asked for, so it ends when its last disk has gone.
 
 mod admin;
+mod chap;
 mod login;
+mod multipath;
+mod paths;
 mod sessions;
 
 use std::collections::{BTreeSet, HashMap};
@@ -17,6 +20,8 @@ use serde_json::json;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep};
 
+pub use paths::restore as restore_paths;
+
 use super::{Site, check_address, check_text, points};
 use crate::cluster::model::{Iscsi, Storage};
 use crate::host::devices::{self, Multipath};
@@ -25,24 +30,27 @@ use crate::host::{blocking, lock};
 use crate::volume::spec::{self, ISCSI, Request, digest};
 use crate::volume::{Error, record};
 use admin::{Admin, NodeRecord};
+use chap::Chap;
 use sessions::Session;
 
 /// Upstream's record, which lies beneath the mount. keelet writes it so that the kubelet can take the node back.
 const UPSTREAM_RECORD: &str = "iscsi.json";
 const DISK_PATIENCE: Duration = Duration::from_secs(30);
-const MULTIPATH_PATIENCE: Duration = Duration::from_secs(10);
 /// For a lone portal, whose disk multipathd may take all the same.
 const MULTIPATH_GRACE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(250);
 
 /// Lets one volume at a time work on a target's sessions, or on a portal's discovery record.
 #[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub struct Turns {
+    by_name: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    silent_portals: paths::SilentPortals,
+}
 
 impl Turns {
     async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
         let turn = {
-            let mut turns = lock(&self.0);
+            let mut turns = lock(&self.by_name);
             turns.retain(|_, turn| turn.strong_count() > 0);
             let known = turns.entry(name.to_lowercase()).or_default();
             let turn: Arc<_> = known.upgrade().unwrap_or_default();
@@ -82,34 +90,51 @@ pub fn recognise(dir: &Path, listed: &BTreeSet<&str>) -> Option<Storage> {
     Some(Storage::Iscsi(Iscsi { target_portal, iqn, lun, iscsi_interface, ..Iscsi::default() }))
 }
 
-/// Returns the device.
+/// Returns the device. For several portals, that is a multipath device, even if only one of them works.
 pub async fn connect(site: &mut Site, source: &Iscsi, request: &Request) -> Result<PathBuf, Error> {
-    let chap = login::Chap::read(site, source, request).await?;
+    let chap = Chap::read(site, source, request).await?;
+    let portals = portals(source);
+    if !points::exists(&site.node_dir()).await? {
+        let is_foreign = !present_disks(source).await?.is_empty();
+        site.note(|notes| notes.is_foreign_disk = is_foreign).await?;
+    }
     write_upstream_record(site, source, spec::iface(source)).await?;
     let turn = site.plugins.iscsi.take(&source.iqn).await;
-    let (sessions, mut problems) = login::everywhere(site, source, &chap).await?;
-    let mut disks = Vec::new();
-    for (session, disk) in sessions.iter().zip(join_all(sessions.iter().map(|it| find_disk(it, source.lun))).await) {
-        match disk {
-            Ok(disk) => disks.push(disk),
-            Err(error) => problems.push(format!("portal {}: {error}", session.portal)),
-        }
-    }
+    let (sessions, mut problems) = login::everywhere(site, source, &portals, &chap).await?;
+    let disks = find_disks(&sessions, source.lun, &mut problems).await;
     drop(turn);
-    let problems = problems.join("; ");
-    let first = disks.first().ok_or_else(|| Error::Invalid(format!("no path to {}: {problems}", source.iqn)))?;
-    if !problems.is_empty() {
-        request.events.warning("DegradedVolume", format!("volume {:?} lacks a path: {problems}", request.spec.name));
-    }
+    let Some(first) = disks.first() else {
+        return Err(Error::Invalid(format!("no path to {}: {}", source.iqn, problems.join("; "))));
+    };
+    paths::report(request, &problems);
     write_upstream_record(site, source, sessions.first().map_or("", |session| &session.iface)).await?;
 
-    let patience = match spec::portals(source).len() {
-        1 if points::exists("/run/multipathd.pid".as_ref()).await? => MULTIPATH_GRACE,
-        1 => Duration::ZERO,
-        _ => MULTIPATH_PATIENCE,
+    if let Some(disk) = paths::used_bare(site, &disks).await? {
+        return Ok(Path::new("/dev").join(disk));
+    }
+    let has_multipathd = points::exists("/run/multipathd.pid".as_ref()).await?;
+    let patience = if has_multipathd { MULTIPATH_GRACE } else { Duration::ZERO };
+    match poll(patience, || async { Ok(multipath::over(&disks).await?.pop()) }).await? {
+        Some(multipath) => Ok(multipath.device),
+        None if portals.len() == 1 => Ok(Path::new("/dev").join(first)),
+        None => multipath::add_path(&site.lease, first).await.map(|multipath| multipath.device).map_err(|error| {
+            let remedy = "run multipathd and keep the LUN off its blacklist, or give the volume one portal";
+            Error::Invalid(format!("a volume with several portals needs a multipath device: {error}; {remedy}"))
+        }),
+    }
+}
+
+/// Notes, when a pod has been given the LUN, what its release has to remove.
+pub async fn note_use(site: &mut Site, source: &Iscsi) -> io::Result<()> {
+    let uuid = match multipath::over(&present_disks(source).await?).await?.first() {
+        Some(multipath) => Some(multipath::uuid(multipath).await?),
+        None => site.record.notes.multipath_uuid.clone(),
     };
-    let multipath = poll(patience, || async { Ok(multipaths(&disks).await?.pop()) }).await?;
-    Ok(multipath.map_or_else(|| Path::new("/dev").join(first), |multipath| multipath.device))
+    site.note(|notes| {
+        notes.multipath_uuid = uuid;
+        notes.is_foreign_disk = false;
+    })
+    .await
 }
 
 pub async fn disconnect(site: &mut Site, source: &Iscsi) -> Result<(), Error> {
@@ -117,19 +142,31 @@ pub async fn disconnect(site: &mut Site, source: &Iscsi) -> Result<(), Error> {
     if !points::exists(&dir).await? {
         return Ok(());
     }
+    let pathless = match &site.record.notes.multipath_uuid {
+        Some(uuid) => multipath::without_paths(uuid).await?,
+        None => None,
+    };
+    if let Some(Multipath { name, .. }) = &pathless {
+        // Unmounting would wait for ever for a path, which nothing adds once the pods have gone.
+        site.lease.tool("multipathd").args(["disablequeueing", "map", name]).outcome().await?;
+    }
     points::unmount(&dir).await?;
     points::at(&dir.join(UPSTREAM_RECORD), record::remove).await?;
     let _turn = site.plugins.iscsi.take(&source.iqn).await;
     let admin = Admin { lease: site.lease.clone(), iqn: &source.iqn };
     login::discard_drafts(site, &admin).await?;
-    let mut own = sessions_of(&source.iqn).await?;
+    let all = sessions_of(&source.iqn).await?;
     let records = match admin.node_records().await {
         // A node without iscsiadm has nothing to undo.
-        Err(error) if error.kind() == io::ErrorKind::NotFound && own.is_empty() => return remove_dir(&dir).await,
+        Err(error) if error.kind() == io::ErrorKind::NotFound && all.is_empty() => return remove_dir(&dir).await,
         records => records?,
     };
-    own.retain(|session| records.iter().any(|record| record.is_marked && is_behind(record, session)));
-    if let Err(error) = remove_lun(site, &paths(site, source, &own), source.lun).await {
+    let is_own = |session: &Session| records.iter().any(|record| record.is_marked && is_behind(record, session));
+    let (own, mut hosts): (Vec<_>, Vec<_>) = all.into_iter().partition(is_own);
+    // The host keeps its sessions. A disk that stayed on one would be taken for whatever has this LUN next.
+    hosts.retain(|session| login::fits(source, session) && !site.record.notes.is_foreign_disk);
+    let paths = on_portals(site, source, &[&own[..], &hosts].concat());
+    if let Err(error) = remove_lun(site, &paths, source.lun, pathless).await {
         points::end_copies(&dir).await?;
         return Err(error.into());
     }
@@ -170,15 +207,22 @@ async fn remove_spent_records(source: &Iscsi, admin: &Admin<'_>, records: &[Node
 
 /// Makes the node notice that the LUN has grown.
 pub async fn rescan(site: &Site, source: &Iscsi) -> io::Result<()> {
-    let (paths, lun) = (paths(site, source, &sessions_of(&source.iqn).await?), source.lun);
+    let paths = on_portals(site, source, &sessions_of(&source.iqn).await?);
+    let lun = source.lun;
     let disks = blocking(move || {
         paths.iter().try_for_each(|path| path.tell(lun, "rescan"))?;
         disks(&paths, lun)
     });
-    for Multipath { name, .. } in multipaths(&disks.await?).await? {
+    for Multipath { name, .. } in multipath::over(&disks.await?).await? {
         site.lease.tool("multipathd").args(["resize", "map", &name]).run().await?;
     }
     Ok(())
+}
+
+/// In one spelling, sorted, and each once.
+fn portals(source: &Iscsi) -> Vec<String> {
+    let portals: BTreeSet<_> = spec::portals(source).iter().map(|portal| sessions::normal(portal)).collect();
+    portals.into_iter().collect()
 }
 
 /// The iface that keelet clones for an initiator name, or to stay clear of a record of the host's.
@@ -196,7 +240,7 @@ async fn sessions_of(iqn: &str) -> io::Result<Vec<Session>> {
 }
 
 /// The sessions on the volume's portals. If those are not all known, all of the target's.
-fn paths(site: &Site, source: &Iscsi, sessions: &[Session]) -> Vec<Session> {
+fn on_portals(site: &Site, source: &Iscsi, sessions: &[Session]) -> Vec<Session> {
     let is_listed = |session: &&Session| spec::portals(source).iter().any(|it| sessions::normal(it) == session.portal);
     sessions.iter().filter(|session| site.record.spec.is_partial || is_listed(session)).cloned().collect()
 }
@@ -205,18 +249,32 @@ fn disks(paths: &[Session], lun: u32) -> io::Result<Vec<String>> {
     paths.iter().filter_map(|path| path.disk(lun).transpose()).collect()
 }
 
-async fn multipaths(disks: &[String]) -> io::Result<Vec<Multipath>> {
-    let disks = disks.to_vec();
-    let mut found: Vec<_> = blocking(move || {
-        disks.iter().filter_map(|disk| devices::multipath_over(disk).transpose()).collect::<io::Result<_>>()
-    })
-    .await?;
-    found.dedup();
-    Ok(found)
+/// The disks that the node has of the LUN, without asking the target.
+async fn present_disks(source: &Iscsi) -> io::Result<Vec<String>> {
+    let sessions = login::usable(source, &portals(source)).await?;
+    let lun = source.lun;
+    blocking(move || disks(&sessions, lun)).await
+}
+
+/// Adds to `problems` for each session that has none.
+async fn find_disks(sessions: &[Session], lun: u32, problems: &mut Vec<String>) -> Vec<String> {
+    let mut disks = Vec::new();
+    for (session, disk) in sessions.iter().zip(join_all(sessions.iter().map(|it| find_disk(it, lun))).await) {
+        match disk {
+            Ok(disk) => disks.push(disk),
+            Err(error) => problems.push(format!("portal {}: {error}", session.portal)),
+        }
+    }
+    disks
 }
 
 async fn find_disk(session: &Session, lun: u32) -> io::Result<String> {
     let scanned = session.clone();
+    // A scan or an open would block until the session is back, or its time is up.
+    if !session.is_logged_in {
+        let disk = blocking(move || scanned.disk(lun)).await?;
+        return disk.ok_or_else(|| io::Error::other("iscsid is trying to log in again"));
+    }
     if !blocking(move || scanned.scan(lun)).await? {
         return Err(io::Error::other(format!("the target has no LUN {lun} for this node")));
     }
@@ -230,12 +288,11 @@ async fn find_disk(session: &Session, lun: u32) -> io::Result<String> {
         .ok_or_else(|| io::Error::other(format!("LUN {lun} is not a disk that can be opened")))
 }
 
-async fn remove_lun(site: &Site, paths: &[Session], lun: u32) -> io::Result<()> {
+async fn remove_lun(site: &Site, paths: &[Session], lun: u32, pathless: Option<Multipath>) -> io::Result<()> {
     let listed = paths.to_vec();
     let disks = blocking(move || disks(&listed, lun)).await?;
-    for Multipath { name, device } in multipaths(&disks).await? {
-        points::at(&device, devices::ensure_idle).await?;
-        site.lease.tool("multipath").args(["-f", &name]).run().await?;
+    for multipath in multipath::over(&disks).await?.iter().chain(&pathless) {
+        multipath::flush(&site.lease, multipath).await?;
     }
     let paths = paths.to_vec();
     on_host(move || {

@@ -17,6 +17,8 @@ pub struct Session {
     pub portal: String,
     pub iface: String,
     pub initiator: String,
+    /// False while its connection is lost. iscsid then keeps trying.
+    pub is_logged_in: bool,
     /// `HOST:0:TARGET`, the start of its devices' SCSI addresses.
     address: String,
     dir: PathBuf,
@@ -63,6 +65,7 @@ fn read(class_dir: &Path, id: &str, iqn: &str) -> io::Result<Option<Session>> {
         portal: portal(&attribute(&connection, "persistent_address")?, &attribute(&connection, "persistent_port")?),
         iface: attribute(class_dir, "ifacename")?,
         initiator: attribute(class_dir, "initiatorname")?,
+        is_logged_in: attribute(class_dir, "state")? == "LOGGED_IN",
         address: format!("{}:0:{}", host.trim_start_matches("host"), attribute(class_dir, "target_id")?),
         dir,
     }))

@@ -1,0 +1,95 @@
+//! The images that the kernel has mapped, as sysfs shows them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::cluster::model::Rbd;
+use crate::host::devices::{self, attribute};
+use crate::host::namespace::on_host;
+use crate::host::tool::Lease;
+use crate::host::{IoContext, blocking, files, if_present};
+
+const BUS: &str = "/sys/bus/rbd";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mapping {
+    /// The N of `/dev/rbdN`.
+    pub id: String,
+    /// As `MAJOR:MINOR`.
+    pub number: String,
+    pub pool: String,
+    pub image: String,
+    /// Random, and so different for images of one name in two clusters. Empty for an image of format 1.
+    pub image_id: String,
+    pub cluster: String,
+    /// The kernel's address and nonce, as Ceph lists them for a watcher.
+    pub client: String,
+    pub read_only: bool,
+}
+
+impl Mapping {
+    pub fn device(&self) -> PathBuf {
+        format!("/dev/rbd{}", self.id).into()
+    }
+
+    /// Unlike the device's name, this does not come again after a reboot.
+    pub fn identity(&self) -> String {
+        format!("{} {}", self.device().display(), self.client)
+    }
+
+    pub async fn unmap(&self, lease: &Lease) -> io::Result<()> {
+        let device = self.device();
+        let number = on_host(move || if_present(devices::number(&device))).await?;
+        if number.as_ref() == Some(&self.number) {
+            return lease.tool("rbd").args(["unmap", "--options=noudev"]).arg(self.device()).run().await.map(drop);
+        }
+        // `rbd` finds a mapping by its device node, which has gone. The kernel needs only the id.
+        let id = self.id.clone();
+        on_host(move || {
+            let single_major = Path::new(BUS).join("remove_single_major");
+            let control = if single_major.exists() { single_major } else { Path::new(BUS).join("remove") };
+            std::fs::write(&control, id).on("write", &control)
+        })
+        .await
+    }
+}
+
+/// Those with the volume's pool and image, from whichever cluster.
+pub async fn named(source: &Rbd) -> io::Result<Vec<Mapping>> {
+    let mut found = blocking(all).await?;
+    found.retain(|mapping| mapping.pool == source.pool && mapping.image == source.image);
+    Ok(found)
+}
+
+/// Without snapshots and images in namespaces, which no volume can name.
+pub fn all() -> io::Result<Vec<Mapping>> {
+    let devices = Path::new(BUS).join("devices");
+    let mut found = Vec::new();
+    for id in files::names_in(&devices)? {
+        let dir = devices.join(&id);
+        match read(&dir, id) {
+            // Another volume's, which has just been unmapped.
+            Err(_) if !dir.exists() => {}
+            mapping => found.extend(mapping?),
+        }
+    }
+    Ok(found)
+}
+
+fn read(dir: &Path, id: String) -> io::Result<Option<Mapping>> {
+    let value = |name| attribute(dir, name);
+    if value("current_snap")? != "-" || !if_present(value("pool_ns"))?.unwrap_or_default().is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Mapping {
+        number: format!("{}:{}", value("major")?, value("minor")?),
+        pool: value("pool")?,
+        image: value("name")?,
+        image_id: value("image_id")?,
+        cluster: value("cluster_fsid")?,
+        client: value("client_addr")?,
+        // The disk comes later than this directory, and goes earlier.
+        read_only: attribute(format!("/sys/block/rbd{id}").as_ref(), "ro").is_ok_and(|flag| flag == "1"),
+        id,
+    }))
+}
