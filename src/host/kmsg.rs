@@ -1,20 +1,21 @@
 //! The kernel's log, from now on.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::IoContext;
+use super::{IoContext, process};
 
 const PATH: &str = "/dev/kmsg";
 /// The kernel refuses a read whose buffer cannot hold the whole record.
 const LONGEST_RECORD: usize = 8192;
 
 pub struct KernelLog {
-    device: AsyncFd<File>,
+    device: AsyncFd<OwnedFd>,
     buffer: Vec<u8>,
 }
 
@@ -27,14 +28,14 @@ impl KernelLog {
             Err(error) if error.kind() == ErrorKind::NotSeekable => {}
             other => drop(other.on("skip the history of", PATH)?),
         }
-        let device = AsyncFd::with_interest(file, Interest::READABLE).on("follow", PATH)?;
+        let device = process::register(file.into(), Interest::READABLE).on("follow", PATH)?;
         Ok(Self { device, buffer: vec![0; LONGEST_RECORD] })
     }
 
     /// Waits for the next messages.
     pub async fn read(&mut self) -> io::Result<Vec<String>> {
         loop {
-            match self.device.async_io(Interest::READABLE, |mut file| file.read(&mut self.buffer)).await {
+            match self.device.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut self.buffer[..])?)).await {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof).on("read", PATH),
                 Ok(length) => return Ok(messages(&String::from_utf8_lossy(&self.buffer[..length]))),
                 // Records were overwritten before they were read. The next read gives the oldest that is left.

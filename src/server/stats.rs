@@ -1,5 +1,7 @@
 //! The routes for monitoring, which the read-only port has too.
 
+use std::sync::Arc;
+
 use axum::Router;
 use axum::extract::{RawQuery, State};
 use axum::response::IntoResponse;
@@ -28,9 +30,9 @@ pub fn routes() -> Router<Backend> {
 }
 
 /// If a source of pods stays silent, the node's own figures are still worth an answer.
-async fn of_all_pods(backend: &Backend) -> &Stats {
+async fn of_all_pods(backend: &Backend) -> Arc<Stats> {
     backend.pods.await_all().await.ok();
-    &backend.stats
+    backend.stats.clone()
 }
 
 async fn summary(State(backend): State<Backend>, RawQuery(query): RawQuery) -> impl IntoResponse {

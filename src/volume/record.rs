@@ -29,8 +29,14 @@ pub struct Notes {
     pub attached_device: Option<String>,
     /// The Ceph cluster that the image is mapped from.
     pub ceph_cluster: Option<String>,
+    /// The address and nonce under which this node last held the image for writing.
+    pub ceph_client: Option<String>,
     /// Mappings of the same name that were there before ours.
     pub foreign_mappings: BTreeSet<String>,
+    /// The node had the LUN's disk before this volume came, and no pod has been given it since.
+    pub is_foreign_disk: bool,
+    /// Finds the LUN's multipath device once it has lost every path.
+    pub multipath_uuid: Option<String>,
     /// Portals for which a discovery record of ours may exist.
     pub draft_discoveries: BTreeSet<String>,
     /// Node records, by portal and iface, that may exist without the settings that mark them as ours.

@@ -55,6 +55,16 @@ pub struct Request {
 }
 
 impl Request {
+    /// Whether there is work to do at each sync, beside running containers.
+    pub fn has_upkeep(&self) -> bool {
+        let of_plugin = match &self.spec.storage {
+            Storage::Rbd(_) => true,
+            Storage::Iscsi(source) => portals(source).len() > 1,
+            _ => self.csi_driver.requires_republish,
+        };
+        of_plugin || self.growth.is_some()
+    }
+
     pub fn seat(&self) -> Seat {
         Seat { pod: self.pod.meta.uid.clone(), name: self.spec.name.clone() }
     }

@@ -41,7 +41,9 @@ pub async fn of(recipe: &Recipe<'_>) -> Result<Variables, Error> {
 
 /// Watches all that the pod's containers are made from, so that one can restart while the API server is away.
 pub fn follow_references(pod: &Pod, objects: &Reader) {
-    pod.spec.image_pull_secrets.iter().for_each(|secret| objects.follow(Kind::Secret, &secret.name));
+    for secret in pod.spec.image_pull_secrets.iter().filter(|secret| !secret.name.is_empty()) {
+        objects.follow(Kind::Secret, &secret.name);
+    }
     for (_, container) in pod.containers() {
         for EnvFrom { config_map_ref, secret_ref, .. } in &container.env_from {
             config_map_ref.iter().for_each(|map| objects.follow(Kind::ConfigMap, &map.name));

@@ -12,7 +12,7 @@ mod user_ids;
 
 use std::io;
 
-pub use environment::follow_references;
+pub use environment::{expand, follow_references};
 pub use mounts::is_recursively_read_only;
 pub use user_ids::UserIds;
 

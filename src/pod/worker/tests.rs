@@ -40,7 +40,6 @@ impl World {
             health: &health,
             busy: &self.pending.iter().map(Action::task).collect::<BTreeSet<Task>>(),
             resting: &BTreeSet::new(),
-            replaced: &BTreeSet::new(),
             backed_off: &BTreeSet::new(),
             volumes: &BTreeMap::new(),
             sizes: &Default::default(),

@@ -26,6 +26,7 @@ pub struct Site {
     pub(super) record: Record,
     /// The pod whose credentials have just staged the volume.
     pub(super) staged_by: Option<Seat>,
+    pub(super) rbd_holder: Option<rbd::Holder>,
     pub(super) tokens: csi::Tokens,
     grown_to: i64,
 }
@@ -45,6 +46,7 @@ impl Site {
             device: PathBuf::new(),
             record: Record { spec, seats: BTreeSet::new(), notes },
             staged_by: None,
+            rbd_holder: None,
             tokens: csi::Tokens::default(),
             grown_to: 0,
         }
@@ -152,14 +154,22 @@ impl Site {
 
     pub async fn publish(&mut self, request: &Request) -> Result<Mounted, Error> {
         let mounted = self.provide(request, false).await?;
+        if let Storage::Iscsi(source) = &request.spec.storage {
+            iscsi::note_use(self, source).await?;
+        }
         self.grow(request).await;
         Ok(mounted)
     }
 
     pub async fn refresh(&mut self, request: &Request) -> Result<(), Error> {
         self.grow(request).await;
-        if request.csi_driver.requires_republish && !request.spec.is_block {
-            self.provide(request, true).await?;
+        match &request.spec.storage {
+            Storage::Rbd(source) => rbd::ensure_recorded(self, source, request).await,
+            Storage::Iscsi(source) => iscsi::restore_paths(self, source, request).await,
+            _ if request.csi_driver.requires_republish && !request.spec.is_block => {
+                self.provide(request, true).await?;
+            }
+            _ => {}
         }
         Ok(())
     }

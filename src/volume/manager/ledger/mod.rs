@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::cluster::model::AccessMode;
+use crate::cluster::model::{AccessMode, Storage};
 use crate::cluster::pacing::BackOff;
 use crate::volume::Mounted;
 use crate::volume::spec::{Request, Seat, Spec};
@@ -176,8 +176,7 @@ impl Ledger {
         if matches!(user.wish, Wish::Gone) {
             user.retry = Retry::new(SET_UP_DELAYS);
         }
-        let has_upkeep = request.growth.is_some() || request.csi_driver.requires_republish;
-        user.is_stale = has_upkeep && matches!(user.phase, Phase::Published(_));
+        user.is_stale = request.has_upkeep() && matches!(user.phase, Phase::Published(_));
         user.wish = Wish::Wanted(request);
         !is_known || user.is_stale
     }
@@ -267,7 +266,9 @@ impl Ledger {
                 (user.is_recorded, self.reached) = (true, self.reached.max(Level::Recorded));
             }
             (Step::Raise(level, _), _) => self.reached = *level,
-            (Step::Publish(_), Some(user)) => {
+            (Step::Publish(request), Some(user)) => {
+                // A mapping from before a restart is published as it is, and must not wait for its record in Ceph.
+                user.is_stale = matches!(request.spec.storage, Storage::Rbd(_));
                 user.phase = mounted.map_or(Phase::Doubtful, Phase::Published);
                 self.must_roll_back = false;
             }
