@@ -50,6 +50,7 @@ pub struct Content {
     /// A ConfigMap's `binaryData`, which reaches files but not the environment.
     pub binary_data: BTreeMap<String, Vec<u8>>,
     pub secret_type: String,
+    pub is_immutable: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,6 +60,7 @@ struct Wire {
     data: BTreeMap<String, Option<String>>,
     binary_data: BTreeMap<String, Option<String>>,
     r#type: String,
+    immutable: Option<bool>,
 }
 
 impl Wire {
@@ -73,6 +75,7 @@ impl Wire {
             data: bytes(self.data, kind == Kind::Secret),
             binary_data: bytes(self.binary_data, true),
             secret_type: self.r#type,
+            is_immutable: self.immutable == Some(true),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::uri::PathAndQuery;
 use prost::Message;
+use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
@@ -17,6 +18,8 @@ use super::wire::{self, Nothing, Text};
 use crate::config::{CgroupDriver, KubeletConfig};
 use crate::host::disk_usage::Used;
 
+/// gRPC has only eight digits for a deadline.
+const LONGEST_DEADLINE: Duration = Duration::from_secs(99_999_999);
 /// A busy node's list of containers outgrows gRPC's usual 4 MiB.
 const MAX_MESSAGE: usize = 16 << 20;
 /// Only a pull that is truly stuck should be given up: large images over slow links take hours.
@@ -57,15 +60,19 @@ where
     A: Message + Default + 'static,
 {
     let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE);
+    let mut request = tonic::Request::new(question);
+    request.set_timeout(timeout.min(LONGEST_DEADLINE));
+    let started = Instant::now();
     let call = async {
         client.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
-        let codec = tonic_prost::ProstCodec::default();
-        client.unary(tonic::Request::new(question), PathAndQuery::from_static(path), codec).await
+        client.unary(request, PathAndQuery::from_static(path), tonic_prost::ProstCodec::default()).await
     };
     // Boxed, because every pod's worker would otherwise reserve room for each kind of call.
     match Box::pin(tokio::time::timeout(timeout, call)).await {
-        Ok(reply) => reply.map(tonic::Response::into_inner),
-        Err(_) => Err(Status::deadline_exceeded(format!("no answer within {timeout:?}"))),
+        Ok(Ok(reply)) => Ok(reply.into_inner()),
+        // The channel also watches the deadline, and reports its end as a cancellation.
+        Ok(Err(status)) if started.elapsed() < timeout => Err(status),
+        _ => Err(Status::deadline_exceeded(format!("no answer within {timeout:?}"))),
     }
 }
 

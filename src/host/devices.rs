@@ -51,7 +51,9 @@ pub fn ensure_idle(device: &Path) -> io::Result<()> {
 pub fn loops_on(file: &Path) -> io::Result<Vec<PathBuf>> {
     let Some(file) = if_present(fs::canonicalize(file)).on("resolve", file)? else { return Ok(Vec::new()) };
     let holds = |name: &String| {
-        attribute(&Path::new(BLOCK).join(name), "loop/backing_file").is_ok_and(|backing| file == Path::new(&backing))
+        // The kernel adds this mark when `file` is a bind mount of a device node that has since been removed.
+        attribute(&Path::new(BLOCK).join(name), "loop/backing_file")
+            .is_ok_and(|backing| file == Path::new(backing.trim_end_matches(" (deleted)")))
     };
     Ok(names_in(BLOCK.as_ref())?.into_iter().filter(holds).map(|name| Path::new("/dev").join(name)).collect())
 }

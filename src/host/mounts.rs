@@ -120,6 +120,18 @@ pub fn unmount(target: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes the mounts in `dir`, and leaves that of `dir` itself.
+pub fn unmount_inside(dir: &Path) -> io::Result<()> {
+    let Some(dir) = if_present(fs::canonicalize(dir)).on("resolve", dir)? else { return Ok(()) };
+    while let Some(Mount { point, .. }) = below(&dir)?.into_iter().rfind(|mount| mount.point != dir) {
+        // It may be a recursive bind of a tree of the host's, which would lose its own mounts along with the copies.
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        mount::mount_change(&point, private).on("stop the propagation of", &point)?;
+        mount::unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).on("unmount", &point)?;
+    }
+    Ok(())
+}
+
 /// Mount propagation between pods and the node needs `dir` to lie on a shared mount.
 pub fn ensure_shared(dir: &Path) -> io::Result<()> {
     let dir = fs::canonicalize(dir).on("resolve", dir)?;

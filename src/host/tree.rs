@@ -3,13 +3,13 @@
 use std::ffi::CStr;
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path};
 
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, fchmod, fstat, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
-use super::{IoContext, if_present, mounts};
+use super::{IoContext, files, if_present, mounts};
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 /// Deeper directories are moved to the top first, which bounds the stack and the open descriptors.
@@ -24,16 +24,20 @@ pub fn remove(dir: &Path) -> io::Result<()> {
     remove_unmounted(dir)
 }
 
-/// [`remove`] for a directory in which no pod can mount. It still stops at another filesystem.
+/// [`remove`] for a directory in which no pod can mount. It still stops at any mount.
 pub fn remove_unmounted(dir: &Path) -> io::Result<()> {
     let opened = openat(CWD, dir, DIRECTORY, Mode::empty()).on("open", dir);
     let Some(top) = if_present(opened)? else { return Ok(()) };
-    while empty(top.as_fd(), top.as_fd(), 0).on("empty", dir)? {}
+    let mount = mount_id(&openat(&top, "..", DIRECTORY, Mode::empty()).on("open the parent of", dir)?)?;
+    while empty(top.as_fd(), &mount, &top, 0).on("empty", dir)? {}
     fs::remove_dir(dir).on("remove", dir)
 }
 
 /// Returns whether it moved something to `top`, which then needs another pass.
-fn empty(top: BorrowedFd, dir: BorrowedFd, depth: usize) -> rustix::io::Result<bool> {
+fn empty(top: BorrowedFd, mount: &str, dir: &OwnedFd, depth: usize) -> io::Result<bool> {
+    if mount_id(dir)? != mount {
+        return Err(io::Error::new(io::ErrorKind::CrossesDevices, "something is mounted in it; unmount that"));
+    }
     let mut moved = false;
     for entry in Dir::read_from(dir)? {
         let entry = entry?;
@@ -49,22 +53,20 @@ fn empty(top: BorrowedFd, dir: BorrowedFd, depth: usize) -> rustix::io::Result<b
             }
             Err(Errno::ISDIR) => {
                 let child = openat(dir, name, DIRECTORY, Mode::empty())?;
-                if is_mount_root(&child)? {
-                    return Err(Errno::XDEV);
-                }
-                moved |= empty(top, child.as_fd(), depth + 1)?;
+                moved |= empty(top, mount, &child, depth + 1)?;
                 unlinkat(dir, name, AtFlags::REMOVEDIR)?;
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(moved)
 }
 
-/// Linux tells from 5.8 on. Before that, the look at the mount table in [`remove`] stands alone.
-fn is_mount_root(dir: &OwnedFd) -> rustix::io::Result<bool> {
-    let facts = rustix::fs::statx(dir, c"", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::empty())?;
-    Ok(facts.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT))
+/// Unlike the device number, this tells a bind mount from its surroundings, and unlike `statx` it does so before 5.8.
+fn mount_id(dir: &OwnedFd) -> io::Result<String> {
+    let info = files::read_text(format!("/proc/thread-self/fdinfo/{}", dir.as_raw_fd()))?;
+    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
+    id.map(Into::into).ok_or_else(|| io::Error::other("the kernel does not tell which mount a directory is on"))
 }
 
 /// Opens `relative` inside `root`, creating missing directories with `mode`.

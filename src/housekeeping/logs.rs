@@ -122,8 +122,9 @@ fn compress_older(log: &Path) -> io::Result<()> {
         // A pod that mounts the node's logs may have left a link or a FIFO by that name.
         files::remove_file(&draft)?;
         let mut packed = GzEncoder::new(files::write(&draft, b"", 0o640)?, Compression::fast());
-        let outcome =
-            files::open_regular(plain).and_then(|mut text| io::copy(&mut text, &mut packed)).and_then(|_| packed.finish());
+        let outcome = files::open_regular(plain)
+            .and_then(|mut text| io::copy(&mut text, &mut packed))
+            .and_then(|_| packed.finish());
         // If the original has been removed as too old meanwhile, so is this.
         if outcome.is_err() || !plain.exists() {
             files::remove_file(&draft)?;

@@ -121,7 +121,8 @@ impl Reporter {
         }
         // Also at a grace of zero: the API server sets that first, and stops there if its caller dies.
         let version = object.meta.resource_version;
-        let is_done = |last: &Deletion| last.uid == *uid && (last.version == version || Instant::now() < last.settles_at);
+        let is_done =
+            |last: &Deletion| last.uid == *uid && (last.version == version || Instant::now() < last.settles_at);
         let is_due = object.meta.deletion_timestamp.is_some() && !self.deletion.as_ref().is_some_and(is_done);
         if is_due && view.stage >= Stage::Released {
             self.api.delete(&object.api_path(), uid).await?;

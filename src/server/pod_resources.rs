@@ -46,7 +46,8 @@ impl Lister {
     async fn get(self: Arc<Self>, wire::PodName { name, namespace }: wire::PodName) -> Result<wire::OnePod, Status> {
         let found = self
             .pods
-            .find_once_read(&namespace, &name).await
+            .find_once_read(&namespace, &name)
+            .await
             .ok_or_else(|| Status::unknown(format!("pod {name} in namespace {namespace} not found")))?;
         Ok(wire::OnePod { pod: Some(self.describe(&found.pod)) })
     }

@@ -9,9 +9,9 @@ use std::path::{Component, Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::host::{IoContext, files, tree};
+use crate::host::{IoContext, files, mounts, tree};
 
-const CURRENT: &str = "..data";
+pub const CURRENT: &str = "..data";
 const NEXT: &str = "..data_tmp";
 
 #[derive(Hash)]
@@ -28,17 +28,23 @@ pub fn is_populated(dir: &Path) -> bool {
     dir.join(CURRENT).exists()
 }
 
+/// The name of the directory with the current content.
+pub fn generation(dir: &Path) -> io::Result<PathBuf> {
+    fs::read_link(dir.join(CURRENT)).on("read the link", dir.join(CURRENT))
+}
+
 /// Equal content causes no swap. What an interrupted call left behind is cleared away.
 pub fn write(dir: &Path, payload: &Payload, group: Option<u32>) -> io::Result<()> {
     let payload =
         payload.iter().map(|(path, file)| Ok((checked(path)?, file))).collect::<io::Result<BTreeMap<_, _>>>()?;
-    let generation = match fs::read_link(dir.join(CURRENT)) {
+    let generation = match generation(dir) {
         Ok(generation) if holds(&dir.join(CURRENT), &payload) => generation,
         _ => swap_in(dir, &payload, group)?,
     };
 
     let visible: BTreeSet<&Path> = payload.keys().filter_map(|path| path.iter().next()).map(Path::new).collect();
-    for name in visible.iter().filter(|name| !dir.join(name).is_symlink()) {
+    // A directory of a key's name may be a container's mount point, and must not hold up the other keys.
+    for name in visible.iter().filter(|name| dir.join(name).symlink_metadata().is_err()) {
         symlink(Path::new(CURRENT).join(name), dir.join(name)).on("link", dir.join(name))?;
     }
     for name in files::names_in(dir)? {
@@ -50,10 +56,31 @@ pub fn write(dir: &Path, payload: &Payload, group: Option<u32>) -> io::Result<()
         if path.is_symlink() {
             files::remove_file(&path)?;
         } else if name.starts_with("..") {
-            tree::remove_unmounted(&path)?;
+            remove_except(&path, &bound_in(&path)?)?;
         }
     }
     Ok(())
+}
+
+/// What subPath mounts show of a generation. The runtime cannot mount a deleted file, and a directory would be emptied.
+fn bound_in(generation: &Path) -> io::Result<Vec<PathBuf>> {
+    let inside = |root: &Path| {
+        let mut parts = root.iter();
+        parts.find(|part| Some(*part) == generation.file_name()).map(|_| generation.join(parts.as_path()))
+    };
+    Ok(mounts::table()?.iter().filter_map(|mount| inside(&mount.root)).collect())
+}
+
+fn remove_except(path: &Path, kept: &[PathBuf]) -> io::Result<()> {
+    if kept.iter().any(|kept| kept == path) {
+        Ok(())
+    } else if path.is_symlink() || !path.is_dir() {
+        files::remove_file(path)
+    } else if kept.iter().any(|kept| kept.starts_with(path)) {
+        files::names_in(path)?.iter().try_for_each(|name| remove_except(&path.join(name), kept))
+    } else {
+        tree::remove_unmounted(path)
+    }
 }
 
 fn checked(path: &str) -> io::Result<PathBuf> {

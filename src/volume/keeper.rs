@@ -111,6 +111,7 @@ impl Keeper {
                 () = projector.outdated() => {}
                 Ok(()) = self.pod.changed(), if projector.shows_the_pod() => {}
             }
+            self.stop.run_until_cancelled(projector.rested()).await;
         }
     }
 
@@ -129,7 +130,7 @@ impl Keeper {
             VolumeSource::Files(source) => {
                 let place = Place::of_files(&pod_dir, source.kind, name);
                 let spec = empty_dir::Spec::for_files(source.kind, pod, &self.volumes);
-                let mounted = Mounted { read_only: true, ..spec.mounted(&place) };
+                let mounted = Mounted { read_only: true, is_projected: true, ..spec.mounted(&place) };
                 let Some(gathered) = self.stop.run_until_cancelled(projector.gather(source, pod, &self.volumes)).await
                 else {
                     return Ok(());

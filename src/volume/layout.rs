@@ -24,6 +24,12 @@ pub fn has_persistent(pod_dir: &Path) -> io::Result<bool> {
     Ok(plugins.iter().flatten().any(|plugin| !is_ephemeral(plugin)))
 }
 
+/// Ends the mounts that Bidirectional propagation has left in a pod's emptyDirs, such as that of a message file.
+pub fn clear_empty_dirs(pod_dir: &Path) -> io::Result<()> {
+    let places = Place::all_in(pod_dir)?;
+    places.iter().filter(|place| place.plugin == EMPTY_DIR).try_for_each(|place| mounts::unmount_inside(&place.dir()))
+}
+
 /// The plugin's name, unless the volume is the manager's.
 pub fn plugin_of(source: &VolumeSource) -> Option<String> {
     let dir = match source {

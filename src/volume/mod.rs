@@ -77,6 +77,8 @@ pub struct Mounted {
     pub relabel: bool,
     /// A group that its PersistentVolume adds to the pod's.
     pub group: Option<u32>,
+    /// Whether keelet writes its files, and replaces them when their sources change.
+    is_projected: bool,
     claim: Option<(String, String)>,
     meter: Meter,
 }
@@ -152,7 +154,13 @@ impl Volumes {
     pub async fn tear_down(&self, uid: &str) -> io::Result<()> {
         lock(&self.held).remove(uid);
         let (pod_dir, again) = (self.paths.pod(uid), self.paths.pod(uid));
-        if on_host(move || sub_path::release_all(&pod_dir).and_then(|()| layout::has_persistent(&pod_dir))).await? {
+        // These may be binds of a persistent volume, which is not released while they last.
+        let release_binds = move || {
+            sub_path::release_all(&pod_dir)?;
+            layout::clear_empty_dirs(&pod_dir)?;
+            layout::has_persistent(&pod_dir)
+        };
+        if on_host(release_binds).await? {
             self.manager.rebuilt().await;
         }
         self.manager.leave(uid).await?;

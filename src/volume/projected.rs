@@ -2,24 +2,31 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::atomic_writer::{self, File, Payload};
 use super::layout::Place;
 use super::{Error, Volumes, empty_dir};
 use crate::cluster::model::{Fields, Files, Keys, Pod, Projection, TokenFile};
-use crate::cluster::objects::{Kind, Reader};
+use crate::cluster::objects::{Content, Kind, Reader};
 use crate::cluster::tokens::{self, Token};
 use crate::host::lock;
 use crate::host::namespace::on_host;
 
 /// How often a wait for the wall clock looks at it.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
+/// A rewrite costs a second, and another for each of this many bytes.
+const BYTES_PER_SECOND: usize = 128 << 10;
+/// The cost that a volume may run up before its changes are merged.
+const ALLOWANCE: Duration = Duration::from_secs(4);
+const LONGEST_REST: Duration = Duration::from_secs(30);
+
+type Sources = HashMap<(Kind, String), Arc<Content>>;
 
 /// What one volume remembers between its updates.
 pub struct Projector {
@@ -27,6 +34,12 @@ pub struct Projector {
     /// By the file's path.
     tokens: Mutex<HashMap<String, Token>>,
     renewal_error: Mutex<Option<Error>>,
+    /// The immutable sources of the latest payload.
+    immutable: Mutex<Sources>,
+    /// Those that have reached the files. The pod keeps them, even if another object takes their name.
+    pinned: Sources,
+    /// When the cost of the rewrites so far has been paid off.
+    paid_at: Instant,
     gathered_at: Timestamp,
     shows_the_pod: bool,
     hasher: RandomState,
@@ -39,6 +52,9 @@ impl Projector {
             objects,
             tokens: Mutex::default(),
             renewal_error: Mutex::default(),
+            immutable: Mutex::default(),
+            pinned: Sources::new(),
+            paid_at: Instant::now(),
             gathered_at: Timestamp::MIN,
             shows_the_pod: false,
             hasher: RandomState::new(),
@@ -66,10 +82,16 @@ impl Projector {
         }
     }
 
+    /// Returns at once, unless the files have been changing so fast that the next changes are better merged.
+    pub async fn rested(&self) {
+        sleep(self.paid_at.saturating_duration_since(Instant::now()).saturating_sub(ALLOWANCE)).await;
+    }
+
     /// Of two sources with one path, the later wins.
     pub async fn gather(&mut self, volume: &Files, pod: &Pod, volumes: &Volumes) -> Result<Payload, Error> {
         self.shows_the_pod = volume.sources.iter().any(|source| matches!(source, Projection::DownwardApi(_)));
         self.gathered_at = Timestamp::now();
+        lock(&self.immutable).clear();
         let mode = volume.default_mode;
         let parts = volume.sources.iter().map(async |source| match source {
             Projection::ConfigMap(keys) => self.keys(Kind::ConfigMap, keys, mode).await,
@@ -85,10 +107,15 @@ impl Projector {
     pub async fn write(&mut self, payload: Payload, place: Place, carrier: empty_dir::Spec) -> Result<(), Error> {
         let digest = Some(self.hasher.hash_one(&payload));
         if digest != self.written {
-            self.written = None;
+            if self.written.take().is_some() {
+                let bytes: usize = payload.values().map(|file| file.data.len()).sum();
+                let cost = Duration::from_secs(1 + (bytes / BYTES_PER_SECOND) as u64).min(LONGEST_REST);
+                self.paid_at = self.paid_at.max(Instant::now()) + cost;
+            }
             on_host(move || atomic_writer::write(&carrier.set_up(&place)?.path, &payload, carrier.fs_group)).await?;
             self.written = digest;
         }
+        self.pinned.extend(lock(&self.immutable).drain());
         Ok(())
     }
 
@@ -98,7 +125,14 @@ impl Projector {
     }
 
     async fn keys(&self, kind: Kind, keys: &Keys, default_mode: u32) -> Result<Payload, Error> {
-        let content = self.objects.get(kind, &keys.name, keys.optional).await?.unwrap_or_default();
+        let source = (kind, keys.name.clone());
+        let content = match self.pinned.get(&source) {
+            Some(pinned) => pinned.clone(),
+            None => self.objects.get(kind, &keys.name, keys.optional).await?.unwrap_or_default(),
+        };
+        if content.is_immutable {
+            lock(&self.immutable).insert(source, content.clone());
+        }
         let file = |data: &Vec<u8>, mode: Option<u32>| File {
             data: data.clone(),
             mode: mode.unwrap_or(default_mode),

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::expansion::Growth;
 use super::node_affinity::NodeAffinity;
 use super::plugins::{self, Plugins};
-use super::spec::{Request, Spec, digest};
+use super::spec::{Request, Spec};
 use super::{Error, selinux};
 use crate::cluster::events::Recorder;
 use crate::cluster::model::{
@@ -52,7 +52,7 @@ impl Resolver<'_> {
         self.check_mode(false)?;
         let mut request = self.request(Spec::new(&self.volume.name, storage.clone()));
         if let Storage::Csi(csi) = &mut request.spec.storage {
-            csi.volume_handle = format!("csi-{}", digest(&format!("{}{}", self.pod.meta.uid, self.volume.name)));
+            csi.volume_handle = plugins::csi::inline_handle(&self.pod.meta.uid, &self.volume.name);
             request.spec.sole_pod = Some(self.pod.meta.uid.clone());
         }
         let target = self.complete(request).await?;
@@ -76,7 +76,8 @@ impl Resolver<'_> {
                 let options = meta.annotations.get(OPTIONS_ANNOTATION).map(std::slice::from_ref);
                 request.mount_options = options.unwrap_or(&volume.mount_options).to_vec();
                 let is_writer = |other: &Volume| matches!(&other.source, VolumeSource::Claim(it) if it.claim_name == name && !it.read_only);
-                request.read_only |= read_only && !self.pod.spec.volumes.iter().any(is_writer);
+                request.is_asked_read_only = read_only && !self.pod.spec.volumes.iter().any(is_writer);
+                request.read_only |= request.is_asked_read_only;
                 request.read_only |= request.mount_options.iter().flat_map(|it| it.split(',')).any(|it| it == "ro");
                 request.growth = Growth::due(&claim, &volume, self.known_capacity);
                 request.access_modes = volume.access_modes;
@@ -135,6 +136,7 @@ impl Resolver<'_> {
     fn request(&self, spec: Spec) -> Request {
         Request {
             read_only: spec.storage.is_read_only(),
+            is_asked_read_only: spec.storage.is_read_only(),
             spec,
             pod: self.pod.clone(),
             events: self.events.clone(),

@@ -42,11 +42,14 @@ pub struct Seat {
 }
 
 /// A pod's wish for a volume, with all that setting it up takes.
+#[derive(Clone)]
 pub struct Request {
     pub spec: Spec,
     pub pod: Arc<Pod>,
     pub events: Recorder,
     pub read_only: bool,
+    /// Whether the pod itself says so. A CSI driver is told only this, as it is by the kubelet.
+    pub is_asked_read_only: bool,
     pub mount_options: Vec<String>,
     /// Empty for an inline volume.
     pub access_modes: Vec<AccessMode>,
@@ -63,6 +66,15 @@ impl Request {
             _ => self.csi_driver.requires_republish,
         };
         of_plugin || self.growth.is_some()
+    }
+
+    /// Whether the pod does not say `readOnly`, but has no claim to write either.
+    pub fn tolerates_read_only(&self) -> bool {
+        !self.read_only && self.access_modes == [AccessMode::ReadOnlyMany]
+    }
+
+    pub fn made_read_only(&self) -> Self {
+        Self { read_only: true, ..self.clone() }
     }
 
     pub fn seat(&self) -> Seat {

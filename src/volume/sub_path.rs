@@ -3,26 +3,66 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
+use super::{Mounted, atomic_writer};
 use crate::config::names::is_descending_path;
 use crate::host::{IoContext, files, if_present, mounts, tree};
 
 const DIR: &str = "volume-subpaths";
+/// Holds the empty directories that stand in for keys which a ConfigMap or a Secret lacks.
+const STAND_INS: &str = "missing-keys";
 
-pub fn place(pod_dir: &Path, volume: &str, container: &str, mount_index: usize) -> PathBuf {
-    pod_dir.join(DIR).join(volume).join(container).join(mount_index.to_string())
+/// One of a container's volume mounts.
+pub struct Place {
+    pub point: PathBuf,
+    stand_in: PathBuf,
 }
 
-/// Binds `sub_path` of a volume on `place`. Missing directories get the volume's own mode. Blocks.
-pub fn bind(volume: &Path, sub_path: &str, place: &Path) -> io::Result<()> {
-    if !is_descending_path(sub_path) {
-        return Err(io::Error::other(format!("{sub_path:?} must be relative and must not contain '..'")));
+impl Place {
+    pub fn new(pod_dir: &Path, volume: &str, container: &str, mount_index: usize) -> Self {
+        let under = |dir| pod_dir.join(dir).join(volume).join(container).join(mount_index.to_string());
+        Self { point: under(DIR), stand_in: under(STAND_INS) }
     }
-    let mode = fs::metadata(volume).on("inspect", volume)?.mode() & 0o7777;
-    let source = fs::File::from(tree::open_inside(volume, Path::new(sub_path), mode)?);
+
+    /// Binds `sub_path` of a volume here. Missing directories get the volume's own mode. Blocks.
+    pub fn bind(&self, volume: &Mounted, sub_path: &str) -> io::Result<()> {
+        if !is_descending_path(sub_path) {
+            return Err(io::Error::other(format!("{sub_path:?} must be relative and must not contain '..'")));
+        }
+        let mode = fs::metadata(&volume.path).on("inspect", &volume.path)?.mode() & 0o7777;
+        let sub_path: PathBuf = Path::new(sub_path).components().filter(|part| *part != Component::CurDir).collect();
+        if !volume.is_projected || sub_path.as_os_str().is_empty() {
+            return bind(tree::open_inside(&volume.path, &sub_path, mode)?, &self.point);
+        }
+        let key = sub_path.strip_prefix(atomic_writer::CURRENT).unwrap_or(&sub_path);
+        loop {
+            let generation = atomic_writer::generation(&volume.path)?;
+            let outcome = self.bind_key(&volume.path.join(&generation), key, mode);
+            // The writer spares what is bound, but may have looked just before this bind.
+            if atomic_writer::generation(&volume.path)? == generation {
+                return outcome;
+            }
+        }
+    }
+
+    /// A directory made in the volume for a missing key would be in the way of that key, should it come.
+    fn bind_key(&self, generation: &Path, key: &Path, mode: u32) -> io::Result<()> {
+        let source = if generation.join(key).exists() {
+            tree::open_inside(generation, key, mode)?
+        } else {
+            files::make_dirs(&self.stand_in, 0o750)?;
+            files::set_mode(&self.stand_in, mode)?;
+            fs::File::open(&self.stand_in).on("open", &self.stand_in)?.into()
+        };
+        bind(source, &self.point)
+    }
+}
+
+fn bind(source: OwnedFd, place: &Path) -> io::Result<()> {
+    let source = fs::File::from(source);
     let wanted = source.metadata()?;
     if fs::metadata(place).is_ok_and(|bound| (bound.dev(), bound.ino()) == (wanted.dev(), wanted.ino())) {
         return Ok(());

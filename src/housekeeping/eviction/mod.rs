@@ -135,8 +135,7 @@ impl Evictor {
         let disks =
             join_all(pods.iter().map(|pod| self.stats.disks.of_pod(pod, &layers, wanted)).collect::<Vec<_>>()).await;
         let measure = |(listing, disks): (Listing, PodDisks)| {
-            let parts =
-                [(backing.holds_layers, disks.in_layers()), (backing.holds_pod_files, disks.outside_layers())];
+            let parts = [(backing.holds_layers, disks.in_layers()), (backing.holds_pod_files, disks.outside_layers())];
             let used: crate::host::disk_usage::Used =
                 parts.into_iter().filter_map(|(counts, used)| counts.then_some(used)).sum();
             Candidate::new(listing, name_of(signal), if name_of(signal) == STORAGE { used.bytes } else { used.inodes })

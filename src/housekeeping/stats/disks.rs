@@ -100,7 +100,17 @@ impl Disks {
     pub(super) fn new(shared: Arc<pod::Shared>) -> Self {
         let walkers = Arc::new(Semaphore::new(WALKS_AT_ONCE));
         let (trees, filesystems, volume_lists, layers, images) = Default::default();
-        Self { shared, walkers, trees, filesystems, volume_lists, layers, images, pod_files: Cached::default(), sandbox_files: Cached::default() }
+        Self {
+            shared,
+            walkers,
+            trees,
+            filesystems,
+            volume_lists,
+            layers,
+            images,
+            pod_files: Cached::default(),
+            sandbox_files: Cached::default(),
+        }
     }
 
     pub(super) fn for_a_scrape(&self) -> Freshness {
@@ -139,7 +149,11 @@ impl Disks {
             let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
             Some((container.name.clone(), self.tree(log_dir.join(&container.name), wanted).await?))
         });
-        let (logs, volumes, files) = tokio::join!(join_all(logs.collect::<Vec<_>>()), self.volumes(listing, wanted, |_| true), self.files(listing, wanted));
+        let (logs, volumes, files) = tokio::join!(
+            join_all(logs.collect::<Vec<_>>()),
+            self.volumes(listing, wanted, |_| true),
+            self.files(listing, wanted)
+        );
         PodDisks {
             layers: running.iter().filter_map(|one| Some((one.name.clone(), *layers.get(&one.id)?))).collect(),
             logs: logs.into_iter().flatten().collect(),

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::{Node, Resident, shortages};
-use crate::cluster::model::{CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount};
+use crate::cluster::model::{
+    CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount,
+};
 use crate::config::{CpuPolicy, SwapBehavior};
 
 fn sized(pod: &Pod) -> impl Iterator<Item = &Container> {

@@ -44,8 +44,9 @@ pub fn before(updates: mpsc::Sender<Update>, shared: Arc<Shared>, found: &Survey
     let mut kubelets: Vec<_> = found.iter().filter(|(_, trace)| trace.manifest.is_none()).collect();
     kubelets.retain(|(_, trace)| matches!(trace.source, Some(Source::File | Source::Http)));
     kubelets.sort_by_key(|(_, trace)| (trace.is_running, trace.created_at));
-    let named =
-        kubelets.into_iter().map(|(uid, it)| (format!("{}/{}", it.namespace, it.name), Started { uid: uid.clone(), at: it.created_at }));
+    let named = kubelets
+        .into_iter()
+        .map(|(uid, it)| (format!("{}/{}", it.namespace, it.name), Started { uid: uid.clone(), at: it.created_at }));
     let unclaimed = named.collect();
     let (sender, mut incoming) = mpsc::channel(1);
     tokio::spawn(async move {

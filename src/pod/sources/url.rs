@@ -76,8 +76,7 @@ fn pods_in(body: &[u8], config: &Config) -> Result<Vec<Arc<Pod>>, String> {
         vec![json]
     };
     let node = NodeRules::of(config);
-    let origin =
-        Origin { source: Source::Http, location: &config.kubelet.static_pod_url, node: &node };
+    let origin = Origin { source: Source::Http, location: &config.kubelet.static_pod_url, node: &node };
     let mut pods: Vec<Arc<Pod>> = Vec::new();
     for json in manifests {
         let (pod, unknown) = manifest::to_pod(json, &origin)?;

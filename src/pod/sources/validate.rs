@@ -33,8 +33,7 @@ fn are_distinct<'a>(names: impl IntoIterator<Item = &'a String>) -> bool {
 pub fn check(pod: &Pod, allows_api_references: bool) -> Result<(), String> {
     let (meta, spec) = (&pod.meta, &pod.spec);
     let dns_label = "must be a DNS label: at most 63 lower-case letters, digits and dashes";
-    let is_alias =
-        |ip: &str, names: &[String]| is_legacy_ip(ip) && names.iter().all(|name| is_dns_subdomain(name));
+    let is_alias = |ip: &str, names: &[String]| is_legacy_ip(ip) && names.iter().all(|name| is_dns_subdomain(name));
     let is_word = |text: &String| !text.contains(char::is_whitespace);
     let dns = &spec.dns_config;
     let mut dns_words =

@@ -1,7 +1,7 @@
 //! What a container mounts: its volumes, /etc/hosts, and the file for its last words.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::container::Recipe;
 use super::environment::{self, Variables};
@@ -20,7 +20,7 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
     let pod_dir = shared.config.paths.pod(&pod.meta.uid);
     let mut mounts = Vec::new();
     for (index, mount) in container.volume_mounts.iter().enumerate() {
-        let place = sub_path::place(&pod_dir, &mount.name, &container.name, index);
+        let place = sub_path::Place::new(&pod_dir, &mount.name, &container.name, index);
         mounts.push(of_volume(recipe, mount, place, variables).await?);
     }
 
@@ -84,7 +84,7 @@ fn bind(inside: &str, outside: &Path) -> Mount {
 async fn of_volume(
     recipe: &Recipe<'_>,
     mount: &VolumeMount,
-    place: PathBuf,
+    place: sub_path::Place,
     variables: &Variables,
 ) -> Result<Mount, Error> {
     let invalid = |problem: String| {
@@ -99,8 +99,9 @@ async fn of_volume(
     }
     let mut source = volume.path.clone();
     if let Some(sub_path) = sub_path_of(mount, variables).map_err(&invalid)? {
-        let volume = std::mem::replace(&mut source, place.clone());
-        let bound = on_host(move || sub_path::bind(&volume, &sub_path, &place)).await;
+        source = place.point.clone();
+        let volume = volume.clone();
+        let bound = on_host(move || place.bind(&volume, &sub_path)).await;
         bound.map_err(|error| invalid(format!("failed to prepare subPath: {error}")))?;
     }
     let propagation = match mount.mount_propagation {

@@ -25,7 +25,8 @@ pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {
     let pod_ips: Vec<&String> = new.pod_ips.iter().flatten().map(|address| &address.ip).collect();
     let host_ips: Vec<&String> = new.host_ips.iter().flatten().map(|address| &address.ip).collect();
     let users = new.containers().filter_map(|status| status.user.as_ref()?.linux.as_ref());
-    let mut ids = users.flat_map(|user| [&user.uid, &user.gid].into_iter().chain(user.supplemental_groups.iter().flatten()));
+    let mut ids =
+        users.flat_map(|user| [&user.uid, &user.gid].into_iter().chain(user.supplemental_groups.iter().flatten()));
     let generations = new.conditions.iter().flatten().map(|condition| condition.observed_generation);
     let rules = [
         ("qosClass", new.qos_class.is_none() || new.qos_class == old.qos_class),

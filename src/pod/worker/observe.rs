@@ -220,7 +220,13 @@ impl Observed {
 
     /// Asks the runtime for details only of what has changed. The containers in `starting` stay as they were,
     /// because they do not count as started before their postStart hook has returned.
-    pub async fn refresh(&mut self, runtime: &Runtime, uid: &str, starting: &[&str], markers: &Markers) -> Result<(), cri::Error> {
+    pub async fn refresh(
+        &mut self,
+        runtime: &Runtime,
+        uid: &str,
+        starting: &[&str],
+        markers: &Markers,
+    ) -> Result<(), cri::Error> {
         let (mut sandboxes, containers) =
             tokio::try_join!(runtime.sandboxes(Some(uid)), runtime.containers(Some(uid)))?;
         let mut next = Self::default();

@@ -343,8 +343,13 @@ impl Situation<'_> {
             return Some(Action::Start(Start { name, ..Start::default() }));
         };
         let Some(exit) = last.exit() else {
-            let resume =
-                Start { name, attempt: Some(last.attempt), back_off: last.back_off, resume: Some(last.id.clone()), is_running: last.is_alive() };
+            let resume = Start {
+                name,
+                attempt: Some(last.attempt),
+                back_off: last.back_off,
+                resume: Some(last.id.clone()),
+                is_running: last.is_alive(),
+            };
             return self.can_resume(last, sandbox).then_some(Action::Start(resume));
         };
         let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();

@@ -94,7 +94,9 @@ impl Job {
     fn announcement(&self, name: &str, cause: Cause) -> String {
         let sequel = if self.replaces(name, cause) { ", will be restarted" } else { "" };
         match cause {
-            Cause::PodEnds | Cause::SandboxLost | Cause::Stray | Cause::Unfinished => format!("Stopping container {name}"),
+            Cause::PodEnds | Cause::SandboxLost | Cause::Stray | Cause::Unfinished => {
+                format!("Stopping container {name}")
+            }
             Cause::SpecChanged => format!("Container {name} definition changed{sequel}"),
             Cause::Resized => format!("Container {name} resize requires restart"),
             Cause::Probe(kind) => {
@@ -110,6 +112,7 @@ impl Job {
         use crate::cluster::model::{RestartPolicy::Never, Role::Sidecar};
         let may_restart =
             self.pod.spec.restart_policy != Never || self.pod.container(name).is_some_and(|(role, _)| role == Sidecar);
-        matches!(cause, Cause::SpecChanged | Cause::Resized) || (may_restart && !matches!(cause, Cause::PodEnds | Cause::Unfinished))
+        matches!(cause, Cause::SpecChanged | Cause::Resized)
+            || (may_restart && !matches!(cause, Cause::PodEnds | Cause::Unfinished))
     }
 }

@@ -239,6 +239,7 @@ fn any_sequence_of_events_keeps_the_promises() {
 }
 
 fn check_promises(world: &World, before: &PodStatus, seed: u64) {
+    assert_eq!(status::validation::refusal(&world.pod, before, &world.status), None, "seed {seed}");
     assert!(!before.is_terminal() || before.phase == world.status.phase, "seed {seed}: a final phase changed");
     assert!(
         !world.status.is_terminal() || !world.observed.all_runs().any(Run::is_alive),

@@ -120,6 +120,9 @@ impl Manager {
             info!("some volumes have no record; waiting for the Node, which has their names");
             node = self.claims.first_answer().await;
             survey = self.survey(&node).await;
+            if rebuild::lost_data::restore(&self.plugins, &survey.strangers).await {
+                survey = self.survey(&node).await;
+            }
         }
         let attachable = survey.volumes.values().map(|found| &found.spec).filter(|spec| spec.is_attachable);
         let mut names: BTreeMap<_, _> = attachable.map(|spec| (spec.key(), spec.unique_name())).collect();

@@ -1,4 +1,5 @@
-//! The task that owns one volume. It takes one step at a time, and never abandons one that changes the node.
+//! The task that owns one volume. It takes one step at a time, but for those that the ledger lets run aside,
+//! and never abandons one that changes the node.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -13,6 +14,7 @@ use super::ledger::{Level, Next, Step};
 use super::{Manager, Volume};
 use crate::cluster::model::Storage;
 use crate::volume::plugins::Site;
+use crate::volume::record::Notes;
 use crate::volume::spec::Spec;
 use crate::volume::{Error, Mounted, metrics};
 
@@ -26,6 +28,9 @@ pub async fn run(manager: Arc<Manager>, volume: Arc<Volume>, site: Site) {
         let mut next = Next::Done;
         volume.ledger.send_modify(|ledger| next = ledger.begin(Instant::now()));
         match next {
+            Next::Do(step) if volume.ledger.borrow().runs_aside(&step) => {
+                tokio::spawn(take_aside(manager.clone(), volume.clone(), step));
+            }
             Next::Do(step) => Box::pin(owner.take(&step)).await,
             Next::Wait(until) => tokio::select! {
                 () = volume.wake_owner.notified() => {}
@@ -35,6 +40,12 @@ pub async fn run(manager: Arc<Manager>, volume: Arc<Volume>, site: Site) {
             Next::Done => {}
         }
     }
+}
+
+async fn take_aside(manager: Arc<Manager>, volume: Arc<Volume>, step: Step) {
+    let site = Site::new(manager.plugins.clone(), volume.ledger.borrow().spec.clone(), Notes::default());
+    Owner { manager: &manager, volume: &volume, site }.take(&step).await;
+    volume.wake_owner.notify_one();
 }
 
 struct Owner<'a> {
@@ -61,7 +72,7 @@ impl Owner<'_> {
                         _ => "it keeps the volume until it ends".into(),
                     };
                     let problem = complain(step, &spec, &format!("not done after {}s: {cause}", started.elapsed().as_secs()));
-                    volume.ledger.send_modify(|ledger| ledger.stall(&problem));
+                    volume.ledger.send_modify(|ledger| ledger.stall(step, &problem));
                 }
             }
         };
@@ -112,6 +123,8 @@ impl Owner<'_> {
             _ if !spec.is_attachable => {}
             Step::Raise(Level::Claimed, _) if site.plugins.api.is_standalone() => {}
             Step::Raise(Level::Claimed, _) => claims.claim(&self.volume.key, &spec.unique_name()).await,
+            // Its CSIDriver has come, or changed, since the volume was first asked for.
+            Step::Raise(_, request) if !request.spec.is_attachable => {}
             Step::Raise(_, _) if by_controller => site.device = claims.attachment(&spec.unique_name()).await.into(),
             Step::Raise(_, request) => site.attach(request).await?,
             Step::Lower(_) if by_controller => {}

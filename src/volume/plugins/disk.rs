@@ -47,20 +47,22 @@ pub async fn mount(site: &Site, fs_type: &str, request: &Request) -> Result<(), 
         return Err(Error::Invalid(format!("fsType {fs_type:?} is not the name of a filesystem")));
     }
     points::at(device, |device| devices::number(device).and_then(|_| devices::ensure_idle(device))).await?;
+    let read_only =
+        request.read_only || (request.tolerates_read_only() && points::at(device, devices::is_read_only).await?);
     let refuse = |problem: &str| Err(Error::Invalid(format!("{} {problem}", device.display())));
     match examine(site).await? {
         Verdict::Refuse(problem) => return refuse(&problem),
-        Verdict::Format if request.read_only => return refuse("has no filesystem, and a read-only volume gets none"),
+        Verdict::Format if read_only => return refuse("has no filesystem, and a read-only volume gets none"),
         Verdict::Format => format(site, fs_type).await?,
         Verdict::Use(found) if !is_same_family(&found, fs_type) => {
             return refuse(&format!("holds {found}, not {fs_type}; correct the volume's fsType"));
         }
-        Verdict::Use(_) if request.read_only => {}
+        Verdict::Use(_) if read_only => {}
         Verdict::Use(_) => check(site).await?,
     }
     let intent = site.file("format");
     blocking(move || record::remove_durably(&intent)).await?;
-    let options = points::with_mode(request.labelled_options(), request.read_only);
+    let options = points::with_mode(request.labelled_options(), read_only);
     Ok(points::mount(&site.lease, device, &site.node_dir(), fs_type, &options).await?)
 }
 

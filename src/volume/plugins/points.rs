@@ -31,6 +31,31 @@ pub async fn make(dir: &Path) -> io::Result<()> {
     at(dir, |dir| files::make_dirs(dir, 0o750)).await
 }
 
+/// Fails while the host has another mount of what is staged on `dir`, which a driver would leave in place.
+pub async fn ensure_sole_mount(root: &Path, dir: &Path) -> io::Result<()> {
+    let (root, dir) = (root.to_owned(), dir.to_owned());
+    on_host(move || {
+        let Some(staged) = mounts::at(&dir)? else { return Ok(()) };
+        let root = std::fs::canonicalize(&root).on("resolve", &root)?;
+        match mounts::table()?.iter().find(|other| keeps_in_use(other, &staged, &root)) {
+            Some(Mount { point, .. }) => {
+                let cause = format!("the host also has it mounted on {}; unmount that", point.display());
+                Err(io::Error::new(io::ErrorKind::ResourceBusy, cause))
+            }
+            None => Ok(()),
+        }
+    })
+    .await
+}
+
+fn keeps_in_use(other: &Mount, staged: &Mount, root: &Path) -> bool {
+    // Another volume may have the same filesystem staged, and the root directory may be mounted a second time.
+    let is_staging = other.point.to_string_lossy().contains("/plugins/kubernetes.io/");
+    // Other volumes may be directories of this one, as on an NFS export.
+    let is_part = other.root.starts_with(&staged.root) && !other.point.starts_with(root);
+    other.device == staged.device && !is_staging && (other.root == staged.root || is_part)
+}
+
 pub async fn unmount(path: &Path) -> io::Result<()> {
     at(path, mounts::unmount).await
 }
@@ -89,4 +114,32 @@ pub async fn bind(lease: &Lease, source: &Path, dir: &Path, options: &[String]) 
 pub fn with_mode(mut options: Vec<String>, read_only: bool) -> Vec<String> {
     options.extend(read_only.then(|| "ro".into()));
     options
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_mount_of_the_staged_files_keeps_a_volume_in_use() {
+        let mount = |device: &str, root: &str, point: &str| Mount {
+            device: device.into(),
+            root: root.into(),
+            point: point.into(),
+            ..Mount::default()
+        };
+        let staged = mount("8:1", "/v", "/k/plugins/kubernetes.io/csi/d/1/globalmount");
+        let cases = [
+            (mount("8:1", "/v", "/mnt/backup"), true),
+            (mount("8:1", "/v/db", "/mnt/backup"), true),
+            (mount("8:1", "/v", "/k/pods/u/volumes/kubernetes.io~csi/v/mount"), true),
+            (mount("8:1", "/v/inner", "/k/pods/u/volumes/kubernetes.io~csi/inner/mount"), false),
+            (mount("8:1", "/v", "/data/k/plugins/kubernetes.io/csi/d/1/globalmount"), false),
+            (mount("8:1", "/", "/"), false),
+            (mount("8:2", "/v", "/mnt/backup"), false),
+        ];
+        for (other, wanted) in cases {
+            assert_eq!(keeps_in_use(&other, &staged, "/k".as_ref()), wanted, "{other:?}");
+        }
+    }
 }

@@ -17,12 +17,13 @@ pub fn handle(site: &Site, seat: &Seat) -> PathBuf {
 
 pub async fn map(site: &Site, device: &Path, request: &Request) -> Result<(), Error> {
     let (seat, read_only) = (request.seat(), request.read_only);
+    let needs_to_write = !read_only && !request.tolerates_read_only();
     let (handle, link, dir, device) = (handle(site, &seat), site.seat_path(&seat), site.node_dir(), device.to_owned());
     let is_held = on_host({
         let handle = handle.clone();
         move || {
             let is_new = mounts::at(&handle)?.is_none();
-            if is_new && devices::is_read_only(&device)? && !read_only {
+            if is_new && devices::is_read_only(&device)? && needs_to_write {
                 return Err(Error::Invalid(STILL_READ_ONLY.into()));
             }
             if is_new {

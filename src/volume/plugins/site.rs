@@ -153,6 +153,9 @@ impl Site {
     }
 
     pub async fn publish(&mut self, request: &Request) -> Result<Mounted, Error> {
+        let is_protected =
+            request.tolerates_read_only() && points::mount_at(&self.node_dir()).await?.is_some_and(|it| it.read_only);
+        let request = if is_protected { &request.made_read_only() } else { request };
         let mounted = self.provide(request, false).await?;
         if let Storage::Iscsi(source) = &request.spec.storage {
             iscsi::note_use(self, source).await?;

@@ -108,12 +108,21 @@ struct User {
     phase: Phase,
     is_recorded: bool,
     is_stale: bool,
+    /// Its seat is being cleared, which may go on beside other steps.
+    is_unpublishing: bool,
     retry: Retry,
 }
 
 impl User {
     fn new(wish: Wish, phase: Phase) -> Self {
-        Self { wish, phase, is_recorded: false, is_stale: false, retry: Retry::new(SET_UP_DELAYS) }
+        Self {
+            wish,
+            phase,
+            is_recorded: false,
+            is_stale: false,
+            is_unpublishing: false,
+            retry: Retry::new(SET_UP_DELAYS),
+        }
     }
 
     fn may_be_mounted(&self) -> bool {
@@ -230,6 +239,7 @@ impl Ledger {
 
     /// Chooses the next step, and assumes from now on that it may have had its effect.
     pub fn begin(&mut self, now: Instant) -> Next {
+        self.follow_driver();
         let Some(step) = self.plan(now) else {
             let retries = self.users.values().map(|user| &user.retry).chain([&self.lowering]);
             let next = retries.filter_map(|retry| retry.not_before).filter(|at| *at > now).min();
@@ -251,7 +261,10 @@ impl Ledger {
             }
             (Step::Publish(_), Some(user)) if user.phase == Phase::Reserved => user.phase = Phase::Tried,
             (Step::Refresh(_), Some(user)) => user.is_stale = false,
-            (Step::Unpublish(_), Some(user)) => user.phase = Phase::Tried,
+            (Step::Unpublish(_), Some(user)) => {
+                user.phase = Phase::Tried;
+                user.is_unpublishing = true;
+            }
             (Step::Lower(level), _) => self.reached = self.reached.min(level.below()),
             _ => {}
         }
@@ -276,7 +289,10 @@ impl Ledger {
                 self.users.retain(|other, _| Some(other) != seat.as_ref());
                 self.make_way();
             }
-            (Step::Unpublish(_), Some(user)) => user.phase = Phase::Reserved,
+            (Step::Unpublish(_), Some(user)) => {
+                user.phase = Phase::Reserved;
+                user.is_unpublishing = false;
+            }
             (Step::Lower(level), _) => {
                 (self.touched, self.must_roll_back) = (level.below(), false);
                 self.lowering = Retry::new(TEAR_DOWN_DELAYS);
@@ -297,14 +313,36 @@ impl Ledger {
         match (step, seat_of(step).and_then(|seat| self.users.get_mut(&seat))) {
             (Step::Lower(_), _) => self.lowering.fail(problem, now),
             (Step::Refresh(_), _) | (_, None) => {}
-            (_, Some(user)) => user.retry.fail(problem, now),
+            (_, Some(user)) => {
+                user.is_unpublishing = false;
+                user.retry.fail(problem, now);
+            }
         }
     }
 
-    /// Tells a pod that waits for its departure that this step is taking long.
-    pub fn stall(&mut self, problem: &str) {
-        for user in self.users.values_mut().filter(|user| matches!(user.wish, Wish::Gone)) {
+    /// Whether other steps go on beside this one. A CSI driver that hangs on one pod's mount still serves the others.
+    pub fn runs_aside(&self, step: &Step) -> bool {
+        self.spec.is_csi() && matches!(step, Step::Unpublish(_))
+    }
+
+    /// Tells the pods whose departure waits for this step that it is taking long.
+    pub fn stall(&mut self, step: &Step, problem: &str) {
+        let only = seat_of(step).filter(|_| self.runs_aside(step));
+        let held_up = self.users.iter_mut().filter(|(seat, _)| only.as_ref().is_none_or(|only| only == *seat));
+        for (_, user) in held_up.filter(|(_, user)| matches!(user.wish, Wish::Gone)) {
             user.retry.problem = Some(problem.into());
+        }
+    }
+
+    /// A CSIDriver that begins to require attaching makes the volume need a claim, which it then keeps to its end.
+    fn follow_driver(&mut self) {
+        let needs_attaching = |user: &User| {
+            user.phase != Phase::Outside && matches!(&user.wish, Wish::Wanted(request) if request.spec.is_attachable)
+        };
+        if self.spec.is_csi() && !self.spec.is_attachable && self.users.values().any(needs_attaching) {
+            self.spec.is_attachable = true;
+            self.reached = self.reached.min(Level::Recorded);
+            self.users.values_mut().for_each(|user| user.is_recorded = false);
         }
     }
 
@@ -317,6 +355,7 @@ impl Ledger {
 
     fn plan(&self, now: Instant) -> Option<Step> {
         let is_to_be_cleared = |user: &User| match user.wish {
+            _ if user.is_unpublishing => false,
             Wish::Gone => user.retry.is_due(now),
             _ => self.must_roll_back && user.phase == Phase::Tried,
         };
@@ -327,7 +366,8 @@ impl Ledger {
             return Some(Step::Lower(Level::Staged));
         }
         // Writers come first, since the first pod decides whether the node's mount is writable.
-        let set_ups = self.users.values().filter(|user| user.retry.is_due(now)).filter_map(|user| self.set_up(user));
+        let due = self.users.values().filter(|user| user.retry.is_due(now) && !user.is_unpublishing);
+        let set_ups = due.filter_map(|user| self.set_up(user));
         let set_up = set_ups.min_by_key(|step| step.request().is_some_and(|request| request.read_only));
         let is_vacant = self.users.values().all(|user| user.phase == Phase::Outside);
         let may_lower = is_vacant && self.touched > Level::Nothing && self.lowering.is_due(now);

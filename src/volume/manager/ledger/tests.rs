@@ -72,6 +72,7 @@ impl World {
             pod: Arc::new(pod),
             events: self.events.clone(),
             read_only: false,
+            is_asked_read_only: false,
             mount_options: Vec::new(),
             access_modes: vec![if self.is_exclusive {
                 AccessMode::ReadWriteOncePod
@@ -247,4 +248,55 @@ fn a_failed_mount_is_undone_before_the_next_try() {
     }
     assert_eq!((world.node.mounts.len(), world.node.staged), (0, None));
     assert!(matches!(world.ledger.begin(world.now), Next::Wait(Some(_))));
+}
+
+/// A CSI volume with this many running pods.
+fn csi_world(pods: usize) -> World {
+    let mut world = (0..).map(World::new).find(|world| world.spec.is_csi() && !world.is_exclusive).unwrap();
+    while world.pods.len() < pods {
+        world.add_pod();
+        world.pods.retain(|_, (request, _)| request.spec.label.is_none());
+    }
+    world.settle();
+    world
+}
+
+#[test]
+fn a_hanging_unpublish_holds_up_only_its_pod_and_the_release() {
+    let mut world = csi_world(2);
+    let [first, second] = <[Seat; 2]>::try_from(world.pods.keys().cloned().collect::<Vec<_>>()).unwrap();
+    world.finish(true, true);
+    world.pods.get_mut(&first).unwrap().1 = Stage::Leaving;
+    world.sync(&first);
+    world.begin();
+    let hanging = world.under_way.take().unwrap();
+    assert!(world.ledger.runs_aside(&hanging));
+    world.ledger.stall(&hanging, "it hangs");
+
+    world.pods.get_mut(&second).unwrap().1 = Stage::Leaving;
+    world.settle();
+    assert_eq!(world.pods.keys().collect::<Vec<_>>(), [&first]);
+    assert!(world.node.mounts.contains(&first) && world.node.staged.is_some());
+
+    world.under_way = Some(hanging);
+    world.settle();
+    assert_eq!(world.node, Node::default());
+}
+
+#[test]
+fn a_driver_that_begins_to_require_attaching_gets_the_volume_claimed_before_the_next_mount() {
+    let mut world = csi_world(1);
+    world.finish(true, true);
+    world.spec.is_attachable = true;
+    while world.pods.len() < 2 {
+        world.add_pod();
+        world.pods.retain(|_, (request, _)| request.spec.label.is_none());
+    }
+    world.node.is_claimed = false;
+    world.pods.keys().cloned().collect::<Vec<_>>().iter().for_each(|seat| world.sync(seat));
+    while world.node.mounts.len() < 2 {
+        world.begin();
+        world.finish(true, true);
+    }
+    assert!(world.node.is_claimed && world.node.record.is_some_and(|(spec, _)| spec.is_attachable));
 }

@@ -1,5 +1,7 @@
 //! Finding the node's volumes at the start: by their records, and without one by upstream's paths and files.
 
+pub mod lost_data;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -133,7 +135,7 @@ impl<'a> Surveyor<'a> {
             if dir.parent().is_some_and(|parent| file_name(parent) == "volumeDevices") {
                 let found = csi::recognise(&dir.join("data")).map(|(csi, _)| self.csi_spec(file_name(&dir), csi));
                 self.add_dir(&dir.join("dev"), found.map(|spec| Spec { is_block: true, ..spec }));
-            } else if children(&dir)?.contains(&dir.join("globalmount")) {
+            } else if children(&dir)?.iter().any(|child| ["globalmount", csi::DATA_FILE].contains(&file_name(child))) {
                 let found =
                     csi::recognise(&dir).map(|(csi, _)| csi).or_else(|| csi::recognise_staged(&dir, &self.listed));
                 self.survey.has_nameless_dirs |= found.is_none();

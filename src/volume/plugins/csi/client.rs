@@ -51,6 +51,10 @@ impl Failure {
         )
     }
 
+    pub fn is_already_done(&self) -> bool {
+        self.code == Code::AlreadyExists
+    }
+
     /// Whether an expansion to this size can never succeed.
     pub fn is_infeasible(&self) -> bool {
         matches!(self.code, Code::InvalidArgument | Code::OutOfRange | Code::NotFound)

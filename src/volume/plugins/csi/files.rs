@@ -12,7 +12,7 @@ use crate::volume::plugins::points;
 use crate::volume::record;
 use crate::volume::spec::{CSI, Spec, digest};
 
-const NAME: &str = "vol_data.json";
+pub const NAME: &str = "vol_data.json";
 
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub enum Lifecycle {
@@ -53,6 +53,10 @@ pub async fn write(dir: &Path, spec: &Spec, source: &Csi, node: &str) -> io::Res
     };
     let path = dir.join(NAME);
     on_host(move || record::save_json(&path, &data)).await
+}
+
+pub async fn exists(dir: &Path) -> io::Result<bool> {
+    points::exists(&dir.join(NAME)).await
 }
 
 /// Removes the file and its directory, but only after `mount_point`, which the driver must have emptied.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use arguments::Tokens;
 pub use client::Failure;
-pub use files::{Lifecycle, recognise, recognise_staged};
+pub use files::{Lifecycle, NAME as DATA_FILE, recognise, recognise_staged, write as write_data};
 pub use registry::Registry;
 
 use super::site::{Site, Traits};
@@ -19,10 +19,15 @@ use crate::cluster::model::{AccessMode, Csi};
 use crate::config::names::is_dns_subdomain;
 use crate::volume::Error;
 use crate::volume::expansion::Growth;
-use crate::volume::spec::{Request, Seat};
+use crate::volume::spec::{Request, Seat, digest};
 use crate::volume::stats::{Counts, Measure, Meter};
 use client::Client;
 use client::wire::{self, Ability, Nothing};
+
+/// The handle that a driver is given for an inline volume.
+pub fn inline_handle(pod_uid: &str, volume: &str) -> String {
+    format!("csi-{}", digest(&format!("{pod_uid}{volume}")))
+}
 
 pub fn check(source: &Csi) -> Result<(), Error> {
     check_name(&source.driver)
@@ -105,7 +110,9 @@ pub async fn stage(site: &Site, source: &Csi, request: &Request) -> Result<(), E
 
 pub async fn unstage(site: &Site, source: &Csi) -> Result<(), Error> {
     let place = Place::of_node(site);
-    if points::exists(&place.path).await? {
+    // A driver may remove the staging directory and then fail, so only keelet's own file shows that it is done.
+    if points::exists(&place.path).await? || files::exists(&place.data_dir).await? {
+        points::ensure_sole_mount(site.root(), &place.path).await?;
         let (client, abilities) = connect(site, source).await?;
         if abilities.contains(&Ability::Stage) {
             let question = wire::Undo { handle: source.volume_handle.clone(), path: place.text() };
@@ -153,7 +160,7 @@ async fn call_publish(site: &mut Site, source: &Csi, request: &Request) -> Resul
         staging_path: staging_path(site, &abilities),
         path: place.text(),
         usage: Some(arguments::usage(source, request, &abilities)),
-        read_only: request.read_only,
+        read_only: request.is_asked_read_only,
         secrets: arguments::secrets(site, &source.node_publish_secret_ref, request).await?,
         attributes: arguments::attributes(site, source, request).await?,
     };
@@ -164,7 +171,12 @@ async fn call_publish(site: &mut Site, source: &Csi, request: &Request) -> Resul
     if is_first_try && outcome.as_ref().is_err_and(|failure| !failure.is_uncertain()) {
         drop(files::remove(&place.data_dir, &place.path).await);
     }
-    Ok(outcome.map(|_| (place, abilities))?)
+    match outcome {
+        // The pod has it, with arguments that have changed since.
+        Err(failure) if failure.is_already_done() && points::mount_at(&place.path).await?.is_some() => {}
+        outcome => drop(outcome?),
+    }
+    Ok((place, abilities))
 }
 
 pub async fn unpublish(site: &Site, source: &Csi, seat: &Seat) -> Result<(), Error> {

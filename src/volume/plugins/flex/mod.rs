@@ -14,6 +14,7 @@ pub use driver::Drivers;
 use super::site::{Site, Traits};
 use super::{check_text, disk, points};
 use crate::cluster::model::Flex;
+use crate::host::devices;
 use crate::host::tool::{Lease, Tool};
 use crate::volume::expansion::Growth;
 use crate::volume::spec::{CSI, ISCSI, LOCAL, NFS, RBD, Request, escaped};
@@ -75,9 +76,12 @@ pub async fn stage(site: &mut Site, source: &Flex, request: &Request) -> Result<
 pub async fn unstage(site: &Site, source: &Flex) -> Result<(), Error> {
     let dir = site.node_dir();
     if points::mount_at(&dir).await?.is_some() {
-        return undo(site, source, "unmountdevice", &dir).await;
+        points::ensure_sole_mount(site.root(), &dir).await?;
+        undo(site, source, "unmountdevice", &dir).await?;
     }
-    Ok(points::remove_empty(&dir).await?)
+    points::remove_empty(&dir).await?;
+    // A mount in another namespace is in no table of the host's, but keeps the device busy.
+    Ok(points::at(&site.device, devices::ensure_idle).await?)
 }
 
 pub(super) async fn publish(site: &Site, source: &Flex, request: &Request) -> Result<Traits, Error> {

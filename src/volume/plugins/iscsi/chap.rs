@@ -85,7 +85,9 @@ impl Credentials {
             let found = DATABASES.iter().find_map(|root| file_with(&Path::new(root).join(subdir), &placeholder));
             let path = found.ok_or_else(|| {
                 let places = DATABASES.join(", ");
-                io::Error::other(format!("iscsiadm keeps its records in none of {places}; link one of them to its place"))
+                io::Error::other(format!(
+                    "iscsiadm keeps its records in none of {places}; link one of them to its place"
+                ))
             })?;
             files::set_mode(&path, 0o600)?;
             // In one write and in place, so that an iscsiadm that is reading all records never sees a part of this one.
@@ -98,7 +100,8 @@ impl Credentials {
 /// Other records come and go meanwhile, so those that cannot be read are passed over.
 fn file_with(dir: &Path, text: &str) -> Option<PathBuf> {
     let files = WalkDir::new(dir).into_iter().flatten().filter(|entry| entry.file_type().is_file());
-    let has_text = |path: &PathBuf| std::fs::read(path).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text));
+    let has_text =
+        |path: &PathBuf| std::fs::read(path).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text));
     files.map(walkdir::DirEntry::into_path).find(has_text)
 }
 

@@ -12,7 +12,12 @@ use crate::cluster::model::Iscsi;
 use crate::volume::spec;
 
 /// Returns a session for each portal that works, and what is wrong with the others. It needs the target's turn.
-pub async fn everywhere(site: &mut Site, source: &Iscsi, portals: &[String], chap: &Chap) -> io::Result<(Vec<Session>, Vec<String>)> {
+pub async fn everywhere(
+    site: &mut Site,
+    source: &Iscsi,
+    portals: &[String],
+    chap: &Chap,
+) -> io::Result<(Vec<Session>, Vec<String>)> {
     let (admin, plugins) = (Admin { lease: site.lease.clone(), iqn: &source.iqn }, site.plugins.clone());
     discard_drafts(site, &admin).await?;
     let existing = usable(source, portals).await?;

@@ -70,7 +70,8 @@ pub async fn without_paths(uuid: &str) -> io::Result<Option<Multipath>> {
         if names_in(&dir.join("slaves"))?.iter().any(|disk| block.join(disk).exists()) {
             return Ok(None);
         }
-        Ok(if_present(attribute(&dir, "dm/name"))?.map(|map| Multipath { name: map, device: Path::new("/dev").join(name) }))
+        Ok(if_present(attribute(&dir, "dm/name"))?
+            .map(|map| Multipath { name: map, device: Path::new("/dev").join(name) }))
     })
     .await
 }
@@ -81,7 +82,8 @@ pub async fn flush(lease: &Lease, multipath: &Multipath) -> io::Result<()> {
     on_host(move || {
         let block = Path::new(BLOCK);
         let holders = names_in(&block.join(device.file_name().unwrap_or_default()).join("holders"))?;
-        let is_partition = |name: &String| attribute(&block.join(name), "dm/uuid").is_ok_and(|it| it.starts_with("part"));
+        let is_partition =
+            |name: &String| attribute(&block.join(name), "dm/uuid").is_ok_and(|it| it.starts_with("part"));
         // Partition maps make the device itself look busy.
         match !holders.is_empty() && holders.iter().all(is_partition) {
             true => holders.iter().try_for_each(|partition| devices::ensure_idle(&Path::new("/dev").join(partition))),

@@ -54,7 +54,9 @@ async fn add_missing(site: &mut Site, source: &Iscsi, request: &Request) -> Resu
     })
     .await?;
     if let Some(disk) = used_bare(site, &present).await? {
-        return Ok(vec![format!("its pods use {disk} without multipath; that ends when all of them have been deleted")]);
+        return Ok(vec![format!(
+            "its pods use {disk} without multipath; that ends when all of them have been deleted"
+        )]);
     }
 
     if present.len() < wanted.len() {
@@ -94,7 +96,8 @@ pub async fn used_bare(site: &Site, disks: &[String]) -> io::Result<Option<Strin
             false => mounts::at(&dir)?.map(|mount| mount.source).into_iter().collect(),
         };
         let numbers: Vec<_> = used.iter().flat_map(|device| devices::number(device)).collect();
-        let is_used = |disk: &String| devices::number(&Path::new("/dev").join(disk)).is_ok_and(|it| numbers.contains(&it));
+        let is_used =
+            |disk: &String| devices::number(&Path::new("/dev").join(disk)).is_ok_and(|it| numbers.contains(&it));
         Ok(disks.into_iter().find(is_used))
     })
     .await

@@ -79,7 +79,8 @@ pub fn recognise(dir: &Path, mount: Option<&Mount>) -> io::Result<Option<Storage
     let mapped = all.iter().find(|it| format!("{}-image-{}", it.pool, it.image) == name && is_mounted(it));
     // `rbd unmap -o force` takes the device from under its mount.
     let is_unmapped = mount.is_none_or(|mount| {
-        mount.source.to_string_lossy().starts_with("/dev/rbd") && !Path::new("/sys/dev/block").join(&mount.device).exists()
+        mount.source.to_string_lossy().starts_with("/dev/rbd")
+            && !Path::new("/sys/dev/block").join(&mount.device).exists()
     });
     let names = mapped.map(|it| (&*it.pool, &*it.image)).or(name.split_once("-image-").filter(|_| is_unmapped));
     Ok(names.map(|(pool, image)| Storage::Rbd(Rbd { pool: pool.into(), image: image.into(), ..Rbd::default() })))
