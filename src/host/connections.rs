@@ -1,7 +1,7 @@
 //! Accepting connections, in HTTP/1.1 or 2, with or without TLS.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,15 +11,20 @@ use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use rustix::net::sockopt;
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
+const BACKLOG: u32 = 1024;
+/// Go's values, which notice a dead peer after 150 s.
+pub const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
+pub const KEEPALIVE_PROBES: u32 = 9;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection without a request is told to close after the first, and closed after the second.
 const SILENCE: Duration = Duration::from_secs(70);
@@ -31,18 +36,35 @@ const MAX_BUFFER: usize = 128 << 10;
 #[derive(Clone, Default)]
 pub struct ClientChain(pub Arc<[CertificateDer<'static>]>);
 
-/// As in Go, `0.0.0.0` stands for both families where the kernel has both.
+/// As in Go, `0.0.0.0` and `::` stand for both families where the kernel has both.
 pub async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
     if ip.is_unspecified()
-        && let Ok(listener) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await
+        && let Ok(listener) = listen_on_both_families(port)
     {
         return Ok(listener);
     }
-    let address = SocketAddr::new(ip, port);
+    let address = SocketAddr::new(if ip.is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { ip }, port);
     TcpListener::bind(address).await.map_err(|error| {
         let hint = if error.kind() == io::ErrorKind::AddrInUse { "; is another node agent running?" } else { "" };
         io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
     })
+}
+
+fn listen_on_both_families(port: u16) -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v6()?;
+    // The sysctl net.ipv6.bindv6only would otherwise decide.
+    sockopt::set_ipv6_v6only(&socket, false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv6Addr::UNSPECIFIED, port).into())?;
+    socket.listen(BACKLOG)
+}
+
+/// Makes the kernel end a silent connection whose peer has vanished without a reset.
+fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_PERIOD)?;
+    sockopt::set_tcp_keepintvl(stream, KEEPALIVE_PERIOD)?;
+    sockopt::set_tcp_keepcnt(stream, KEEPALIVE_PROBES)?;
+    Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
 pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
@@ -58,6 +80,7 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
         let (tls, routes) = (tls.clone(), routes.clone());
         tokio::spawn(async move {
             stream.set_nodelay(true).ok();
+            keep_alive(&stream).ok();
             let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
             match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
                 Ok(stream) => {

@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
 
+use super::connections::{KEEPALIVE_PERIOD, KEEPALIVE_PROBES};
 use super::with_causes;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -90,6 +91,9 @@ fn connector() -> HttpConnector {
     let mut connector = HttpConnector::new();
     connector.enforce_http(false);
     connector.set_nodelay(true);
+    connector.set_keepalive(Some(KEEPALIVE_PERIOD));
+    connector.set_keepalive_interval(Some(KEEPALIVE_PERIOD));
+    connector.set_keepalive_retries(Some(KEEPALIVE_PROBES));
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
     connector
 }
