@@ -72,7 +72,19 @@ pub async fn run(
     let ((health, proxier_health), desk) = (watch::channel(proxy::Health::default()), proxy::Desk::default());
     if let Some(source) = proxy_source {
         let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
-        tokio::spawn(proxy::Proxier { source, config, machine, api, pods, health, desk: desk.clone() }.run());
+        tokio::spawn(
+            proxy::Proxier {
+                source,
+                config,
+                machine,
+                api,
+                events: events.of_proxier(),
+                pods,
+                health,
+                desk: desk.clone(),
+            }
+            .run(),
+        );
     }
     let explainer = Arc::new(Explainer {
         config: config.clone(),

@@ -53,6 +53,20 @@ impl Iptables {
         run_blocking(&self.program("-save"), &[], "")
     }
 
+    /// The rules of some chains, as `-S` prints them.
+    pub fn list(self, table: &str, chains: &[&str]) -> io::Result<String> {
+        self.ask(table, &chains.iter().map(|chain| format!("-S {chain}\n")).collect::<String>())
+    }
+
+    pub fn has_rule(self, table: &str, chain: &str, rule: &str) -> bool {
+        self.ask(table, &format!("-C {chain} {rule}\n")).is_ok()
+    }
+
+    /// `iptables-restore` also takes commands that change nothing, and many in one run.
+    fn ask(self, table: &str, commands: &str) -> io::Result<String> {
+        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], &format!("*{table}\n{commands}COMMIT\n"))
+    }
+
     /// Leaves alone what the script does not name. Each of its tables must have a change.
     pub fn restore(self, script: &str) -> io::Result<()> {
         run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script)?;

@@ -1,6 +1,7 @@
 //! What the three modes have in common, and how each one's state is removed.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::iptables::{IptablesBackend, Ruleset, Tables};
@@ -13,10 +14,18 @@ use crate::host::if_present;
 use crate::host::iptables::Iptables;
 use crate::host::machine::Machine;
 
+/// What a comparison with the kernel has shown.
+#[derive(Debug, Default)]
+pub struct Comparison {
+    pub has_written: bool,
+    /// Those that the kernel had rules for. Some may be of Services that went while no proxier ran.
+    pub udp_frontends: Vec<SocketAddr>,
+}
+
 /// Writes the ports of one family to the kernel. Every call blocks.
 pub trait Backend: Send {
-    /// Compares everything with the kernel and writes what differs. Returns whether anything did.
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool>;
+    /// Compares everything with the kernel and writes what differs.
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison>;
 
     /// Puts `new` in the place of `old`, trusting the kernel to hold what was written. After an error, only
     /// [`Self::reconcile`] can go on.

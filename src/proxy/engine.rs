@@ -16,6 +16,7 @@ use super::metrics::METRICS;
 use super::model::{Changes, Explanation, Model, Name, Site, Slice, Surroundings};
 use super::progress::Reporter;
 use super::{backend, conntrack, ipvs};
+use crate::cluster::events::Recorder;
 use crate::cluster::model::{Node, ips_among};
 use crate::config::Config;
 use crate::config::proxy::{Mode, ProxyConfig};
@@ -51,7 +52,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(agent: &Config, config: Arc<ProxyConfig>, machine: Arc<Machine>, health: watch::Sender<Health>) -> Self {
+    pub fn new(
+        agent: &Config,
+        config: Arc<ProxyConfig>,
+        machine: Arc<Machine>,
+        health: watch::Sender<Health>,
+        events: Recorder,
+    ) -> Self {
         let (now, period) = (Instant::now(), config.of_mode().sync_period);
         let lane = |family| {
             let (config, machine) = (config.clone(), machine.clone());
@@ -64,7 +71,7 @@ impl Engine {
             lanes: Family::of_this_kernel().map(lane).collect(),
             seen: Surroundings { node_name: agent.node_name.clone(), node_ips, ..Surroundings::default() },
             model: Model::default(),
-            health_ports: HealthPorts::new(health.subscribe()),
+            health_ports: HealthPorts::new(health.subscribe(), events),
             reporter: Reporter::new(health, first_family, period),
             unlisted: [List::Services, List::Slices, List::Node].into_iter().chain(ranges).collect(),
             sites_are_stale: true,
@@ -101,8 +108,8 @@ impl Engine {
     }
 
     fn due(&self) -> Option<Instant> {
-        let retries = self.lanes.iter().filter_map(|lane| Some(lane.failure.as_ref()?.retry_at));
-        let soonest = retries.chain([self.next_check]).chain(self.has_changes().then_some(self.next_write)).min();
+        let of_lanes = self.lanes.iter().filter_map(Lane::due);
+        let soonest = of_lanes.chain([self.next_check]).chain(self.has_changes().then_some(self.next_write)).min();
         soonest.filter(|_| self.unlisted.is_empty())
     }
 
@@ -196,7 +203,9 @@ impl Engine {
             self.reporter.took(&changes, &self.lanes);
         }
         let is_written = self.reporter.synced(&self.lanes, self.model.sites());
-        if self.health_ports.note(&changes) || is_surveyed {
+        let unwritten: Vec<_> =
+            self.lanes.iter().filter(|lane| lane.failure.is_some()).map(|lane| lane.family).collect();
+        if self.health_ports.note(&changes, &unwritten) || is_surveyed {
             self.health_ports.listen(self.model.sites());
         }
         if is_written && !self.has_taken_over {

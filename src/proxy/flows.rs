@@ -10,7 +10,7 @@ use super::metrics::METRICS;
 use super::model::{Port, Site};
 use crate::cluster::model::Protocol;
 use crate::host::addresses;
-use crate::host::netlink::conntrack::{self, Flow};
+use crate::host::netlink::conntrack::{self, Among, Flow};
 
 /// The frontends whose flows are in doubt, each with the endpoints that may go on serving. `None` if it is gone.
 #[derive(Default)]
@@ -24,6 +24,11 @@ impl Flows {
                 self.0.extend(port.frontends.iter().map(|frontend| (frontend.address, serving.clone())));
             }
         }
+    }
+
+    /// For frontends that the kernel knew. A later [`Self::note`] takes back those that still exist.
+    pub fn note_former(&mut self, frontends: Vec<SocketAddr>) {
+        self.0.extend(frontends.into_iter().map(|frontend| (frontend, None)));
     }
 
     /// Until the rules are written, a cleared flow may take the old way again, so the doubt remains.
@@ -43,13 +48,10 @@ impl Flows {
     }
 
     fn forget(&self, site: &Site) -> io::Result<usize> {
-        let node_port_ips = match &site.node_port_ips {
-            Some(ips) => ips.clone(),
-            None => addresses::except_on(super::ipvs::DEVICE)?,
-        };
+        let node_port_ips = node_port_ips(site)?;
         let ports: BTreeSet<u16> = self.0.keys().map(SocketAddr::port).collect();
         let only_port = ports.first().copied().filter(|_| ports.len() == 1);
-        conntrack::forget_udp(site.family, only_port, |flow| self.is_stale(flow, site, &node_port_ips))
+        conntrack::forget(site.family, Among::Udp, only_port, |flow| self.is_stale(flow, site, &node_port_ips))
     }
 
     fn is_stale(&self, Flow { aimed_at, answered_by }: Flow, site: &Site, node_port_ips: &[IpAddr]) -> bool {
@@ -64,6 +66,10 @@ impl Flows {
             Some(Some(serving)) => serving.binary_search(&answered_by).is_err(),
         }
     }
+}
+
+pub fn node_port_ips(site: &Site) -> io::Result<Vec<IpAddr>> {
+    site.node_port_ips.clone().map_or_else(|| addresses::except_on(super::ipvs::DEVICE), Ok)
 }
 
 #[cfg(test)]

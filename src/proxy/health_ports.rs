@@ -15,6 +15,7 @@ use tracing::warn;
 
 use super::health::{Health, status_code};
 use super::model::{Changes, Name, Site};
+use crate::cluster::events::Recorder;
 use crate::host::connections;
 use crate::host::family::Family;
 
@@ -25,36 +26,56 @@ type Answers = BTreeMap<Key, (Name, BTreeSet<IpAddr>)>;
 
 pub struct HealthPorts {
     health: watch::Receiver<Health>,
+    events: Recorder,
+    planned: Answers,
+    /// What is planned, less the endpoints whose rules have not been written.
     answers: watch::Sender<Answers>,
+    is_behind: bool,
     /// `None` where the port could not be opened.
     servers: BTreeMap<SocketAddr, Option<AbortOnDropHandle<()>>>,
 }
 
 impl HealthPorts {
-    pub fn new(health: watch::Receiver<Health>) -> Self {
-        Self { health, answers: watch::Sender::default(), servers: BTreeMap::new() }
+    pub fn new(health: watch::Receiver<Health>, events: Recorder) -> Self {
+        let (planned, answers) = Default::default();
+        Self { health, events, planned, answers, is_behind: false, servers: BTreeMap::new() }
     }
 
-    /// Returns whether any health port is concerned.
-    pub fn note(&mut self, changes: &Changes) -> bool {
-        self.answers.send_if_modified(|answers| {
-            for port in &changes.old {
-                port.health_port.and_then(|number| answers.remove(&(port.family, number)));
+    /// `unwritten` are the families whose rules are behind. Returns whether any health port is concerned.
+    pub fn note(&mut self, changes: &Changes, unwritten: &[Family]) -> bool {
+        for port in &changes.old {
+            port.health_port.and_then(|number| self.planned.remove(&(port.family, number)));
+        }
+        for (port, number) in changes.new.iter().filter_map(|port| Some((port, port.health_port?))) {
+            let (_, ips) = self.planned.entry((port.family, number)).or_insert((port.service.clone(), BTreeSet::new()));
+            ips.extend(port.endpoints.local.iter().filter(|_| port.endpoints.local_are_ready).map(SocketAddr::ip));
+        }
+        let is_concerned = changes.old.iter().chain(&changes.new).any(|port| port.health_port.is_some());
+        if is_concerned || self.is_behind {
+            let mut answers = self.planned.clone();
+            for (key, (_, ips)) in answers.iter_mut().filter(|((family, _), _)| unwritten.contains(family)) {
+                ips.retain(|ip| self.answers.borrow().get(key).is_some_and(|(_, written)| written.contains(ip)));
             }
-            for (port, number) in changes.new.iter().filter_map(|port| Some((port, port.health_port?))) {
-                let (_, ips) = answers.entry((port.family, number)).or_insert((port.service.clone(), BTreeSet::new()));
-                ips.extend(port.endpoints.local.iter().filter(|_| port.endpoints.local_are_ready).map(SocketAddr::ip));
-            }
-            changes.old.iter().chain(&changes.new).any(|port| port.health_port.is_some())
-        })
+            self.is_behind = answers != self.planned;
+            self.answers.send_replace(answers);
+        }
+        is_concerned
     }
 
     /// Opens and closes ports, and tries again those that were taken.
     pub fn listen(&mut self, sites: &[Site]) {
         let mut wanted = BTreeMap::new();
-        for (&(family, number), (service, _)) in self.answers.borrow().iter() {
-            let site = sites.iter().find(|site| site.family == family);
-            let ips = site.and_then(|site| site.node_port_ips.clone()).unwrap_or(vec![family.unspecified()]);
+        for (&(family, number), (service, _)) in &self.planned {
+            let ips = match sites.iter().find(|site| site.family == family).and_then(|site| site.node_port_ips.clone())
+            {
+                Some(ips) => ips,
+                // A load balancer may check in another family than the Service's.
+                None => sites
+                    .iter()
+                    .filter(|site| site.node_port_ips.is_none())
+                    .map(|site| site.family.unspecified())
+                    .collect(),
+            };
             wanted.extend(ips.into_iter().map(|ip| (SocketAddr::new(ip, number), service.clone())));
         }
         self.servers.retain(|address, _| wanted.contains_key(address));
@@ -65,6 +86,11 @@ impl HealthPorts {
                     let listener = bind(address).inspect_err(|error| {
                         if tried.is_none() {
                             warn!(%service, %address, %error, "cannot open the healthCheckNodePort; trying again");
+                            let (namespace, name) = service.parts();
+                            let message = format!("cannot open the healthCheckNodePort on {address}: {error}");
+                            self.events
+                                .about_service(namespace, name)
+                                .warning("FailedToStartServiceHealthcheck", message);
                         }
                     });
                     let server = listener.ok().map(|listener| connections::serve(listener, None, self.routes(address)));
@@ -82,7 +108,9 @@ impl HealthPorts {
 }
 
 fn answer(answers: &Answers, key: Key, is_healthy: bool) -> impl IntoResponse + use<> {
-    let ((namespace, name), count) = answers.get(&key).map(|(name, ips)| (name.parts(), ips.len())).unwrap_or_default();
+    let in_other_family = || answers.get(&(key.0.pick(Family::V6, Family::V4), key.1));
+    let ((namespace, name), count) =
+        answers.get(&key).or_else(in_other_family).map(|(name, ips)| (name.parts(), ips.len())).unwrap_or_default();
     let body = json!({
         "service": {"namespace": namespace, "name": name},
         "localEndpoints": count,

@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::backend::Backend;
+use super::attempts::Attempts;
+use super::backend::{Backend, Comparison};
 use super::flows::Flows;
 use super::metrics::METRICS;
 use super::model::{Changes, Model, Port, Site};
@@ -25,6 +26,7 @@ pub struct Lane {
     /// The site for which the kernel holds what the model said last. `None` at first and after a failure.
     written_for: Option<Site>,
     flows: Flows,
+    attempts: Attempts,
     back_off: BackOff,
     pub failure: Option<Failure>,
 }
@@ -37,7 +39,16 @@ pub struct Failure {
 impl Lane {
     pub fn new(family: Family, longest_wait: Duration, open: Open) -> Self {
         let back_off = BackOff::new(Duration::from_millis(50).min(longest_wait), longest_wait);
-        Self { family, open, backend: None, written_for: None, flows: Flows::default(), back_off, failure: None }
+        Self {
+            family,
+            open,
+            backend: None,
+            written_for: None,
+            flows: Flows::default(),
+            attempts: Attempts::default(),
+            back_off,
+            failure: None,
+        }
     }
 
     /// `is_check` asks to look for damage too.
@@ -46,6 +57,7 @@ impl Lane {
         let [old, new] =
             [&changes.old, &changes.new].map(|ports| Vec::from_iter(ports.iter().filter(|port| port.family == family)));
         self.flows.note(&old, &new);
+        self.attempts.note(&old, &new);
         if self.failure.as_ref().is_none_or(|failure| failure.retry_at <= Instant::now()) {
             let outcome = self.write(site, model, (&old, &new), is_check);
             self.record(outcome);
@@ -54,6 +66,14 @@ impl Lane {
 
     pub fn clear_stale_flows(&mut self, site: &Site) {
         self.flows.clear_stale(site, self.failure.is_none());
+        if self.failure.is_none() {
+            self.attempts.clear_stale(site);
+        }
+    }
+
+    /// When there is work to do although nothing changes.
+    pub fn due(&self) -> Option<Instant> {
+        self.failure.as_ref().map(|failure| failure.retry_at).or_else(|| self.attempts.due())
     }
 
     fn write(
@@ -76,11 +96,13 @@ impl Lane {
         }
         if !is_in_step || (is_check && !backend.is_known_intact()) {
             let ports = model.ports(self.family);
-            let has_written = backend.reconcile(site, &ports)?;
+            let Comparison { has_written, udp_frontends } = backend.reconcile(site, &ports)?;
             METRICS.observe_sync(&METRICS.full_sync, family, started);
             if has_written || !is_in_step {
                 // While rules were missing, flows may have gone astray.
+                self.flows.note_former(udp_frontends);
                 self.flows.note(&[], &ports);
+                self.attempts.note(&[], &ports);
                 info!(family, ports = ports.len(), has_written, took = ?started.elapsed(), "compared the Service rules with the kernel");
             }
             drop(ports);

@@ -1,6 +1,7 @@
 //! kube-proxy's job. [`feeds`] watch the cluster, the [`model`] says what each address should do, and the [`engine`]
 //! has the [`backend`] of the chosen mode write it. The rest of the node never waits for any of this.
 
+mod attempts;
 mod backend;
 mod conntrack;
 mod desk;
@@ -37,6 +38,7 @@ use tracing::{info, warn};
 pub use health::Health;
 
 use crate::cluster::Api;
+use crate::cluster::events::Recorder;
 use crate::cluster::pacing::{BackOff, Throttle};
 use crate::config::Config;
 use crate::config::proxy::{Mode, ProxyConfig, ProxySource};
@@ -56,6 +58,7 @@ pub struct Proxier {
     pub machine: Arc<Machine>,
     /// With the node's credentials.
     pub api: Api,
+    pub events: Recorder,
     pub pods: pod::Directory,
     pub health: watch::Sender<Health>,
     pub desk: Desk,
@@ -90,9 +93,11 @@ impl Proxier {
         let health_port = claim(
             settings.health_address(),
             "another proxier holds it, so keelet writes no Service rule until that one is gone",
+            |error| self.events.warning("FailedToStartProxierHealthcheck", error),
         )
         .await;
         info!(mode = settings.mode.name(), "the proxier is starting");
+        self.events.normal("Starting", "");
 
         let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), self.health.clone(), mpsc::channel(QUEUE));
         self.desk.open(inputs.clone());
@@ -104,10 +109,14 @@ impl Proxier {
         }
         tasks.spawn(feeds::pods(self.pods.clone(), inputs));
         let health_routes = health::routes(health.subscribe());
-        tasks.spawn(Engine::new(&self.config, settings.clone(), self.machine.clone(), health).run(queue));
+        tasks.spawn(
+            Engine::new(&self.config, settings.clone(), self.machine.clone(), health, self.events.clone()).run(queue),
+        );
         tasks.spawn(connections::serve(health_port, None, health_routes));
+        let events = self.events.clone();
         tasks.spawn(async move {
-            let port = claim(settings.metrics_address(), "the proxier's metrics wait for it").await;
+            let report = |error: &io::Error| events.warning("FailedToStartMetricServer", error);
+            let port = claim(settings.metrics_address(), "the proxier's metrics wait for it", report).await;
             connections::serve(port, None, health::metrics_routes(settings)).await;
         });
 
@@ -132,14 +141,19 @@ impl Proxier {
 }
 
 /// Waits until the port is free.
-async fn claim(address: SocketAddr, if_taken: &str) -> TcpListener {
+async fn claim(address: SocketAddr, if_taken: &str, report: impl Fn(&io::Error)) -> TcpListener {
     let mut last_fault = None;
     loop {
-        match connections::listen(address.ip(), address.port()).await {
+        let error = match connections::listen(address.ip(), address.port()).await {
             Ok(listener) => return listener,
-            Err(error) if last_fault.replace(error.kind()) == Some(error.kind()) => {}
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => warn!("{address} is in use: {if_taken}"),
-            Err(error) => warn!(%error, "the proxier waits for its port"),
+            Err(error) => error,
+        };
+        if last_fault.replace(error.kind()) != Some(error.kind()) {
+            report(&error);
+            match error.kind() {
+                io::ErrorKind::AddrInUse => warn!("{address} is in use: {if_taken}"),
+                _ => warn!(%error, "the proxier waits for its port"),
+            }
         }
         sleep(PORT_RETRY).await;
     }

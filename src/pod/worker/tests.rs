@@ -20,6 +20,8 @@ struct World {
     must_end: bool,
     progress: Progress,
     status: PodStatus,
+    /// What the API server holds.
+    stored: PodStatus,
     now: Timestamp,
     ids: u32,
     /// What has happened, as in `start a`.
@@ -231,6 +233,12 @@ fn any_sequence_of_events_keeps_the_promises() {
             }
             world.plan();
             check_promises(&world, &before, seed);
+            // Some statuses are overtaken before they are sent.
+            if random.bool() {
+                let sent = status::next_step(&world.pod, &world.stored, &world.status);
+                assert_eq!(status::validation::refusal(&world.pod, &world.stored, &sent), None, "seed {seed}");
+                world.stored = sent;
+            }
         }
         world.must_end = true;
         world.settle();
@@ -239,7 +247,6 @@ fn any_sequence_of_events_keeps_the_promises() {
 }
 
 fn check_promises(world: &World, before: &PodStatus, seed: u64) {
-    assert_eq!(status::validation::refusal(&world.pod, before, &world.status), None, "seed {seed}");
     assert!(!before.is_terminal() || before.phase == world.status.phase, "seed {seed}: a final phase changed");
     assert!(
         !world.status.is_terminal() || !world.observed.all_runs().any(Run::is_alive),

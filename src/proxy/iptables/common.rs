@@ -23,12 +23,25 @@ pub const IPVS_OUT_FILTER: &str = "KUBE-IPVS-OUT-FILTER";
 
 pub const IF_NEW: &str = "-m conntrack --ctstate NEW ";
 
+/// With this prefix, kube-proxy removes such a chain when it takes over.
+pub const BUCKET: &str = "KUBE-SVC-BUCKET-";
+
 pub fn is_our_chain(name: &str) -> bool {
-    let shared =
+    let prefixes = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-FW-"];
+    prefixes.iter().any(|prefix| name.starts_with(prefix)) || is_shared_chain(name)
+}
+
+/// One with a fixed name, which others may know.
+pub fn is_shared_chain(name: &str) -> bool {
+    let common =
         [SERVICES, POSTROUTING, MARK_MASQ, FORWARD, FIREWALL, EXTERNAL_SERVICES, NODE_PORTS, "KUBE-PROXY-CANARY"];
     let of_ipvs = [IPVS_NODE_PORT, IPVS_LOAD_BALANCER, IPVS_SOURCE_RANGES, IPVS_FILTER, IPVS_OUT_FILTER];
-    let prefixes = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-FW-"];
-    prefixes.iter().any(|prefix| name.starts_with(prefix)) || shared.contains(&name) || of_ipvs.contains(&name)
+    common.contains(&name) || of_ipvs.contains(&name)
+}
+
+/// One that sorts packets by their frontend.
+pub fn is_portal_chain(name: &str) -> bool {
+    [SERVICES, NODE_PORTS].contains(&name) || name.starts_with(BUCKET)
 }
 
 /// Others jump to our chains too, as the CNI's portmap may, but not with kube-proxy's comments.
@@ -131,7 +144,7 @@ impl<'a> Chains<'a> {
 
     /// A chain of the filter table that drops all but the allowed sources.
     pub fn add_source_filter(&self, rules: &mut Ruleset) {
-        let allowed = self.port.sources.iter().map(|range| format!("-s {range} -j RETURN"));
+        let allowed = self.port.allowed_sources().iter().map(|range| format!("-s {range} -j RETURN"));
         rules.chain(Filter, &self.firewall(), allowed.chain(["-j DROP".into()]));
     }
 

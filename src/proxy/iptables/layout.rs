@@ -85,7 +85,7 @@ impl Layout {
             (_, Fate::Reject) | (Kind::ClusterIp, Fate::Drop) => return,
             (Kind::ClusterIp, Fate::Forward(scope)) => chains.scope(scope),
             _ if port.has_firewall(kind) => {
-                let allowed = port.sources.iter().map(|range| format!("-s {range} -j {}", chains.external()));
+                let allowed = port.allowed_sources().iter().map(|range| format!("-s {range} -j {}", chains.external()));
                 rules.chain(Nat, &chains.firewall(), allowed);
                 rules.portal(Filter, FIREWALL, format!("{aimed} -j DROP"));
                 chains.firewall()
@@ -102,9 +102,8 @@ impl Layout {
     }
 }
 
-/// With this prefix, kube-proxy removes it when it takes over.
 fn bucket(number: u8) -> String {
-    format!("KUBE-SVC-BUCKET-{number}")
+    format!("{BUCKET}{number}")
 }
 
 /// What has not been translated reaches the filter table with its address unchanged.
@@ -122,12 +121,9 @@ fn add_refusal(rules: &mut Ruleset, chains: &Chains, Frontend { address, kind }:
         }
         return;
     }
-    if kind != Kind::ClusterIp {
-        rules.portal(Filter, EXTERNAL_SERVICES, format!("{aimed} -j {verdict}"));
-    }
-    if kind == Kind::ClusterIp || fate == Fate::Reject {
-        rules.portal(Filter, SERVICES, format!("{aimed} -j {verdict}"));
-    }
+    // The node's own packets pass only the former. An external address may be a real host's, which it has to reach.
+    let chain = if kind == Kind::ClusterIp { SERVICES } else { EXTERNAL_SERVICES };
+    rules.portal(Filter, chain, format!("{aimed} -j {verdict}"));
     if chains.port.has_firewall(kind) && fate == Fate::Reject {
         chains.add_source_filter(rules);
         rules.portal(Filter, FIREWALL, format!("{aimed} -j {}", chains.firewall()));

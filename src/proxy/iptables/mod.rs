@@ -1,6 +1,7 @@
 //! The iptables mode, and the writing of rules that the IPVS mode shares with it.
 
 pub mod common;
+mod hidden;
 pub mod kubelet_chains;
 mod layout;
 mod ruleset;
@@ -12,7 +13,7 @@ pub use ruleset::{Ruleset, Table};
 use ruleset::{Saved, Script};
 use tracing::debug;
 
-use super::backend::Backend;
+use super::backend::{Backend, Comparison};
 use super::metrics::METRICS;
 use super::model::{Port, Site};
 use crate::host::family::Family;
@@ -34,16 +35,16 @@ impl IptablesBackend {
 }
 
 impl Backend for IptablesBackend {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool> {
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
         (self.ports, self.layout) = (ports.len(), Layout::for_ports(ports.len()));
         self.commits.mark();
-        let has_written = self.tables.reconcile(&self.layout.whole(site, ports))?;
+        let comparison = self.tables.reconcile(&self.layout.whole(site, ports))?;
         if site.localhost_node_ports {
             // This setting alone would let neighbours reach whatever listens on loopback.
             kubelet_chains::ensure_firewall()?;
             sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
         }
-        Ok(has_written)
+        Ok(comparison)
     }
 
     fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
@@ -64,18 +65,13 @@ impl Tables {
         Self(Iptables::of_this_host(family))
     }
 
-    /// Returns whether anything differed.
-    pub fn reconcile(&self, wanted: &Ruleset) -> io::Result<bool> {
-        let saved = self.0.save()?;
-        let is_hidden = |table: &&str| saved.contains(&format!("# Table `{table}' is incompatible"));
-        if let Some(table) = ["nat", "filter"].into_iter().filter(|_| wanted.count(Table::Nat) > 0).find(is_hidden) {
-            return Err(io::Error::other(format!(
-                "iptables cannot read its table {table}, which holds rules that nft wrote; move them to a table of \
-                 their own, or use mode: nftables"
-            )));
-        }
-        let script = wanted.script_over(&Saved::parse(&saved));
+    pub fn reconcile(&self, wanted: &Ruleset) -> io::Result<Comparison> {
+        let mut text = self.0.save()?;
+        text += &hidden::read(self.0, &text, wanted)?;
+        let saved = Saved::parse(&text);
+        let (script, udp_frontends) = (wanted.script_over(&saved), saved.udp_frontends(self.0.family));
         drop(saved);
+        drop(text);
         self.write(&script)?;
         for table in [Table::Nat, Table::Filter] {
             METRICS
@@ -83,7 +79,7 @@ impl Tables {
                 .with_label_values(&[table.name(), self.0.family.name()])
                 .set(wanted.count(table) as f64);
         }
-        Ok(!script.is_empty())
+        Ok(Comparison { has_written: !script.is_empty(), udp_frontends })
     }
 
     pub fn update(&self, old: &Ruleset, new: &Ruleset) -> io::Result<()> {

@@ -5,8 +5,11 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::net::SocketAddr;
 
-use super::common::{is_our_chain, is_our_jump};
+use super::common::{is_our_chain, is_our_jump, is_portal_chain, is_shared_chain};
+use super::hidden;
+use crate::host::family::Family;
 
 /// In the order of writing, which puts traffic on its new way before its old one is barred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +40,11 @@ pub struct Ruleset {
 }
 
 /// The output of `iptables-save`.
-pub struct Saved<'a>(BTreeMap<(Table, &'a str), Vec<&'a str>>);
+pub struct Saved<'a> {
+    chains: BTreeMap<(Table, &'a str), Vec<&'a str>>,
+    /// The tables of which others' chains are missing.
+    hidden: Vec<Table>,
+}
 
 impl<'a> Saved<'a> {
     pub fn parse(text: &'a str) -> Self {
@@ -54,11 +61,23 @@ impl<'a> Saved<'a> {
                 _ => {}
             }
         }
-        Self(chains)
+        Self { chains, hidden: text.lines().filter_map(hidden::table_named_by).collect() }
+    }
+
+    /// The addresses that our rules translate UDP for. A node port has the unspecified one.
+    pub fn udp_frontends(&self, family: Family) -> Vec<SocketAddr> {
+        let frontend = |rule: &&str| {
+            let option = |name| rule.split(' ').skip_while(|word| *word != name).nth(1);
+            let ip = option("-d").map_or(Some(family.unspecified()), |range| range.split('/').next()?.parse().ok());
+            option("-p").filter(|protocol| *protocol == "udp")?;
+            Some(SocketAddr::new(ip?, option("--dport")?.parse().ok()?))
+        };
+        let portals = self.chains.iter().filter(|((table, name), _)| *table == Table::Nat && is_portal_chain(name));
+        portals.flat_map(|(_, rules)| rules).filter_map(frontend).collect()
     }
 
     fn rules(&self, (table, name): &'a Chain) -> Option<&[&'a str]> {
-        self.0.get(&(*table, name)).map(Vec::as_slice)
+        self.chains.get(&(*table, name)).map(Vec::as_slice)
     }
 }
 
@@ -73,6 +92,10 @@ impl Ruleset {
 
     pub fn jump(&mut self, table: Table, from: &str, rule: String) {
         self.jumps.push(((table, from.into()), rule));
+    }
+
+    pub fn jumps_from(&self, table: Table, chain: &str) -> impl Iterator<Item = &str> {
+        self.jumps.iter().filter(move |(from, _)| from.0 == table && from.1 == chain).map(|(_, rule)| rule.as_str())
     }
 
     pub fn count(&self, table: Table) -> usize {
@@ -100,7 +123,7 @@ impl Ruleset {
 
     /// Makes these all the rules that the proxier has, of any mode.
     pub fn script_over(&self, found: &Saved) -> Script {
-        let mut script = Script::default();
+        let mut script = Script { unlistable: found.hidden.clone(), ..Script::default() };
         for (chain, tail) in &self.chains {
             let head = self.portals_of(chain);
             let is_intact = found
@@ -117,7 +140,7 @@ impl Ruleset {
             }
         }
 
-        let (ours, foreign): (Vec<_>, Vec<_>) = found.0.iter().partition(|((_, name), _)| is_our_chain(name));
+        let (ours, foreign): (Vec<_>, Vec<_>) = found.chains.iter().partition(|((_, name), _)| is_our_chain(name));
         let mut needed_by_others = BTreeSet::new();
         for (&(table, name), rule) in
             foreign.into_iter().flat_map(|(chain, rules)| rules.iter().map(move |rule| (chain, rule)))
@@ -129,7 +152,8 @@ impl Ruleset {
             }
         }
         for (&(table, name), rules) in ours {
-            match needed_by_others.contains(&(table, name)) {
+            let may_be_needed = found.hidden.contains(&table) && is_shared_chain(name);
+            match may_be_needed || needed_by_others.contains(&(table, name)) {
                 _ if self.chains.contains_key(&(table, name.into())) => {}
                 true if rules.is_empty() => {}
                 true => script.fill(&(table, name.into()), []),
@@ -146,7 +170,10 @@ impl Ruleset {
 
 /// Input for `iptables-restore --noflush`.
 #[derive(Default)]
-pub struct Script(BTreeMap<Table, Section>);
+pub struct Script {
+    sections: BTreeMap<Table, Section>,
+    unlistable: Vec<Table>,
+}
 
 #[derive(Default)]
 struct Section {
@@ -165,44 +192,45 @@ const CHAINS_WORTH_A_LISTING: usize = 300;
 
 impl Script {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.sections.is_empty()
     }
 
     pub fn rules(&self, table: Table) -> usize {
-        self.0.get(&table).map_or(0, |section| section.rules)
+        self.sections.get(&table).map_or(0, |section| section.rules)
     }
 
     pub fn fill<'a>(&mut self, (table, name): &Chain, rules: impl IntoIterator<Item = &'a String>) {
-        let section = self.0.entry(*table).or_default();
+        let section = self.sections.entry(*table).or_default();
         section.chains += 1;
         _ = writeln!(section.declarations, ":{name} - [0:0]");
         rules.into_iter().for_each(|rule| self.command(*table, "-A", name, rule));
     }
 
     pub fn command(&mut self, table: Table, verb: &str, chain: &str, rule: &str) {
-        let section = self.0.entry(table).or_default();
+        let section = self.sections.entry(table).or_default();
         section.rules += 1;
         _ = writeln!(section.commands, "{verb} {chain} {rule}");
     }
 
     fn enter(&mut self, (table, name): &Chain, rule: &str) {
-        _ = writeln!(self.0.entry(*table).or_default().jumps, "-I {name} {rule}");
+        _ = writeln!(self.sections.entry(*table).or_default().jumps, "-I {name} {rule}");
     }
 
     fn delete(&mut self, table: Table, name: &str) {
         self.fill(&(table, name.into()), []);
-        _ = writeln!(self.0.entry(table).or_default().deletions, "-X {name}");
+        _ = writeln!(self.sections.entry(table).or_default().deletions, "-X {name}");
     }
 
     pub fn text(&self, is_nft: bool) -> String {
         let section = |(table, section): (&Table, &Section)| {
-            let (Section { declarations, commands, deletions, jumps, chains, .. }, table) = (section, table.name());
-            let lists = is_nft && *chains > CHAINS_WORTH_A_LISTING;
+            let Section { declarations, commands, deletions, jumps, chains, .. } = section;
+            let lists = is_nft && *chains > CHAINS_WORTH_A_LISTING && !self.unlistable.contains(table);
+            let table = table.name();
             let listing = if lists { "-S\n" } else { "" };
             // After a listing, built-in chains are no longer created on demand.
             let fresh_start = if lists && !jumps.is_empty() { format!("COMMIT\n*{table}\n") } else { String::new() };
             format!("*{table}\n{listing}{declarations}{commands}{deletions}{fresh_start}{jumps}COMMIT\n")
         };
-        self.0.iter().map(section).collect()
+        self.sections.iter().map(section).collect()
     }
 }

@@ -70,6 +70,19 @@ fn an_endpoint_change_writes_only_its_own_chains() {
 }
 
 #[test]
+fn saved_rules_tell_their_udp_frontends() {
+    let service = "spec: {ports: [{port: 53, nodePort: 30053, protocol: UDP}]}";
+    let udp = plan(service, "{ports: [{port: 53, protocol: UDP}], endpoints: [{addresses: [10.244.0.1]}]}");
+    let tcp = plan("{}", "endpoints: [{addresses: [10.244.0.1]}]");
+    for layout in [0, 10_000].map(Layout::for_ports) {
+        let mut tables = FakeTables::default();
+        tables.reconcile(&layout.whole(&site(), &[&udp, &tcp]));
+        let found = Saved::parse(&tables.save()).udp_frontends(Family::V4);
+        assert_eq!(format!("{found:?}"), "[0.0.0.0:30053, 10.96.0.5:53]");
+    }
+}
+
+#[test]
 fn removal_spares_others_rules_and_the_chains_that_they_need() {
     let mut tables = FakeTables::default();
     tables.reconcile(&Layout::default().whole(&site(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")]));

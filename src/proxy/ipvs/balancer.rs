@@ -11,6 +11,7 @@ use super::layout::Needs;
 use super::sets::Entry;
 use crate::cluster::model::Protocol;
 use crate::host::netlink::ipvs::{Destination, Scheduling, Virtual};
+use crate::proxy::backend::Comparison;
 
 /// The kernel's state for one family.
 pub trait Kernel {
@@ -46,19 +47,36 @@ impl<K: Kernel> Balancer<K> {
         Self { kernel, excluded, addresses: Uses(BTreeMap::new()), entries: Uses(BTreeMap::new()), has_written: false }
     }
 
-    /// Also deletes the destinations that have drained. Returns whether anything else differed.
-    pub fn reconcile(&mut self, wanted: Needs) -> io::Result<bool> {
+    /// Also deletes the destinations that have drained, which does not count as a write.
+    ///
+    /// `write_rules` puts the filters in place, so it comes before all that they guard. It also removes the rules of the
+    /// iptables mode, so the other virtual services are ready by then.
+    pub fn reconcile(
+        &mut self,
+        wanted: Needs,
+        write_rules: impl FnOnce() -> io::Result<Comparison>,
+    ) -> io::Result<Comparison> {
         let found: BTreeMap<_, _> = self.kernel.services()?.into_iter().collect();
         let addresses = self.addresses.reset(wanted.addresses, &self.kernel.addresses()?);
         let entries = self.entries.reset(wanted.entries, &self.kernel.entries()?);
         let is_excluded = |key: &Virtual| self.excluded.iter().any(|range| range.contains(&key.address.ip()));
-        let stale =
+        let stale: Vec<Virtual> =
             found.keys().filter(|key| !wanted.services.contains_key(key) && !is_excluded(key)).copied().collect();
         let services = wanted.services.iter().map(|(key, (scheduling, destinations))| {
             (*key, Some(scheduling).filter(|wanted| found.get(key) != Some(wanted)), *destinations)
         });
+        let (guarded, open): (Vec<_>, Vec<_>) = services.partition(|(key, ..)| wanted.guarded.contains(key));
+
         self.has_written = false;
-        self.apply(services, stale, addresses, entries).map(|()| self.has_written)
+        self.add_entries(&entries)?;
+        self.put_services(open)?;
+        let mut comparison = write_rules()?;
+        self.put_services(guarded)?;
+        let stale_udp = stale.iter().filter(|key| key.protocol == Protocol::Udp.number());
+        comparison.udp_frontends.extend(stale_udp.map(|key| key.address));
+        self.finish(stale, addresses, entries)?;
+        comparison.has_written |= self.has_written;
+        Ok(comparison)
     }
 
     pub fn update(&mut self, old: Needs, new: Needs) -> io::Result<()> {
@@ -70,28 +88,32 @@ impl<K: Kernel> Balancer<K> {
             let is_current = old.services.get(key).is_some_and(|(former, _)| former == scheduling);
             (*key, Some(scheduling).filter(|_| !is_current), *destinations)
         });
-        self.apply(services, stale, addresses, entries)
+        self.add_entries(&entries)?;
+        self.put_services(services)?;
+        self.finish(stale, addresses, entries)
     }
 
-    /// Packets arrive once an address is bound, so that comes last and goes first. The sets, which filter them and
-    /// which mark a virtual service as ours, come first and go last.
-    fn apply<'a>(
+    /// The sets filter packets and mark a virtual service as ours, so their entries come first and go last.
+    fn add_entries(&mut self, entries: &Turnover<Entry>) -> io::Result<()> {
+        if entries.added.is_empty() { Ok(()) } else { self.write(Write::AddEntries(&entries.added)) }
+    }
+
+    fn put_services<'a>(
         &mut self,
-        services: impl Iterator<Item = (Virtual, Option<&'a Scheduling>, &'a [SocketAddr])>,
-        stale_services: Vec<Virtual>,
-        addresses: Turnover<IpAddr>,
-        entries: Turnover<Entry>,
+        services: impl IntoIterator<Item = (Virtual, Option<&'a Scheduling>, &'a [SocketAddr])>,
     ) -> io::Result<()> {
-        if !entries.added.is_empty() {
-            self.write(Write::AddEntries(&entries.added))?;
-        }
         for (key, scheduling, destinations) in services {
             scheduling.map_or(Ok(()), |scheduling| self.write(Write::PutService(key, scheduling)))?;
             self.converge(key, destinations)?;
         }
+        Ok(())
+    }
+
+    /// Packets arrive once an address is bound, so that comes last and goes first.
+    fn finish(&mut self, stale: Vec<Virtual>, addresses: Turnover<IpAddr>, entries: Turnover<Entry>) -> io::Result<()> {
         addresses.added.into_iter().try_for_each(|ip| self.write(Write::Bind(ip)))?;
         addresses.removed.into_iter().try_for_each(|ip| self.write(Write::Unbind(ip)))?;
-        stale_services.into_iter().try_for_each(|key| self.write(Write::DeleteService(key)))?;
+        stale.into_iter().try_for_each(|key| self.write(Write::DeleteService(key)))?;
         if entries.removed.is_empty() { Ok(()) } else { self.write(Write::DeleteEntries(&entries.removed)) }
     }
 

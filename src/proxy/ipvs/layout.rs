@@ -1,6 +1,6 @@
 //! The virtual services, addresses and set entries that ports need.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::sets::{self, Entry, Set};
@@ -12,6 +12,8 @@ use crate::proxy::model::{Fate, Frontend, Kind, Port, Scope, Site};
 pub struct Needs<'a> {
     /// With the destinations that take new connections.
     pub services: BTreeMap<Virtual, (Scheduling, &'a [SocketAddr])>,
+    /// Those that source ranges apply to.
+    pub guarded: BTreeSet<Virtual>,
     /// These two have an item for each use, since Services can share one.
     pub addresses: Vec<IpAddr>,
     pub entries: Vec<Entry>,
@@ -28,6 +30,7 @@ impl<'a> Needs<'a> {
                     Fate::Drop | Fate::Reject => &[],
                 };
                 all.services.insert(key, (scheduling(scheduler, port), destinations));
+                all.guarded.extend(port.has_firewall(frontend.kind).then_some(key));
                 all.add_frontend(site, port, *frontend);
             }
             let hairpin = |one: &SocketAddr| (sets::HAIRPIN, format!("{},{}", member(*one, port.protocol), one.ip()));
@@ -48,7 +51,7 @@ impl<'a> Needs<'a> {
         let firewall = port.has_firewall(kind).then_some(sets::BALANCER_FIREWALL);
         let all_sets = [Some(set), if_local.filter(|_| is_local), firewall].into_iter().flatten();
         self.entries.extend(all_sets.map(|set| entry(set, address, protocol)));
-        for range in port.sources.iter().filter(|_| firewall.is_some()) {
+        for range in port.allowed_sources().iter().filter(|_| firewall.is_some()) {
             self.entries.push(match range.prefix_len() == range.max_prefix_len() {
                 true => (sets::SOURCE_IP, format!("{},{}", member(address, protocol), range.addr())),
                 false => (sets::SOURCE_RANGE, format!("{},{range}", member(address, protocol))),

@@ -14,7 +14,7 @@ use kernel::Linux;
 pub use kernel::{DEVICE, remove_services};
 use layout::Needs;
 
-use super::backend::Backend;
+use super::backend::{Backend, Comparison};
 use super::iptables::Tables;
 use super::model::{Port, Site};
 use crate::config::proxy::ProxyConfig;
@@ -36,10 +36,10 @@ impl IpvsBackend {
 }
 
 impl Backend for IpvsBackend {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool> {
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
         self.balancer.kernel.prepare(&self.config, &self.machine)?;
-        let has_written = self.balancer.reconcile(Needs::of(site, &self.config.ipvs.scheduler, ports))?;
-        Ok(self.tables.reconcile(&rules::whole(site, ports))? || has_written)
+        let write_rules = || self.tables.reconcile(&rules::whole(site, ports));
+        self.balancer.reconcile(Needs::of(site, &self.config.ipvs.scheduler, ports), write_rules)
     }
 
     fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {

@@ -31,7 +31,7 @@ pub fn whole(site: &Site, ports: &[&Port]) -> Ruleset {
 pub fn of_ports(site: &Site, ports: &[&Port]) -> Ruleset {
     let mut rules = Ruleset::default();
     for port in
-        ports.iter().filter(|port| [port.internal, port.external].contains(&Scope::Local) || !port.sources.is_empty())
+        ports.iter().filter(|port| [port.internal, port.external].contains(&Scope::Local) || port.sources.is_some())
     {
         let chains = Chains::of(port, site);
         let has_insiders = port.external_routes(site).iter().any(|route| route.client != Client::Any);

@@ -88,8 +88,8 @@ impl Kernel for Fake {
 }
 
 impl Backend for Balancer<Fake> {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool> {
-        Balancer::reconcile(self, Needs::of(site, "rr", ports))
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
+        Balancer::reconcile(self, Needs::of(site, "rr", ports), || Ok(Comparison::default()))
     }
 
     fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
@@ -169,6 +169,19 @@ fn only_excluded_addresses_keep_foreign_services() {
         ["192.0.2.1:80", "198.51.100.1:80"].map(|text| Virtual { address: text.parse().unwrap(), protocol: 6 });
     let scheduling = Scheduling { scheduler: "wlc".into(), flags: 0, timeout: 0 };
     lock(&kernel.0).services = foreign.map(|key| (key, (scheduling.clone(), BTreeMap::new()))).into();
-    Balancer::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]).reconcile(Needs::default()).unwrap();
+    let mut balancer = Balancer::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]);
+    Backend::reconcile(&mut balancer, &site(), &[]).unwrap();
     assert_eq!(Vec::from_iter(lock(&kernel.0).services.keys()), [&foreign[0]]);
+}
+
+#[test]
+fn nothing_that_the_rules_guard_is_reachable_before_them() {
+    let service =
+        "{spec: {loadBalancerSourceRanges: [198.51.100.0/24]}, status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}}";
+    let (port, kernel) = (plan(service, "endpoints: [{addresses: [10.244.0.1]}]"), Fake::default());
+    let needs = Needs::of(&site(), "rr", &[&port]);
+    Balancer::new(kernel.clone(), Vec::new()).reconcile(needs, || Err(io::Error::other("no iptables"))).unwrap_err();
+    let state = lock(&kernel.0);
+    assert_eq!(Vec::from_iter(state.services.keys().map(|key| key.address.to_string())), ["10.96.0.5:80"]);
+    assert!(state.addresses.is_empty());
 }

@@ -94,7 +94,7 @@ fn course(plan: &Port, kind: Kind) -> (Vec<SocketAddr>, String) {
         Fate::Forward(scope) => (plan.endpoints_in(scope), format!("{policy} is {scope:?}")),
     };
     if plan.has_firewall(kind) {
-        why += &format!("; only from {:?}", plan.sources);
+        why += &format!("; only from {:?}", plan.allowed_sources());
     }
     if let Some(seconds) = plan.affinity_seconds {
         why += &format!("; a client keeps its endpoint for {seconds} s");

@@ -37,7 +37,7 @@ pub struct Model {
     plans: BTreeMap<Name, Box<[Port]>>,
 }
 
-/// A Service's wish for an address. Nothing stops two from wishing for the same, and the first in this order has it.
+/// A Service's wish for an address. Nothing stops two from wishing for the same, and they have their turns in this order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Claim {
     place: (SocketAddr, Protocol),
@@ -89,16 +89,13 @@ impl Model {
         }
         for claim in self.claims_of(&name) {
             self.claims.remove(&claim);
-            self.touch_owner(claim.place);
+            self.touched.extend(self.claimants(claim.place));
         }
         match service {
             Some(service) => self.services.insert(name.clone(), service),
             None => self.services.remove(&name),
         };
-        for claim in self.claims_of(&name) {
-            self.touch_owner(claim.place);
-            self.claims.insert(claim);
-        }
+        self.claims.extend(self.claims_of(&name));
         self.touched.insert(name);
     }
 
@@ -122,6 +119,11 @@ impl Model {
     }
 
     pub fn settle(&mut self) -> Changes {
+        // A shared address can pass to another Service with any change of this one or of its endpoints.
+        let places = self.touched.iter().flat_map(|name| self.claims_of(name)).map(|claim| claim.place);
+        let rivals: Vec<Name> = places.flat_map(|place| self.claimants(place)).collect();
+        self.touched.extend(rivals);
+
         let mut changes = Changes::default();
         for name in std::mem::take(&mut self.touched) {
             let new = self.plan(&name);
@@ -176,14 +178,30 @@ impl Model {
         claims
     }
 
-    fn owner(&self, place: (SocketAddr, Protocol)) -> Option<&Claim> {
+    fn claims_on(&self, place: (SocketAddr, Protocol)) -> impl Iterator<Item = &Claim> {
         let earliest = Claim { place, kind: Kind::ClusterIp, created: i64::MIN, service: Name::default() };
-        self.claims.range(earliest..).next().filter(|claim| claim.place == place)
+        self.claims.range(earliest..).take_while(move |claim| claim.place == place)
     }
 
-    fn touch_owner(&mut self, place: (SocketAddr, Protocol)) {
-        let owner = self.owner(place).map(|claim| claim.service.clone());
-        self.touched.extend(owner);
+    fn claimants(&self, place: (SocketAddr, Protocol)) -> Vec<Name> {
+        self.claims_on(place).map(|claim| claim.service.clone()).collect()
+    }
+
+    /// A Service without endpoints yields to one that has some. It never yields its cluster IP, or anyone could take it.
+    fn owner(&self, place: (SocketAddr, Protocol)) -> Option<&Claim> {
+        let first = self.claims_on(place).next()?;
+        if first.kind == Kind::ClusterIp || self.claims_on(place).nth(1).is_none() {
+            return Some(first);
+        }
+        self.claims_on(place).find(|claim| self.has_endpoints(claim)).or(Some(first))
+    }
+
+    fn has_endpoints(&self, Claim { place: (address, protocol), kind, service: name, .. }: &Claim) -> bool {
+        let site = self.sites.iter().find(|site| site.family.has(address.ip()));
+        let Some((site, service)) = site.zip(self.services.get(name)) else { return false };
+        let slices: Vec<_> = self.slices_of(name).collect();
+        let inputs = plan::Inputs { name, service, slices: &slices, pods: &self.pods, site };
+        inputs.serves(Frontend { address: *address, kind: *kind }, *protocol)
     }
 }
 

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::site::limits;
 use super::wire;
 use crate::cluster::model::Protocol;
 use crate::config::names::is_dns_label;
@@ -16,6 +17,7 @@ use crate::host::family::Family;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 3600;
 const MAX_AFFINITY_SECONDS: u32 = 24 * 3600;
+const MAPPED_PREFIX_BITS: u8 = 96;
 
 /// `namespace/name`
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -145,6 +147,13 @@ fn read_with<'a, W: Deserialize<'a>, T>(
 }
 
 impl Service {
+    /// What `loadBalancerSourceRanges` admits in one family, or `None` for all. A list that limits the other family
+    /// and does not mention this one admits nobody here.
+    pub fn allowed_sources(&self, family: Family) -> Option<Vec<IpNet>> {
+        let (own, other): (Vec<_>, Vec<_>) = self.source_ranges.iter().partition(|range| family.has(range.addr()));
+        limits(if own.is_empty() { &other } else { &own }).then_some(own)
+    }
+
     fn from_wire(wire::Service { metadata, spec, status }: wire::Service) -> Result<Option<Self>, String> {
         if spec.r#type == "ExternalName" || ["", "None"].contains(&spec.cluster_ip.as_str()) {
             return Ok(None);
@@ -243,8 +252,17 @@ fn unicast_ips(texts: impl IntoIterator<Item = String>) -> Result<Box<[IpAddr]>,
         .collect()
 }
 
+/// The API server also admits an IPv4 range in its IPv4-mapped spelling, as `::ffff:10.0.0.0/104`.
 fn range(text: &str) -> Result<IpNet, String> {
-    let parsed =
-        text.trim().split_once('/').and_then(|(base, bits)| IpNet::new(ip(base).ok()?, bits.parse().ok()?).ok());
+    let parsed = text.trim().split_once('/').and_then(|(base, bits)| {
+        let bits: u8 = bits.parse().ok()?;
+        match ip(base).ok()? {
+            IpAddr::V4(ip) if base.contains(':') => match bits.checked_sub(MAPPED_PREFIX_BITS) {
+                Some(bits) => IpNet::new(ip.into(), bits).ok(),
+                None => IpNet::new(ip.to_ipv6_mapped().into(), bits).ok(),
+            },
+            ip => IpNet::new(ip, bits).ok(),
+        }
+    });
     parsed.map(|range| range.trunc()).ok_or_else(|| format!("the source range {text:?} is not a CIDR"))
 }

@@ -6,7 +6,6 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::objects::{Endpoint, Hint, Hints, ServicePort};
-use super::site::limits;
 use super::{Endpoints, Frontend, Kind, LocalPods, Name, Port, Scope, Service, Site, Slice};
 use crate::cluster::model::Protocol;
 
@@ -53,19 +52,23 @@ impl Inputs<'_> {
         service.ports.iter().filter_map(plan).collect()
     }
 
-    fn sources(&self, frontends: &[Frontend]) -> Box<[IpNet]> {
-        let ranges = self.service.source_ranges.iter().copied().filter(|range| self.site.family.has(range.addr()));
+    fn sources(&self, frontends: &[Frontend]) -> Option<Box<[IpNet]>> {
         let balanced = frontends.iter().filter(|frontend| frontend.kind == Kind::LoadBalancer);
-        let (mut ranges, balanced): (Vec<_>, Vec<_>) =
-            (ranges.collect(), balanced.map(|one| one.address.ip()).collect());
-        if balanced.is_empty() || !limits(&ranges) {
-            return Box::default();
-        }
+        let balanced: Vec<IpAddr> = balanced.map(|frontend| frontend.address.ip()).collect();
+        let mut ranges = self.service.allowed_sources(self.site.family).filter(|_| !balanced.is_empty())?;
         // A node that has the balancer's address also uses it as its source.
         if self.site.node_ip.is_some_and(|ip| ranges.iter().any(|range| range.contains(&ip))) {
             ranges.extend(balanced.into_iter().map(IpNet::from));
         }
-        ranges.into()
+        Some(ranges.into())
+    }
+
+    /// Whether a client of this address would reach some endpoint.
+    pub fn serves(&self, frontend: Frontend, protocol: Protocol) -> bool {
+        let is_behind = |port: &&ServicePort| {
+            port.protocol == protocol && frontends(self.service, port, self.site).contains(&frontend)
+        };
+        self.service.ports.iter().filter(is_behind).any(|port| !self.endpoints(port).cluster.is_empty())
     }
 
     fn endpoints(&self, port: &ServicePort) -> Endpoints {

@@ -18,8 +18,8 @@ pub struct Port {
     pub frontends: Box<[Frontend]>,
     pub internal: Scope,
     pub external: Scope,
-    /// The only sources that load balancer addresses answer. Empty stands for all.
-    pub sources: Box<[IpNet]>,
+    /// The only sources that load balancer addresses answer, which may be none at all.
+    pub sources: Option<Box<[IpNet]>>,
     pub affinity_seconds: Option<u32>,
     pub health_port: Option<u16>,
     pub endpoints: Endpoints,
@@ -105,7 +105,11 @@ impl Port {
     }
 
     pub fn has_firewall(&self, kind: Kind) -> bool {
-        kind == Kind::LoadBalancer && !self.sources.is_empty()
+        kind == Kind::LoadBalancer && self.sources.is_some()
+    }
+
+    pub fn allowed_sources(&self) -> &[IpNet] {
+        self.sources.as_deref().unwrap_or_default()
     }
 
     /// A Local policy is for the world outside. Pods and the node are spared the trip to the load balancer.

@@ -111,11 +111,17 @@ fn source_ranges_admit_the_balancer_itself_if_they_admit_the_node() {
         let service = format!(
             "{{spec: {{loadBalancerSourceRanges: [{ranges}]}}, status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.1}}]}}}}}}"
         );
-        Vec::from_iter(plan(&service, "{}").sources.iter().map(ToString::to_string)).join(" ")
+        plan(&service, "{}").sources.map_or("all".into(), |ranges| format!("{ranges:?}"))
     };
-    assert_eq!(sources("' 198.51.100.9/24 '"), "198.51.100.0/24");
-    assert_eq!(sources("10.0.0.0/24"), "10.0.0.0/24 192.0.2.1/32");
-    assert_eq!(sources("10.0.0.0/24, 0.0.0.0/0"), "");
+    assert_eq!(sources("' 198.51.100.9/24 '"), "[198.51.100.0/24]");
+    assert_eq!(sources("'::ffff:198.51.100.0/120'"), "[198.51.100.0/24]");
+    assert_eq!(sources("10.0.0.0/24"), "[10.0.0.0/24, 192.0.2.1/32]");
+    for of_ipv6 in ["'2001:db8::/32'", "'::ffff:0.0.0.0/95'"] {
+        assert_eq!(sources(of_ipv6), "[]");
+    }
+    for open in ["", "10.0.0.0/24, 0.0.0.0/0", "'::/0'", "'2001:db8::/32', 0.0.0.0/0"] {
+        assert_eq!(sources(open), "all", "{open}");
+    }
 }
 
 #[test]
@@ -129,6 +135,18 @@ fn a_contested_address_goes_to_its_cluster_ip_or_else_to_the_older_service() {
     model.set_service(Name::new("n", "b"), None);
     model.settle();
     assert_eq!(frontends(&model, Family::V4), ["n/a 10.96.0.1:80", "n/a 192.0.2.1:80"]);
+}
+
+#[test]
+fn a_shared_address_follows_the_endpoints_unless_it_is_a_cluster_ip() {
+    let older = "{metadata: {name: older, creationTimestamp: '2020-01-01T00:00:00Z'},
+        spec: {clusterIP: 10.96.0.1, externalIPs: [192.0.2.1]}}";
+    let newer = "{metadata: {creationTimestamp: '2021-01-01T00:00:00Z'}, spec: {externalIPs: [10.96.0.1, 192.0.2.1]}}";
+    let mut model = model(&[older, newer], &[&endpoints(&[""])]);
+    assert_eq!(frontends(&model, Family::V4), ["n/older 10.96.0.1:80", "n/s 10.96.0.5:80", "n/s 192.0.2.1:80"]);
+    model.set_slice(Name::new("n", "s-1"), None);
+    model.settle();
+    assert_eq!(frontends(&model, Family::V4), ["n/older 10.96.0.1:80", "n/older 192.0.2.1:80", "n/s 10.96.0.5:80"]);
 }
 
 #[test]

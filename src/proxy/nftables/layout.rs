@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use crate::cluster::model;
+use crate::host::family::Family;
 use crate::host::netlink::nftables::Field::{self, Destination, DestinationPort, Protocol, Source};
 use crate::host::netlink::nftables::Step::{self, *};
-use crate::host::netlink::nftables::{Elements, Hook, Rule, SetKind, Verdict, key};
+use crate::host::netlink::nftables::{Elements, Hook, Rule, SetKind, Verdict, key, service_in};
 use crate::proxy::model::{Client, Fate, Frontend, Kind, PodTraffic, Port, Scope, Site, short_hash};
 
 const BY_ADDRESS: &[Field] = &[Destination, Protocol, DestinationPort];
@@ -114,6 +116,13 @@ impl Contents {
     }
 }
 
+/// The addresses that these maps translate UDP for. A node port has the unspecified one.
+pub fn udp_frontends(family: Family, elements: &BTreeMap<&str, Elements>) -> Vec<SocketAddr> {
+    let maps = [SERVICE_IPS, SERVICE_NODE_PORTS].into_iter().filter_map(|map| elements.get(map));
+    let services = maps.flat_map(Elements::keys).filter_map(|key| service_in(family, key));
+    services.filter(|(protocol, _)| *protocol == model::Protocol::Udp.number()).map(|(_, address)| address).collect()
+}
+
 fn jump(chain: &str) -> Step {
     Then(Verdict::Jump(chain.into()))
 }
@@ -173,7 +182,8 @@ impl<'a> Chains<'a> {
 
     fn add_firewall(&mut self) -> String {
         let name = format!("firewall-{}", self.stem);
-        let allowed = self.port.sources.iter().map(|range| vec![Within(Source, *range), Then(Verdict::Return)]);
+        let allowed =
+            self.port.allowed_sources().iter().map(|range| vec![Within(Source, *range), Then(Verdict::Return)]);
         self.all.chain(&name, allowed.chain([vec![Then(Verdict::Drop)]]));
         name
     }

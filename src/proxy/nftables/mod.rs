@@ -9,7 +9,7 @@ use difference::{Difference, Found};
 use layout::Contents;
 use tracing::debug;
 
-use super::backend::Backend;
+use super::backend::{Backend, Comparison};
 use super::metrics::METRICS;
 use super::model::{Port, Site};
 use crate::host::family::Family;
@@ -79,13 +79,16 @@ impl NftablesBackend {
 }
 
 impl Backend for NftablesBackend {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<bool> {
+    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
         self.commits.mark();
         let wanted = Contents::whole(site, ports);
-        match self.read(&wanted)? {
-            Some(found) => self.mend(&found, &wanted).or_else(|_| self.replace(&wanted)),
-            None => self.replace(&wanted),
-        }
+        let found = self.read(&wanted)?;
+        let has_written = match &found {
+            Some(found) => self.mend(found, &wanted).or_else(|_| self.replace(&wanted))?,
+            None => self.replace(&wanted)?,
+        };
+        let udp_frontends = found.map(|found| layout::udp_frontends(self.family, &found.elements)).unwrap_or_default();
+        Ok(Comparison { has_written, udp_frontends })
     }
 
     fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-pub use rule::{Field, Rule, Step, Verdict, digest, key};
+pub use rule::{Field, Rule, Step, Verdict, digest, key, service_in};
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
 pub use transaction::{Hook, SetKind, Transaction};

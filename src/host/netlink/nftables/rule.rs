@@ -93,6 +93,13 @@ pub fn key(ip: Option<IpAddr>, service: Option<(u8, u16)>) -> Vec<u8> {
     ip.into_iter().flat_map(octets).chain(service.into_iter().flatten().flatten()).collect()
 }
 
+/// The protocol, address and port in a [`key`]. Without an address, it has the unspecified one.
+pub fn service_in(family: Family, key: &[u8]) -> Option<(u8, SocketAddr)> {
+    let (ip, &[protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
+    let ip = if ip.is_empty() { family.unspecified() } else { Value(ip).ip(family) };
+    Some((protocol, SocketAddr::new(ip, u16::from_be_bytes([high, low]))))
+}
+
 pub(super) fn milliseconds(seconds: u32) -> [u8; 8] {
     (u64::from(seconds) * 1000).to_be_bytes()
 }
