@@ -72,19 +72,8 @@ pub async fn run(
     let ((health, proxier_health), desk) = (watch::channel(proxy::Health::default()), proxy::Desk::default());
     if let Some(source) = proxy_source {
         let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
-        tokio::spawn(
-            proxy::Proxier {
-                source,
-                config,
-                machine,
-                api,
-                events: events.of_proxier(),
-                pods,
-                health,
-                desk: desk.clone(),
-            }
-            .run(),
-        );
+        let (events, desk) = (events.of_proxier(), desk.clone());
+        tokio::spawn(proxy::Proxier { source, config, machine, api, events, pods, health, desk }.run());
     }
     let explainer = Arc::new(Explainer {
         config: config.clone(),
@@ -122,14 +111,7 @@ pub async fn run(
     let monitor =
         Monitor::start(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
     let is_shutting_down = watch::Sender::new(false);
-    let links = Links {
-        api: api.clone(),
-        events: events.clone(),
-        node: watched_node.subscribe(),
-        pressure: monitor.pressure.clone(),
-        runtime_health: runtime_health.clone(),
-        proxier_health,
-    };
+    let (node_watch, pressure) = (watched_node.subscribe(), monitor.pressure.clone());
     let (node, node_upkeep) = node::start(node::Sources {
         config: config.clone(),
         machine: machine.clone(),
@@ -173,6 +155,15 @@ pub async fn run(
     let stats = Stats::new(shared.clone(), pods.clone());
     server::pod_resources::serve(shared.clone(), pods.clone())?;
     listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime, stats: stats.clone() });
+    let links = Links {
+        api: shared.api.clone(),
+        events: shared.events.clone(),
+        node: node_watch,
+        pressure,
+        runtime_health: shared.runtime_health.clone(),
+        proxier_health,
+        shared: shared.clone(),
+    };
     let pulse = service::Pulse::default();
     tokio::spawn(pulse.relay(|| {
         info!("running");

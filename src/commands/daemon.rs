@@ -33,7 +33,7 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let contention = lock.as_ref().filter(|_| options.exit_on_lock_contention).map(Lock::contention).transpose()?;
 
-        let mut controller = Controller::bootstrap(flags)?;
+        let mut controller = Controller::bootstrap(flags).await?;
         super::logging::start(&controller.config.kubelet.logging);
         info!(version = VERSION, node = controller.config.node_name, "starting");
         controller.log_choice();

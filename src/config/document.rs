@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 pub const MAX_BYTES: usize = 10 << 20;
 const MAX_DEPTH: usize = 64;
@@ -22,8 +23,6 @@ pub enum Error {
     TooDeep,
     #[error("it is empty")]
     Empty,
-    #[error("it holds {0} YAML documents; keep one in each file")]
-    Several(usize),
     #[error("it is not a mapping of fields")]
     NotAMapping,
     #[error("{0}")]
@@ -32,8 +31,36 @@ pub enum Error {
     Field { field: String, problem: String },
 }
 
-pub fn read(path: &Path) -> Result<Value, Error> {
-    parse(&read_bytes(path)?)
+/// The first mapping in a file.
+pub struct Document {
+    pub fields: Value,
+    /// What the file says in vain. As in Go, the last of a repeated key wins, and further documents are not read.
+    pub warnings: Vec<String>,
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::parse(&read_bytes(path)?)
+    }
+
+    /// Without its null fields.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        let mut document = Self::parse_with_nulls(bytes)?;
+        drop_nulls(&mut document.fields);
+        Ok(document)
+    }
+
+    pub fn parse_with_nulls(bytes: &[u8]) -> Result<Self, Error> {
+        let (mut fields, has_more): (Value, _) = first_document(bytes, DuplicateKeyPolicy::LastWins)?;
+        if !fields.is_object() {
+            return Err(Error::NotAMapping);
+        }
+        round_whole_numbers(&mut fields);
+        let repeated = first_document::<Value>(bytes, DuplicateKeyPolicy::Error).err();
+        let repeated = repeated.map(|error| format!("{error}; the last value counts"));
+        let more = has_more.then(|| "it holds several YAML documents, and only the first counts".into());
+        Ok(Self { fields, warnings: repeated.into_iter().chain(more).collect() })
+    }
 }
 
 /// Reads one byte more than [`parse`] accepts, and no further.
@@ -43,24 +70,13 @@ pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The one mapping in `bytes`, without its null fields.
+/// For text that a program has written, where nobody would read a warning.
 pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
-    let mut document = parse_with_nulls(bytes)?;
-    drop_nulls(&mut document);
-    Ok(document)
+    Ok(Document::parse(bytes)?.fields)
 }
 
-pub fn parse_with_nulls(bytes: &[u8]) -> Result<Value, Error> {
-    match only_document(bytes)? {
-        mut document @ Value::Object(_) => {
-            round_whole_numbers(&mut document);
-            Ok(document)
-        }
-        _ => Err(Error::NotAMapping),
-    }
-}
-
-pub(super) fn only_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+/// Also tells whether another document follows.
+pub(super) fn first_document<T: DeserializeOwned>(bytes: &[u8], keys: DuplicateKeyPolicy) -> Result<(T, bool), Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }
@@ -68,15 +84,13 @@ pub(super) fn only_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Erro
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
+        duplicate_keys: keys,
         budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_BYTES, max_depth: MAX_DEPTH },
     };
-    let mut documents: Vec<T> = serde_saphyr::from_multiple_with_options(&text, options)
-        .map_err(|error| blame_spaces(explain(error), &text))?;
-    match documents.pop() {
-        None => Err(Error::Empty),
-        Some(_) if !documents.is_empty() => Err(Error::Several(documents.len() + 1)),
-        Some(document) => Ok(document),
-    }
+    let mut reader = text.as_bytes();
+    let mut documents = serde_saphyr::read_with_options(&mut reader, options);
+    let first = documents.next().ok_or(Error::Empty)?.map_err(|error| blame_spaces(explain(error), &text))?;
+    Ok((first, documents.next().is_some()))
 }
 
 /// UTF-8, or what a byte order mark announces.
@@ -184,11 +198,25 @@ mod tests {
     #[test]
     fn ambiguous_files_name_the_cause() {
         assert_eq!(refusal("# only a comment\n"), "it is empty");
-        assert!(refusal("a: 1\n---\na: 2\n").contains("2 YAML documents"));
-        assert!(refusal("a: 1\nb: 2\na: 3\n").contains("line 3"));
         assert!(refusal("a:\u{a0}1\nb: 2\n").contains("line 1 has a no-break space"));
         assert!(refusal("a: [1\n").contains("line"));
         assert_eq!(refusal("just words"), "it is not a mapping of fields");
+    }
+
+    #[test]
+    fn what_go_overlooks_is_read_as_it_does_and_named() {
+        for (text, warning) in [
+            ("a: 1\nb: {}\na: 2\n", "line 3"),
+            (r#"{"a": 1, "b": {}, "a": 2}"#, "the last value counts"),
+            ("a: 2\nb: {c: 1}\nb: {}\n", "line 3"),
+            ("a: 2\nb: {}\n---\na: 3\n", "several YAML documents"),
+            ("a: 2\nb: {}\n---\na: [\n", "several YAML documents"),
+        ] {
+            let Document { fields, warnings } = Document::parse(text.as_bytes()).unwrap();
+            assert_eq!(fields, json!({"a": 2, "b": {}}), "{text}");
+            assert!(matches!(&warnings[..], [one] if one.contains(warning)), "{warnings:?}");
+        }
+        assert_eq!(Document::parse(b"---\na: 1\n---\n# no more\n").unwrap().warnings, [""; 0]);
     }
 
     #[test]

@@ -244,7 +244,7 @@ impl Syntax {
         let argument = argument.action(ArgAction::Append);
         match self {
             Switch => argument.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
-            _ => argument.value_name("VALUE").allow_negative_numbers(true),
+            _ => argument.value_name("VALUE").allow_hyphen_values(true),
         }
     }
 

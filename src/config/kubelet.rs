@@ -48,7 +48,7 @@ section!(KubeletConfig {
     "port" port: u16 = 10250,
     "readOnlyPort" read_only_port: u16,
     "healthzPort" healthz_port: u16 = 10248,
-    "healthzBindAddress" healthz_bind_address: IpAddr = Ipv4Addr::LOCALHOST.into(),
+    "healthzBindAddress" healthz_bind_address: String = "127.0.0.1".into(),
     "tlsCertFile" tls_cert_file: PathBuf,
     "tlsPrivateKeyFile" tls_private_key_file: PathBuf,
     "tlsCipherSuites" tls_cipher_suites: Vec<String>,
@@ -109,7 +109,7 @@ section!(KubeletConfig {
     "userNamespaces" user_namespaces: UserNamespaces,
     "crashLoopBackOff" crash_loop_back_off: CrashLoopBackOff,
     "podLogsDir" pod_logs_dir: PathBuf = "/var/log/pods".into(),
-    "containerLogMaxSize" container_log_max_size: Quantity = Quantity::from_bytes(10 << 20),
+    "containerLogMaxSize" container_log_max_size: SizeLimit = SizeLimit(Some(Quantity::from_bytes(10 << 20))),
     "containerLogMaxFiles" container_log_max_files: u32 = 5,
     "containerLogMaxWorkers" container_log_max_workers: u32 = 1,
     "containerLogMonitorInterval" container_log_monitor_interval: GoDuration = seconds(10),
@@ -315,6 +315,24 @@ impl<'de> Deserialize<'de> for Switch {
 impl Serialize for Switch {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
+    }
+}
+
+/// A negative size stands for no limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SizeLimit(pub Option<Quantity>);
+
+impl<'de> Deserialize<'de> for SizeLimit {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = super::quantity::scalar_text(deserializer)?;
+        let size = text.strip_prefix('-').unwrap_or(&text).parse().map_err(serde::de::Error::custom)?;
+        Ok(Self(Some(size).filter(|_| !text.starts_with('-'))))
+    }
+}
+
+impl Serialize for SizeLimit {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0.as_ref().map_or("-1".into(), Quantity::to_string))
     }
 }
 

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::document::Document;
 use super::flags::Setting;
 use super::lines::Lines;
-use super::{Error, GoDuration, KubeletConfig, document, gates, support, validate};
+use super::{Error, GoDuration, KubeletConfig, Signal, document, gates, names, support, validate};
 use crate::host::files;
 
 pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
@@ -50,16 +51,23 @@ pub struct Layer {
     /// A null takes back what lower layers gave.
     fields: Value,
     lines: Lines,
+    warnings: Vec<Error>,
 }
 
 impl Layer {
     pub fn parse(origin: String, bytes: &[u8]) -> Result<Self, Error> {
-        let fields = document::parse_with_nulls(bytes).map_err(|error| Error::new(&origin, error))?;
-        let mut layer = Self { origin, fields, lines: Lines::of(bytes) };
+        let Document { fields, warnings } =
+            Document::parse_with_nulls(bytes).map_err(|error| Error::new(&origin, error))?;
+        let warnings = warnings.iter().map(|warning| Error::new(&origin, warning)).collect();
+        let mut layer = Self { origin, fields, lines: Lines::of(bytes), warnings };
         for (key, wanted) in [("apiVersion", API_VERSION), ("kind", KIND)] {
             if layer.fields.as_object_mut().and_then(|fields| fields.remove(key)).is_none_or(|found| found != wanted) {
                 return Err(layer.blame(key, &format!("must be {wanted}")));
             }
+        }
+        // A single CPU is a number to YAML, and CPU 0 must not be taken for "none".
+        if let Some(cpus @ Value::Number(_)) = layer.fields.get_mut("reservedSystemCPUs") {
+            *cpus = cpus.to_string().into();
         }
         nullify_zeros(&mut layer.fields, &json!(KubeletConfig::default()));
         Ok(layer)
@@ -83,6 +91,21 @@ impl Layer {
         self.lines.blame(&self.origin, field, problem)
     }
 
+    /// As upstream, this skips an entry that is no address, and reads zeros before a number as decimal.
+    fn sift_cluster_dns(&mut self) {
+        let Some(given) = self.fields["clusterDNS"].as_array().cloned() else { return };
+        let mut servers = Vec::new();
+        for (index, entry) in given.iter().enumerate() {
+            match entry.as_str().and_then(names::ip_address) {
+                Some(ip) => servers.push(ip),
+                None => {
+                    self.warnings.push(self.blame(&format!("clusterDNS[{index}]"), "is no IP address, and is skipped"))
+                }
+            }
+        }
+        self.fields["clusterDNS"] = json!(servers);
+    }
+
     /// Fails if a field has the wrong type. Otherwise, it objects to each field that is not known.
     fn unknown_fields(&self) -> Result<Vec<Error>, Error> {
         let mut given = self.fields.clone();
@@ -97,20 +120,23 @@ pub struct Layers {
     given: Value,
     stack: Vec<Layer>,
     defaults: Value,
+    has_main_file: bool,
     warnings: Vec<Error>,
 }
 
 impl Layers {
     /// From `--config` and `--config-dir`.
-    pub fn of_files(main: Option<&Path>, drop_in_dir: Option<&Path>) -> Result<Self, Error> {
-        // Upstream keeps these open defaults for nodes that are configured by flags alone.
-        let flags_only = json!({
-            "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
-            "authorization": {"mode": "AlwaysAllow"},
-        });
-        let given = if main.is_some() { json!({}) } else { flags_only };
-        let defaults = json!(KubeletConfig::default());
-        let mut layers = Self { given, stack: Vec::new(), defaults, warnings: Vec::new() };
+    pub fn of_files(main: Option<&Path>, drop_in_dir: Option<&Path>, has_cluster: bool) -> Result<Self, Error> {
+        // There is nobody to ask about tokens and rights, so only a client certificate lets anyone in.
+        let standalone =
+            json!({"authentication": {"webhook": {"enabled": false}}, "authorization": {"mode": "AlwaysAllow"}});
+        let mut layers = Self {
+            given: if main.is_some() || has_cluster { json!({}) } else { standalone },
+            stack: Vec::new(),
+            defaults: json!(KubeletConfig::default()),
+            has_main_file: main.is_some(),
+            warnings: Vec::new(),
+        };
         if let Some(file) = main {
             layers.add(Layer::read(file)?)?;
         }
@@ -127,7 +153,8 @@ impl Layers {
         if let Some(period) = self.given.get("nodeStatusUpdateFrequency") {
             settled["nodeStatusReportFrequency"] = period.clone();
         }
-        if self.given.get("evictionHard").is_none() {
+        // Upstream's default thresholds come only with a main file.
+        if self.has_main_file && self.given.get("evictionHard").is_none() {
             settled["evictionHard"] = self.defaults["evictionHard"].clone();
         }
         self.fill_in(settled);
@@ -135,7 +162,7 @@ impl Layers {
 
     /// Defaults that depend on what all but the flags say.
     pub fn derive_defaults(&mut self) {
-        let mut derived = json!({});
+        let mut derived = json!({"evictionHard": {}});
         if self.given["maxParallelImagePulls"].as_u64() > Some(1) {
             derived["serializeImagePulls"] = false.into();
         }
@@ -158,16 +185,21 @@ impl Layers {
             fields.remove(path);
         }
         let fields = path.rsplit('.').fold(value, |inner, key| json!({key: inner}));
-        self.add(Layer { origin: format!("--{flag}"), fields, lines: Lines::default() })
+        self.add(Layer { origin: format!("--{flag}"), fields, lines: Lines::default(), warnings: Vec::new() })
     }
 
-    /// Adds a layer in which an unknown field is an error, not a warning.
+    /// Adds a layer in which a warning, such as of an unknown field, is an error.
     pub fn add_strictly(&mut self, layer: Layer) -> Result<(), Error> {
-        layer.unknown_fields()?.into_iter().next().map_or_else(|| self.add(layer), Err)
+        let earlier = self.warnings.len();
+        self.add(layer)?;
+        self.warnings.drain(earlier..).next().map_or(Ok(()), Err)
     }
 
-    fn add(&mut self, layer: Layer) -> Result<(), Error> {
+    fn add(&mut self, mut layer: Layer) -> Result<(), Error> {
+        layer.sift_cluster_dns();
+        lift_negative_durations(&mut layer.fields, &self.defaults);
         self.warnings.extend(layer.unknown_fields()?);
+        self.warnings.append(&mut layer.warnings);
         document::merge(&mut self.given, layer.fields.clone());
         document::drop_nulls(&mut self.given);
         self.stack.push(layer);
@@ -197,8 +229,30 @@ impl Layers {
                 inert.push(field);
             }
         }
-        let inert = inert.iter().map(|field| self.blame(field, "has no effect on keelet").to_string());
-        Ok((kubelet, self.warnings.iter().map(Error::to_string).chain(inert).collect()))
+        let inert = inert.iter().map(|field| self.blame(field, "has no effect on keelet"));
+        let gaps = [self.missing_thresholds(&kubelet), self.closed_api()].into_iter().flatten();
+        let own = inert.chain(gaps).map(|warning| warning.to_string());
+        Ok((kubelet, self.warnings.iter().map(Error::to_string).chain(own).collect()))
+    }
+
+    /// Whoever sets one threshold rarely means to drop the others.
+    fn missing_thresholds(&self, kubelet: &KubeletConfig) -> Option<Error> {
+        let defaults = KubeletConfig::default().eviction_hard.into_keys();
+        let missing: Vec<_> =
+            defaults.filter(|signal| !kubelet.eviction_hard.contains_key(signal)).map(Signal::name).collect();
+        let remedy = "set mergeDefaultEvictionSettings: true, or give them, as 0% if that is meant";
+        let problem = format!("nothing is evicted for {}; {remedy}", missing.join(", "));
+        (!missing.is_empty()).then(|| self.blame("evictionHard", &problem))
+    }
+
+    /// For a node whose API the kubelet would have left open.
+    fn closed_api(&self) -> Option<Error> {
+        let is_given = |field| self.stack.iter().any(|layer| layer.fields.pointer(&pointer(field)).is_some());
+        let is_decided =
+            self.has_main_file || ["authentication.anonymous.enabled", "authorization.mode"].map(is_given) == [true; 2];
+        let problem = "the kubelet lets anyone use the node's API, and keelet does not: each client, the API server too, \
+            needs a token or a certificate from --client-ca-file; set --anonymous-auth and --authorization-mode";
+        (!is_decided).then(|| Error::new("without --config", problem))
     }
 
     /// Points at the highest layer that gives the field, or another field that the problem mentions.
@@ -246,6 +300,18 @@ fn nullify_zeros(section: &mut Value, defaults: &Value) {
         let is_a_value = ZERO_IS_A_VALUE.contains(&key.as_str()) && (*value != "" || key == "resolvConf");
         if is_zero && !is_a_value {
             *value = Value::Null;
+        }
+    }
+}
+
+/// Zero asks for the default, so a negative duration is how a file says "off" or "at once".
+fn lift_negative_durations(section: &mut Value, defaults: &Value) {
+    let is_duration = |text: &str| text.ends_with('s') && text.parse::<GoDuration>().is_ok();
+    for (key, value) in section.as_object_mut().into_iter().flatten() {
+        lift_negative_durations(value, &defaults[key]);
+        let magnitude = value.as_str().and_then(|text| text.strip_prefix('-')?.parse::<GoDuration>().ok());
+        if magnitude.is_some() && defaults[key].as_str().is_some_and(is_duration) {
+            *value = "0s".into();
         }
     }
 }

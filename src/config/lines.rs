@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::Spanned;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
 use super::{Error, document};
 
@@ -14,7 +14,7 @@ pub struct Lines(BTreeMap<String, u64>);
 
 impl Lines {
     pub fn of(bytes: &[u8]) -> Self {
-        document::only_document(bytes).unwrap_or_default()
+        document::first_document(bytes, DuplicateKeyPolicy::LastWins).map(|(lines, _)| lines).unwrap_or_default()
     }
 
     /// `origin`, with the line of the field, or else of the nearest section around it.

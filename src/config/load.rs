@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::flags::Flags;
 use super::layers::Layers;
-use super::{Error, GoDuration, KubeletConfig, Paths, document, validate};
+use super::{Error, GoDuration, KubeletConfig, Paths, document, names, validate};
 use crate::host::machine;
 
 /// The settings that only flags can give.
@@ -98,12 +98,13 @@ impl Options {
     }
 
     pub(super) fn files(&self) -> Result<Layers, Error> {
-        Layers::of_files(self.config.as_deref(), self.config_dir.as_deref())
+        Layers::of_files(self.config.as_deref(), self.config_dir.as_deref(), self.kubeconfig.is_some())
     }
 }
 
 fn comma_separated<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
-    let address =
-        |text: &str| text.trim().parse().map_err(|_| de::Error::custom(format!("{text:?} is not an IP address")));
+    let address = |text: &str| {
+        names::ip_address(text.trim()).ok_or_else(|| de::Error::custom(format!("{text:?} is not an IP address")))
+    };
     String::deserialize(deserializer)?.split(',').map(address).collect()
 }

@@ -1,5 +1,7 @@
 //! The spelling rules of Kubernetes names.
 
+use std::net::IpAddr;
+
 fn is_word(text: &str, inner: &str, is_edge: fn(char) -> bool) -> bool {
     text.starts_with(is_edge) && text.ends_with(is_edge) && text.chars().all(|c| is_edge(c) || inner.contains(c))
 }
@@ -57,4 +59,13 @@ pub fn sysctl_namespace(name: &str) -> Option<KernelNamespace> {
         ("kernel", rest) if ipc.contains(&rest) => Some(KernelNamespace::Ipc),
         _ => None,
     }
+}
+
+/// Kubernetes admits zeros before a number, and reads them as decimal.
+pub fn ip_address(text: &str) -> Option<IpAddr> {
+    let padded = || {
+        let octets: Vec<u8> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+        <[u8; 4]>::try_from(octets).ok().map(Into::into)
+    };
+    text.parse().ok().or_else(padded).map(|ip: IpAddr| ip.to_canonical())
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::document::Document;
 use super::flags::Flags;
 use super::layers::{Layer, pointer};
 use super::proxy::ProxyConfig;
-use super::{Config, Error, Lines, document};
+use super::{Config, Error, Lines};
 
 const KUBELET_MAY_CHANGE: &[&str] = &[
     // Limits
@@ -124,14 +125,18 @@ impl Config {
     fn lay_over_proxy(&mut self, origin: &str, text: &str) -> Result<(), Error> {
         let lines = Lines::of(text.as_bytes());
         let invalid = |error| lines.place(origin, error);
-        self.proxy_overlay = document::parse(text.as_bytes()).map_err(invalid)?;
+        let Document { fields, warnings } = Document::parse(text.as_bytes()).map_err(invalid)?;
+        if let Some(warning) = warnings.first() {
+            return Err(Error::new(origin, warning));
+        }
+        self.proxy_overlay = fields;
         let mut forbidden = forbidden_changes(&Value::Null, &self.proxy_overlay, PROXY_MAY_CHANGE);
         let is_empty = |field: &str| self.proxy_overlay.pointer(&pointer(field)) == Some(&json!({}));
         forbidden.retain(|field| !["", "apiVersion", "kind"].contains(&field.as_str()) && !is_empty(field));
         match self.options.proxy_config.as_ref().filter(|path| path.as_os_str() != "kubeadm") {
             Some(path) => {
                 let unusable = |error| Error::new(path.display(), error);
-                let file = document::read(path).map_err(unusable)?;
+                let file = Document::read(path).map_err(unusable)?.fields;
                 let local = json!(ProxyConfig::new(file.clone(), &Value::Null).map_err(unusable)?.0);
                 let asked = json!(ProxyConfig::new(file, &self.proxy_overlay).map_err(invalid)?.0);
                 let is_repeated =

@@ -68,7 +68,54 @@ fn some_defaults_follow_other_fields() {
     assert_eq!((kubelet.node_status_report_frequency, kubelet.serialize_image_pulls), (GoDuration::seconds(3), false));
     assert_eq!((kubelet.eviction_hard.len(), kubelet.eviction_hard[&Signal::Memory].of(0)), (5, 1 << 30));
     assert!(kubelet.static_pod_path.is_absolute() && kubelet.static_pod_path.ends_with("manifests"));
-    assert_eq!(from_flags("").unwrap().kubelet.authorization.mode, AuthorizationMode::AlwaysAllow);
+}
+
+#[test]
+fn without_a_file_the_api_is_closed_until_a_flag_opens_it() {
+    let access = |flags| {
+        let Config { kubelet, warnings, .. } = from_flags(flags).unwrap();
+        let is_told = warnings.iter().any(|warning| warning.starts_with("without --config"));
+        (kubelet.authentication.anonymous.enabled, kubelet.authorization.mode, kubelet.read_only_port, is_told)
+    };
+    assert_eq!(access("--kubeconfig=k"), (false, AuthorizationMode::Webhook, 0, true));
+    assert_eq!(access(""), (false, AuthorizationMode::AlwaysAllow, 0, true));
+    let open = "--kubeconfig=k --anonymous-auth --authorization-mode=AlwaysAllow";
+    assert_eq!(access(open), (true, AuthorizationMode::AlwaysAllow, 0, false));
+}
+
+#[test]
+fn default_thresholds_come_only_with_a_main_file_and_missing_ones_are_named() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("a.conf"), format!("{HEADER}evictionHard: {{nodefs.available: 1%}}")).unwrap();
+    let config = from_flags(&format!("--config-dir={}", dir.path().display())).unwrap();
+    assert_eq!(json!(config.kubelet.eviction_hard), json!({"nodefs.available": "1%"}));
+    let told = "a.conf, line 3: evictionHard: nothing is evicted for memory.available, nodefs.inodesFree";
+    assert!(config.warnings[0].contains(told) && config.warnings[0].contains("mergeDefaultEvictionSettings"));
+    assert!(from_flags("").unwrap().kubelet.eviction_hard.is_empty());
+}
+
+#[test]
+fn what_starts_the_kubelet_means_the_same() {
+    let cases = [
+        ("maxPods: 1\nmaxPods: 2", "", "/maxPods", json!(2), "the last value counts"),
+        ("maxPods: 2\n---\nmaxPods: 3", "", "/maxPods", json!(2), "only the first counts"),
+        ("clusterDNS: ['', 010.0.0.1]", "", "/clusterDNS", json!(["10.0.0.1"]), "line 3: clusterDNS[0]: is no IP"),
+        ("containerLogMaxSize: '-1'", "", "/containerLogMaxSize", json!("-1"), ""),
+        ("", "--container-log-max-size -5Mi", "/containerLogMaxSize", json!("-1"), ""),
+        ("volumeStatsAggPeriod: -1s", "", "/volumeStatsAggPeriod", json!("0s"), ""),
+        ("", "--minimum-image-ttl-duration -1m", "/imageMinimumGCAge", json!("0s"), ""),
+        ("authentication: {webhook: {cacheTTL: -1h}}", "", "/authentication/webhook/cacheTTL", json!("0s"), ""),
+        ("healthzBindAddress: localhost", "", "/healthzBindAddress", json!("localhost"), ""),
+        ("syncFrequency: .5m1s", "", "/syncFrequency", json!("31s"), ""),
+        ("reservedSystemCPUs: 0", "", "/reservedSystemCPUs", json!("0"), ""),
+        ("failSwapOn: no", "", "/failSwapOn", json!(false), ""),
+    ];
+    for (file, flags, pointer, wanted, warning) in cases {
+        let config = load(file, flags).unwrap();
+        assert_eq!(json!(config.kubelet).pointer(pointer), Some(&wanted), "{file}{flags}");
+        let told = config.warnings.join("\n");
+        assert!(told.contains(warning) && told.is_empty() == warning.is_empty(), "{file}{flags}: {told}");
+    }
 }
 
 #[test]
@@ -116,7 +163,7 @@ fn errors_name_the_origin_and_the_field() {
         ("memoryManagerPolicy: Static", "", "config.yaml, line 3: memoryManagerPolicy: keelet does not support"),
         ("allowedUnsafeSysctls: [vm.*]", "", "allowedUnsafeSysctls: \"vm.*\""),
         ("oomScoreAdj: 1", "--oom-score-adj=2000", "--oom-score-adj: oomScoreAdj: must be from -1000 to 1000"),
-        ("clusterDNS:\n- 10.0.0.1\n- ten", "", "config.yaml, line 5: clusterDNS[1]: invalid IP address"),
+        ("syncFrequency: -1s", "", "config.yaml, line 3: syncFrequency: must be more than 0"),
         ("evictionHard:\n  pid.available: 1\n  memory.available: lots", "", "line 5: evictionHard.memory.available: "),
         ("maxPods: 1\nimageGCHighThresholdPercent: 50", "", "line 4: imageGCLowThresholdPercent: must be less"),
         ("clusterDomain: \"a\\nnameserver 192.0.2.1\"", "", "line 3: clusterDomain: must be a DNS name"),

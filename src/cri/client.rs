@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::uri::PathAndQuery;
 use prost::Message;
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
@@ -41,6 +42,7 @@ pub struct Runtime {
     images: Channel,
     custody: Arc<Custody>,
     timeout: Duration,
+    late_starts: watch::Sender<u32>,
     pub relists: Arc<Relists>,
 }
 
@@ -104,7 +106,24 @@ impl Runtime {
             endpoint => channel(endpoint)?,
         };
         let custody = Arc::new(Custody::new(config.container_runtime_endpoint.trim_start_matches("unix://").into()));
-        Ok(Self { containers, images, custody, timeout: config.runtime_request_timeout.0, relists: Arc::default() })
+        Ok(Self {
+            containers,
+            images,
+            custody,
+            timeout: config.runtime_request_timeout.0,
+            relists: Arc::default(),
+            late_starts: watch::Sender::default(),
+        })
+    }
+
+    /// The same connections. Its calls are not counted among [`Self::late_starts`].
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, late_starts: watch::Sender::default(), ..self.clone() }
+    }
+
+    /// How many calls that start a sandbox or a container have run out of time.
+    pub fn late_starts(&self) -> watch::Receiver<u32> {
+        self.late_starts.subscribe()
     }
 
     async fn call<A: Message + Default + 'static>(
@@ -124,7 +143,11 @@ impl Runtime {
         let (method, began) = (path.rsplit('/').next().unwrap_or(path), std::time::Instant::now());
         let ask = |channel| unary(channel, path, question, timeout);
         let answer = if MUST_OUTLIVE_US.contains(&path) {
-            self.custody.guard(ask).await
+            let answer = self.custody.guard(ask).await;
+            if answer.as_ref().is_err_and(|status| status.code() == Code::DeadlineExceeded) {
+                self.late_starts.send_modify(|count| *count = count.saturating_add(1));
+            }
+            answer
         } else {
             ask(if path.starts_with(images!("")) { &self.images } else { &self.containers }.clone()).await
         };

@@ -38,7 +38,8 @@ pub async fn rotate(pods: &Directory, runtime: &Runtime, proven: &watch::Receive
     let mut known: HashMap<String, Tended> = HashMap::new();
     loop {
         let config = proven.borrow().clone();
-        let max_size = config.kubelet.container_log_max_size.value().unsigned_abs();
+        let max_size =
+            config.kubelet.container_log_max_size.0.as_ref().map_or(u64::MAX, |size| size.value().unsigned_abs());
         let presences: Vec<_> = pods.all().into_iter().map(|listing| listing.presence).collect();
         let logs = blocking(move || {
             let size = |log: &Path| if_present(log.metadata()).map_or(Some(0), |found| found.map(|file| file.len()));

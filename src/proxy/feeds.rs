@@ -55,6 +55,24 @@ pub async fn services(api: Api, inputs: Sender<Input>) {
     objects(watch.with_labels("!service.kubernetes.io/service-proxy-name"), Input::Services, inputs).await;
 }
 
+/// Each Service that has a load balancer IP of a family in which its source ranges admit nobody, with that family.
+pub async fn closed_families(api: &Api) -> Result<Vec<(String, &'static str)>, cluster::Error> {
+    #[derive(Deserialize)]
+    struct List {
+        items: Vec<Lenient<Service>>,
+    }
+    let list: List = api.get("/api/v1/services?fieldSelector=spec.type%3DLoadBalancer").await?;
+    let mut closed = Vec::new();
+    for (name, service) in list.items.into_iter().filter_map(|Lenient(name, read)| Some((name, read.ok()??))) {
+        let is_closed = |family: &Family| {
+            service.balancer_ips.iter().any(|ip| family.has(*ip))
+                && service.allowed_sources(*family) == Some(Vec::new())
+        };
+        closed.extend(Family::BOTH.into_iter().filter(is_closed).map(|family| (name.to_string(), family.name())));
+    }
+    Ok(closed)
+}
+
 pub async fn slices(api: Api, inputs: Sender<Input>) {
     let watch = Watch::new(api, "/apis/discovery.k8s.io/v1/endpointslices", "");
     objects(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;

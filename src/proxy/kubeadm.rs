@@ -64,10 +64,10 @@ async fn fetch(api: &Api) -> Result<String, String> {
 }
 
 fn interpret(text: &str, config: &Config) -> Result<ProxyConfig, String> {
-    let read = document::parse(text.as_bytes()).and_then(|mut file| {
+    let read = document::Document::parse(text.as_bytes()).and_then(|mut file| {
         // That kubeconfig exists only inside kube-proxy's pod.
-        document::merge(&mut file, json!({"clientConnection": {"kubeconfig": null}}));
-        ProxyConfig::new(file, &config.proxy_overlay)
+        document::merge(&mut file.fields, json!({"clientConnection": {"kubeconfig": null}}));
+        ProxyConfig::of_document(file, &config.proxy_overlay)
     });
     let (proxy, warnings) = read.map_err(|error| format!("{KEY}: {error}"))?;
     warnings.iter().for_each(|warning| warn!("{ORIGIN}: {warning}"));

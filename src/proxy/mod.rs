@@ -27,6 +27,7 @@ use std::time::Duration;
 pub use backend::remove_modes;
 pub use desk::Desk;
 use engine::Engine;
+pub use feeds::closed_families;
 pub use iptables::kubelet_chains::keep as keep_kubelet_chains;
 pub use kubeadm::peek as peek_at_kubeadm_config;
 use tokio::net::TcpListener;

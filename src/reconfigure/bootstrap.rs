@@ -22,8 +22,14 @@ pub struct Choice {
 /// The assigned checkpoint, else last-known-good, else the local configuration.
 pub fn choose(flags: &Flags, records: &Records) -> Result<Choice, Error> {
     let mut choice = Choice { config: Config::load(flags)?.into(), checkpoint: None, fallback: None, problem: None };
+    let load = |checkpoint: &Checkpoint| match &records.unfit {
+        Some((unfit, cause)) if unfit.is_same(checkpoint) => {
+            Err(Error::new(&checkpoint.source, format!("keelet can no longer start on it: {cause}")))
+        }
+        _ => checkpoint.load(flags),
+    };
     if let Some(good) = &records.last_known_good {
-        match good.load(flags) {
+        match load(good) {
             Ok(config) => (choice.config, choice.checkpoint) = (config.into(), Some(good.clone())),
             Err(error) => choice.problem = Some(Problem::refused(error)),
         }
@@ -37,7 +43,7 @@ pub fn choose(flags: &Flags, records: &Records) -> Result<Choice, Error> {
         Standing::Clear | Standing::OnTrial { .. } => {}
     }
     let is_proven = choice.checkpoint.as_ref().is_some_and(|good| good.is_same(checkpoint));
-    Ok(match checkpoint.load(flags) {
+    Ok(match load(checkpoint) {
         Ok(config) => {
             let fallback = (!is_proven).then_some(choice.config);
             Choice { config: config.into(), checkpoint: Some(checkpoint.clone()), fallback, problem: None }

@@ -10,12 +10,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::bootstrap::Choice;
+use super::fitness;
 use super::keeper::Keeper;
 use super::metrics::Metrics;
 use super::source::{self, Wanted};
 use super::status::{self, Problem, Status};
 use super::store::{Directory, Records, Store};
-use super::trial::{self, Trial, Verdict};
+use super::trial::{self, Evidence, Trial, Verdict};
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
 use crate::cluster::model::Node;
@@ -24,7 +25,7 @@ use crate::config::flags::Flags;
 use crate::config::{self, Config, Options};
 use crate::host::machine;
 use crate::housekeeping::pressure::Pressure;
-use crate::{cri, proxy};
+use crate::{cri, pod, proxy};
 
 const TRIAL_DURATION: Duration = Duration::from_secs(600);
 const EVENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -39,6 +40,7 @@ pub struct Links {
     pub events: Recorder,
     pub node: watch::Receiver<Option<Node>>,
     pub pressure: watch::Receiver<Pressure>,
+    pub shared: Arc<pod::Shared>,
     pub runtime_health: watch::Receiver<cri::Health>,
     pub proxier_health: watch::Receiver<proxy::Health>,
 }
@@ -54,15 +56,16 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn bootstrap(flags: Flags) -> Result<Self, config::Error> {
+    pub async fn bootstrap(flags: Flags) -> Result<Self, config::Error> {
         let Some(dir) = Options::of(&flags)?.dynamic_config_dir else {
             let config = Arc::new(Config::load(&flags)?);
             return Ok(Self { proven: watch::Sender::new(config.clone()), config, keeper: None, has_started: false });
         };
         let unusable = |error| config::Error::new("--dynamic-config-dir", error);
         let disk = Directory::open(&dir).and_then(Directory::lock).map_err(unusable)?;
-        let keeper =
-            Keeper::boot(flags, Store::new(Records::read(&dir), disk), &machine::boot_id().map_err(unusable)?)?;
+        let mut store = Store::new(Records::read(&dir), disk);
+        store.records.unfit = fitness::of_last_known_good(&flags, &store.records).await;
+        let keeper = Keeper::boot(flags, store, &machine::boot_id().map_err(unusable)?)?;
         let Choice { config, fallback, .. } = keeper.active.clone();
         Ok(Self {
             proven: watch::Sender::new(fallback.unwrap_or_else(|| config.clone())),
@@ -133,6 +136,14 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
     let (mut trial, metrics) = (Trial::new(duration), Metrics::register());
     let (published, mut source) = (watch::Sender::new(None), source::follow(links.api.clone(), links.node.clone()));
     tokio::spawn(status::publish(links.api.clone(), links.node.clone(), published.subscribe()));
+    let (outcome, mut sandbox) = watch::channel(None);
+    let mut late_starts = links.shared.runtime.late_starts();
+    let timeout = |config: &Config| config.kubelet.runtime_request_timeout;
+    let is_impatient = timeout(&keeper.active.config) < timeout(&proven.borrow());
+    if let Some(fallback) = keeper.active.fallback.clone() {
+        let shared = links.shared.clone();
+        tokio::spawn(async move { outcome.send_replace(Some(trial::start_a_sandbox(&shared, &fallback).await)) });
+    }
     loop {
         let wanted = source.borrow_and_update().clone();
         if wanted.is_some() {
@@ -141,11 +152,13 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
         let mut problem = wanted.as_ref().and_then(|wanted| keeper.assign(wanted).err());
         let mut deadline = None;
         if keeper.is_on_trial() {
-            match trial.judge(
-                links.is_ready(&keeper.active.config),
-                *links.pressure.borrow_and_update(),
-                Instant::now(),
-            ) {
+            let evidence = Evidence {
+                is_ready: links.is_ready(&keeper.active.config),
+                pressure: *links.pressure.borrow_and_update(),
+                sandbox: sandbox.borrow_and_update().clone(),
+                late_starts: if is_impatient { *late_starts.borrow_and_update() } else { 0 },
+            };
+            match trial.judge(evidence, Instant::now()) {
                 Verdict::Open(end) => deadline = end,
                 Verdict::Failed(cause) => keeper.fail_trial(cause),
                 Verdict::Passed => problem = promote(keeper, proven).err().or(problem),
@@ -169,6 +182,8 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
         let is_on_trial = keeper.is_on_trial();
         tokio::select! {
             Ok(()) = source.changed() => sleep(SETTLE).await,
+            Ok(()) = sandbox.changed(), if is_on_trial => {}
+            Ok(()) = late_starts.changed(), if is_on_trial && is_impatient => {}
             Ok(()) = links.pressure.changed(), if is_on_trial => {}
             Ok(()) = links.runtime_health.changed(), if is_on_trial => {}
             Ok(()) = links.proxier_health.changed(), if is_on_trial && tunes_proxier(&keeper.active.config) => {}

@@ -7,6 +7,7 @@
 mod bootstrap;
 mod checkpoint;
 mod controller;
+mod fitness;
 mod keeper;
 mod metrics;
 mod source;

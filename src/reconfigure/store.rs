@@ -77,6 +77,8 @@ pub struct Records {
     pub last_known_good: Option<Checkpoint>,
     /// The files that could not be read, and why. They count as absent.
     pub damaged: Vec<(PathBuf, io::Error)>,
+    /// A checkpoint that this process found it cannot start on, and why. It is not stored, so the next one tries again.
+    pub unfit: Option<(Checkpoint, String)>,
 }
 
 impl Records {

@@ -13,6 +13,7 @@ mod streams;
 mod tls;
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::middleware;
@@ -24,6 +25,7 @@ use crate::cluster::Api;
 use crate::cluster::model::Node;
 use crate::config::{self, Config, KubeletConfig};
 use crate::cri::Runtime;
+use crate::host::IoContext;
 use crate::host::connections::{self, listen};
 use crate::housekeeping::stats::Stats;
 use crate::pod;
@@ -51,6 +53,18 @@ pub struct SecuredListeners {
     health: Option<TcpListener>,
 }
 
+/// As in Go, a name stands for its first IPv4 address, if it has one.
+async fn resolve(host: &str) -> io::Result<IpAddr> {
+    let found = tokio::net::lookup_host((host, 0)).await.on("resolve healthzBindAddress", host)?;
+    let first = found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6);
+    first.ok_or_else(|| io::Error::other(format!("healthzBindAddress {host} has no address")))
+}
+
+/// Fails if the health port could not be opened now.
+pub async fn try_health_port(config: &KubeletConfig) -> io::Result<()> {
+    listen(resolve(&config.healthz_bind_address).await?, config.healthz_port).await.map(drop)
+}
+
 impl Listeners {
     pub async fn bind(config: &KubeletConfig) -> io::Result<Self> {
         let (mut api, mut read_only, mut health) = (None, None, None);
@@ -61,7 +75,7 @@ impl Listeners {
             read_only = Some(listen(config.address, config.read_only_port).await?);
         }
         if config.healthz_port > 0 {
-            health = Some(listen(config.healthz_bind_address, config.healthz_port).await?);
+            health = Some(listen(resolve(&config.healthz_bind_address).await?, config.healthz_port).await?);
         }
         Ok(Self { api, read_only, health })
     }

@@ -91,7 +91,8 @@ impl Kubeconfig {
         let origin = path.display().to_string();
         let bytes = document::read_bytes(path).map_err(|error| Error::new(&origin, error))?;
         let invalid = |error| Lines::of(&bytes).place(&origin, error);
-        let mut fields = document::parse(&bytes).map_err(invalid)?;
+        let document::Document { mut fields, warnings } = document::Document::parse(&bytes).map_err(invalid)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{origin}: {warning}"));
         drop_empty_texts(&mut fields);
         let (cluster, user) =
             document::interpret(&fields).and_then(|(file, _)| File::current(file)).map_err(invalid)?;

@@ -4,6 +4,7 @@ mod findings;
 mod images;
 mod node;
 mod pods;
+mod running;
 mod services;
 
 use std::io::Write;
@@ -24,27 +25,45 @@ use crate::reconfigure;
 use findings::{Findings, Level};
 
 pub fn command() -> Command {
-    let about = "With the daemon's flags: say whether this node can be switched to keelet, and back";
+    let about =
+        "Say whether this node can be switched to keelet, and back. Without flags, it reads the running agent's";
     flags::declare(Command::new("doctor").about(about)).arg(output_flag())
 }
 
 pub fn run(given: ArgMatches) -> anyhow::Result<ExitCode> {
     let (as_json, mut findings) = (wants_json(&given), Findings::default());
-    match reconfigure::preview(&Flags(given)) {
-        Err(error) => findings.add(Level::Blocker, "configuration", error, "correct or remove that setting"),
-        Ok((config, warnings)) => {
-            findings.fine("configuration", "keelet accepts the flags and files");
-            for warning in warnings {
-                findings.add(Level::Warning, "configuration", warning, "correct or remove it");
-            }
-            let mut doctor = Doctor { config, machine: Machine::inspect()?, findings };
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(doctor.examine());
-            findings = doctor.findings;
-        }
+    if let Some(flags) = flags_to_judge(given, &mut findings) {
+        findings = judge(&flags, findings)?;
     }
     let report = if as_json { format!("{:#}\n", json!(findings)) } else { findings.to_string() };
     std::io::stdout().write_all(report.as_bytes())?;
     Ok(findings.exit_code())
+}
+
+/// The defaults would describe a node without a cluster or pods, and so pass whatever this one has.
+fn flags_to_judge(given: ArgMatches, findings: &mut Findings) -> Option<Flags> {
+    if given.ids().any(|id| id != "output") {
+        return Some(Flags(given));
+    }
+    let found = running::flags().map_err(|error| format!("{error:#}"));
+    let (flags, whose) = findings.expect(found, "configuration", "run it as root, or give it the daemon's flags")?;
+    findings.fine("configuration", format!("using the flags of {whose}"));
+    Some(flags)
+}
+
+fn judge(flags: &Flags, mut findings: Findings) -> anyhow::Result<Findings> {
+    let Some((config, warnings)) =
+        findings.expect(reconfigure::preview(flags), "configuration", "correct or remove that setting")
+    else {
+        return Ok(findings);
+    };
+    findings.fine("configuration", "keelet accepts the flags and files");
+    for warning in warnings {
+        findings.add(Level::Warning, "configuration", warning, "correct or remove it");
+    }
+    let mut doctor = Doctor { config, machine: Machine::inspect()?, findings };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(doctor.examine());
+    Ok(doctor.findings)
 }
 
 struct Doctor {

@@ -91,10 +91,13 @@ impl Doctor {
         };
         match storage {
             Storage::Rbd(_) => {
-                self.require("RBD", &["rbd", "blkid"], &[("rbd", "/sys/bus/rbd")]).await;
+                self.require("RBD", &["rbd", "rados", "ceph", "blkid"], &[("rbd", "/sys/bus/rbd")]).await;
                 self.findings.add(Level::OneWay, "volumes", format!("{volume}: the kubelet has no RBD plugin"), DRAIN);
             }
-            Storage::Iscsi(_) => {
+            Storage::Iscsi(source) => {
+                if source.portals.iter().any(|portal| *portal != source.target_portal) {
+                    self.require("iSCSI with several portals", &["multipathd"], &[]).await;
+                }
                 self.require("iSCSI", &["iscsiadm", "blkid"], &[("iscsi_tcp", "/sys/module/iscsi_tcp")]).await;
             }
             Storage::Nfs(_) => self.require("NFS", &["mount.nfs"], &[("nfs", "/sys/module/nfs")]).await,

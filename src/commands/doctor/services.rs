@@ -39,6 +39,11 @@ impl Doctor {
         for (group, resource) in [("", "services"), ("discovery.k8s.io", "endpointslices")].into_iter().chain(ranges) {
             self.require_watch(&api, json!({"group": group, "resource": resource}), "packaging/proxy-rbac.yaml").await;
         }
+        for (service, family) in proxy::closed_families(&api).await.unwrap_or_default() {
+            let problem =
+                format!("loadBalancerSourceRanges of {service} has no {family} range, so no {family} client gets in");
+            self.findings.add(Level::Warning, "services", problem, format!("add the {family} ranges that should"));
+        }
     }
 
     async fn proxy_config(&mut self, api: Option<&Api>) -> Option<ProxyConfig> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{DetectLocalMode, NodePortAddress, ProxyConfig};
+use crate::config::document::Document;
 use crate::config::{Config, Error, GoDuration, document};
 
 const HEADER: [(&str, &str); 2] =
@@ -38,9 +39,14 @@ impl Config {
 
 impl ProxyConfig {
     pub fn from_file(path: &Path, overlay: &Value) -> Result<(Self, Vec<String>), Error> {
-        let read = document::read(path).and_then(|file| Self::new(file, overlay));
+        let read = Document::read(path).and_then(|file| Self::of_document(file, overlay));
         let (config, warnings) = read.map_err(|error| Error::new(path.display(), error))?;
         Ok((config, warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect()))
+    }
+
+    pub fn of_document(file: Document, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
+        let (config, warnings) = Self::new(file.fields, overlay)?;
+        Ok((config, [file.warnings, warnings].concat()))
     }
 
     /// The configuration that `overlay` makes of `file`, with warnings. Only `file` needs its kind and version.

@@ -22,6 +22,8 @@ use crate::volume::stats::{Counts, Measure, VolumeStats};
 const WALKS_AT_ONCE: usize = 2;
 /// The runtime itself measures no more often.
 const RUNTIME_PERIOD: Duration = Duration::from_secs(10);
+/// With `volumeStatsAggPeriod` off, claims are not measured. The rest still is, because it counts against limits.
+const UNASKED_PERIOD: Duration = Duration::from_secs(60);
 /// A container's mounts never change, so they are asked for again only because the last call may have failed.
 const MOUNTS_PERIOD: Duration = Duration::from_secs(600);
 /// How long a scrape waits for what is slow.
@@ -114,8 +116,9 @@ impl Disks {
     }
 
     pub(super) fn for_a_scrape(&self) -> Freshness {
+        let period = self.shared.config.kubelet.volume_stats_agg_period.0;
         Freshness {
-            max_age: self.shared.config.kubelet.volume_stats_agg_period.0,
+            max_age: if period.is_zero() { UNASKED_PERIOD } else { period },
             deadline: Instant::now() + SCRAPE_PATIENCE,
         }
     }
@@ -149,9 +152,10 @@ impl Disks {
             let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
             Some((container.name.clone(), self.tree(log_dir.join(&container.name), wanted).await?))
         });
+        let measures_volumes = !self.shared.config.kubelet.volume_stats_agg_period.0.is_zero();
         let (logs, volumes, files) = tokio::join!(
             join_all(logs.collect::<Vec<_>>()),
-            self.volumes(listing, wanted, |_| true),
+            self.volumes(listing, wanted, |volume| measures_volumes || volume.claim.is_none()),
             self.files(listing, wanted)
         );
         PodDisks {

@@ -147,7 +147,9 @@ fn read(file: &Path) -> Result<Vec<Settings>, String> {
         kind: String,
         providers: Vec<Settings>,
     }
-    let json = document::read(file).map_err(|error| error.to_string())?;
+    let document::Document { fields: json, warnings } =
+        document::Document::read(file).map_err(|error| error.to_string())?;
+    warnings.iter().for_each(|warning| warn!(file = %file.display(), "{warning}"));
     let (config, unknown) = document::interpret::<Config>(&json).map_err(|error| error.to_string())?;
     for field in unknown.iter().filter(|field| *field != "apiVersion") {
         warn!("{}: unknown field {field}", file.display());

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Update;
 use super::manifest::{self, NodeRules, Origin};
 use crate::cluster::model::{Pod, Source};
-use crate::config::document;
+use crate::config::document::{self, Document};
 use crate::pod::survey::Survey;
 
 pub enum Content {
@@ -73,13 +73,14 @@ impl Catalog {
         if digest.is_some() && digest == file.digest {
             return;
         }
-        let json = bytes.map_err(document::Error::from).and_then(|bytes| document::parse_with_nulls(&bytes));
+        let read = bytes.map_err(document::Error::from).and_then(|bytes| Document::parse_with_nulls(&bytes));
         let origin = Origin { source: Source::File, location: path, node: &self.node };
+        let to_pod = |Document { fields, warnings }| Ok((manifest::to_pod(fields, &origin)?, warnings));
         file.digest = digest;
-        file.problems = match json.map_err(|error| error.to_string()).and_then(|json| manifest::to_pod(json, &origin)) {
-            Ok((pod, unknown)) => {
+        file.problems = match read.map_err(|error| error.to_string()).and_then(to_pod) {
+            Ok(((pod, unknown), warnings)) => {
                 file.pod = Some(Arc::new(pod));
-                unknown.iter().map(|one| format!("{path}: {one}")).collect()
+                unknown.iter().map(ToString::to_string).chain(warnings).map(|one| format!("{path}: {one}")).collect()
             }
             Err(problem) => vec![format!("{path} is not a usable manifest, so its pod stays as it is: {problem}")],
         };

@@ -183,7 +183,7 @@ pub mod tests {
 
     fn read_on(node: &NodeRules, text: &str) -> Result<(Pod, Vec<Unknown>), String> {
         let origin = Origin { source: Source::File, location: "/m/a.yaml", node };
-        to_pod(document::parse_with_nulls(text.as_bytes()).unwrap(), &origin)
+        to_pod(document::Document::parse_with_nulls(text.as_bytes()).unwrap().fields, &origin)
     }
 
     fn read(text: &str) -> Result<(Pod, Vec<Unknown>), String> {

@@ -62,7 +62,9 @@ async fn fetch(client: &Client, config: &Config) -> Result<Vec<u8>, String> {
 }
 
 fn pods_in(body: &[u8], config: &Config) -> Result<Vec<Arc<Pod>>, String> {
-    let mut json = document::parse_with_nulls(body).map_err(|error| error.to_string())?;
+    let read = document::Document::parse_with_nulls(body).map_err(|error| error.to_string())?;
+    read.warnings.iter().for_each(|warning| warn!("staticPodURL: {warning}"));
+    let mut json = read.fields;
     let manifests = if json["kind"] == "PodList" {
         let items = serde_json::from_value::<Option<Vec<Value>>>(json["items"].take())
             .map_err(|error| format!("items: {error}"))?;

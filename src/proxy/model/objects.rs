@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::site::limits;
 use super::wire;
 use crate::cluster::model::Protocol;
-use crate::config::names::is_dns_label;
+use crate::config::names::{ip_address, is_dns_label};
 use crate::host::family::Family;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 3600;
@@ -229,14 +229,8 @@ fn check_names_and_ports(metadata: &wire::Metadata, ports: &[ServicePort]) -> Re
     Ok(())
 }
 
-/// The API server admits zeros before a number, and reads them as decimal.
 fn ip(text: &str) -> Result<IpAddr, String> {
-    let padded = || {
-        let octets: Vec<u8> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
-        Some(Ipv4Addr::from(<[u8; 4]>::try_from(octets).ok()?).into())
-    };
-    let parsed = text.parse().ok().or_else(padded);
-    parsed.map(|ip: IpAddr| ip.to_canonical()).ok_or_else(|| format!("{text:?} is not an IP address"))
+    ip_address(text).ok_or_else(|| format!("{text:?} is not an IP address"))
 }
 
 fn is_unicast(ip: IpAddr) -> bool {

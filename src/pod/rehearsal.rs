@@ -1,0 +1,42 @@
+//! Starts a sandbox that belongs to no pod, to show that a configuration can.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::spec::sandbox;
+use super::{Shared, log_dir};
+use crate::cluster::model::{Pod, Source};
+use crate::config::KubeletConfig;
+use crate::host::{blocking, files, tree};
+use crate::resources::Limits;
+
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// With those of `settings` that bear on a start. What a crash leaves of it is removed like any orphan.
+pub async fn rehearse(shared: &Shared, settings: &KubeletConfig) -> anyhow::Result<()> {
+    let uid = format!("{:032x}", fastrand::u128(..));
+    let metadata = json!({"namespace": "keelet-system", "name": "config-trial", "uid": uid});
+    // Network plugins look a pod up in the API server, and would refuse this one.
+    let pod = Pod::from_json(json!({"metadata": metadata, "spec": {"hostNetwork": true}}), Source::File)?;
+    let logs = log_dir(&shared.config.paths, &pod);
+    let start = async {
+        let logs = logs.clone();
+        blocking(move || files::make_dirs(&logs, 0o755)).await?;
+        let pids = Some(settings.pod_pids_limit).filter(|limit| *limit > 0);
+        shared.cgroups.create_for(&pod, Limits { pids, ..shared.sizing.pod(&pod) }).await?;
+        let config = sandbox::build(shared, &pod, 0, "").await?.config;
+        let runtime = shared.runtime.with_timeout(settings.runtime_request_timeout.0);
+        anyhow::Ok(runtime.run_sandbox(config, String::new()).await?)
+    };
+    let outcome = start.await;
+
+    let runtime = shared.runtime.with_timeout(CLEAN_UP_TIMEOUT);
+    for sandbox in runtime.sandboxes(Some(&uid)).await.unwrap_or_default() {
+        runtime.stop_sandbox(&sandbox.id).await.ok();
+        runtime.remove_sandbox(&sandbox.id).await.ok();
+    }
+    shared.cgroups.remove_for(&uid).await.ok();
+    blocking(move || tree::remove_unmounted(&logs)).await.ok();
+    outcome
+}
