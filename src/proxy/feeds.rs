@@ -15,6 +15,7 @@ use super::model::{Explanation, LocalPods, Name, Object, Service, Slice};
 use crate::cluster::model::{Meta, Node};
 use crate::cluster::watch::{Change, Watch};
 use crate::cluster::{Api, Error};
+use crate::host::family::Family;
 use crate::pod;
 
 pub enum Input {
@@ -56,7 +57,7 @@ pub async fn services(api: Api, inputs: Sender<Input>) {
 }
 
 /// Each Service that has a load balancer IP of a family in which its source ranges admit nobody, with that family.
-pub async fn closed_families(api: &Api) -> Result<Vec<(String, &'static str)>, cluster::Error> {
+pub async fn closed_families(api: &Api) -> Result<Vec<(String, &'static str)>, Error> {
     #[derive(Deserialize)]
     struct List {
         items: Vec<Lenient<Service>>,

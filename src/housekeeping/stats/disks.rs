@@ -185,7 +185,7 @@ impl Disks {
         &self,
         listing: &Listing,
         wanted: Freshness,
-        is_wanted: fn(&VolumeStats) -> bool,
+        is_wanted: impl Fn(&VolumeStats) -> bool,
     ) -> Vec<Volume> {
         let (volumes, uid) = (self.shared.volumes.clone(), listing.pod.meta.uid.clone());
         let listed =
