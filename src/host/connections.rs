@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
@@ -20,6 +20,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use tracing::{debug, warn};
+
+use super::{lock, long_query};
 
 const BACKLOG: u32 = 1024;
 /// Go's values, which notice a dead peer after 150 s.
@@ -94,9 +96,13 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
 }
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
-    let requests = watch::Sender::new(0);
+    let Ok(Ok((stream, long_query))) = timeout(SILENCE, long_query::take_from(stream)).await else { return };
+    let (requests, long_query) = (watch::Sender::new(0), Mutex::new(long_query));
     let service = service_fn(|mut request: http::Request<_>| {
         request.extensions_mut().insert(chain.clone());
+        if let Some(query) = lock(&long_query).take() {
+            request.extensions_mut().insert(query);
+        }
         let open = Open::among(&requests);
         // The reply's body owns this, so a followed log counts until its end.
         let keep_open = move |error| (&open, error).1;

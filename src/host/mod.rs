@@ -17,6 +17,7 @@ pub mod instruments;
 pub mod iptables;
 pub mod kmsg;
 pub mod logind;
+pub mod long_query;
 pub mod machine;
 pub mod memory_alarm;
 pub mod modules;

@@ -8,12 +8,13 @@ use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tracing::debug;
-use url::{Url, form_urlencoded};
+use url::form_urlencoded;
 
 use super::Backend;
 use super::routes::{Refusal, runtime_failed};
 use crate::cri::wire::{self, ContainerState, SandboxState};
 use crate::host::http::Client;
+use crate::host::long_query;
 use crate::pod::Listing;
 
 #[derive(Deserialize)]
@@ -114,7 +115,7 @@ impl Target {
 }
 
 fn values(request: &Request, name: &str) -> Vec<String> {
-    let pairs = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    let pairs = form_urlencoded::parse(long_query::of(request));
     pairs.filter(|(key, _)| key == name).map(|(_, value)| value.into_owned()).collect()
 }
 
@@ -136,12 +137,12 @@ fn streams<'a>(
 
 async fn relay(url: &str, mut request: Request) -> Result<Response, Refusal> {
     let failed = |cause: String| (StatusCode::BAD_GATEWAY, format!("cannot reach the runtime's stream: {cause}"));
-    let url = Url::parse(url).map_err(|error| failed(error.to_string()))?;
+    let url = url.parse::<http::Uri>().map_err(|error| failed(error.to_string()))?;
     let mut headers = request.headers().clone();
     for own in [HOST, AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING] {
         headers.remove(own);
     }
-    let reply = Client::local().send(request.method().clone(), &url, headers).await;
+    let reply = Client::local().send(request.method().clone(), url, headers).await;
     let mut reply = reply.map_err(|error| failed(error.to_string()))?;
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
         let upgrades = futures::future::try_join(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut reply));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -20,7 +20,7 @@ use crate::cluster::Api;
 use crate::cluster::credentials::{Identity, serving};
 use crate::cluster::model::Node;
 use crate::config::{Config, Error, TlsVersion};
-use crate::host::crypto::provider;
+use crate::host::crypto::{chain, provider};
 use crate::host::files;
 
 pub fn acceptor(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
@@ -144,7 +144,7 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        chain::verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -153,7 +153,7 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        chain::verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -224,7 +224,7 @@ pub fn escaped(plugin: &str) -> String {
 }
 
 pub fn digest(text: &str) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes()))
 }
 
 fn lun_key(portal: &str, iscsi: &Iscsi) -> String {

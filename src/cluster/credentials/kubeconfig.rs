@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Uri};
 use hyper_rustls::ConfigBuilderExt;
 use rustls::client::WantsClientCert;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ConfigBuilder, RootCertStore};
+use rustls::{ClientConfig, ConfigBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -161,11 +161,9 @@ impl Kubeconfig {
         match self.authorities()? {
             Some(_) if is_insecure => Err(fault("cannot go together with insecure-skip-tls-verify".into())),
             Some(pem) => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(identity::chain(&pem).map_err(fault)?);
-                Ok(crypto::client().with_root_certificates(roots))
+                crypto::trusting(identity::chain(&pem).map_err(fault)?).map_err(|error| fault(error.to_string()))
             }
-            None if is_insecure || self.server()?.scheme_str() == Some("http") => Ok(trusting_any_server()),
+            None if is_insecure || self.server()?.scheme_str() == Some("http") => Ok(crypto::trusting_any_server()),
             None => crypto::client().with_native_roots().map_err(|error| fault(format!("none is given, and {error}"))),
         }
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 use tonic::transport::Endpoint;
-use url::Url;
 
+use super::request_target;
 use crate::cluster::model::{Container, Handler, HttpGet, PortRef, Probe, Scheme, seconds};
 use crate::cluster::objects::Reader;
 use crate::cri::{self, Runtime};
@@ -44,6 +44,8 @@ pub struct Target {
     pub id: String,
     pub container: Container,
     pub pod_ip: Option<IpAddr>,
+    /// The feature gate `ExecProbeTimeout`.
+    pub slow_commands_fail: bool,
 }
 
 impl Target {
@@ -106,7 +108,7 @@ impl Target {
         match self.runtime.run_command(&self.id, argv, Some(timeout_seconds)).await {
             Ok(result) if result.exit_code == 0 => Outcome::Passed,
             Ok(result) => Outcome::Failed(output(&result)),
-            Err(error) if error.code == Code::DeadlineExceeded => Outcome::Failed(format!(
+            Err(error) if error.code == Code::DeadlineExceeded && self.slow_commands_fail => Outcome::Failed(format!(
                 "command timed out: {:?} timed out after {timeout_seconds}s",
                 command.join(" ")
             )),
@@ -173,11 +175,10 @@ impl Target {
         }
     }
 
-    fn request(&self, get: &HttpGet, agent: &'static str) -> Result<(Url, HeaderMap), String> {
+    fn request(&self, get: &HttpGet, agent: &'static str) -> Result<(Uri, HeaderMap), String> {
         let scheme = if get.scheme == Scheme::Https { "https" } else { "http" };
-        let (address, path) = (self.address(&get.host, &get.port)?, get.path.strip_prefix('/').unwrap_or(&get.path));
-        let url = Url::parse(&format!("{scheme}://{address}/{path}"))
-            .map_err(|error| format!("{address}/{path}: {error}"))?;
+        let url = format!("{scheme}://{}{}", self.address(&get.host, &get.port)?, request_target::of(&get.path));
+        let url = url.parse().map_err(|error| format!("{url}: {error}"))?;
         let mut headers = HeaderMap::new();
         for header in &get.http_headers {
             let parsed =

@@ -1,6 +1,7 @@
 //! Startup, liveness and readiness probes. A running container with probes has one task for all three.
 
 pub mod handler;
+mod request_target;
 mod schedule;
 
 use std::sync::Arc;

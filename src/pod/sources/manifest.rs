@@ -1,7 +1,7 @@
 //! From a manifest to a static pod: its name, its UID, and the defaults that an API server would have given it.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
-use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::{MANIFEST_ANNOTATION, stamp, validate};

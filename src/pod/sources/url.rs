@@ -39,7 +39,8 @@ pub async fn follow(config: Arc<Config>, updates: mpsc::Sender<Update>) {
 }
 
 async fn fetch(client: &Client, config: &Config) -> Result<Vec<u8>, String> {
-    let mut url = Url::parse(&config.kubelet.static_pod_url).map_err(|error| error.to_string())?;
+    let written = Url::parse(&config.kubelet.static_pod_url).map_err(|error| error.to_string())?;
+    let mut url = written.as_str().parse::<http::Uri>().map_err(|error| error.to_string())?;
     let given = config
         .kubelet
         .static_pod_url_header
@@ -47,6 +48,9 @@ async fn fetch(client: &Client, config: &Config) -> Result<Vec<u8>, String> {
         .flat_map(|(name, values)| values.iter().map(move |value| (name, value)));
     let mut headers: HeaderMap =
         given.filter_map(|(name, value)| Some((name.parse::<HeaderName>().ok()?, value.parse().ok()?))).collect();
+    if let Some(login) = basic_login(&written) {
+        headers.entry(http::header::AUTHORIZATION).or_insert(login);
+    }
     for _ in 0..MAX_REDIRECTS {
         let reply = client.get(&url, &headers).await.map_err(|error| error.to_string())?;
         match redirect(&url, &reply) {
@@ -59,6 +63,13 @@ async fn fetch(client: &Client, config: &Config) -> Result<Vec<u8>, String> {
         }
     }
     Err(format!("stopped after {MAX_REDIRECTS} redirects"))
+}
+
+/// From the user and password in a URL.
+fn basic_login(url: &Url) -> Option<http::HeaderValue> {
+    let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    let decoded: Vec<u8> = percent_encoding::percent_decode_str(&login).collect();
+    format!("Basic {}", data_encoding::BASE64.encode(&decoded)).parse().ok().filter(|_| login != ":")
 }
 
 fn pods_in(body: &[u8], config: &Config) -> Result<Vec<Arc<Pod>>, String> {

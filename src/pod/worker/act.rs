@@ -285,6 +285,7 @@ impl Job {
             id: id.into(),
             container: container.clone(),
             pod_ip: self.pod_ips.first().copied(),
+            slow_commands_fail: self.shared.config.kubelet.feature_gates.get("ExecProbeTimeout") != Some(&false),
         }
     }
 

@@ -180,7 +180,8 @@ impl Protocol {
 
 /// The start of a name's SHA-256 in base 32, which upstream's chains are named by.
 pub fn short_hash(name: &str, length: usize) -> String {
-    let mut text = data_encoding::BASE32.encode(ring::digest::digest(&ring::digest::SHA256, name.as_bytes()).as_ref());
+    let mut text =
+        data_encoding::BASE32.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, name.as_bytes()).as_ref());
     text.truncate(length);
     text
 }

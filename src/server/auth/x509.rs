@@ -13,9 +13,15 @@ use super::User;
 use crate::cluster::credentials;
 use crate::config::Error;
 use crate::host::crypto;
+use crate::host::crypto::chain::{self, Role};
 use crate::server::reloaded::Reloaded;
 
-pub struct Authorities(Reloaded<Arc<dyn ClientCertVerifier>, 1>);
+pub struct Authorities(Reloaded<Arc<Verifier>, 1>);
+
+struct Verifier {
+    webpki: Arc<dyn ClientCertVerifier>,
+    roots: Vec<CertificateDer<'static>>,
+}
 
 impl Authorities {
     /// `None` if no file is named.
@@ -24,20 +30,23 @@ impl Authorities {
     }
 
     /// The common name is the user, and the organisations are the groups. `None` for an empty chain.
-    pub(super) fn identify(&self, chain: &[CertificateDer]) -> Option<Result<User, String>> {
-        let (own, intermediates) = chain.split_first()?;
-        let verified = self.0.get().verify_client_cert(own, intermediates, UnixTime::now());
-        Some(verified.map_err(|error| error.to_string()).and_then(|_| subject_of(own)))
+    pub(super) fn identify(&self, presented: &[CertificateDer]) -> Option<Result<User, String>> {
+        let ((own, intermediates), verifier, now) = (presented.split_first()?, self.0.get(), UnixTime::now());
+        let go_accepts = || chain::is_trusted(&Vec::from_iter(presented), &verifier.roots, Role::Client, now);
+        Some(match verifier.webpki.verify_client_cert(own, intermediates, now) {
+            Err(refusal) if !go_accepts() => Err(refusal.to_string()),
+            _ => subject_of(own),
+        })
     }
 }
 
-fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<dyn ClientCertVerifier>, Error> {
-    let mut roots = RootCertStore::empty();
-    for certificate in credentials::certificates(path)? {
-        roots.add(certificate).map_err(|error| Error::new(path.display(), error))?;
+fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
+    let (roots, mut store) = (credentials::certificates(path)?, RootCertStore::empty());
+    for certificate in &roots {
+        store.add(certificate.clone()).map_err(|error| Error::new(path.display(), error))?;
     }
-    let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), crypto::provider());
-    verifier.build().map_err(|error| Error::new(path.display(), error))
+    let webpki = WebPkiClientVerifier::builder_with_provider(Arc::new(store), crypto::provider()).build();
+    Ok(Arc::new(Verifier { webpki: webpki.map_err(|error| Error::new(path.display(), error))?, roots }))
 }
 
 fn subject_of(certificate: &CertificateDer) -> Result<User, String> {

@@ -1,5 +1,7 @@
 //! Single HTTP/1.1 requests, each on a connection of its own.
 
+mod forgiving;
+
 use std::io;
 use std::sync::{Arc, LazyLock};
 
@@ -10,17 +12,21 @@ use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper_rustls::ConfigBuilderExt;
 use hyper_util::rt::TokioIo;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
 use super::crypto;
 use super::proxy::{Proxies, bare_host, dial_directly};
 use super::with_causes;
+use forgiving::Forgiving;
 
 pub const MAX_REDIRECTS: usize = 10;
+/// Go limits only the size of a reply's headers. hyper needs a number as well.
+const MAX_HEADER_BYTES: usize = 10 << 20;
+const MAX_HEADERS: usize = 10_000;
 
 pub struct Client {
     proxies: Proxies,
@@ -32,7 +38,7 @@ impl Client {
     pub fn local() -> &'static Self {
         static LOCAL: LazyLock<Client> = LazyLock::new(|| Client {
             proxies: Proxies::default(),
-            tls: Arc::new(trusting_any_server().with_no_client_auth()),
+            tls: Arc::new(crypto::client_for_pods().with_no_client_auth()),
         });
         &LOCAL
     }
@@ -46,38 +52,36 @@ impl Client {
     }
 
     /// Sends a request without a body. The reply may be upgraded.
-    pub async fn send(&self, method: Method, url: &Url, mut headers: HeaderMap) -> io::Result<Response<Incoming>> {
-        let uri: Uri = url[..url::Position::AfterQuery].parse().map_err(io::Error::other)?;
+    pub async fn send(&self, method: Method, uri: Uri, mut headers: HeaderMap) -> io::Result<Response<Incoming>> {
         if !headers.contains_key(HOST) {
-            let host = &url[url::Position::BeforeHost..url::Position::AfterPort];
-            headers.insert(HOST, HeaderValue::from_str(host).map_err(io::Error::other)?);
+            let host = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+            headers.insert(HOST, HeaderValue::from_str(host.unwrap_or_default()).map_err(io::Error::other)?);
         }
         let mut request = Request::new(Empty::<Bytes>::new());
         *request.method_mut() = method;
         *request.headers_mut() = headers;
         *request.uri_mut() = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
 
-        if url.scheme() == "https" {
+        if uri.scheme_str() == Some("https") {
             let name = ServerName::try_from(bare_host(&uri).to_owned()).map_err(io::Error::other)?;
             let tcp = self.proxies.dial(uri).await?.into_inner();
-            return exchange(TokioIo::new(TlsConnector::from(self.tls.clone()).connect(name, tcp).await?), request)
-                .await;
+            return exchange(TlsConnector::from(self.tls.clone()).connect(name, tcp).await?, request).await;
         }
         let Some(proxy) = self.proxies.for_target(&uri) else {
-            return exchange(dial_directly(uri).await?, request).await;
+            return exchange(dial_directly(uri).await?.into_inner(), request).await;
         };
         request.headers_mut().extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));
         *request.uri_mut() = uri;
-        exchange(dial_directly(proxy.uri().clone()).await?, request).await
+        exchange(dial_directly(proxy.uri().clone()).await?.into_inner(), request).await
     }
 
     /// A GET that follows redirects on the same host. One to another host is returned as the reply.
-    pub async fn get(&self, url: &Url, headers: &HeaderMap) -> io::Result<Response<Incoming>> {
-        let mut url = url.clone();
+    pub async fn get(&self, uri: &Uri, headers: &HeaderMap) -> io::Result<Response<Incoming>> {
+        let mut uri = uri.clone();
         for _ in 0..MAX_REDIRECTS {
-            let reply = self.send(Method::GET, &url, headers.clone()).await?;
-            match redirect(&url, &reply) {
-                Some(next) if next.host() == url.host() => url = next,
+            let reply = self.send(Method::GET, uri.clone(), headers.clone()).await?;
+            match redirect(&uri, &reply) {
+                Some(next) if next.host() == uri.host() => uri = next,
                 _ => return Ok(reply),
             }
         }
@@ -85,13 +89,10 @@ impl Client {
     }
 }
 
-pub fn trusting_any_server() -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
-    crypto::client().dangerous().with_custom_certificate_verifier(Arc::new(AnyServer))
-}
-
-pub fn redirect(from: &Url, reply: &Response<Incoming>) -> Option<Url> {
+pub fn redirect(from: &Uri, reply: &Response<Incoming>) -> Option<Uri> {
     let location = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection())?;
-    from.join(location.to_str().ok()?).ok()
+    let from = Url::parse(&from.to_string()).ok()?;
+    from.join(&String::from_utf8_lossy(location.as_bytes())).ok()?.as_str().parse().ok()
 }
 
 /// The first `limit` bytes of a body.
@@ -108,9 +109,17 @@ pub async fn read_start(mut body: Incoming, limit: usize) -> io::Result<Vec<u8>>
 
 async fn exchange<T>(stream: T, request: Request<Empty<Bytes>>) -> io::Result<Response<Incoming>>
 where
-    T: hyper::rt::Read + hyper::rt::Write + Unpin + Send + 'static,
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let handshake = hyper::client::conn::http1::Builder::new().title_case_headers(true).handshake(stream).await;
+    let handshake = hyper::client::conn::http1::Builder::new()
+        .title_case_headers(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .max_headers(MAX_HEADERS)
+        .handshake(TokioIo::new(Forgiving::new(stream)))
+        .await;
     let (mut sender, connection) = handshake.map_err(flatten)?;
     tokio::spawn(connection.with_upgrades());
     sender.send_request(request).await.map_err(flatten)
@@ -118,42 +127,4 @@ where
 
 fn flatten(error: hyper::Error) -> io::Error {
     io::Error::other(with_causes(&error))
-}
-
-#[derive(Debug)]
-struct AnyServer;
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        crypto::provider().signature_verification_algorithms.supported_schemes()
-    }
 }
