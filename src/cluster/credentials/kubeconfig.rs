@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::identity::{self, Identity};
 use super::plugin::Plugin;
 use crate::config::{Error, Lines, document};
-use crate::host::{crypto, files, http::trusting_any_server};
+use crate::host::{crypto, files};
 
 #[derive(Clone)]
 pub struct Kubeconfig {

@@ -391,10 +391,8 @@ impl Life {
         self.actions.spawn(async move {
             match delay {
                 // A pod that ends meanwhile needs no sandbox any more.
-                Some(delay) if task == Task::Sandbox => {
-                    if cancel.run_until_cancelled(sleep(delay)).await.is_none() {
-                        return (task, Ok(()));
-                    }
+                Some(delay) if task == Task::Sandbox && cancel.run_until_cancelled(sleep(delay)).await.is_none() => {
+                    return (task, Ok(()));
                 }
                 Some(delay) => sleep(delay).await,
                 None => {}
