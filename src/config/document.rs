@@ -51,14 +51,17 @@ impl Document {
     }
 
     pub fn parse_with_nulls(bytes: &[u8]) -> Result<Self, Error> {
-        let (mut fields, has_more): (Value, _) = first_document(bytes, DuplicateKeyPolicy::LastWins)?;
+        let (mut fields, rest): (Value, _) = first_document(bytes, DuplicateKeyPolicy::LastWins)?;
         if !fields.is_object() {
-            return Err(Error::NotAMapping);
+            return Err(rest.and_then(Result::err).unwrap_or(Error::NotAMapping));
         }
         round_whole_numbers(&mut fields);
         let repeated = first_document::<Value>(bytes, DuplicateKeyPolicy::Error).err();
         let repeated = repeated.map(|error| format!("{error}; the last value counts"));
-        let more = has_more.then(|| "it holds several YAML documents, and only the first counts".into());
+        let more = rest.map(|rest| match rest {
+            Ok(()) => "it holds several YAML documents, and only the first counts".into(),
+            Err(error) => format!("{error}; only the YAML document before that counts"),
+        });
         Ok(Self { fields, warnings: repeated.into_iter().chain(more).collect() })
     }
 }
@@ -75,8 +78,10 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
     Ok(Document::parse(bytes)?.fields)
 }
 
-/// Also tells whether another document follows.
-pub(super) fn first_document<T: DeserializeOwned>(bytes: &[u8], keys: DuplicateKeyPolicy) -> Result<(T, bool), Error> {
+/// What follows the first document, if anything does: another one, or text that cannot be read.
+type Rest = Option<Result<(), Error>>;
+
+pub(super) fn first_document<T: DeserializeOwned>(bytes: &[u8], keys: DuplicateKeyPolicy) -> Result<(T, Rest), Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge);
     }
@@ -88,9 +93,10 @@ pub(super) fn first_document<T: DeserializeOwned>(bytes: &[u8], keys: DuplicateK
         budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_BYTES, max_depth: MAX_DEPTH },
     };
     let mut reader = text.as_bytes();
-    let mut documents = serde_saphyr::read_with_options(&mut reader, options);
-    let first = documents.next().ok_or(Error::Empty)?.map_err(|error| blame_spaces(explain(error), &text))?;
-    Ok((first, documents.next().is_some()))
+    let mut documents = serde_saphyr::read_with_options(&mut reader, options)
+        .map(|document| document.map_err(|error| blame_spaces(explain(error), &text)));
+    let first = documents.next().ok_or(Error::Empty)??;
+    Ok((first, documents.next().map(|second| second.map(drop))))
 }
 
 /// UTF-8, or what a byte order mark announces.
@@ -210,7 +216,8 @@ mod tests {
             (r#"{"a": 1, "b": {}, "a": 2}"#, "the last value counts"),
             ("a: 2\nb: {c: 1}\nb: {}\n", "line 3"),
             ("a: 2\nb: {}\n---\na: 3\n", "several YAML documents"),
-            ("a: 2\nb: {}\n---\na: [\n", "several YAML documents"),
+            ("a: 2\nb: {}\n---\na: [\n", "only the YAML document before that"),
+            (" a: 2\n b: {}\nc: 3\n", "line 3"),
         ] {
             let Document { fields, warnings } = Document::parse(text.as_bytes()).unwrap();
             assert_eq!(fields, json!({"a": 2, "b": {}}), "{text}");

@@ -263,7 +263,7 @@ fn a_damaged_record_is_set_aside_and_the_other_serves() {
         fs::write(machine.dir.path().join(file), content).unwrap();
         let keeper = machine.start();
         assert_eq!(state(&keeper), wanted);
-        assert!(keeper.active.warnings(keeper.records())[0].contains(file));
+        assert!(keeper.active.warnings(keeper.records()).iter().any(|warning| warning.contains(file)));
         assert!(machine.dir.path().join(format!("{file}.damaged")).exists());
     }
 }

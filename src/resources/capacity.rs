@@ -61,7 +61,10 @@ mod tests {
 
     #[test]
     fn allocatable_is_what_reservations_eviction_and_huge_pages_leave() {
-        let config = Config::sample("--kube-reserved=cpu=100m,memory=1Gi --system-reserved=cpu=5 --pods-per-core=10");
+        let config = Config::sample(
+            "--kube-reserved=cpu=100m,memory=1Gi --system-reserved=cpu=5 --pods-per-core=10 \
+             --eviction-hard=memory.available<100Mi,nodefs.available<10%",
+        );
         let machine =
             Machine { cpus: 4, memory_bytes: 8 << 30, huge_pages: [(2 << 20, 512)].into(), ..Machine::default() };
         let left = Capacity::new(&config, &machine, 1000).allocatable;

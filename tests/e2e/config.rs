@@ -55,7 +55,8 @@ fn every_flag_and_gate_of_upstream_is_known() {
         assert!(!String::from_utf8_lossy(&complaint).contains("unexpected argument"), "{flag}");
     }
     let gates = sh(r"kubelet --help | sed -nE 's/^\s*(\w+)=true\|false .* default=(\w+).*/\1=\2/p' | paste -sd,");
-    let (code, effective, warnings) = keelet_config(&[], &format!("--feature-gates={gates}"));
+    let (code, effective, warnings) =
+        keelet_config(&[("config.yaml", HEADER)], &format!("--config=config.yaml --feature-gates={gates}"));
     assert_eq!((code, warnings.as_str()), (Some(0), ""));
     assert!(effective["featureGates"].as_object().unwrap().len() > 100);
 }

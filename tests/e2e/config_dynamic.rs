@@ -216,6 +216,28 @@ fn what_never_finishes_starting_is_rolled_back() {
 }
 
 #[test]
+fn what_answers_questions_but_starts_no_sandbox_is_rolled_back() {
+    let node = Dynamic::proven();
+    let _slow = crate::faults::wrap_runc(r#"[[ " $* " != *" create "* ]] || sleep 5"#);
+    node.assign("hasty", "runtimeRequestTimeout: 2s");
+    node.await_rollback("hasty", "no sandbox starts under it");
+    until("the trial's sandboxes to go", || cri::processes("keelet-system").is_empty());
+}
+
+#[test]
+fn a_last_known_good_that_can_no_longer_start_gives_way_to_the_local_files() {
+    let node = Dynamic::new();
+    node.assign("good", "maxPods: 77\nhealthzPort: 10289");
+    node.await_state(["good"; 3], "LastKnownGood");
+    agent::stop(Signal::TERM);
+    let _squatter = std::net::TcpListener::bind("127.0.0.1:10289").unwrap();
+    agent::start("", &node.flags(SHORT_TRIAL));
+    assert!(node.await_state(["good", "", "good"], "Refused").contains("can no longer start on it"));
+    await_max_pods("250");
+    node.assert_pod_is_untouched();
+}
+
+#[test]
 fn a_restart_a_power_cut_and_an_outage_are_not_held_against_a_trial() {
     let node = Dynamic::new();
     node.ns.run("second", "");

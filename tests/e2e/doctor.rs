@@ -52,3 +52,17 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
     assert!(doctor("", "one-way").1.contains("no RBD plugin"));
     assert_eq!(main_status(&ns.ready("s-node-a")), main_status(&running));
 }
+
+#[test]
+fn without_flags_it_judges_the_running_agents_node() {
+    let ns = Space::alone();
+    ns.pod("p", &format!("spec: {{nodeName: {NODE}, volumes: [{{name: a, fc: {{wwids: [x]}}}}]}}"));
+    let report = |wanted: &str| {
+        let output = attempt(&format!("cd /; {KEELET} doctor"), b"");
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.code() == Some(1) && report.contains(wanted), "{report}");
+    };
+    report("does not support fc volumes");
+    agent::stop(agent::Signal::TERM);
+    report("no kubelet or keelet is running");
+}

@@ -24,19 +24,36 @@ fn a_frozen_shim_holds_up_its_own_pod_only() {
     ns.gone("sick");
 }
 
-/// Until this is dropped, runc waits before one of its commands for any container but a sandbox.
-fn stall_runc(command: &str) -> Afterwards {
-    let wrapper = format!(
-        r#"#!/bin/bash
-        if [[ " $* " == *" {command} "* ]] && grep -qs 'container-type":"container' /run/containerd/*task/k8s.io/${{!#}}/config.json; then
-          touch /run/stalled; while [[ -e /run/stalled ]]; do sleep .1; done
-        fi
-        exec /run/runc-real "$@""#
-    );
+/// Until this is dropped, a bash script runs before each call of runc, with its arguments.
+pub fn wrap_runc(script: &str) -> Afterwards {
+    let wrapper = format!("#!/bin/bash\n{script}\nexec /run/runc-real \"$@\"");
     let real = "touch /run/runc-real; mount --bind --make-private $(which runc) /run/runc-real";
     sh(&format!("{real}; echo {} >/run/runc-slow; chmod +x /run/runc-slow", quoted(&wrapper)));
     sh("mount --bind /run/runc-slow $(which runc)");
-    Afterwards("umount -l $(which runc); rm /run/stalled".into())
+    Afterwards("umount -l $(which runc); rm -f /run/stalled".into())
+}
+
+/// Until this is dropped, runc waits before one of its commands for any container but a sandbox.
+fn stall_runc(command: &str) -> Afterwards {
+    wrap_runc(&format!(
+        r#"if [[ " $* " == *" {command} "* ]] && grep -qs 'container-type":"container' /run/containerd/*task/k8s.io/${{!#}}/config.json; then
+          touch /run/stalled; while [[ -e /run/stalled ]]; do sleep .1; done
+        fi"#
+    ))
+}
+
+#[test]
+fn post_start_runs_though_the_agent_died_in_the_start() {
+    let ns = Space::alone();
+    let stall = stall_runc("start");
+    ns.pod("p", "lifecycle: {postStart: {exec: {command: [sh, -c, 'echo ran >>/tmp/hook']}}}");
+    until("the call", || std::fs::exists("/run/stalled").unwrap());
+    agent::stop(Signal::KILL);
+    drop(stall);
+    until("the container", || cri::processes(&ns.name).len() == 2);
+    agent::start("", "");
+    ns.ready("p");
+    assert_eq!(ns.exec("p", "cat /tmp/hook"), "ran");
 }
 
 #[test]
@@ -95,7 +112,7 @@ fn silent_clients_are_shown_out_and_lock_nobody_out() {
         let mut silent: Vec<_> = (0..300).map(|index| connect([10250, 10248][index % 2])).collect();
         silent[1].write_all(b"GET /healthz HTTP/1.1\r\nX-Never-Ends: ").unwrap();
         silent[3].write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
-        assert_eq!(sh("curl -sk https://127.0.0.1:10250/healthz"), "ok");
+        assert_eq!(sh("curl -sk https://127.0.0.1:10250/healthz"), "Unauthorized");
         let huge = "-H @<(printf 'X: %0999999d' 0) -o /dev/null -w '%{http_code}' https://127.0.0.1:10250/healthz";
         assert_ne!(sh(&format!("curl -sk --http1.1 {huge} || true")), "200");
 

@@ -122,3 +122,46 @@ fn tls_and_routes_follow_the_configuration() {
     assert_eq!(code("/pods", "-H 'Authorization: Bearer nonsense'"), "401");
     assert!(!attempt(&format!("curl -sk --tls-max 1.2 https://{NODE_IP}:10250/healthz"), b"").status.success());
 }
+
+#[test]
+fn exec_takes_an_argument_of_100_000_bytes() {
+    let ns = Space::new();
+    ns.run("p", "");
+    assert_eq!(ns.kubectl("exec p -- sh -c 'echo ${#0}' $(printf %0100000d 0)"), "100000");
+}
+
+#[test]
+fn every_form_of_certificate_counts_but_only_from_the_clusters_authority() {
+    let (_ns, dir) = (Space::new(), sh("mktemp -d"));
+    let impostor = "-subj /CN=kubernetes -newkey rsa:2048 -keyout ca.key -out ca.crt";
+    sh(&format!("cd {dir}; openssl req -x509 -nodes {impostor}"));
+    for (key, extensions) in [
+        ("rsa:2048", ""),
+        ("ec -pkeyopt ec_paramgen_curve:P-521", "-extfile <(echo extendedKeyUsage=clientAuth)"),
+        ("ed25519", "-extfile <(echo basicConstraints=CA:TRUE)"),
+    ] {
+        sh(&format!(
+            "cd {dir}; openssl req -new -nodes -subj /O=system:masters/CN=me -newkey {key} -keyout key -out csr"
+        ));
+        for (authority, days, wanted) in
+            [("/etc/kubernetes/pki", 1, "200"), ("/etc/kubernetes/pki", -1, "401"), (".", 1, "401")]
+        {
+            let issuer = format!("-CA {authority}/ca.crt -CAkey {authority}/ca.key -set_serial 1 -days {days}");
+            sh(&format!("cd {dir}; openssl x509 -req -in csr {issuer} {extensions} -out crt"));
+            assert_eq!(code("/healthz", &format!("--cert {dir}/crt --key {dir}/key")), wanted, "{key} {issuer}");
+            let old_tls = code("/healthz", &format!("--tls-max 1.2 --cert {dir}/crt --key {dir}/key"));
+            assert_eq!(old_tls, wanted, "{key} {issuer}");
+        }
+    }
+}
+
+#[test]
+fn without_a_file_the_api_is_closed() {
+    let _ns = Space::alone();
+    agent::stop(agent::Signal::TERM);
+    let flags = "--fail-swap-on=false --oom-score-adj=0 --client-ca-file=/etc/kubernetes/pki/ca.crt";
+    agent::launch("", &format!("{KEELET} {} {flags}", agent::IN_CLUSTER));
+    agent::await_health();
+    let callers = ["", &certificate("apiserver-kubelet-client"), &certificate("admin")];
+    assert_eq!(callers.map(|caller| code("/healthz", caller)), ["401", "403", "200"]);
+}

@@ -71,3 +71,29 @@ fn the_nodes_docker_config_and_its_provider_plugins_open_a_registry() {
     }
     assert_eq!(sh(&format!("jq -r .image {dir}/plugin.asked")), "localhost:5001/private");
 }
+
+#[test]
+fn a_cached_private_image_serves_only_pods_that_could_pull_it() {
+    let ns = Space::alone();
+    let image = format!("localhost:5001/{}:1", ns.name);
+    sh(&format!(r#"REGISTRY_LOGIN=puller:test-only scripts/image {image} '{{"Labels": {{"for": "{}"}}}}'"#, ns.name));
+    let file = r#"{"Auths": {"localhost:5001": {"Username": "puller", "Password": "test-only"}}}"#;
+    let secret = json!({"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": file}});
+    ns.create("secrets", "login", &secret.to_string());
+    let pod = |policy: &str, secrets: &str| {
+        format!(
+            "{{image: '{image}', imagePullPolicy: {policy}, run: echo in, spec: {{imagePullSecrets: [{secrets}]}}}}"
+        )
+    };
+    assert_eq!(ns.output("owner", &pod("IfNotPresent", "{name: login}")), "in");
+
+    agent::restart("", "");
+    ns.pod("stranger", &pod("IfNotPresent", ""));
+    ns.pod("lurker", &pod("Never", ""));
+    ns.waiting("stranger", "ImagePullBackOff");
+    ns.waiting("lurker", "ErrImageNeverPull");
+    assert_eq!(ns.output("known", &pod("Never", "{name: login}")), "in");
+
+    agent::restart("imagePullCredentialsVerificationPolicy: NeverVerify", "");
+    assert_eq!(ns.output("trusted", &pod("Never", "")), "in");
+}

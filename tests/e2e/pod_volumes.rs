@@ -99,3 +99,54 @@ fn a_sub_path_shows_part_of_a_volume_and_never_leaves_it() {
     assert!(ns.waiting("escape", "CreateContainerConfigError").contains("leads out of its volume"));
     assert_eq!(dir.path().join("secret").read_dir().unwrap().count(), 0);
 }
+
+#[test]
+fn an_immutable_config_map_that_is_made_anew_reaches_only_new_pods() {
+    let ns = Space::new();
+    ns.create("configmaps", "c", "{data: {k: old}, immutable: true}");
+    ns.run("p", &mounting("configMap: {name: c}", IDLE));
+    api::delete(&ns.path("configmaps", "c"));
+    ns.create("configmaps", "c", "{data: {k: new}, immutable: true}");
+    assert_eq!(ns.output("later", &mounting("configMap: {name: c}", "cat /v/k")), "new");
+    ns.patch("pods", "p", "metadata: {annotations: {sync: now}}");
+    stays("the old text", 3, || ns.exec("p", "cat /v/k") == "old");
+}
+
+#[test]
+fn a_sub_path_of_a_missing_key_blocks_no_update() {
+    let ns = Space::new();
+    ns.create("configmaps", "c", "data: {a: '1'}");
+    let mounts = "volumeMounts: [{name: v, mountPath: /v}, {name: v, mountPath: /late, subPath: b}]";
+    ns.run("p", &merged(yaml(&mounting("configMap: {name: c}", IDLE)), yaml(mounts)).to_string());
+    ns.patch("configmaps", "c", "data: {a: '2', b: '3'}");
+    until("both keys", || ns.exec("p", "cat /v/a /v/b 2>&1; true") == "23");
+}
+
+#[test]
+fn sub_paths_are_whole_while_their_config_map_keeps_changing() {
+    let ns = Space::new();
+    ns.create("configmaps", "c", "data: {k: v0}");
+    let mounts = yaml("{volumeMounts: [{name: v, mountPath: /k, subPath: k}], spec: {restartPolicy: Never}}");
+    let names = ["a", "b", "c", "d"];
+    for name in names {
+        ns.pod(name, &merged(yaml(&mounting("configMap: {name: c}", "grep v /k")), mounts.clone()).to_string());
+    }
+    let mut count = 0;
+    until("their ends", || {
+        count += 1;
+        ns.patch("configmaps", "c", &format!("data: {{k: v{count}}}"));
+        names.iter().all(|name| main_status(&ns.get("pods", name))["state"]["terminated"].is_object())
+    });
+    assert_eq!(names.map(|name| ns.ended(name)["status"]["phase"].take()), ["Succeeded"; 4]);
+}
+
+#[test]
+fn a_message_file_in_a_shared_empty_dir_does_not_keep_the_pod() {
+    let ns = Space::new();
+    let shared = "{volumeMounts: [{name: v, mountPath: /v, mountPropagation: Bidirectional}], \
+        securityContext: {privileged: true}, terminationMessagePath: /v/message}";
+    let uid =
+        ns.run("p", &merged(yaml(&mounting("emptyDir: {}", IDLE)), yaml(shared)).to_string())["metadata"]["uid"].take();
+    ns.remove("p");
+    assert!(!sh("cat /proc/self/mountinfo").contains(text(&uid)));
+}

@@ -1,6 +1,7 @@
 //! Probes and readiness gates.
 
 use std::convert::Infallible;
+use std::io::{BufRead, BufReader, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
@@ -84,4 +85,77 @@ fn a_readiness_gate_holds_the_pod_back() {
     ns.wait("p", "the gate", |pod| condition(pod, "Ready")["reason"] == "ReadinessGatesNotReady");
     ns.patch("pods", "p/status", "status: {conditions: [{type: test.example/gate, status: 'True'}]}");
     assert!(holds(&ns.ready("p"), "test.example/gate"));
+}
+
+/// A pod whose readiness probe goes to this port of the node.
+fn probing(port: u16, more: &str) -> String {
+    format!("readinessProbe: {{httpGet: {{host: {NODE_IP}, port: {port}, {more}}}, {QUICK}}}")
+}
+
+#[test]
+fn an_untidy_reply_passes_and_the_path_is_sent_as_written() {
+    let ns = Space::new();
+    let server = std::net::TcpListener::bind((NODE_IP, 0)).unwrap();
+    ns.pod("p", &probing(server.local_addr().unwrap().port(), "path: /a/../b//c"));
+    let head = format!("HTTP/1.1 200\r\nA : b\r\nC d: e\r\nF: g\r\n h\r\n{}\r\n", "Set-Cookie: a=b\r\n".repeat(500));
+    let (requests, asked) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut client in server.incoming().flatten() {
+            // It answers without waiting for the request.
+            client.write_all(head.as_bytes()).unwrap();
+            let lines = BufReader::new(client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            drop(requests.send(lines.collect::<Vec<_>>()));
+        }
+    });
+    ns.ready("p");
+    assert_eq!(asked.recv().unwrap()[0], "GET /a/../b//c HTTP/1.1");
+}
+
+#[test]
+fn https_servers_that_go_talks_to_pass() {
+    let (ns, dir) = (Space::new(), sh("mktemp -d"));
+    let p521 = "ec -pkeyopt ec_paramgen_curve:P-521";
+    let servers = [
+        ("rsa:2048", "-tls1_2 -cipher ECDHE-RSA-AES128-SHA"),
+        ("rsa:2048", "-tls1_2 -cipher ECDHE-RSA-AES256-SHA"),
+        (p521, "-tls1_2 -cipher ECDHE-ECDSA-AES256-SHA"),
+        (p521, "-tls1_3 -curves P-521"),
+    ];
+    for (port, (key, options)) in (18440..).zip(servers) {
+        let server = sh(&format!(
+            "cd {dir}; openssl req -x509 -nodes -subj /CN=app -newkey {key} -out {port}.crt -keyout {port}.key
+             openssl s_server -www -accept {port} -cert {port}.crt -key {port}.key {options} &>/dev/null & echo $!"
+        ));
+        let _server = Afterwards(format!("kill {server}"));
+        ns.run(&format!("p{port}"), &probing(port, "scheme: HTTPS"));
+    }
+    // This one ends its reply by closing, without TLS's closing alert.
+    let listen = "OPENSSL-LISTEN:18450,fork,verify=0,cert=18440.crt,key=18440.key,shut-null";
+    let reply = r"printf 'HTTP/1.0 200 OK\r\n\r\nok' >reply; echo 'cat reply; sleep 1; kill -KILL $SOCAT_PID' >answer";
+    let server = sh(&format!("cd {dir}; {reply}; socat {listen} 'EXEC:sh answer' &>/dev/null & echo $!"));
+    let _server = Afterwards(format!("kill {server}"));
+    ns.run("abrupt", &probing(18450, "scheme: HTTPS"));
+}
+
+#[test]
+fn a_gate_keeps_slow_commands_from_failing() {
+    let ns = Space::alone();
+    agent::restart("featureGates: {ExecProbeTimeout: false}", "");
+    ns.run("p", "livenessProbe: {exec: {command: [sleep, '20']}, periodSeconds: 1, failureThreshold: 1}");
+    ns.event("Unhealthy", "errored and resulted in unknown state");
+    stays("the first run", 3, || main_status(&ns.get("pods", "p"))["restartCount"] == 0);
+}
+
+#[test]
+fn a_container_that_answers_a_probes_kill_with_success_is_shown_running_again() {
+    let ns = Space::new();
+    let script = "[ ! -e /v/seen ] || touch /v/well; touch /v/seen; trap \"exit 0\" TERM; sleep 9999 & wait";
+    let probe = format!("livenessProbe: {{exec: {{command: [test, -e, /v/well]}}, initialDelaySeconds: 3, {QUICK}}}");
+    ns.pod(
+        "p",
+        &crate::storage::mounting("emptyDir: {}", script, &format!("{{{probe}, spec: {{restartPolicy: OnFailure}}}}")),
+    );
+    let pod = ns.wait("p", "the second run", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
+    assert_eq!(main_status(&pod)["lastState"]["terminated"]["exitCode"], 0);
+    assert_eq!(find_event(&ns.name, "FailedStatusUpdate", ""), None);
 }

@@ -35,6 +35,8 @@ in_every_mode! {
     routing::cluster_ips_follow_their_endpoints,
     routing::external_addresses_follow_the_policy,
     routing::source_ranges_guard_the_balancer_alone,
+    routing::source_ranges_of_one_family_close_the_other,
+    routing::a_shared_address_goes_to_the_service_with_endpoints,
     routing::udp_flows_leave_an_endpoint_that_has_gone,
     handover::damage_is_repaired,
     handover::restarts_and_handovers_cost_no_connection,

@@ -87,6 +87,27 @@ pub fn source_ranges_guard_the_balancer_alone(rig: &Rig) {
     rig.expect("client", &at("TCP", rig.node_ip, spec["ports"][0]["nodePort"].clone()), "a");
 }
 
+pub fn source_ranges_of_one_family_close_the_other(rig: &Rig) {
+    rig.service(&format!("{{type: LoadBalancer, loadBalancerSourceRanges: [198.51.100.0/24], {DUAL_STACK}}}"));
+    rig.balance_at("[{ip: 192.0.2.2}, {ip: '2001:db8:1::2'}]");
+    rig.serve_from(&["a"]);
+    let [v4, v6] = ["192.0.2.2", "2001:db8:1::2"].map(|ip| at("TCP", ip, 80));
+    rig.expect("client", &v4, "a");
+    assert_eq!(rig.probe("client", &v6), "dropped");
+    rig.change("{loadBalancerSourceRanges: ['2001:db8::/64']}");
+    rig.expect("client", &v6, "a");
+    rig.expect("client", &v4, "dropped");
+}
+
+pub fn a_shared_address_goes_to_the_service_with_endpoints(rig: &Rig) {
+    rig.ns.create("services", "older", "spec: {externalIPs: [192.0.2.1], ports: [{port: 80}]}");
+    let shared = at("TCP", "192.0.2.1", 80);
+    rig.expect("client", &shared, "refused");
+    rig.service("externalIPs: [192.0.2.1]");
+    rig.serve_from(&["a"]);
+    rig.expect("client", &shared, "a");
+}
+
 pub fn udp_flows_leave_an_endpoint_that_has_gone(rig: &Rig) {
     let spec = rig.service(&format!("{{type: NodePort, {DUAL_STACK}}}"));
     let [v4, v6] = [0, 1].map(|family| at("UDP", text(&spec["clusterIPs"][family]), 80));
@@ -169,5 +190,47 @@ fn many_ports_and_many_endpoints_route_like_a_few() {
         until("both pods", || rig.answering(&v4, 40) == "ab");
         rig.expect("client", &v6, "b");
         super::handover::assert_restart_writes_nothing(&rig);
+    }
+}
+
+#[test]
+fn a_client_that_called_too_early_gets_through_on_the_same_port() {
+    for mode in ["iptables", "nftables"] {
+        let rig = Rig::on_host(mode);
+        let target = format!("{},sourceport=4100,reuseaddr", at("TCP", "192.0.2.1", 80));
+        assert_eq!(rig.probe("client", &target), "dropped");
+        rig.serve_from(&["a"]);
+        rig.service("externalIPs: [192.0.2.1]");
+        // Each try would keep a stale entry alive.
+        rig.expect("client", &target, "a");
+        rig.clear();
+        rig.run("conntrack -F");
+    }
+}
+
+#[test]
+fn udp_flows_end_with_a_service_that_went_while_the_agent_was_down() {
+    for mode in ["iptables", "nftables"] {
+        let rig = Rig::on_host(mode);
+        let target = format!("{},sourceport=4101", at("UDP", text(&rig.service("")["clusterIP"]), 80));
+        rig.serve_from(&["a"]);
+        rig.expect("client", &target, "a");
+        agent::stop(agent::Signal::TERM);
+        api::delete(&rig.ns.path("services", "s"));
+        rig.restart("");
+        until("the flow's end", || !rig.probe("client", &target).starts_with('a'));
+    }
+}
+
+#[test]
+fn a_neighbours_nft_rule_in_an_iptables_table_freezes_nothing() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    for (table, pod) in [("filter", "a"), ("nat", "b")] {
+        sh(&format!("nft 'add chain ip {table} other; add rule ip {table} other ct state established accept'"));
+        let _rule = Afterwards(format!("nft 'flush chain ip {table} other; delete chain ip {table} other'"));
+        rig.restart("");
+        rig.serve_from(&[pod]);
+        rig.expect("client", &target, pod);
     }
 }

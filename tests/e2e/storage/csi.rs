@@ -209,3 +209,29 @@ fn a_volume_stays_mounted_through_a_takeover_and_the_kubelet_releases_ours() {
     agent::restart("", "");
     assert_nothing_is_left(&ns, &driver);
 }
+
+#[test]
+fn a_volume_is_released_only_after_its_other_mounts_and_a_successful_unstage() {
+    let ns = Space::new();
+    let driver = Driver::start(&ns);
+    describe(&driver, "attachRequired: true");
+    let (disk, backup) = (format!("{}/h", driver.home), sh("mktemp -d"));
+    sh(&format!("mkdir {disk}; mount -t tmpfs disk {disk}"));
+    claim(&ns, &source(&driver, ""));
+    ns.pod("p", &mounting(CLAIM, IDLE, ""));
+    attach(&driver);
+    ns.ready("p");
+    let staged = driver.calls("NodeStageVolume")[0].text(&[3]);
+    sh(&format!("mount --bind {staged} {backup}; umount {disk}"));
+    ns.remove("p");
+    stays("the claim", 4, || driver.calls("NodeUnstageVolume").is_empty() && in_use(&ns, &driver.name).len() == 1);
+
+    let mut has_failed = false;
+    driver.inject(move |method| {
+        let fails = method == "NodeUnstageVolume" && !std::mem::replace(&mut has_failed, true);
+        if fails { std::fs::remove_dir(&staged).map_or(0, |()| UNAVAILABLE) } else { 0 }
+    });
+    sh(&format!("umount {backup}"));
+    assert_nothing_is_left(&ns, &driver);
+    assert_eq!(driver.calls("NodeUnstageVolume").len(), 2);
+}

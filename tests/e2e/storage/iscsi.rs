@@ -109,7 +109,7 @@ fn the_hosts_own_session_stays() {
     assert_eq!(ns.output("p", &mounting(&target.lun(1, ""), "ls /v", "")), "lost+found");
     until("the release", || in_use(&ns, &target.iqn).is_empty());
     assert_eq!((target.records(), target.initiators().len()), (before, 1));
-    assert_eq!(guest::run(&format!("ls /dev/disk/by-path | grep -c {}", target.iqn)), "2");
+    assert_eq!(guest::run(&format!("ls /dev/disk/by-path | grep -c {}", target.iqn)), "1", "the LUN has left a disk");
 }
 
 #[test]
@@ -133,4 +133,51 @@ fn failures_name_their_cause_and_leave_nothing() {
         ns.remove(&format!("p{index}"));
     }
     target.assert_nothing_is_left(&ns);
+}
+
+#[test]
+fn a_volume_that_starts_on_one_portal_gets_the_other_and_shows_no_password() {
+    let (ns, target) = (Space::alone_in_guest(), Target::new(5));
+    ns.create("secrets", "chap", CHAP);
+    guest::write(
+        "/usr/local/sbin/iscsiadm",
+        "#!/bin/sh\necho \"$@\" >>/run/iscsiadm.log; exec /usr/sbin/iscsiadm \"$@\"\n",
+    );
+    guest::run("chmod +x /usr/local/sbin/iscsiadm");
+    let late = format!("{HOST_IP}:3262");
+    ns.run("p", &mounting(&target.lun(1, &format!("portals: ['{late}']")), IDLE, ""));
+    ns.event("DegradedVolume", &late);
+    let paths = || guest::run("dmsetup status --target multipath").matches(" A 0").count();
+    assert!(ns.exec("p", "grep ' /v ' /proc/mounts").starts_with("/dev/mapper/") && target.initiators().len() == 1);
+    let before = paths();
+
+    beside_guest(&format!("tgtadm -L iscsi -m portal -o new --param portal={late}"));
+    until("the second path", || paths() > before && target.initiators().len() == 2);
+    ns.exec("p", "echo still | dd of=/v/f conv=fsync");
+    ns.remove("p");
+    target.assert_nothing_is_left(&ns);
+    beside_guest(&format!("tgtadm -L iscsi -m portal -o delete --param portal={late}"));
+    let arguments = guest::run("rm /usr/local/sbin/iscsiadm; cat /run/iscsiadm.log");
+    assert!(arguments.contains("--login") && !arguments.contains("-password"), "{arguments}");
+}
+
+#[test]
+fn a_lun_is_released_though_its_partitions_are_mapped() {
+    let (ns, target) = (Space::alone_in_guest(), Target::new(6));
+    ns.create("secrets", "chap", CHAP);
+    let lun = target.lun(1, &format!("portals: ['{HOST_IP}:3261'], secretRef: {{name: chap, namespace: {}}}", ns.name));
+    claim(&ns, &format!("{lun}, volumeMode: Block"));
+    ns.run("p", &mounting(CLAIM, IDLE, AS_DEVICE));
+    // One entry in a DOS partition table, from sector 2048 on.
+    let table = r"\0\0\0\0\203\0\0\0\0\10\0\0\0\10\0\0";
+    ns.exec(
+        "p",
+        &format!(
+            "{{ printf '{table}'; head -c 48 /dev/zero; printf '\\125\\252'; }} | dd of=/dev/v bs=1 seek=446 conv=fsync"
+        ),
+    );
+    guest::run("kpartx -as /dev/mapper/$(dmsetup ls --target multipath | cut -f1); dmsetup table | grep linear");
+    ns.remove("p");
+    target.assert_nothing_is_left(&ns);
+    assert_eq!(guest::run("dmsetup ls"), "No devices found");
 }

@@ -197,3 +197,14 @@ fn a_label_admits_a_volume_and_its_loss_takes_none_from_a_running_pod() {
     until("its second run", || ns.exec("p", "cat /v/f") == "run\nrun");
     until("the refusal", || explain(&format!("{}/late", ns.name)).contains("no matching NodeSelectorTerms"));
 }
+
+#[test]
+fn a_raw_device_is_let_go_after_its_node_has_vanished() {
+    let (ns, disk, dir) = (Space::new(), Disk::new(":"), sh("mktemp -d"));
+    sh(&format!("cp -a {} {dir}/disk", disk.device));
+    claim(&ns, &format!("local: {{path: {dir}/disk}}, volumeMode: Block"));
+    let uid = ns.run("p", &mounting(CLAIM, IDLE, AS_DEVICE))["metadata"]["uid"].take();
+    sh(&format!("rm {dir}/disk"));
+    ns.remove("p");
+    assert!(!sh("losetup --list").contains(text(&uid)) && !is_mounted(text(&uid)));
+}

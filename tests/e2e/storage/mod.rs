@@ -10,6 +10,7 @@ mod iscsi;
 mod local;
 mod nfs;
 mod rbd;
+mod rbd_fencing;
 
 use std::process::Stdio;
 

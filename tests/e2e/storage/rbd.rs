@@ -6,12 +6,12 @@ use super::*;
 use crate::harness::guest::HOST_IP;
 
 const FSID: &str = "6b65656c-6574-4000-8000-000000000001";
-const RBD: &str = "rbd -c /run/ceph.conf -p kube";
+pub const RBD: &str = "rbd -c /run/ceph.conf -p kube";
 /// Well-formed, and nobody's.
 const WRONG_KEY: &str = "AQAAAAAAAAAAABAAAAAAAAAAAAAAAAAAAAAAAA==";
 
 /// The administrator's. Asking for it starts the cluster.
-static KEY: LazyLock<String> = LazyLock::new(|| {
+pub static KEY: LazyLock<String> = LazyLock::new(|| {
     let monitor = format!("[v2:{HOST_IP}:3300,v1:{HOST_IP}:6789]");
     let settings = format!(
         "[global]\nfsid={FSID}\nmon_host={monitor}\npublic_addr={HOST_IP}\nkeyring=/run/ceph.keyring\nrun_dir=/run\n\
@@ -37,25 +37,34 @@ static KEY: LazyLock<String> = LazyLock::new(|| {
     beside_guest(&format!("{RBD} pool init; ceph-authtool --print-key /run/ceph.keyring"))
 });
 
+/// Runs `ceph` as the administrator.
+pub fn ceph(arguments: &str) -> String {
+    beside_guest(&format!("$(ls /usr/bin/python3.* | head -1) /usr/bin/ceph -c /run/ceph.conf {arguments}"))
+}
+
 /// Has the name of its namespace, whose Secret `ceph` opens it.
-struct Image<'a>(&'a Space);
+pub struct Image<'a>(&'a Space);
 
 impl<'a> Image<'a> {
     fn blank(ns: &'a Space) -> Self {
+        Self::with_features(ns, "layering")
+    }
+
+    pub fn with_features(ns: &'a Space, features: &str) -> Self {
         ns.create("secrets", "ceph", &format!("{{type: kubernetes.io/rbd, stringData: {{key: \"{}\\n\"}}}}", *KEY));
-        beside_guest(&format!("{RBD} create {} --size 32M --image-feature layering", ns.name));
+        beside_guest(&format!("{RBD} create {} --size 32M --image-feature {features}", ns.name));
         Self(ns)
     }
 
     /// An inline volume whose first monitor is dead. `more` has further fields.
-    fn volume(&self, more: &str) -> String {
+    pub fn volume(&self, more: &str) -> String {
         let monitors = [6788, 6789].map(|port| format!("{HOST_IP}:{port}"));
         let source = json!({"monitors": monitors, "pool": "kube", "image": self.0.name, "secretRef": {"name": "ceph"}});
         format!("rbd: {}", merged(source, yaml(&format!("{{{more}}}"))))
     }
 
     /// For each mapping in the guest, 1 if it is read-only, else 0.
-    fn mappings(&self) -> String {
+    pub fn mappings(&self) -> String {
         let listed = format!("grep -lx {} /sys/bus/rbd/devices/*/name 2>/dev/null | cut -d/ -f6", self.0.name);
         guest::run(&format!("for id in $({listed}); do cat /sys/block/rbd$id/ro; done"))
     }
@@ -65,7 +74,7 @@ impl<'a> Image<'a> {
         in_use(self.0, &name).into_iter().filter(|found| *found == name).collect()
     }
 
-    fn assert_nothing_is_left(&self) {
+    pub fn assert_nothing_is_left(&self) {
         until("the release", || self.claims().is_empty());
         let dirs = format!("find /var/lib/kubelet/plugins -maxdepth 4 -name '*-image-{}'", self.0.name);
         assert_eq!([self.mappings(), guest::run(&dirs)], ["", ""]);
