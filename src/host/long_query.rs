@@ -11,6 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader}
 const LONG: usize = 60 << 10;
 /// Go's limit on a request's line and headers.
 const MAX_LINE: u64 = 1 << 20;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 #[derive(Clone)]
 pub struct LongQuery(Bytes);
@@ -27,8 +28,13 @@ pub async fn take_from<S: AsyncRead + AsyncWrite + Unpin>(
     stream: S,
 ) -> io::Result<(impl AsyncRead + AsyncWrite + Unpin, Option<LongQuery>)> {
     let (reader, writer) = tokio::io::split(stream);
-    let (mut reader, mut line) = (BufReader::with_capacity(1 << 10, reader), Vec::new());
+    let mut reader = BufReader::with_capacity(1 << 10, reader);
+    let mut line = Vec::new();
     (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line).await?;
+    // hyper recognises HTTP/2 only if it gets the whole preface in one read.
+    if let Some(rest) = HTTP2_PREFACE.strip_prefix(line.as_slice()) {
+        (&mut reader).take(rest.len() as u64).read_to_end(&mut line).await?;
+    }
     let query = cut_query(&mut line);
     line.shrink_to_fit();
     Ok((tokio::io::join(Cursor::new(line).chain(reader), writer), query))
@@ -38,4 +44,21 @@ fn cut_query(line: &mut Vec<u8>) -> Option<LongQuery> {
     let start = line.iter().position(|byte| *byte == b'?')?;
     let length = line[start..].iter().position(|byte| *byte == b' ').filter(|length| *length > LONG)?;
     Some(LongQuery(line.drain(start..start + length).skip(1).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_preface_of_http2_is_passed_on_in_one_piece() {
+        let (mut client, server) = tokio::io::duplex(1);
+        let (sent, taken) = tokio::join!(client.write_all(HTTP2_PREFACE), take_from(server));
+        sent.unwrap();
+        let mut first_read = Vec::with_capacity(100);
+        taken.unwrap().0.read_buf(&mut first_read).await.unwrap();
+        assert_eq!(first_read, HTTP2_PREFACE);
+    }
 }

@@ -11,7 +11,7 @@ const BALANCERS: [&str; 2] = ["192.0.2.2", "2001:db8:1::2"];
 /// A Service with every kind of rule. Returns its cluster IP.
 pub fn elaborate_service(rig: &Rig) -> String {
     let spec = "{type: LoadBalancer, externalIPs: [192.0.2.1], externalTrafficPolicy: Local, sessionAffinity: ClientIP,
-        loadBalancerSourceRanges: [198.51.100.0/24, 10.0.0.1/32], ipFamilyPolicy: RequireDualStack}";
+        loadBalancerSourceRanges: [198.51.100.0/24, 10.0.0.1/32, '2001:db8::/64'], ipFamilyPolicy: RequireDualStack}";
     let ip = text(&rig.service(spec)["clusterIP"]).to_owned();
     rig.balance_at(&json!(BALANCERS.map(|ip| json!({"ip": ip}))).to_string());
     rig.serve_from(&["a"]);
