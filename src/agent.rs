@@ -4,27 +4,29 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use keelet_config::Config;
+use keelet_host::machine::Machine;
+use keelet_host::mounts::namespace;
+use keelet_host::systemd::notify;
+use keelet_host::{files, machine, mounts, process};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tracing::{info, warn};
 
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::cluster::objects::Objects;
-use crate::cluster::offline::Cache;
-use crate::cluster::pacing::Throttle;
-use crate::cluster::services::Services;
-use crate::config::Config;
-use crate::cri::{self, Runtime};
-use crate::host::machine::{self, Machine};
-use crate::host::{files, mounts, namespace, process, service};
-use crate::housekeeping::pressure::Monitor;
-use crate::housekeeping::stats::Stats;
-use crate::reconfigure::Links;
+use crate::client::Api;
+use crate::client::events::Recorder;
+use crate::client::objects::Objects;
+use crate::client::offline::Cache;
+use crate::client::services::Services;
+use crate::dynamic_config::Links;
+use crate::eviction::pressure::Monitor;
+use crate::flow_control::Throttle;
 use crate::resources::devices::Devices;
 use crate::resources::{Capacity, Cgroups, Cpus, Sizing, kernel};
+use crate::runtime::Runtime;
 use crate::server::explain::Explainer;
+use crate::stats::Stats;
 use crate::volume::{DevicePlugins, Volumes};
-use crate::{housekeeping, node, pod, proxy, server};
+use crate::{eviction, gc, node, pod, proxy, runtime, server, shutdown};
 
 /// Returns only if the node cannot be run.
 ///
@@ -47,7 +49,7 @@ pub async fn run(
         info!("without --kubeconfig, only static pods run");
     }
     let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;
-    let images = pod::Images::new(config.clone(), runtime.clone(), api.clone())?;
+    let images = crate::images::Images::new(config.clone(), runtime.clone(), api.clone())?;
     ensure!(
         !(kubelet.fail_swap_on && machine::swap_is_on()?),
         "the node has swap on; turn it off, or set failSwapOn: false"
@@ -88,8 +90,8 @@ pub async fn run(
     });
     explainer.clone().serve().unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
 
-    service::report_waiting("the container runtime");
-    let runtime_health = events.during("the container runtime", cri::Health::monitor(runtime.clone())).await;
+    notify::report_waiting("the container runtime");
+    let runtime_health = events.during("the container runtime", runtime::Health::monitor(runtime.clone())).await;
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
     events.normal("Starting", "Starting kubelet.");
@@ -164,7 +166,7 @@ pub async fn run(
         proxier_health,
         shared: shared.clone(),
     };
-    let pulse = service::Pulse::default();
+    let pulse = notify::Pulse::default();
     tokio::spawn(pulse.relay(|| {
         info!("running");
         drop(running.send(links));
@@ -174,9 +176,31 @@ pub async fn run(
     tokio::try_join!(
         tokio::spawn(pod::run(shared, pods, pulse)),
         tokio::spawn(node_upkeep),
-        tokio::spawn(housekeeping::run(stats, monitor, proven, is_shutting_down))
+        tokio::spawn(look_after_node(stats, monitor, proven, is_shutting_down))
     )?;
     Ok(())
+}
+
+/// All that destroys something goes by the `proven` configuration.
+async fn look_after_node(
+    stats: Arc<Stats>,
+    monitor: Monitor,
+    proven: watch::Receiver<Arc<Config>>,
+    is_shutting_down: watch::Sender<bool>,
+) {
+    let (shared, pods) = (&stats.shared, &stats.pods);
+    let images = gc::images::Collector::new(shared.clone(), pods.clone(), proven.clone());
+    let evictor = eviction::Evictor { stats: stats.clone(), monitor, images: images.clone(), proven: proven.clone() };
+    tokio::join!(
+        evictor.run(),
+        images.run(),
+        gc::container_logs::rotate(pods, &shared.runtime, &proven),
+        gc::container_logs::sweep_links(&shared.config.paths.container_logs),
+        pod::kubelet_checkpoints::keep_checkpoints(&shared.config.paths, pods),
+        gc::offline_cache::sweep(&shared.api, pods),
+        gc::heap::trim_periodically(),
+        shutdown::run(shared, pods, is_shutting_down),
+    );
 }
 
 fn prepare_host(config: &Config) -> Result<()> {
@@ -207,7 +231,7 @@ async fn set_up_cgroups(
     events: &Recorder,
 ) -> Result<Arc<Cgroups>> {
     let kubelet = &config.kubelet;
-    let driver = cri::patiently(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
+    let driver = runtime::patiently(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
     let cgroups = Arc::new(Cgroups::new(config.clone(), driver, machine)?);
     if !cgroups.is_v2() {
         ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");

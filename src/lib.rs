@@ -1,19 +1,23 @@
 //! keelet is a program, and [`main`] is its whole interface. `docs/architecture.md` is the map of what lies below.
 
 mod agent;
-mod cluster;
-mod commands;
-mod config;
-mod cri;
-#[allow(unsafe_code, reason = "it is the door to the kernel")]
-mod host;
-mod housekeeping;
+mod cli;
+mod client;
+mod dynamic_config;
+mod eviction;
+mod flow_control;
+mod gc;
+mod images;
+mod metrics;
 mod node;
 mod pod;
 mod proxy;
-mod reconfigure;
 mod resources;
+mod runtime;
 mod server;
+mod shutdown;
+mod stats;
+mod transport;
 mod volume;
 
-pub use commands::main;
+pub use crate::cli::main;

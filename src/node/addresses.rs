@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_config::Config;
+use keelet_host::blocking;
+use keelet_host::network::addresses;
+use keelet_model::{NodeAddress, one_of_each_family};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
-
-use crate::cluster::model::{NodeAddress, one_of_each_family};
-use crate::config::Config;
-use crate::host::{addresses, blocking};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
+use keelet_model::{Meta, Node};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use crate::cluster::model::{Meta, Node};
-use crate::cluster::pacing::{BackOff, jittered};
-use crate::cluster::{Api, Error, Receipt};
+use crate::client::{Api, Error, Receipt};
+use crate::flow_control::{BackOff, jittered};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
@@ -100,7 +100,8 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::cluster::fake::{self, Call, Server};
+    use crate::client::fake;
+    use crate::client::fake::{Call, Server};
 
     fn start() -> (Server, watch::Receiver<()>) {
         let (api, server) = fake::start();

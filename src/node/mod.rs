@@ -12,21 +12,21 @@ mod status;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use keelet_config::Config;
+use keelet_host::machine::Machine;
+use keelet_model::{Amounts, Node, NodeFacts, ips_among, is_extended_resource};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Amounts, Node, NodeFacts, ips_among, is_extended_resource};
-use crate::cluster::pacing::{BackOff, Throttle};
-use crate::cluster::watch::{Change, Watch};
-use crate::config::Config;
-use crate::cri::{self, Runtime};
-use crate::host::machine::Machine;
-use crate::housekeeping::pressure::Pressure;
+use crate::client::Api;
+use crate::client::events::Recorder;
+use crate::client::watch::{Change, Watch};
+use crate::eviction::pressure::Pressure;
+use crate::flow_control::{BackOff, Throttle};
 use crate::resources::Capacity;
 use crate::resources::devices::Ledger;
-use crate::volume;
+use crate::runtime::Runtime;
+use crate::{runtime, volume};
 
 /// All that the Node is made from.
 pub struct Sources {
@@ -36,7 +36,7 @@ pub struct Sources {
     pub api: Api,
     pub events: Recorder,
     pub runtime: Runtime,
-    pub runtime_health: watch::Receiver<cri::Health>,
+    pub runtime_health: watch::Receiver<runtime::Health>,
     pub pressure: watch::Receiver<Pressure>,
     pub is_shutting_down: watch::Receiver<bool>,
     pub devices: watch::Receiver<Ledger>,

@@ -3,10 +3,10 @@
 use std::convert::Infallible;
 use std::io;
 
+use keelet_host::kernel::kmsg::KernelLog;
 use tracing::warn;
 
-use crate::cluster::events::Recorder;
-use crate::host::kmsg::KernelLog;
+use crate::client::events::Recorder;
 
 pub async fn report(events: &Recorder) {
     let Err(error) = follow(events).await;

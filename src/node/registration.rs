@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use http::StatusCode;
+use keelet_config::Config;
+use keelet_host::machine::architecture;
+use keelet_model::{Node, Taint, TaintEffect, document};
 use serde_json::{Value, json};
 
 use super::Sources;
-use crate::cluster::Error;
-use crate::cluster::model::Node;
-use crate::config::{Config, Taint, TaintEffect, document};
-use crate::host::machine::architecture;
+use crate::client::Error;
 
 const ATTACHED_BY_CONTROLLER: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 const PROVIDED_IPS: &str = "alpha.kubernetes.io/provided-node-ip";

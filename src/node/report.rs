@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelet_model::{Node, NodeStatus};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -11,9 +12,8 @@ use tracing::{info, warn};
 
 use super::status::{Status, image_list};
 use super::{Sources, registration};
-use crate::cluster::Error;
-use crate::cluster::model::{Node, NodeStatus};
-use crate::cluster::pacing::{BackOff, Bucket, jittered};
+use crate::client::Error;
+use crate::flow_control::{BackOff, Bucket, jittered};
 
 const IMAGE_PERIOD: Duration = Duration::from_secs(30);
 /// So many changes by others are undone at once. After that, a quarrel goes at the pace of the status period.

@@ -3,17 +3,18 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
+use keelet_config::VERSION;
+use keelet_host::machine::architecture;
+use keelet_model::{
+    Amounts, CPU, NodeAddress, NodeCondition, NodeStatus, PODS, Quantity, ResourceList, is_extended_resource,
+};
 use serde_json::{Value, json};
 
 use super::{Sources, addresses};
-use crate::cluster::model::{
-    Amounts, CPU, NodeAddress, NodeCondition, NodeStatus, PODS, ResourceList, is_extended_resource,
-};
-use crate::config::{Quantity, VERSION};
-use crate::cri::{self, wire};
-use crate::host::machine::architecture;
-use crate::housekeeping::pressure::Pressure;
+use crate::eviction::pressure::Pressure;
 use crate::resources::devices::Count;
+use crate::runtime;
+use crate::runtime::wire;
 use crate::volume::InUse;
 
 const NAMES_PER_IMAGE: usize = 5;
@@ -153,7 +154,7 @@ impl Condition {
     }
 }
 
-fn conditions(pressure: Pressure, runtime: &cri::Health, is_shutting_down: bool) -> Vec<Condition> {
+fn conditions(pressure: Pressure, runtime: &runtime::Health, is_shutting_down: bool) -> Vec<Condition> {
     let problems: Vec<&str> = runtime
         .runtime_problem
         .iter()

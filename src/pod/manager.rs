@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_host::systemd::notify::Pulse;
+use keelet_model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
-use super::admission::{self, Resident, Verdict, resize};
-use super::directory::Coverage;
-use super::mirror::{self, Mirrors};
-use super::sources::{self, Update};
-use super::survey::{self, Survey, Trace};
-use super::worker::{self, Audience, Handle, Hold, Orders};
-use super::{Directory, Failure, Shared};
-use crate::cluster::model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
-use crate::cluster::pacing::Queue;
-use crate::host::service::Pulse;
+use super::admission::{Resident, Verdict, resize};
+use super::mirror::Mirrors;
+use super::relist::{Survey, Trace};
+use super::sources::Update;
+use super::store::Coverage;
+use super::worker::{Audience, Handle, Hold, Orders};
+use super::{Directory, Failure, Shared, admission, mirror, relist, sources, worker};
+use crate::flow_control::Queue;
 
 /// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
 const NODE_LAG: Duration = Duration::from_secs(1);
@@ -26,10 +26,10 @@ const SWEEP_TURN: Duration = Duration::from_millis(250);
 
 /// Runs the node's pods, for as long as keelet does.
 pub async fn run(shared: Arc<Shared>, directory: Directory, mut pulse: Pulse) {
-    let survey = survey::take(&shared).await;
+    let survey = relist::take(&shared).await;
     let mut updates = sources::start(&shared, &survey);
     let (survey_sender, mut surveys) = mpsc::channel(1);
-    tokio::spawn(survey::repeat(shared.clone(), survey_sender));
+    tokio::spawn(relist::repeat(shared.clone(), survey_sender));
     let mut node = shared.node.clone();
     let mut manager = Manager::new(shared, directory, survey);
     loop {

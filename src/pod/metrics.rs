@@ -3,11 +3,11 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use keelet_model::Pod;
 use prometheus::{DEFAULT_BUCKETS, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
 
 use super::probe::Kind;
-use crate::cluster::model::Pod;
-use crate::host::instruments::histogram;
+use crate::metrics::histogram;
 
 const START_BUCKETS: [f64; 25] = [
     0.5, 1., 2., 3., 4., 5., 6., 8., 10., 20., 30., 45., 60., 120., 180., 240., 300., 360., 480., 600., 900., 1200.,

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use http::StatusCode;
+use keelet_model::{MIRROR_ANNOTATION, Pod};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
 use super::Shared;
-use crate::cluster::model::{MIRROR_ANNOTATION, Pod};
-use crate::cluster::pacing::BackOff;
-use crate::cluster::{Error, Receipt};
+use crate::client::{Error, Receipt};
+use crate::flow_control::BackOff;
 
 /// A mirror pod that the watch has not shown by then is created again. A restore of etcd may have undone it unseen.
 const WATCH_LAG: Duration = Duration::from_secs(30);

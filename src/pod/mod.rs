@@ -4,46 +4,46 @@
 //! runtime, plans, acts, and publishes a [`status`], which [`report`] takes to the API server.
 
 mod admission;
-mod directory;
-mod images;
+pub mod kubelet_checkpoints;
 mod manager;
 pub mod metrics;
 mod mirror;
 mod probe;
 mod rehearsal;
+mod relist;
 mod report;
 mod sources;
 mod spec;
 mod status;
-mod survey;
+mod store;
 mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_config::Config;
+use keelet_host::machine::Machine;
+use keelet_model::NodeFacts;
 use tokio::sync::{Semaphore, watch};
 
-pub use admission::lasting_objection;
-pub use directory::{Directory, Listing, Process, Reach};
-pub use images::{Images, borrowed_images};
-pub use manager::run;
-pub use rehearsal::rehearse;
-pub use sources::read_once as read_static_pods;
-pub use spec::UserIds;
-pub use spec::sandbox::log_dir;
-pub use worker::Stage;
-
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::cluster::model::NodeFacts;
-use crate::cluster::objects::Objects;
-use crate::cluster::pacing::Queue;
-use crate::cluster::services::Services;
-use crate::config::Config;
-use crate::cri::{self, Runtime};
-use crate::host::machine::Machine;
+pub use self::admission::lasting_objection;
+pub use self::manager::run;
+pub use self::rehearsal::rehearse;
+pub use self::sources::read_once as read_static_pods;
+pub use self::spec::UserIds;
+pub use self::spec::sandbox::log_dir;
+pub use self::store::{Directory, Listing, Process, Reach};
+pub use self::worker::Stage;
+use crate::client::Api;
+use crate::client::events::Recorder;
+use crate::client::objects::Objects;
+use crate::client::services::Services;
+use crate::flow_control::Queue;
+use crate::images::Images;
 use crate::resources::devices::Devices;
 use crate::resources::{Cgroups, Cpus, Sizing};
+use crate::runtime;
+use crate::runtime::Runtime;
 use crate::volume::Volumes;
 
 /// The parts of the node that all pods use.
@@ -57,7 +57,7 @@ pub struct Shared {
     pub objects: Objects,
     pub services: Services,
     pub runtime: Runtime,
-    pub runtime_health: watch::Receiver<cri::Health>,
+    pub runtime_health: watch::Receiver<runtime::Health>,
     pub images: Images,
     pub volumes: Arc<Volumes>,
     pub cgroups: Arc<Cgroups>,
@@ -108,5 +108,11 @@ struct Obstacle {
 impl Obstacle {
     fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
+    }
+}
+
+impl From<crate::images::Unavailable> for Obstacle {
+    fn from(error: crate::images::Unavailable) -> Self {
+        Self { reason: error.reason, message: error.message }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use keelet_config::KubeletConfig;
+use keelet_host::files::tree;
+use keelet_host::{blocking, files};
+use keelet_model::{Pod, Source};
 use serde_json::json;
 
 use super::spec::sandbox;
 use super::{Shared, log_dir};
-use crate::cluster::model::{Pod, Source};
-use crate::config::KubeletConfig;
-use crate::host::{blocking, files, tree};
 use crate::resources::Limits;
 
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(120);

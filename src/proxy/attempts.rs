@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use keelet_host::netlink::conntrack;
+use keelet_host::netlink::conntrack::{Among, Flow};
+use keelet_model::Protocol;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::flows::node_port_ips;
 use super::metrics::METRICS;
 use super::model::{Port, Site};
-use crate::cluster::model::Protocol;
-use crate::host::netlink::conntrack::{self, Among, Flow};
 
 /// Handshakes that were under way at a change get this long to finish. It also spaces out the walks over the table.
 const GRACE: Duration = Duration::from_secs(1);
@@ -78,7 +79,8 @@ fn endpoints_by_frontend(ports: &[&Port]) -> BTreeMap<SocketAddr, Vec<SocketAddr
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proxy::model::samples::{self, plan};
+    use crate::proxy::model::samples;
+    use crate::proxy::model::samples::plan;
 
     #[test]
     fn only_attempts_past_a_new_frontend_or_to_a_former_endpoint_are_stale() {

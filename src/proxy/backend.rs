@@ -4,15 +4,17 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use keelet_config::proxy::{Mode, ProxyConfig};
+use keelet_host::if_present;
+use keelet_host::machine::Machine;
+use keelet_host::network::ip_family::Family;
+use keelet_host::network::iptables::Iptables;
+
 use super::iptables::{IptablesBackend, Ruleset, Tables};
-use super::ipvs::{self, IpvsBackend};
+use super::ipvs::IpvsBackend;
 use super::model::{Port, Site};
-use super::nftables::{self, NftablesBackend};
-use crate::config::proxy::{Mode, ProxyConfig};
-use crate::host::family::Family;
-use crate::host::if_present;
-use crate::host::iptables::Iptables;
-use crate::host::machine::Machine;
+use super::nftables::NftablesBackend;
+use super::{ipvs, nftables};
 
 /// What a comparison with the kernel has shown.
 #[derive(Debug, Default)]

@@ -2,10 +2,10 @@
 
 use std::fs;
 
+use keelet_config::proxy::Conntrack;
+use keelet_host::kernel::sysctl;
+use keelet_host::{IoContext, machine};
 use tracing::warn;
-
-use crate::config::proxy::Conntrack;
-use crate::host::{IoContext, machine, sysctl};
 
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 

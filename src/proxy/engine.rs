@@ -4,6 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_config::Config;
+use keelet_config::proxy::{Mode, ProxyConfig};
+use keelet_host::blocking;
+use keelet_host::machine::Machine;
+use keelet_host::network::addresses;
+use keelet_host::network::ip_family::Family;
+use keelet_model::{Node, ips_among};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
@@ -16,13 +23,7 @@ use super::metrics::METRICS;
 use super::model::{Changes, Explanation, Model, Name, Site, Slice, Surroundings};
 use super::progress::Reporter;
 use super::{backend, conntrack, ipvs};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Node, ips_among};
-use crate::config::Config;
-use crate::config::proxy::{Mode, ProxyConfig};
-use crate::host::family::Family;
-use crate::host::machine::Machine;
-use crate::host::{addresses, blocking};
+use crate::client::events::Recorder;
 
 /// The share of `syncPeriod` between two checks. The rest is for the repair.
 const CHECK_INTERVAL: f64 = 0.8;

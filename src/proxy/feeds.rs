@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use http::StatusCode;
 use ipnet::IpNet;
+use keelet_host::network::ip_family::Family;
+use keelet_model::{Meta, Node};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -12,10 +14,8 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::model::{Explanation, LocalPods, Name, Object, Service, Slice};
-use crate::cluster::model::{Meta, Node};
-use crate::cluster::watch::{Change, Watch};
-use crate::cluster::{Api, Error};
-use crate::host::family::Family;
+use crate::client::watch::{Change, Watch};
+use crate::client::{Api, Error};
 use crate::pod;
 
 pub enum Input {

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use keelet_host::netlink::conntrack;
+use keelet_host::netlink::conntrack::{Among, Flow};
+use keelet_host::network::addresses;
+use keelet_model::Protocol;
 use tracing::warn;
 
 use super::metrics::METRICS;
 use super::model::{Port, Site};
-use crate::cluster::model::Protocol;
-use crate::host::addresses;
-use crate::host::netlink::conntrack::{self, Among, Flow};
 
 /// The frontends whose flows are in doubt, each with the endpoints that may go on serving. `None` if it is gone.
 #[derive(Default)]
@@ -75,7 +76,8 @@ pub fn node_port_ips(site: &Site) -> io::Result<Vec<IpAddr>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proxy::model::samples::{self, plan};
+    use crate::proxy::model::samples;
+    use crate::proxy::model::samples::plan;
 
     #[test]
     fn only_flows_that_no_serving_endpoint_answers_are_stale() {

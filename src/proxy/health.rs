@@ -9,13 +9,13 @@ use axum::{Json, Router};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
+use keelet_config::proxy::ProxyConfig;
+use keelet_host::network::ip_family::Family;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::metrics::METRICS;
-use crate::config::proxy::ProxyConfig;
-use crate::host::family::Family;
 
 #[derive(Clone, Debug, Default)]
 pub struct Health {

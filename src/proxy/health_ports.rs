@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::response::IntoResponse;
 use axum::{Json, Router};
+use keelet_host::network::ip_family::Family;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
@@ -15,9 +16,8 @@ use tracing::warn;
 
 use super::health::{Health, status_code};
 use super::model::{Changes, Name, Site};
-use crate::cluster::events::Recorder;
-use crate::host::connections;
-use crate::host::family::Family;
+use crate::client::events::Recorder;
+use crate::transport::http_server;
 
 type Key = (Family, u16);
 
@@ -93,7 +93,7 @@ impl HealthPorts {
                                 .warning("FailedToStartServiceHealthcheck", message);
                         }
                     });
-                    let server = listener.ok().map(|listener| connections::serve(listener, None, self.routes(address)));
+                    let server = listener.ok().map(|listener| http_server::serve(listener, None, self.routes(address)));
                     self.servers.insert(address, server.map(tokio::spawn).map(AbortOnDropHandle::new));
                 }
             }

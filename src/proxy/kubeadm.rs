@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use keelet_config::Config;
+use keelet_config::proxy::ProxyConfig;
+use keelet_host::{blocking, files};
+use keelet_model::document;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::warn;
 
 use super::feeds::explain;
-use crate::cluster::Api;
-use crate::config::proxy::ProxyConfig;
-use crate::config::{Config, document};
-use crate::host::{blocking, files};
+use crate::client::Api;
 
 const ORIGIN: &str = "the ConfigMap kube-system/kube-proxy";
 const KEY: &str = "config.conf";

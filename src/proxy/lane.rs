@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use keelet_host::network::ip_family::Family;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -11,8 +12,7 @@ use super::backend::{Backend, Comparison};
 use super::flows::Flows;
 use super::metrics::METRICS;
 use super::model::{Changes, Model, Port, Site};
-use crate::cluster::pacing::BackOff;
-use crate::host::family::Family;
+use crate::flow_control::BackOff;
 
 /// With more changed ports than this, comparing everything is the quicker way.
 const MOST_PORTS_IN_AN_UPDATE: usize = 2000;
@@ -106,7 +106,7 @@ impl Lane {
                 info!(family, ports = ports.len(), has_written, took = ?started.elapsed(), "compared the Service rules with the kernel");
             }
             drop(ports);
-            crate::host::process::release_free_memory();
+            keelet_host::process::release_free_memory();
         }
         self.written_for = Some(site.clone());
         Ok(())

@@ -4,7 +4,6 @@
 mod attempts;
 mod backend;
 mod conntrack;
-mod desk;
 mod engine;
 mod feeds;
 mod flows;
@@ -18,34 +17,34 @@ mod metrics;
 mod model;
 mod nftables;
 mod progress;
+mod query_handle;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use backend::remove_modes;
-pub use desk::Desk;
-use engine::Engine;
-pub use feeds::closed_families;
-pub use iptables::kubelet_chains::keep as keep_kubelet_chains;
-pub use kubeadm::peek as peek_at_kubeadm_config;
+use keelet_config::Config;
+use keelet_config::proxy::{Mode, ProxyConfig, ProxySource};
+use keelet_host::machine::Machine;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-pub use health::Health;
-
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::cluster::pacing::{BackOff, Throttle};
-use crate::config::Config;
-use crate::config::proxy::{Mode, ProxyConfig, ProxySource};
-use crate::host::connections;
-use crate::host::machine::Machine;
+pub use self::backend::remove_modes;
+use self::engine::Engine;
+pub use self::feeds::closed_families;
+pub use self::health::Health;
+pub use self::iptables::kubelet_chains::keep as keep_kubelet_chains;
+pub use self::kubeadm::peek as peek_at_kubeadm_config;
+pub use self::query_handle::Desk;
+use crate::client::Api;
+use crate::client::events::Recorder;
+use crate::flow_control::{BackOff, Throttle};
 use crate::pod;
+use crate::transport::http_server;
 
 /// How long other readers of Services should leave the API server to the proxier when keelet starts.
 pub const HEAD_START: Duration = Duration::from_secs(3);
@@ -113,12 +112,12 @@ impl Proxier {
         tasks.spawn(
             Engine::new(&self.config, settings.clone(), self.machine.clone(), health, self.events.clone()).run(queue),
         );
-        tasks.spawn(connections::serve(health_port, None, health_routes));
+        tasks.spawn(http_server::serve(health_port, None, health_routes));
         let events = self.events.clone();
         tasks.spawn(async move {
             let report = |error: &io::Error| events.warning("FailedToStartMetricServer", error);
             let port = claim(settings.metrics_address(), "the proxier's metrics wait for it", report).await;
-            connections::serve(port, None, health::metrics_routes(settings)).await;
+            http_server::serve(port, None, health::metrics_routes(settings)).await;
         });
 
         // None of them ends but by a panic.
@@ -145,7 +144,7 @@ impl Proxier {
 async fn claim(address: SocketAddr, if_taken: &str, report: impl Fn(&io::Error)) -> TcpListener {
     let mut last_fault = None;
     loop {
-        let error = match connections::listen(address.ip(), address.port()).await {
+        let error = match http_server::listen(address.ip(), address.port()).await {
             Ok(listener) => return listener,
             Err(error) => error,
         };

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelet_host::network::ip_family::Family;
+use keelet_model::Node;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -10,8 +12,6 @@ use super::health::{Health, Progress};
 use super::lane::Lane;
 use super::metrics::METRICS;
 use super::model::{Changes, Fate, Kind, Port, Site};
-use crate::cluster::model::Node;
-use crate::host::family::Family;
 
 pub struct Reporter {
     health: watch::Sender<Health>,

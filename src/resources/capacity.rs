@@ -2,10 +2,10 @@
 
 use std::io;
 
-use crate::cluster::model::{Amounts, CPU, HUGE_PAGES, MEMORY, PODS, STORAGE};
-use crate::config::{Config, Quantity, Signal};
-use crate::host::cpus::CpuSet;
-use crate::host::machine::Machine;
+use keelet_config::{Config, Signal};
+use keelet_host::machine::Machine;
+use keelet_host::machine::cpus::CpuSet;
+use keelet_model::{Amounts, CPU, HUGE_PAGES, MEMORY, PODS, Quantity, STORAGE};
 
 #[derive(Debug, Default)]
 pub struct Capacity {

@@ -4,21 +4,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use keelet_config::{CgroupDriver, Config, KubeletConfig};
+use keelet_host::cgroups::cgroupfs::Cgroupfs;
+use keelet_host::cgroups::memory_notifier::Alarm;
+use keelet_host::machine::Machine;
+use keelet_host::systemd::slices::Systemd;
+use keelet_host::{blocking, machine};
+use keelet_model::{Amounts, CPU, MEMORY, Pod, Qos};
 use prometheus::{DEFAULT_BUCKETS, HistogramVec};
 
-use super::Capacity;
-use super::Gauge;
 use super::limits::{Limits, MIN_SHARES, shares};
-use crate::cluster::model::Amounts;
-use crate::cluster::model::{CPU, MEMORY, Pod, Qos};
-use crate::config::KubeletConfig;
-use crate::config::{CgroupDriver, Config};
-use crate::host::blocking;
-use crate::host::cgroupfs::Cgroupfs;
-use crate::host::instruments::histogram;
-use crate::host::machine::{self, Machine};
-use crate::host::memory_alarm::Alarm;
-use crate::host::systemd::Systemd;
+use super::{Capacity, Gauge};
+use crate::metrics::histogram;
 
 static TIMES: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram(

@@ -3,11 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 
+use keelet_host::{IoContext, blocking, files, if_present};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tracing::warn;
-
-use crate::host::{IoContext, blocking, files, if_present};
 
 pub struct Checkpoint {
     path: PathBuf,

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use super::Cgroups;
+use keelet_config::{KubeletConfig, SwapBehavior};
+use keelet_host::machine::Machine;
+use keelet_model::{Amounts, CPU, Container, MEMORY, Pod, Qos, Role};
+
 use super::limits::{Quota, page_size_name, shares};
-use super::{Cpus, Limits};
-use crate::cluster::model::{Amounts, CPU, Container, MEMORY, Pod, Qos, Role};
-use crate::config::KubeletConfig;
-use crate::config::SwapBehavior;
-use crate::cri::wire::Resources;
-use crate::cri::wire::resources::HugePages;
-use crate::host::machine::Machine;
+use super::{Cgroups, Cpus, Limits};
+use crate::runtime::wire::Resources;
+use crate::runtime::wire::resources::HugePages;
 
 const PROTECTED_SCORE: i64 = -997;
 const FIRST_TO_DIE_SCORE: i64 = 1000;

@@ -2,9 +2,8 @@
 
 use std::io;
 
+use keelet_host::{IoContext, machine};
 use tracing::info;
-
-use crate::host::{IoContext, machine};
 
 const DEFAULTS: [(&str, i64); 6] = [
     // Limits do the refusing, and a container that is out of memory must not take the node with it.

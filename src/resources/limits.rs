@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::Quantity;
+use keelet_model::Quantity;
 
 pub const MIN_SHARES: i64 = 2;
 

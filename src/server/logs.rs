@@ -10,15 +10,15 @@ use futures::future::BoxFuture;
 use http::StatusCode;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
+use keelet_host::blocking;
+use keelet_model::{StatusExt, seconds};
 use serde::{Deserialize, Deserializer};
 use tokio::time::timeout;
 
 use super::Backend;
 use super::routes::{Refusal, runtime_failed};
-use crate::cluster::model::{StatusExt, seconds};
-use crate::cluster::pacing::BackOff;
-use crate::cri::{exits, logs, wire};
-use crate::host::blocking;
+use crate::flow_control::BackOff;
+use crate::runtime::{exits, logs, wire};
 
 /// How often a follower looks for more. It does not use inotify, whose few instances the node's pods share.
 const LOOKS: BackOff = BackOff::new(Duration::from_millis(5), Duration::from_millis(200));

@@ -17,18 +17,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::middleware;
+use keelet_config::{Config, KubeletConfig};
+use keelet_host::IoContext;
+use keelet_model::Node;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::cluster::Api;
-use crate::cluster::model::Node;
-use crate::config::{self, Config, KubeletConfig};
-use crate::cri::Runtime;
-use crate::host::IoContext;
-use crate::host::connections::{self, listen};
-use crate::housekeeping::stats::Stats;
+use crate::client::Api;
 use crate::pod;
+use crate::runtime::Runtime;
+use crate::stats::Stats;
+use crate::transport::http_server;
+use crate::transport::http_server::listen;
 
 /// What the routes read.
 #[derive(Clone)]
@@ -85,7 +86,7 @@ impl Listeners {
         config: &Config,
         api: &Api,
         node: watch::Receiver<Option<Node>>,
-    ) -> Result<SecuredListeners, config::Error> {
+    ) -> Result<SecuredListeners, keelet_config::Error> {
         let secure = |listener| {
             let guard = auth::Guard::new(config, api)?;
             Ok((listener, tls::acceptor(config, api, node)?, guard))
@@ -97,14 +98,14 @@ impl Listeners {
 impl SecuredListeners {
     pub fn serve(self, backend: Backend) {
         if let Some(listener) = self.read_only {
-            tokio::spawn(connections::serve(listener, None, routes::read_only().with_state(backend.clone())));
+            tokio::spawn(http_server::serve(listener, None, routes::read_only().with_state(backend.clone())));
         }
         if let Some((listener, tls, guard)) = self.api {
             let routes = routes::api(backend).layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
-            tokio::spawn(connections::serve(listener, Some(tls), routes));
+            tokio::spawn(http_server::serve(listener, Some(tls), routes));
         }
         if let Some(listener) = self.health {
-            tokio::spawn(connections::serve(listener, None, health::routes()));
+            tokio::spawn(http_server::serve(listener, None, health::routes()));
         }
     }
 }

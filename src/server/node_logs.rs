@@ -4,16 +4,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use axum::body::Body;
-use axum::extract::{self, RawQuery, State};
+use axum::extract;
+use axum::extract::{RawQuery, State};
 use axum::response::{Html, IntoResponse, Response};
 use http::StatusCode;
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use keelet_host::{blocking, files};
 use tokio_util::io::ReaderStream;
 use url::form_urlencoded::byte_serialize;
 
 use super::Backend;
 use super::routes::Refusal;
-use crate::host::{blocking, files};
 
 const ROOT: &str = "/var/log";
 

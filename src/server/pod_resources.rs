@@ -6,12 +6,13 @@ use std::io;
 use std::sync::Arc;
 
 use axum::Router;
+use keelet_host::machine::cpus::CpuSet;
+use keelet_model::{Pod, Role};
 use tonic::Status;
 
-use crate::cluster::model::{Pod, Role};
-use crate::host::cpus::CpuSet;
-use crate::host::grpc_server::{self, method};
 use crate::pod::{Directory, Shared, Stage};
+use crate::transport::grpc_server;
+use crate::transport::grpc_server::method;
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/podresources.rs"));

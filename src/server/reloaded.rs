@@ -4,10 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use keelet_config::Error;
+use keelet_host::lock;
 use tracing::{info, warn};
-
-use crate::config::Error;
-use crate::host::lock;
 
 type Stamp = Option<(u64, u64, i64, i64)>;
 

@@ -7,8 +7,8 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{Backend, health, logs, node_logs, stats, streams};
-use crate::cri;
 use crate::pod::Listing;
+use crate::runtime;
 
 /// An error reply.
 pub type Refusal = (StatusCode, String);
@@ -95,6 +95,6 @@ async fn configz(State(backend): State<Backend>) -> Json<Value> {
     Json(json!({"kubeletconfig": backend.config.kubelet.for_display()}))
 }
 
-pub fn runtime_failed(error: cri::Error) -> Refusal {
+pub fn runtime_failed(error: runtime::Error) -> Refusal {
     (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
 }

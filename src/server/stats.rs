@@ -10,8 +10,8 @@ use http::header::CONTENT_TYPE;
 use prometheus::proto::MetricFamily;
 
 use super::Backend;
-use crate::housekeeping::stats::Stats;
 use crate::pod;
+use crate::stats::Stats;
 
 pub fn routes() -> Router<Backend> {
     Router::new()

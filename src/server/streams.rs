@@ -12,10 +12,11 @@ use url::form_urlencoded;
 
 use super::Backend;
 use super::routes::{Refusal, runtime_failed};
-use crate::cri::wire::{self, ContainerState, SandboxState};
-use crate::host::http::Client;
-use crate::host::long_query;
 use crate::pod::Listing;
+use crate::runtime::wire;
+use crate::runtime::wire::{ContainerState, SandboxState};
+use crate::transport::http_client::Client;
+use crate::transport::http_server::long_query;
 
 #[derive(Deserialize)]
 pub struct Target {

@@ -3,6 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use keelet_config::{Config, Error, TlsVersion};
+use keelet_host::files;
+use keelet_model::Node;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -16,12 +19,9 @@ use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
 use super::reloaded::Reloaded;
-use crate::cluster::Api;
-use crate::cluster::credentials::{Identity, serving};
-use crate::cluster::model::Node;
-use crate::config::{Config, Error, TlsVersion};
-use crate::host::crypto::{chain, provider};
-use crate::host::files;
+use crate::client::Api;
+use crate::client::credentials::{Identity, serving};
+use crate::transport::tls::{chain, provider};
 
 pub fn acceptor(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
     let kubelet = &config.kubelet;

@@ -2,14 +2,13 @@
 //! each top-level name links into `..data`, which links to a directory with the current content.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io;
 use std::os::unix::fs::{chown, fchown, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use jiff::Timestamp;
-
-use crate::host::{IoContext, files, mounts, tree};
+use keelet_host::files::tree;
+use keelet_host::{IoContext, files, mounts};
 
 pub const CURRENT: &str = "..data";
 const NEXT: &str = "..data_tmp";
@@ -95,7 +94,7 @@ fn checked(path: &str) -> io::Result<PathBuf> {
 }
 
 fn holds(generation: &Path, payload: &BTreeMap<PathBuf, &File>) -> bool {
-    let same = |(path, file): (&PathBuf, &&File)| crate::host::files::has_content(&generation.join(path), &file.data);
+    let same = |(path, file): (&PathBuf, &&File)| keelet_host::files::has_content(&generation.join(path), &file.data);
     payload.iter().all(same) && count_files(generation).is_ok_and(|count| count == payload.len())
 }
 

@@ -1,14 +1,14 @@
 //! What lies behind a pod's persistent volumes, for those who judge a pod without mounting anything.
 
+use keelet_model::{
+    AccessMode, Claim, NodeSelector, PersistentSource, PersistentVolume, PersistentVolumeSpec, Pod, Storage, Volume,
+    VolumeSource,
+};
 use serde::de::DeserializeOwned;
 
 use super::node_affinity::labels_of;
 use super::resolve::{claim_path, volume_path};
-use crate::cluster::Api;
-use crate::cluster::model::{
-    AccessMode, Claim, NodeSelector, PersistentSource, PersistentVolume, PersistentVolumeSpec, Pod, Storage, Volume,
-    VolumeSource,
-};
+use crate::client::Api;
 
 /// Where claims and PersistentVolumes are read.
 #[derive(Clone, Copy)]

@@ -3,12 +3,12 @@
 use std::io;
 use std::os::unix::fs::{MetadataExt, chown};
 
+use keelet_host::{IoContext, files, mounts};
+use keelet_model::{EmptyDir, FilesKind, MEMORY, Pod, Quantity};
+
 use super::layout::Place;
 use super::stats::Meter;
 use super::{Error, Mounted, Volumes};
-use crate::cluster::model::{EmptyDir, FilesKind, MEMORY, Pod};
-use crate::config::Quantity;
-use crate::host::{IoContext, files, mounts};
 
 pub struct Spec {
     /// The type and options of its own filesystem. Without one, it lies on the node's disk.

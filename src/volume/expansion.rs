@@ -1,12 +1,11 @@
 //! The node's part in growing a volume, and the claim's status that goes with it.
 
 use jiff::Timestamp;
+use keelet_model::{AccessMode, Claim, PersistentVolumeSpec, Quantity};
 use serde_json::{Value, json};
 
 use super::Error;
-use crate::cluster::Api;
-use crate::cluster::model::{AccessMode, Claim, PersistentVolumeSpec};
-use crate::config::Quantity;
+use crate::client::Api;
 
 const STORAGE: &str = "storage";
 const IN_PROGRESS: &str = "NodeResizeInProgress";
@@ -95,8 +94,9 @@ impl Growth {
 
 #[cfg(test)]
 mod tests {
+    use keelet_model::document::parse;
+
     use super::*;
-    use crate::config::document::parse;
 
     #[test]
     fn a_volume_grows_when_its_claim_says_so() {

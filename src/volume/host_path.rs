@@ -3,9 +3,10 @@
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 
+use keelet_host::{IoContext, files, if_present};
+use keelet_model::{HostPath, HostPathType};
+
 use super::{Error, Mounted};
-use crate::cluster::model::{HostPath, HostPathType};
-use crate::host::{IoContext, files, if_present};
 
 pub fn set_up(HostPath { path, r#type }: &HostPath) -> Result<Mounted, Error> {
     let mounted = Mounted { path: path.clone(), ..Mounted::default() };

@@ -4,22 +4,21 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{Pod, Quantity, Volume, VolumeSource};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::layout::Place;
-use super::metrics::{self, Tally};
+use super::metrics::Tally;
 use super::projected::Projector;
 use super::resolve::{Resolved, Resolver, Target};
 use super::spec::Seat;
-use super::{Error, Mounted, MountedVolumes, Volumes, atomic_writer, empty_dir, host_path, layout, manager};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Pod, Volume, VolumeSource};
-use crate::cluster::pacing::{BackOff, jittered};
-use crate::config::Quantity;
-use crate::host::namespace::on_host;
+use super::{Error, Mounted, MountedVolumes, Volumes, atomic_writer, empty_dir, host_path, layout, manager, metrics};
+use crate::client::events::Recorder;
+use crate::flow_control::{BackOff, jittered};
 
 const DELAYS: BackOff = BackOff::new(Duration::from_millis(500), Duration::from_secs(122));
 /// A node can watch neither claims nor drivers, so it asks again soon.

@@ -1,12 +1,13 @@
 //! Where a pod's volumes lie: `volumes/PLUGIN/NAME` in the pod's directory.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use keelet_host::files::tree;
+use keelet_host::{IoContext, files, if_present, mounts};
+use keelet_model::{FilesKind, VolumeSource};
 
 use super::spec::{CSI, escaped};
-use crate::cluster::model::{FilesKind, VolumeSource};
-use crate::host::{IoContext, files, if_present, mounts, tree};
 
 const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 const CONFIG_MAP: &str = "kubernetes.io~configmap";

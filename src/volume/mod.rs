@@ -24,25 +24,25 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use keelet_config::{Config, Paths};
+use keelet_host::lock;
+use keelet_host::machine::Machine;
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{Amounts, Pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use manager::{InUse, NodeLink};
-
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Amounts, Pod};
-use crate::cluster::objects::{self, Objects};
-use crate::cluster::{self, Api};
-use crate::config::{Config, Paths};
-use crate::host::lock;
-use crate::host::machine::Machine;
-use crate::host::namespace::on_host;
-use keeper::Keeper;
-use layout::Place;
-use manager::Manager;
-use plugins::Plugins;
-use stats::Meter;
+use self::keeper::Keeper;
+use self::layout::Place;
+use self::manager::Manager;
+pub use self::manager::{InUse, NodeLink};
+use self::plugins::Plugins;
+use self::stats::Meter;
+use crate::client;
+use crate::client::events::Recorder;
+use crate::client::objects::Objects;
+use crate::client::{Api, objects};
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -53,9 +53,9 @@ enum Error {
     #[error(transparent)]
     Csi(#[from] plugins::csi::Failure),
     #[error("cannot {0}: {1}")]
-    Api(String, cluster::Error),
+    Api(String, client::Error),
     #[error("cannot get a token for the service account: {0}")]
-    Token(cluster::Error),
+    Token(client::Error),
     #[error(
         "no matching NodeSelectorTerms: the nodeAffinity of PersistentVolume {volume} excludes node {node}; \
          run the pod on a node that it selects"

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
+use keelet_host::mounts;
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{Meta, NodeSelector, Pod};
 use serde::Deserialize;
 
-use super::Error;
 use super::plugins::Plugins;
-use super::resolve::{self, Target};
-use crate::cluster::model::{Meta, NodeSelector, Pod};
-use crate::cluster::{self, Api};
-use crate::host::mounts;
-use crate::host::namespace::on_host;
+use super::resolve::Target;
+use super::{Error, resolve};
+use crate::client;
+use crate::client::Api;
 
 /// The nodes that a PersistentVolume is for.
 pub struct NodeAffinity {
@@ -39,7 +40,7 @@ impl NodeAffinity {
     }
 }
 
-pub async fn labels_of(api: &Api, node: &str) -> Result<BTreeMap<String, String>, cluster::Error> {
+pub async fn labels_of(api: &Api, node: &str) -> Result<BTreeMap<String, String>, client::Error> {
     #[derive(Deserialize)]
     struct Node {
         metadata: Meta,

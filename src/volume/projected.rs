@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
+use keelet_host::lock;
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{Fields, Files, Keys, Pod, Projection, TokenFile};
 use tokio::time::{Instant, sleep};
 
-use super::atomic_writer::{self, File, Payload};
+use super::atomic_writer::{File, Payload};
 use super::layout::Place;
-use super::{Error, Volumes, empty_dir};
-use crate::cluster::model::{Fields, Files, Keys, Pod, Projection, TokenFile};
-use crate::cluster::objects::{Content, Kind, Reader};
-use crate::cluster::tokens::{self, Token};
-use crate::host::lock;
-use crate::host::namespace::on_host;
+use super::{Error, Volumes, atomic_writer, empty_dir};
+use crate::client::objects::{Content, Kind, Reader};
+use crate::client::tokens;
+use crate::client::tokens::Token;
 
 /// How often a wait for the wall clock looks at it.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);

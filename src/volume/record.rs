@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use keelet_host::{IoContext, files, if_present};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::spec::{Seat, Spec, digest};
-use crate::host::{IoContext, files, if_present};
 
 const VERSION: u32 = 1;
 

@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use http::StatusCode;
+use keelet_model::names::is_dns_subdomain;
+use keelet_model::{
+    AccessMode, Claim, CsiDriver, HostPath, PersistentSource, PersistentVolume, Pod, Quantity, Storage, Volume,
+    VolumeSource,
+};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::expansion::Growth;
 use super::node_affinity::NodeAffinity;
-use super::plugins::{self, Plugins};
+use super::plugins::Plugins;
 use super::spec::{Request, Spec};
-use super::{Error, selinux};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{
-    AccessMode, Claim, CsiDriver, HostPath, PersistentSource, PersistentVolume, Pod, Storage, Volume, VolumeSource,
-};
-use crate::cluster::{self, Api, lag};
-use crate::config::Quantity;
-use crate::config::names::is_dns_subdomain;
+use super::{Error, plugins, selinux};
+use crate::client;
+use crate::client::events::Recorder;
+use crate::client::{Api, lag};
 
 const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
@@ -116,10 +117,10 @@ impl Resolver<'_> {
         Ok((claim, volume))
     }
 
-    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, cluster::Error> {
+    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, client::Error> {
         let api = &self.plugins.api;
         let json: Box<RawValue> = api.remembered(&self.pod.meta.uid, path, get(api, path)).await?;
-        serde_json::from_str(json.get()).map_err(|error| cluster::Error::Malformed(error.to_string()))
+        serde_json::from_str(json.get()).map_err(|error| client::Error::Malformed(error.to_string()))
     }
 
     fn check_mode(&self, is_block: bool) -> Result<(), Error> {
@@ -211,6 +212,6 @@ pub fn volume_path(name: &str) -> String {
 }
 
 /// Allows for the node authorizer, which may not yet know of a new pod.
-pub async fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<T, cluster::Error> {
+pub async fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<T, client::Error> {
     lag::outwait(&[StatusCode::FORBIDDEN], || api.get(path)).await
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
+use keelet_host::files::read_text;
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{Pod, SelinuxOptions};
+
 use super::Error;
-use crate::cluster::model::{Pod, SelinuxOptions};
-use crate::host::files::read_text;
-use crate::host::namespace::on_host;
 
 /// `None` if the runtime has to relabel: it alone knows the level of a pod that names none.
 pub async fn mount_label(pod: &Pod, volume: &str) -> Result<Option<String>, Error> {

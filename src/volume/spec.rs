@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use keelet_model::{AccessMode, CsiDriver, Iscsi, Pod, Storage};
 use serde::{Deserialize, Serialize};
 
 use super::expansion::Growth;
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{AccessMode, CsiDriver, Iscsi, Pod, Storage};
+use crate::client::events::Recorder;
 
 pub const RBD: &str = "kubernetes.io/rbd";
 pub const ISCSI: &str = "kubernetes.io/iscsi";
@@ -254,7 +254,7 @@ pub fn iface(iscsi: &Iscsi) -> &str {
 impl Spec {
     /// From a source in YAML, as in `rbd: {image: a}`.
     pub fn sample(name: &str, source: &str) -> Self {
-        let source = crate::config::document::parse(source.as_bytes()).unwrap();
+        let source = keelet_model::document::parse(source.as_bytes()).unwrap();
         Self::new(name, Storage::deserialize(source).unwrap())
     }
 }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelet_host::block::devices;
+use keelet_host::lock;
+use keelet_host::mounts::namespace::on_host;
 use tokio::time::timeout;
 
 use super::{Mounted, Volumes};
-use crate::host::namespace::on_host;
-use crate::host::{devices, lock};
 
 /// A volume that takes longer to answer is left out.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -1,15 +1,16 @@
 //! subPath mounts. The runtime would follow any symlink that a pod plants in its volume, so it is given
 //! a bind mount of the very file that was checked.
 
-use std::fs;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use keelet_host::files::tree;
+use keelet_host::{IoContext, files, if_present, mounts};
+use keelet_model::names::is_descending_path;
 
 use super::{Mounted, atomic_writer};
-use crate::config::names::is_descending_path;
-use crate::host::{IoContext, files, if_present, mounts, tree};
 
 const DIR: &str = "volume-subpaths";
 /// Holds the empty directories that stand in for keys which a ConfigMap or a Secret lacks.

@@ -7,19 +7,20 @@ mod sysctls;
 
 use std::sync::Arc;
 
+use keelet_config::KubeletConfig;
+use keelet_host::machine::Machine;
+use keelet_model::{
+    Amounts, CPU, MEMORY, NodeFacts, PODS, Pod, Port, Qos, Role, Taint, TaintEffect, is_extended_resource,
+};
+
 use super::Failure;
-use crate::cluster::model::Qos;
-use crate::cluster::model::{Amounts, CPU, MEMORY, NodeFacts, PODS, Pod, Port, Role, is_extended_resource};
-use crate::config::Taint;
-use crate::config::{KubeletConfig, TaintEffect};
-use crate::cri;
-use crate::host::machine::Machine;
+use crate::runtime;
 
 pub struct Node<'a> {
     pub facts: &'a NodeFacts,
     pub config: &'a KubeletConfig,
     pub machine: &'a Machine,
-    pub runtime: &'a cri::Health,
+    pub runtime: &'a runtime::Health,
 }
 
 /// A pod that holds resources.
@@ -81,7 +82,7 @@ pub fn lasting_objection(
     pod: &Pod,
     config: &KubeletConfig,
     machine: &Machine,
-    runtime: &cri::Health,
+    runtime: &runtime::Health,
 ) -> Option<Failure> {
     let node = Node { facts: &NodeFacts::default(), config, machine, runtime };
     sysctls::objection(pod, &node).or_else(|| support::objection(pod, &node))

@@ -1,7 +1,8 @@
 //! Which pods make room for a critical one.
 
+use keelet_model::{CPU, MEMORY, Pod, Qos};
+
 use super::{Resident, Shortage};
-use crate::cluster::model::{CPU, MEMORY, Pod, Qos};
 
 /// As few as will do, and none of a higher class of service where lower ones suffice. `None` if nothing does.
 pub fn victims<'a>(pod: &Pod, shortages: &[Shortage], residents: &[&'a Resident<'a>]) -> Option<Vec<&'a Resident<'a>>> {

@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use keelet_config::{CpuPolicy, SwapBehavior};
+use keelet_model::{CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount};
 
 use super::{Node, Resident, shortages};
-use crate::cluster::model::{
-    CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount,
-};
-use crate::config::{CpuPolicy, SwapBehavior};
 
 fn sized(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.init_containers.iter().chain(&pod.spec.containers)
@@ -92,9 +90,9 @@ pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) ->
     }
     // A node that has become smaller must not keep a pod from shrinking.
     let first_shortage = |others: &[&Resident]| {
-        shortages(wanted, node.facts, others).into_iter().find(|one| {
-            one.requested > allocated.requests().get(&one.resource) && one.resource != crate::cluster::model::PODS
-        })
+        shortages(wanted, node.facts, others)
+            .into_iter()
+            .find(|one| one.requested > allocated.requests().get(&one.resource) && one.resource != keelet_model::PODS)
     };
     if let Some(short) = first_shortage(&[]) {
         let (resource, requested, capacity) = (short.resource, short.requested, short.capacity);

@@ -1,7 +1,8 @@
 //! Pods that ask for something which this node, its runtime or keelet would silently not give.
 
+use keelet_model::{EnvSource, GroupsPolicy, Pod, Profile, RestartPolicy, Role};
+
 use super::{Failure, Node};
-use crate::cluster::model::{EnvSource, GroupsPolicy, Pod, Profile, RestartPolicy, Role};
 
 pub fn objection(pod: &Pod, node: &Node) -> Option<Failure> {
     let contexts = || pod.containers().map(|(_, container)| pod.security_of(container));

@@ -1,8 +1,9 @@
 //! The sysctls that a pod may set.
 
+use keelet_model::Pod;
+use keelet_model::names::{KernelNamespace, dotted_sysctl, sysctl_namespace};
+
 use super::{Failure, Node};
-use crate::cluster::model::Pod;
-use crate::config::names::{KernelNamespace, dotted_sysctl, sysctl_namespace};
 
 /// Each with the kernel version from which on it is confined to a namespace.
 const SAFE: [(&str, (u32, u32)); 12] = [

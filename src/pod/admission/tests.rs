@@ -1,9 +1,10 @@
+use keelet_config::Config;
+use keelet_model::{Source, Taint};
+
 use super::*;
-use crate::cluster::model::Source;
-use crate::config::{Config, Taint};
 
 /// Judges `pod` on a node with 1 CPU. A resident is a UID and a spec; it is leaving if its UID says so.
-fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut cri::Health)) -> Verdict {
+fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut runtime::Health)) -> Verdict {
     let facts = NodeFacts {
         labels: [("zone".into(), "a".into())].into(),
         taints: vec![Taint { key: "drain".into(), value: String::new(), effect: TaintEffect::NoExecute }],
@@ -12,7 +13,8 @@ fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut
         ),
         ..NodeFacts::default()
     };
-    let (mut machine, mut runtime) = (Machine { kernel: "4.9.0".into(), ..Machine::default() }, cri::Health::default());
+    let (mut machine, mut runtime) =
+        (Machine { kernel: "4.9.0".into(), ..Machine::default() }, runtime::Health::default());
     adjust(&mut machine, &mut runtime);
     let config = Config::sample("--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn").kubelet;
     let pods: Vec<_> = residents
@@ -84,8 +86,9 @@ fn each_rule_has_its_reason() {
 #[test]
 fn a_label_that_the_runtime_would_drop_is_refused() {
     let labelled = |label: &str| tolerant(&format!("containers: [{{securityContext: {{seLinuxOptions: {label}}}}}]"));
-    let careless =
-        |machine: &mut Machine, runtime: &mut cri::Health| (machine.selinux, runtime.ignores_selinux) = (true, true);
+    let careless = |machine: &mut Machine, runtime: &mut runtime::Health| {
+        (machine.selinux, runtime.ignores_selinux) = (true, true)
+    };
     assert_eq!(reason(judged(&labelled("{level: 's0:c1'}"), &[], careless)), "SELinux");
     assert_eq!(reason(judged(&labelled("{type: spc_t}"), &[], careless)), "admitted");
 }

@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use keelet_host::with_causes;
+use keelet_model::{Container, Handler, HttpGet, PortRef, Probe, Scheme, seconds};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 use tonic::transport::Endpoint;
 
 use super::request_target;
-use crate::cluster::model::{Container, Handler, HttpGet, PortRef, Probe, Scheme, seconds};
-use crate::cluster::objects::Reader;
-use crate::cri::{self, Runtime};
-use crate::host::http::{Client, read_start};
-use crate::host::with_causes;
+use crate::client::objects::Reader;
 use crate::pod::spec::expand;
+use crate::runtime;
+use crate::runtime::Runtime;
+use crate::transport::http_client::{Client, read_start};
 
 #[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
 mod health {
@@ -153,7 +154,7 @@ impl Target {
         };
         let question = health::Question { service: service.into() };
         Ok(
-            match cri::unary::<_, health::Answer>(channel, "/grpc.health.v1.Health/Check", question, Duration::MAX)
+            match runtime::unary::<_, health::Answer>(channel, "/grpc.health.v1.Health/Check", question, Duration::MAX)
                 .await
             {
                 Ok(answer) if answer.status() == health::Serving::Serving => Outcome::Passed,
@@ -196,7 +197,7 @@ impl Target {
     }
 }
 
-fn output(result: &cri::wire::CommandResult) -> String {
+fn output(result: &runtime::wire::CommandResult) -> String {
     String::from_utf8_lossy(&result.stdout.iter().chain(&result.stderr).copied().take(MAX_OUTPUT).collect::<Vec<_>>())
         .into_owned()
 }

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelet_model::{Container, Probe};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Container, Probe};
-use handler::{Outcome, Target};
-use schedule::Schedule;
+use self::handler::{Outcome, Target};
+use self::schedule::Schedule;
+use crate::client::events::Recorder;
 
 /// A probe that could not be carried out is tried this often, and then counts for nothing.
 const TRIES: usize = 3;

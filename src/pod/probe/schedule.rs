@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use keelet_model::Probe;
+
 use super::Kind;
-use crate::cluster::model::Probe;
 
 const FIRST_EXTRA: Duration = Duration::from_millis(250);
 
@@ -61,7 +62,7 @@ mod tests {
     /// Plays results (`+`, `-`, or `?` for an error), and returns each probe's time in ms with its verdict.
     fn play(kind: Kind, settings: &str, results: &str) -> String {
         let probe = serde_json::from_value(
-            crate::config::document::parse(format!("{{exec: {{}}, {settings}}}").as_bytes()).unwrap(),
+            keelet_model::document::parse(format!("{{exec: {{}}, {settings}}}").as_bytes()).unwrap(),
         )
         .unwrap();
         let mut schedule = Schedule::new(kind, &probe, Duration::ZERO);

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
+use keelet_model::{Pod, StatusExt};
 use tokio::time::Instant;
 
-use crate::cluster::model::{Pod, StatusExt};
-use crate::cluster::pacing::BackOff;
+use crate::flow_control::BackOff;
 use crate::pod::status::{OWNED_CONDITIONS, next_step};
 
 /// How long the watch has to bring our write, before the write counts as overwritten or lost.

@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use keelet_model::{Pod, Source, Unknown};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tracing::error;
 
 use super::{Shared, Update, recalled, stamp};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Pod, Source, Unknown};
-use crate::cluster::watch::{Change, Watch};
+use crate::client::events::Recorder;
+use crate::client::watch::{Change, Watch};
 
 pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
     let selector = format!("spec.nodeName={}", shared.config.node_name);

@@ -6,11 +6,12 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Update;
-use super::manifest::{self, NodeRules, Origin};
-use crate::cluster::model::{Pod, Source};
-use crate::config::document::{self, Document};
-use crate::pod::survey::Survey;
+use keelet_model::document::Document;
+use keelet_model::{Pod, Source, document};
+
+use super::manifest::{NodeRules, Origin};
+use super::{Update, manifest};
+use crate::pod::relist::Survey;
 
 pub enum Content {
     Read(io::Result<Vec<u8>>),
@@ -116,9 +117,9 @@ impl Catalog {
 
 #[cfg(test)]
 mod tests {
-    use super::super::manifest::tests::{manifest, node};
     use super::*;
-    use crate::pod::survey::Trace;
+    use crate::pod::relist::Trace;
+    use crate::pod::sources::manifest::tests::{manifest, node};
 
     /// A file's text is an image name that stands for a whole manifest, or `!` for rubbish.
     fn update(catalog: &mut Catalog, files: &[(&str, &str)]) -> (Vec<String>, Vec<String>) {

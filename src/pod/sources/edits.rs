@@ -9,17 +9,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use keelet_host::blocking;
+use keelet_model::{MIRROR_ANNOTATION, Pod, Source};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use super::MANIFEST_ANNOTATION;
-use crate::cluster::model::{MIRROR_ANNOTATION, Pod, Source};
-use crate::cluster::pacing::BackOff;
-use crate::cluster::{self, Api};
-use crate::cri;
-use crate::host::blocking;
+use crate::client::Api;
+use crate::flow_control::BackOff;
 use crate::pod::Shared;
+use crate::{client, runtime};
 
 /// A static pod as the kubelet has started it.
 pub struct Started {
@@ -43,7 +43,7 @@ pub async fn is_edited(shared: &Shared, pod: &Pod, started: &Started, deadline: 
     if state == FileState::Older {
         return false;
     }
-    let sandboxes = cri::patiently(|| shared.runtime.sandboxes(Some(&started.uid))).await;
+    let sandboxes = runtime::patiently(|| shared.runtime.sandboxes(Some(&started.uid))).await;
     if let Some(sandbox) = sandboxes.iter().max_by_key(|sandbox| sandbox.created_at)
         && !(are_same(&sandbox.labels, &pod.meta.labels) && are_same(&sandbox.annotations, &pod.meta.annotations))
     {
@@ -77,7 +77,7 @@ async fn differs_from_mirror(api: &Api, pod: &Pod, uid: &str) -> Option<bool> {
 }
 
 /// A dry run gives the manifest the defaults and the admission changes that the mirror pod has been given.
-async fn compare_with_mirror(api: &Api, pod: &Pod, uid: &str) -> Result<Option<bool>, cluster::Error> {
+async fn compare_with_mirror(api: &Api, pod: &Pod, uid: &str) -> Result<Option<bool>, client::Error> {
     let mirror: Value = api.get(&pod.api_path()).await?;
     let metadata = &mirror["metadata"];
     if metadata["annotations"][MIRROR_ANNOTATION] != uid {

@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchMask};
+use keelet_config::Config;
+use keelet_host::{blocking, files, if_present};
+use keelet_model::{Pod, document};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
@@ -16,9 +19,6 @@ use tracing::warn;
 use super::Update;
 use super::catalog::{Catalog, Content};
 use super::manifest::NodeRules;
-use crate::cluster::model::Pod;
-use crate::config::{Config, document};
-use crate::host::{blocking, files, if_present};
 
 /// Editors save by moving the old file away first. A look in between would stop its pod.
 const SETTLE: Duration = Duration::from_millis(100);

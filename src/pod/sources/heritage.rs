@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_host::blocking;
+use keelet_model::{Pod, Source};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::edits::{self, Started};
-use super::{Update, manifest};
-use crate::cluster::model::{Pod, Source};
-use crate::host::blocking;
+use super::edits::Started;
+use super::{Update, edits, manifest};
 use crate::pod::Shared;
-use crate::pod::survey::Survey;
+use crate::pod::relist::Survey;
 use crate::resources::checkpoint::Checkpoint;
 
 const FORMAT_VERSION: u32 = 1;

@@ -2,11 +2,11 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
+use keelet_config::Config;
+use keelet_model::{HASH_ANNOTATION, MIRROR_ANNOTATION, Pod, Source, Unknown, document};
 use serde_json::{Value, json};
 
 use super::{MANIFEST_ANNOTATION, stamp, validate};
-use crate::cluster::model::{HASH_ANNOTATION, MIRROR_ANNOTATION, Pod, Source, Unknown};
-use crate::config::{Config, document};
 
 pub struct Origin<'a> {
     pub source: Source,
@@ -223,7 +223,7 @@ pub mod tests {
     fn a_misspelt_volume_source_does_not_become_an_empty_dir() {
         let spec = "containers: [{name: c, image: i}], volumes: [{name: v, hostpath: {path: /v}}]";
         let (pod, _) = read(&manifest("p", spec)).unwrap();
-        assert_eq!(pod.spec.volumes[0].source, crate::cluster::model::VolumeSource::Unsupported("hostpath".into()));
+        assert_eq!(pod.spec.volumes[0].source, keelet_model::VolumeSource::Unsupported("hostpath".into()));
     }
 
     #[test]

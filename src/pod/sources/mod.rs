@@ -14,18 +14,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use keelet_model::{Pod, SEEN_ANNOTATION, SOURCE_ANNOTATION, Source, document};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-pub use files::read_once;
-pub use validate::is_usable_uid;
-
+use self::catalog::Catalog;
+pub use self::files::read_once;
+use self::manifest::NodeRules;
+pub use self::validate::is_usable_uid;
 use super::Shared;
-use super::survey::Survey;
-use crate::cluster::model::{Pod, SEEN_ANNOTATION, SOURCE_ANNOTATION, Source};
-use crate::config::document;
-use catalog::Catalog;
-use manifest::NodeRules;
+use super::relist::Survey;
 
 /// Ours: the file that a static pod came from. On its sandbox, it outlives a restart, and tells it from the kubelet's.
 pub const MANIFEST_ANNOTATION: &str = "keelet.io/manifest";

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use keelet_model::{Pod, RestartPolicy};
+
 use super::Update;
-use crate::cluster::Api;
-use crate::cluster::model::{Pod, RestartPolicy};
+use crate::client::Api;
 use crate::volume::backing::{Backing, Lookup};
 
 pub async fn update(api: &Api, pods: Vec<Arc<Pod>>) -> Update {

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, StatusCode};
+use keelet_config::Config;
+use keelet_model::{Pod, Source, document};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 use url::Url;
 
-use super::Update;
-use super::manifest::{self, NodeRules, Origin};
-use crate::cluster::model::{Pod, Source};
-use crate::config::{Config, document};
-use crate::host::http::{Client, MAX_REDIRECTS, read_start, redirect};
+use super::manifest::{NodeRules, Origin};
+use super::{Update, manifest};
+use crate::transport::http_client::{Client, MAX_REDIRECTS, read_start, redirect};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -3,10 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::cluster::model::{
-    Container, DnsPolicy, EnvSource, Pod, Profile, Projection, Propagation, Role, VolumeSource,
-};
-use crate::config::names::{is_descending_path, is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name};
+use keelet_model::names::{is_descending_path, is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name};
+use keelet_model::{Container, DnsPolicy, EnvSource, Pod, Profile, Projection, Propagation, Role, VolumeSource};
 
 /// A UID becomes part of the names of directories and cgroups.
 pub fn is_usable_uid(uid: &str) -> bool {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use keelet_model::{Container, Pod, Role};
 use serde_json::json;
 
 use super::{Error, environment, expand, mounts, sandbox, security};
-use crate::cluster::model::{Container, Pod, Role};
-use crate::cluster::objects::Reader;
-use crate::cri::{Features, labels, wire};
+use crate::client::objects::Reader;
 use crate::pod::Shared;
+use crate::runtime::{Features, labels, wire};
 use crate::volume::MountedVolumes;
 
 /// Everything that goes into one container.

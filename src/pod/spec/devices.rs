@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Error;
 use super::container::Recipe;
-use crate::cri::{labels, wire};
+use crate::runtime::{labels, wire};
 
 /// The container's own variables and annotations win over a plugin's.
 pub async fn add(recipe: &Recipe<'_>, config: &mut wire::ContainerConfig) -> Result<(), Error> {

@@ -5,10 +5,11 @@ use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
-use crate::cluster::model::{DnsPolicy, Pod};
-use crate::config::KubeletConfig;
-use crate::cri::wire::Dns;
-use crate::host::{IoContext, blocking};
+use keelet_config::KubeletConfig;
+use keelet_host::{IoContext, blocking};
+use keelet_model::{DnsPolicy, Pod};
+
+use crate::runtime::wire::Dns;
 
 /// What the C library reads at most.
 const MAX_SERVERS: usize = 3;
@@ -116,8 +117,9 @@ fn cut_to_limits(dns: &mut Dns) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use keelet_config::Config;
+
     use super::*;
-    use crate::config::Config;
 
     const HOST: &str = "# note\r\nnameserver 10.0.0.1 # ours\r\nsearch old\r\nsearch corp.example. .\r\noptions ndots:1 rotate\r\noptions ndots:2\r\n";
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use keelet_model::{EnvFrom, EnvSource, KeyRef, Pod};
+
 use super::Error;
 use super::container::Recipe;
-use crate::cluster::model::{EnvFrom, EnvSource, KeyRef, Pod};
-use crate::cluster::objects::{Kind, Reader};
+use crate::client::objects::{Kind, Reader};
 
 /// Values are bytes, because a Secret's are.
 pub type Variables = BTreeMap<String, Vec<u8>>;

@@ -4,9 +4,10 @@ use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
+use keelet_host::{files, if_present};
+use keelet_model::Pod;
+
 use super::Error;
-use crate::cluster::model::Pod;
-use crate::host::{files, if_present};
 
 const STANDARD_ENTRIES: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";

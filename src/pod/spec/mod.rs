@@ -12,11 +12,10 @@ mod user_ids;
 
 use std::io;
 
-pub use environment::{expand, follow_references};
-pub use mounts::is_recursively_read_only;
-pub use user_ids::UserIds;
-
-use crate::cluster::objects;
+pub use self::environment::{expand, follow_references};
+pub use self::mounts::is_recursively_read_only;
+pub use self::user_ids::UserIds;
+use crate::client::objects;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::{blocking, files};
+use keelet_model::{Propagation, RecursiveReadOnly, VolumeDevice, VolumeMount};
+
 use super::container::Recipe;
-use super::environment::{self, Variables};
-use super::{Error, expand, hosts};
-use crate::cluster::model::{Propagation, RecursiveReadOnly, VolumeDevice, VolumeMount};
-use crate::cri::Features;
-use crate::cri::wire::{Device, Mount, mount};
-use crate::host::namespace::on_host;
-use crate::host::{blocking, files};
+use super::environment::Variables;
+use super::{Error, environment, expand, hosts};
+use crate::runtime::Features;
+use crate::runtime::wire::{Device, Mount, mount};
 use crate::volume::sub_path;
 
 const HOSTS: &str = "/etc/hosts";

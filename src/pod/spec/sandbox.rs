@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use keelet_config::Paths;
+use keelet_model::{Pod, Protocol, Role};
 use serde::Deserialize;
 
 use super::{Error, dns, hosts, security};
-use crate::cluster::model::{Pod, Protocol, Role};
-use crate::config::Paths;
-use crate::cri::labels::{POD_NAME, POD_NAMESPACE, POD_UID};
-use crate::cri::wire::{self, port_mapping};
 use crate::pod::Shared;
+use crate::runtime::labels::{POD_NAME, POD_NAMESPACE, POD_UID};
+use crate::runtime::wire;
+use crate::runtime::wire::port_mapping;
 
 pub struct Sandbox {
     pub config: wire::SandboxConfig,
@@ -57,7 +58,7 @@ pub async fn build(shared: &Shared, pod: &Pod, attempt: u32, handler: &str) -> R
         cgroup_parent: shared.cgroups.parent_for(pod),
         security: Some(security::of_sandbox(pod, own_ids)),
         sysctls: sysctls
-            .map(|sysctl| (crate::config::names::dotted_sysctl(&sysctl.name), sysctl.value.clone()))
+            .map(|sysctl| (keelet_model::names::dotted_sysctl(&sysctl.name), sysctl.value.clone()))
             .collect(),
         overhead: Some(overhead),
         resources: Some(resources),

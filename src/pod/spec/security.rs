@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use keelet_model::{ContainerSecurity, GroupsPolicy, Pod, ProcMount, Profile, SelinuxOptions};
+
 use super::container::Recipe;
 use super::{Error, mounts};
-use crate::cluster::model::{ContainerSecurity, GroupsPolicy, Pod, ProcMount, Profile, SelinuxOptions};
-use crate::cri::wire::namespaces::{Mode, User};
-use crate::cri::wire::profile::Kind;
-use crate::cri::wire::{self, Number};
+use crate::runtime::wire;
+use crate::runtime::wire::Number;
+use crate::runtime::wire::namespaces::{Mode, User};
+use crate::runtime::wire::profile::Kind;
 
 const MASKED_PATHS: [&str; 12] = [
     "/proc/asound",

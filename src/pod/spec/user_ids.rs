@@ -1,20 +1,20 @@
 //! Ranges of the node's user and group IDs for pods with a user namespace.
 //! A pod's range is recorded in its directory, in upstream's format, and is free again when that is gone.
 
-use std::fs;
-use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
+use keelet_config::Config;
+use keelet_host::process::command;
+use keelet_host::{IoContext, blocking, files, if_present};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
-use crate::config::Config;
-use crate::cri::wire::IdRange;
-use crate::host::{IoContext, blocking, command, files, if_present};
+use crate::runtime::wire::IdRange;
 
 const RECORD: &str = "userns";
 /// Everything but the node's own users, and the ID that means "none".

@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
+use keelet_model::Role;
 
 use super::{Facts, Phase, time};
-use crate::cluster::model::Role;
 
 /// `DisruptionTarget` is not among them: others set it too, so the node only ever adds it.
 pub const OWNED_CONDITIONS: [&str; 7] = [

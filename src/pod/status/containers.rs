@@ -7,14 +7,14 @@ use k8s_openapi::api::core::v1::{
     ContainerUser, LinuxContainerUser, ResourceRequirements, VolumeMountStatus,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use keelet_model::{Container, MEMORY, ResourceList, Role};
 
 use super::transitions::is_final;
 use super::{Facts, time, unless_empty};
-use crate::cluster::model::{Container, MEMORY, ResourceList, Role};
-use crate::cri::wire::container_status::LinuxUser;
 use crate::pod::spec::is_recursively_read_only;
 use crate::pod::worker::observe::{Exit, Run, RunState};
 use crate::pod::worker::plan::{Progress, is_restarted};
+use crate::runtime::wire::container_status::LinuxUser;
 
 /// All termination messages of a pod share this.
 const MAX_MESSAGES: usize = 12 << 10;

@@ -12,15 +12,14 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use keelet_model::{Container, Pod, RestartPolicy, Role, one_of_each_family};
 
-pub use conditions::OWNED_CONDITIONS;
-pub use transitions::next_step;
-
+pub use self::conditions::OWNED_CONDITIONS;
+pub use self::transitions::next_step;
 use super::worker::observe::{Observed, Run};
 use super::worker::plan::{Health, Progress};
 use super::{Failure, Obstacle};
-use crate::cluster::model::{Container, Pod, RestartPolicy, Role, one_of_each_family};
-use crate::cri;
+use crate::runtime;
 
 pub struct Facts<'a> {
     pub pod: &'a Pod,
@@ -30,7 +29,7 @@ pub struct Facts<'a> {
     /// By container name.
     pub(super) obstacles: &'a BTreeMap<&'a str, &'a Obstacle>,
     /// What containers have been given, by id.
-    pub given: &'a BTreeMap<String, crate::cluster::model::Requirements>,
+    pub given: &'a BTreeMap<String, keelet_model::Requirements>,
     /// Set while a resize is being carried out, with what stands in its way.
     pub(super) resizing: Option<Option<&'a Obstacle>>,
     pub progress: Progress,
@@ -38,7 +37,7 @@ pub struct Facts<'a> {
     pub(super) failure: Option<&'a Failure>,
     pub pod_ips: &'a [IpAddr],
     pub node_ips: &'a [IpAddr],
-    pub runtime: &'a cri::Health,
+    pub runtime: &'a runtime::Health,
     /// Our own last status, for its times.
     pub previous: &'a PodStatus,
     /// The API server's, for the conditions that others set.

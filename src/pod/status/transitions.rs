@@ -1,8 +1,7 @@
 //! The API server judges a status by the one that it replaces. This finds the step that it accepts.
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
-
-use crate::cluster::model::{Pod, RestartPolicy, Role};
+use keelet_model::{Pod, RestartPolicy, Role};
 
 /// Whether the API server refuses any other state than `terminated`, once it has seen this exit.
 pub fn is_final(policy: RestartPolicy, role: Role, exit_code: i32) -> bool {

@@ -4,8 +4,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
-
-use crate::cluster::model::{Pod, RestartPolicy, Role, StatusExt};
+use keelet_model::{Pod, RestartPolicy, Role, StatusExt};
 
 /// The first rule that the update breaks.
 pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_host::{IoContext, blocking, files};
+use keelet_model::{Container, Pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -14,17 +16,16 @@ use super::markers::Marker;
 use super::observe::{Run, RunState, Sandbox};
 use super::plan::{Cause, Start};
 use super::stop::WindDown;
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Container, Pod};
-use crate::cluster::objects::Reader;
-use crate::cluster::pacing::BackOff;
-use crate::cri::{self, rotated};
-use crate::host::{IoContext, blocking, files};
+use crate::client::events::Recorder;
+use crate::client::objects::Reader;
+use crate::flow_control::BackOff;
 use crate::pod::probe::handler::Target;
 use crate::pod::spec::container::Recipe;
-use crate::pod::spec::{self, sandbox};
-use crate::pod::{Obstacle, Shared, images};
+use crate::pod::spec::sandbox;
+use crate::pod::{Obstacle, Shared, spec};
+use crate::runtime::rotated;
 use crate::volume::MountedVolumes;
+use crate::{images, runtime};
 
 pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
 
@@ -143,7 +144,7 @@ impl Job {
     }
 
     /// A container that is resumed may be starting already, at the word of the process before this one.
-    async fn start_container(&self, id: &str, is_resumed: bool) -> Result<(), cri::Error> {
+    async fn start_container(&self, id: &str, is_resumed: bool) -> Result<(), runtime::Error> {
         let (runtime, mut pace) =
             (&self.shared.runtime, BackOff::new(Duration::from_millis(20), Duration::from_secs(1)));
         loop {
@@ -222,7 +223,7 @@ impl Job {
         };
 
         let message_file = config.mounts.last().map(|mount| PathBuf::from(&mount.host_path));
-        let request = cri::wire::NewContainer {
+        let request = runtime::wire::NewContainer {
             sandbox_id: sandbox_id.clone(),
             config: Some(config),
             sandbox_config: Some(sandbox.clone()),

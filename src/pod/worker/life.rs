@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_config::GoDuration;
+use keelet_model::{Pod, StatusExt, one_of_each_family, seconds};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -21,14 +23,12 @@ use super::repeats::Repeats;
 use super::resize::{Needs, Sizes};
 use super::setbacks::Setbacks;
 use super::stop::WindDown;
-use super::waits::{self, Waits};
+use super::waits::Waits;
 use super::watchers::Watchers;
-use super::{Link, Orders, Stage, View};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Pod, StatusExt, one_of_each_family, seconds};
-use crate::cluster::objects::Reader;
-use crate::cluster::pacing::Throttle;
-use crate::config::GoDuration;
+use super::{Link, Orders, Stage, View, waits};
+use crate::client::events::Recorder;
+use crate::client::objects::Reader;
+use crate::flow_control::Throttle;
 use crate::pod::{Failure, Obstacle, Shared, metrics, spec, status};
 use crate::volume::{MountedVolumes, PodVolumes};
 
@@ -40,7 +40,7 @@ const PASSES_AT_ONCE: u32 = 200;
 #[derive(Debug, thiserror::Error)]
 enum ObserveError {
     #[error(transparent)]
-    Runtime(#[from] crate::cri::Error),
+    Runtime(#[from] crate::runtime::Error),
     #[error(transparent)]
     Markers(#[from] std::io::Error),
 }

@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use keelet_host::{blocking, files};
 use tracing::warn;
 
 use super::act::Job;
-use crate::host::{blocking, files};
 
 /// Of several for one container, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -17,17 +17,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Pod, StatusExt};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::error;
 
-use super::directory::{Channels, Presence};
+use self::act::Job;
+use self::life::Life;
+use super::store::{Channels, Presence};
 use super::{Failure, Shared, report};
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{Pod, StatusExt};
-use act::Job;
-use life::Life;
+use crate::client::events::Recorder;
 
 /// A wipe that hangs keeps a deleted pod's object for no longer.
 const EARLY_WIPE_PATIENCE: Duration = Duration::from_secs(20);

@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
+use keelet_host::process::cgroup_of;
+use keelet_host::{blocking, files};
+use keelet_model::{Container, Pod, StatusExt, seconds};
 
 use super::markers::{Marker, Markers};
 use super::resize::Size;
-use crate::cluster::model::{Container, Pod, StatusExt, seconds};
-use crate::cri::wire::{self, ContainerState as State, SandboxState, namespaces::Mode};
-use crate::cri::{self, Runtime, exits, labels, logs};
-use crate::host::process::cgroup_of;
-use crate::host::{blocking, files};
-use crate::pod::directory::{Presence, Process};
+use crate::pod::store::{Presence, Process};
+use crate::runtime;
+use crate::runtime::wire::namespaces::Mode;
+use crate::runtime::wire::{ContainerState as State, SandboxState};
+use crate::runtime::{Runtime, exits, labels, logs, wire};
 
 /// A container's status shows its latest run and the one before.
 pub const RUNS_KEPT: usize = 2;
@@ -226,7 +228,7 @@ impl Observed {
         uid: &str,
         starting: &[&str],
         markers: &Markers,
-    ) -> Result<(), cri::Error> {
+    ) -> Result<(), runtime::Error> {
         let (mut sandboxes, containers) =
             tokio::try_join!(runtime.sandboxes(Some(uid)), runtime.containers(Some(uid)))?;
         let mut next = Self::default();
@@ -276,7 +278,7 @@ impl Observed {
     }
 }
 
-async fn inspect_sandbox(runtime: &Runtime, listed: wire::Sandbox) -> Result<Option<Sandbox>, cri::Error> {
+async fn inspect_sandbox(runtime: &Runtime, listed: wire::Sandbox) -> Result<Option<Sandbox>, runtime::Error> {
     let ready = listed.state() == SandboxState::Ready;
     let attempt = listed.name.map_or(0, |name| name.attempt);
     let sandbox = Sandbox { id: listed.id, attempt, handler: listed.handler, ready, ..Sandbox::default() };
@@ -299,7 +301,7 @@ async fn inspect_sandbox(runtime: &Runtime, listed: wire::Sandbox) -> Result<Opt
     }))
 }
 
-async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result<Option<Run>, cri::Error> {
+async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result<Option<Run>, runtime::Error> {
     let Some(report) = runtime.container(&listed.id, listed.state() == State::Running).await? else { return Ok(None) };
     let status = report.status.unwrap_or_default();
     let time = |nanoseconds: i64| Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default();

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelet_model::{Container, Pod, RestartPolicy, Role};
 
 use super::markers::Marker;
 use super::observe::{Observed, RUNS_KEPT, Run, RunState, Sandbox};
 use super::resize::Needs;
-use crate::cluster::model::{Container, Pod, RestartPolicy, Role};
 use crate::pod::probe::Kind;
 use crate::volume::MountedVolumes;
 

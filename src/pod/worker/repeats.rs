@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::plan::Task;
-use crate::cluster::pacing::BackOff;
+use crate::flow_control::BackOff;
 
 const PACE: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_host::blocking;
+use keelet_model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt, amount};
 
 use super::act::Job;
 use super::observe::{Observed, RunState};
-use crate::cluster::model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt, amount};
-use crate::cri::wire;
-use crate::host::blocking;
 use crate::pod::Obstacle;
 use crate::pod::admission::resize::{as_last_allocated, with_recorded};
 use crate::resources::{Limits, Sizing};
+use crate::runtime::wire;
 
 /// The part of a container's resources that can change while it runs.
 #[derive(Clone, Debug, PartialEq)]

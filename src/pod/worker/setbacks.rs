@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use super::act::CONFIG_ERROR;
 use super::plan::Task;
-use crate::cluster::pacing::BackOff;
+use crate::flow_control::BackOff;
+use crate::images::{PULL_BACK_OFF, PULL_FAILED};
 use crate::pod::Obstacle;
-use crate::pod::images::{PULL_BACK_OFF, PULL_FAILED};
 
 const RETRY: BackOff = BackOff::new(Duration::from_secs(1), Duration::from_secs(10));
 const PULL_RETRY: BackOff = BackOff::new(Duration::from_secs(10), Duration::from_secs(300));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use keelet_model::{Container, seconds};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
@@ -10,7 +11,6 @@ use super::act::Job;
 use super::markers::Marker;
 use super::observe::{Run, RunState};
 use super::plan::Cause;
-use crate::cluster::model::{Container, seconds};
 
 /// Even after a hook has used up the grace period, the process gets this long between SIGTERM and SIGKILL.
 const LAST_CHANCE_SECONDS: u32 = 2;
@@ -109,7 +109,8 @@ impl Job {
 
     /// Whether a container that is stopped for this cause starts again, however it exits.
     pub fn replaces(&self, name: &str, cause: Cause) -> bool {
-        use crate::cluster::model::{RestartPolicy::Never, Role::Sidecar};
+        use keelet_model::RestartPolicy::Never;
+        use keelet_model::Role::Sidecar;
         let may_restart =
             self.pod.spec.restart_policy != Never || self.pod.container(name).is_some_and(|(role, _)| role == Sidecar);
         matches!(cause, Cause::SpecChanged | Cause::Resized)

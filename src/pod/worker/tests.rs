@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Pod, RestartPolicy, Role, StatusExt};
 
 use super::observe::{Exit, Observed, Run, RunState, Sandbox};
 use super::plan::{Action, Health, Progress, Situation, Task, plan};
-use crate::cluster::model::{Pod, RestartPolicy, Role, StatusExt};
 use crate::pod::status;
 
 #[derive(Default)]

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Role, StatusExt};
 
 use super::plan::Task;
 use super::setbacks::Setbacks;
 use super::{Hold, Orders};
-use crate::cluster::events::Recorder;
-use crate::cluster::events::trail::Waiting;
-use crate::cluster::model::{Role, StatusExt};
+use crate::client::events::Recorder;
+use crate::client::events::timeline::Waiting;
 
 /// What is waited for, and why.
 pub type Named = (String, Option<String>);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Role, StatusExt};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -11,9 +12,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::act::Job;
 use super::observe::{Observed, RunState};
 use super::plan::Health;
-use crate::cluster::model::{Role, StatusExt};
-use crate::cri::exits;
 use crate::pod::probe::{Kind, Monitor, Prober};
+use crate::runtime::exits;
 
 pub struct Watchers {
     runtime_changed: Arc<Notify>,

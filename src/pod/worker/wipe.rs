@@ -3,10 +3,12 @@
 use std::io;
 use std::path::Path;
 
+use keelet_config::Paths;
+use keelet_host::files::tree;
+use keelet_host::{blocking, files};
+
 use super::act::Job;
-use crate::config::Paths;
-use crate::cri;
-use crate::host::{blocking, files, tree};
+use crate::runtime;
 
 impl Job {
     pub async fn release(&self) {
@@ -24,7 +26,7 @@ impl Job {
             for sandbox in runtime.sandboxes(Some(uid)).await? {
                 runtime.remove_sandbox(&sandbox.id).await?;
             }
-            Ok::<_, cri::Error>(())
+            Ok::<_, runtime::Error>(())
         };
         self.persist("RemoveContainer and RemovePodSandbox", empty_runtime).await;
         let remove_files = || {

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::ruleset::Ruleset;
-use super::ruleset::Table::{self, Filter, Nat};
+use super::ruleset::Table::{Filter, Nat};
+use super::ruleset::{Ruleset, Table};
 use crate::proxy::model::{Client, PodTraffic, Port, Scope, Site, short_hash};
 
 pub const SERVICES: &str = "KUBE-SERVICES";

@@ -3,10 +3,11 @@
 use std::fmt::Write;
 use std::io;
 
+use keelet_host::netlink::nftables;
+use keelet_host::network::iptables::Iptables;
+
 use super::common::is_our_chain;
 use super::ruleset::{Ruleset, Table};
-use crate::host::iptables::Iptables;
-use crate::host::netlink::nftables;
 
 /// The comment that stands in the table's place.
 pub fn table_named_by(line: &str) -> Option<Table> {

@@ -4,13 +4,13 @@ use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use keelet_host::network::ip_family::Family;
+use keelet_host::network::iptables::{HINT_CHAIN, Iptables};
+use keelet_host::{blocking, lock};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::ruleset::{Script, Table};
-use crate::host::family::Family;
-use crate::host::iptables::{HINT_CHAIN, Iptables};
-use crate::host::{blocking, lock};
 
 const CANARY: &str = "KUBE-KUBELET-CANARY";
 const FIREWALL: &str = "KUBE-FIREWALL";

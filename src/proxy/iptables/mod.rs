@@ -8,18 +8,18 @@ mod ruleset;
 
 use std::io;
 
-use layout::Layout;
-pub use ruleset::{Ruleset, Table};
-use ruleset::{Saved, Script};
+use keelet_host::kernel::sysctl;
+use keelet_host::netlink::nftables::Commits;
+use keelet_host::network::ip_family::Family;
+use keelet_host::network::iptables::Iptables;
 use tracing::debug;
 
+use self::layout::Layout;
+pub use self::ruleset::{Ruleset, Table};
+use self::ruleset::{Saved, Script};
 use super::backend::{Backend, Comparison};
 use super::metrics::METRICS;
 use super::model::{Port, Site};
-use crate::host::family::Family;
-use crate::host::iptables::Iptables;
-use crate::host::netlink::nftables::Commits;
-use crate::host::sysctl;
 
 pub struct IptablesBackend {
     tables: Tables,

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::net::SocketAddr;
 
+use keelet_host::network::ip_family::Family;
+
 use super::common::{is_our_chain, is_our_jump, is_portal_chain, is_shared_chain};
 use super::hidden;
-use crate::host::family::Family;
 
 /// In the order of writing, which puts traffic on its new way before its old one is barred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,12 +5,12 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use keelet_host::netlink::ipvs::{Destination, Scheduling, Virtual};
+use keelet_model::Protocol;
 use tracing::warn;
 
 use super::layout::Needs;
 use super::sets::Entry;
-use crate::cluster::model::Protocol;
-use crate::host::netlink::ipvs::{Destination, Scheduling, Virtual};
 use crate::proxy::backend::Comparison;
 
 /// The kernel's state for one family.

@@ -6,18 +6,21 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use keelet_config::proxy::ProxyConfig;
+use keelet_host::if_present;
+use keelet_host::kernel::sysctl;
+use keelet_host::machine::Machine;
+use keelet_host::netlink::ipvs::{Destination, Ipvs, Scheduling, Virtual};
+use keelet_host::netlink::links::Dummy;
+use keelet_host::network::addresses;
+use keelet_host::network::ip_family::Family;
+use keelet_host::process::command::run_blocking;
+use keelet_model::Protocol;
 
 use super::balancer::{Kernel, Write};
 use super::layout::{entry, node_port_sets};
-use super::sets::{self, Entry};
-use crate::cluster::model::Protocol;
-use crate::config::proxy::ProxyConfig;
-use crate::host::command::run_blocking;
-use crate::host::family::Family;
-use crate::host::machine::Machine;
-use crate::host::netlink::ipvs::{Destination, Ipvs, Scheduling, Virtual};
-use crate::host::netlink::links::Dummy;
-use crate::host::{addresses, if_present, sysctl};
+use super::sets;
+use super::sets::Entry;
 
 pub const DEVICE: &str = "kube-ipvs0";
 

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::sets::{self, Entry, Set};
-use crate::cluster::model::Protocol;
-use crate::host::netlink::ipvs::{Scheduling, Virtual};
+use keelet_host::netlink::ipvs::{Scheduling, Virtual};
+use keelet_model::Protocol;
+
+use super::sets;
+use super::sets::{Entry, Set};
 use crate::proxy::model::{Fate, Frontend, Kind, Port, Scope, Site};
 
 #[derive(Debug, Default)]

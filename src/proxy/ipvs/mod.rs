@@ -9,17 +9,17 @@ pub mod sets;
 use std::io;
 use std::sync::Arc;
 
-use balancer::Balancer;
-use kernel::Linux;
-pub use kernel::{DEVICE, remove_services};
-use layout::Needs;
+use keelet_config::proxy::ProxyConfig;
+use keelet_host::machine::Machine;
+use keelet_host::network::ip_family::Family;
 
+use self::balancer::Balancer;
+use self::kernel::Linux;
+pub use self::kernel::{DEVICE, remove_services};
+use self::layout::Needs;
 use super::backend::{Backend, Comparison};
 use super::iptables::Tables;
 use super::model::{Port, Site};
-use crate::config::proxy::ProxyConfig;
-use crate::host::family::Family;
-use crate::host::machine::Machine;
 
 pub struct IpvsBackend {
     config: Arc<ProxyConfig>,

@@ -1,8 +1,10 @@
 //! The iptables rules around IPVS, which can itself neither masquerade, nor filter, nor tell clients apart.
 
+use keelet_model::Protocol;
+
 use super::layout::node_port_sets;
-use super::sets::{self, Set};
-use crate::cluster::model::Protocol;
+use super::sets;
+use super::sets::Set;
 use crate::proxy::iptables::Ruleset;
 use crate::proxy::iptables::Table::{Filter, Nat};
 use crate::proxy::iptables::common::*;

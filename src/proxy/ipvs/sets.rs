@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use crate::host::command::run_blocking;
-use crate::host::family::Family;
+use keelet_host::network::ip_family::Family;
+use keelet_host::process::command::run_blocking;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Set {

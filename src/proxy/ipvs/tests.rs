@@ -3,14 +3,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use keelet_host::lock;
+use keelet_host::netlink::ipvs::{Destination, Scheduling, Virtual};
+
 use super::balancer::{Kernel, Write};
 use super::sets::Entry;
 use super::*;
-use crate::host::lock;
-use crate::host::netlink::ipvs::{Destination, Scheduling, Virtual};
 use crate::proxy::lane::Lane;
-use crate::proxy::model::samples::{self, Churn, plan};
-use crate::proxy::model::{Changes, Model};
+use crate::proxy::model::samples::{Churn, plan};
+use crate::proxy::model::{Changes, Model, samples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct State {

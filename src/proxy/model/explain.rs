@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use super::objects::ServicePort;
-use super::plan::{self, Candidate, Inputs};
-use super::{Fate, Frontend, Kind, Model, Name, Port, Scope};
+use super::plan::{Candidate, Inputs};
+use super::{Fate, Frontend, Kind, Model, Name, Port, Scope, plan};
 
 #[derive(Serialize)]
 pub struct Explanation {

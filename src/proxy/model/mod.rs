@@ -12,13 +12,13 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-pub use explain::Explanation;
-pub use objects::{Name, Object, Scope, Service, Slice};
-pub use port::{Client, Endpoints, Fate, Frontend, Kind, Port, short_hash};
-pub use site::{PodTraffic, Site, Surroundings};
+use keelet_host::network::ip_family::Family;
+use keelet_model::Protocol;
 
-use crate::cluster::model::Protocol;
-use crate::host::family::Family;
+pub use self::explain::Explanation;
+pub use self::objects::{Name, Object, Scope, Service, Slice};
+pub use self::port::{Client, Endpoints, Fate, Frontend, Kind, Port, short_hash};
+pub use self::site::{PodTraffic, Site, Surroundings};
 
 /// By UID.
 pub type LocalPods = BTreeMap<String, crate::pod::Reach>;

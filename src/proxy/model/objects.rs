@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use keelet_host::network::ip_family::Family;
+use keelet_model::Protocol;
+use keelet_model::names::{ip_address, is_dns_label};
 use serde::Deserialize;
 
 use super::site::limits;
 use super::wire;
-use crate::cluster::model::Protocol;
-use crate::config::names::{ip_address, is_dns_label};
-use crate::host::family::Family;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 3600;
 const MAX_AFFINITY_SECONDS: u32 = 24 * 3600;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use keelet_model::Protocol;
 
 use super::objects::{Endpoint, Hint, Hints, ServicePort};
 use super::{Endpoints, Frontend, Kind, LocalPods, Name, Port, Scope, Service, Site, Slice};
-use crate::cluster::model::Protocol;
 
 /// What a Service's ports are made from.
 pub struct Inputs<'a> {

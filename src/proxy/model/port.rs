@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use keelet_host::network::ip_family::Family;
+use keelet_model::Protocol;
 
 use super::{Name, Scope, Site};
-use crate::cluster::model::Protocol;
-use crate::host::family::Family;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
@@ -157,24 +157,6 @@ impl Site {
     /// Those clients of a cluster IP whose replies might not come back through this node.
     pub fn masqueraded_clients(&self) -> Option<Client> {
         if self.masquerade_all { Some(Client::Any) } else { self.pods.as_ref().map(|_| Client::NotPod) }
-    }
-}
-
-impl Protocol {
-    pub fn number(self) -> u8 {
-        match self {
-            Self::Tcp => 6,
-            Self::Udp => 17,
-            Self::Sctp => 132,
-        }
-    }
-
-    pub fn lowercase(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        }
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use keelet_model::document;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::config::document;
 
 pub fn site() -> Site {
     Site {

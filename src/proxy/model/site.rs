@@ -3,10 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-
-use crate::cluster::model::Node;
-use crate::config::proxy::{DetectLocalMode, Mode, NodePortAddress, ProxyConfig};
-use crate::host::family::Family;
+use keelet_config::proxy::{DetectLocalMode, Mode, NodePortAddress, ProxyConfig};
+use keelet_host::network::ip_family::Family;
+use keelet_model::Node;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Site {

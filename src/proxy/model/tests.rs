@@ -1,8 +1,8 @@
+use keelet_config::proxy::ProxyConfig;
 use serde_json::{Value, json};
 
 use super::samples::{Churn, model, plan, service, site, slice};
 use super::*;
-use crate::config::proxy::ProxyConfig;
 
 const TERMINATING: &str = "conditions: {ready: false, serving: true, terminating: true}";
 

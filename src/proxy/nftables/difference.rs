@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use keelet_host::netlink::nftables::{Elements, SetKind, Snapshot, Transaction, Verdict, digest};
+
 use super::layout::Contents;
-use crate::host::netlink::nftables::{Elements, SetKind, Snapshot, Transaction, Verdict, digest};
 
 /// What a table holds, or the part of it that belongs to some Services.
 #[derive(Debug, Default, PartialEq)]

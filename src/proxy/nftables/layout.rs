@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use crate::cluster::model;
-use crate::host::family::Family;
-use crate::host::netlink::nftables::Field::{self, Destination, DestinationPort, Protocol, Source};
-use crate::host::netlink::nftables::Step::{self, *};
-use crate::host::netlink::nftables::{Elements, Hook, Rule, SetKind, Verdict, key, service_in};
+use keelet_host::netlink::nftables::Field::{Destination, DestinationPort, Protocol, Source};
+use keelet_host::netlink::nftables::Step::*;
+use keelet_host::netlink::nftables::{Elements, Field, Hook, Rule, SetKind, Step, Verdict, key, service_in};
+use keelet_host::network::ip_family::Family;
+
 use crate::proxy::model::{Client, Fate, Frontend, Kind, PodTraffic, Port, Scope, Site, short_hash};
 
 const BY_ADDRESS: &[Field] = &[Destination, Protocol, DestinationPort];
@@ -120,7 +120,10 @@ impl Contents {
 pub fn udp_frontends(family: Family, elements: &BTreeMap<&str, Elements>) -> Vec<SocketAddr> {
     let maps = [SERVICE_IPS, SERVICE_NODE_PORTS].into_iter().filter_map(|map| elements.get(map));
     let services = maps.flat_map(Elements::keys).filter_map(|key| service_in(family, key));
-    services.filter(|(protocol, _)| *protocol == model::Protocol::Udp.number()).map(|(_, address)| address).collect()
+    services
+        .filter(|(protocol, _)| *protocol == keelet_model::Protocol::Udp.number())
+        .map(|(_, address)| address)
+        .collect()
 }
 
 fn jump(chain: &str) -> Step {

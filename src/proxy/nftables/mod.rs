@@ -5,15 +5,15 @@ mod layout;
 
 use std::io;
 
-use difference::{Difference, Found};
-use layout::Contents;
+use keelet_host::netlink::nftables::{Commits, Table};
+use keelet_host::network::ip_family::Family;
 use tracing::debug;
 
+use self::difference::{Difference, Found};
+use self::layout::Contents;
 use super::backend::{Backend, Comparison};
 use super::metrics::METRICS;
 use super::model::{Port, Site};
-use crate::host::family::Family;
-use crate::host::netlink::nftables::{Commits, Table};
 
 const TABLE: &str = "kube-proxy";
 

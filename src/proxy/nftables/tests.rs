@@ -1,5 +1,6 @@
+use keelet_host::netlink::nftables::{Step, Verdict, digest};
+
 use super::*;
-use crate::host::netlink::nftables::{Step, Verdict, digest};
 use crate::proxy::model::samples::{Churn, plan, site};
 
 /// Refuses what the kernel would.

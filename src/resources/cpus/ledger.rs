@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keelet_config::KubeletConfig;
+use keelet_host::machine::cpus::{Cpu, CpuSet};
+use keelet_model::{Amounts, CPU, Pod, Qos, Requirements, Role};
 use serde::{Deserialize, Serialize};
 
 use super::picking::pick;
-use crate::cluster::model::{Amounts, CPU, Pod, Qos, Requirements, Role};
-use crate::config::KubeletConfig;
-use crate::cri::labels::fnv1a;
-use crate::host::cpus::{Cpu, CpuSet};
 use crate::resources::checkpoint::go_map;
+use crate::runtime::labels::fnv1a;
 
 /// The reason and the message with which a pod fails.
 pub type Refusal = (&'static str, String);
@@ -147,8 +147,9 @@ impl Stored {
 
 #[cfg(test)]
 mod tests {
+    use keelet_config::Config;
+
     use super::*;
-    use crate::config::Config;
 
     /// Two nodes of four cores. CPU n and n + 8 share a core.
     fn ledger(flags: &str, stored: &str) -> Ledger {

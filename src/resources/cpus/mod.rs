@@ -6,16 +6,16 @@ mod picking;
 use std::io;
 use std::sync::Arc;
 
+use keelet_config::{Config, CpuPolicy};
+use keelet_host::machine::Machine;
+use keelet_host::machine::cpus::CpuSet;
+use keelet_model::Pod;
 use tokio::sync::watch;
 use tracing::warn;
 
 pub use self::ledger::Refusal;
 use self::ledger::{Ledger, Stored};
 use super::checkpoint::Checkpoint;
-use crate::cluster::model::Pod;
-use crate::config::{Config, CpuPolicy};
-use crate::host::cpus::CpuSet;
-use crate::host::machine::Machine;
 
 pub struct Cpus {
     /// `None` under the policy `none`.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::host::cpus::Cpu;
+use keelet_host::machine::cpus::Cpu;
 
 /// `count` of the CPUs in `free`, if there are that many.
 pub fn pick(all: &[Cpu], free: &BTreeSet<u32>, count: usize, whole_cores_only: bool) -> Option<BTreeSet<u32>> {

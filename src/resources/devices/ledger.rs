@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::*;
+use keelet_model::{Pod, Role};
 use serde::{Deserialize, Serialize};
 
-use super::wire::{self, choice::Terms};
-use crate::cluster::model::{Pod, Role};
-use crate::cri::labels::{CONTAINER_NAME, POD_UID, fnv1a};
+use super::wire;
+use super::wire::choice::Terms;
 use crate::resources::checkpoint::{go_list, go_map};
+use crate::runtime::labels::{CONTAINER_NAME, POD_UID, fnv1a};
 
 /// Stands for the NUMA node of a device that has none.
 const NOWHERE: i64 = -1;

@@ -14,6 +14,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
+use keelet_host::{files, lock};
+use keelet_model::names::is_qualified_name;
+use keelet_model::{Container, Pod, is_extended_resource};
 use prost::Message;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -24,10 +27,9 @@ use self::ledger::Stored;
 pub use self::ledger::{Count, Grant, Ledger};
 use self::plugin::Plugin;
 use super::checkpoint::Checkpoint;
-use crate::cluster::model::{Container, Pod, is_extended_resource};
-use crate::config::names::is_qualified_name;
-use crate::cri::{self, Runtime, labels};
-use crate::host::{files, grpc_server, lock};
+use crate::runtime;
+use crate::runtime::{Runtime, labels};
+use crate::transport::grpc_server;
 
 /// The messages of `proto/device_plugin.proto`.
 pub mod wire {
@@ -56,7 +58,7 @@ impl Devices {
     pub async fn start(runtime: &Runtime) -> io::Result<Arc<Self>> {
         let (dir, checkpoint) = (Path::new(DIR), Checkpoint::new(Path::new(DIR).join("kubelet_internal_checkpoint")));
         let mut ledger = checkpoint.load(Stored::is_sound)?.map(Ledger::from).unwrap_or_default();
-        for container in cri::patiently(|| runtime.containers(None)).await {
+        for container in runtime::patiently(|| runtime.containers(None)).await {
             ledger.adopt(&container.labels, container.annotations.get(labels::DEVICES));
         }
         let awaited: Vec<String> = ledger.counts().into_keys().collect();

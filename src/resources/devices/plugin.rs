@@ -10,7 +10,7 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
 use super::wire;
-use crate::cri::unary;
+use crate::runtime::unary;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -12,15 +12,15 @@ use axum::response::{IntoResponse, Response};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{Method, StatusCode};
+use keelet_config::{AuthorizationMode, Config, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::{debug, warn};
 
 use self::reviews::Reviews;
-use crate::cluster::Api;
-use crate::cluster::pacing::Throttle;
-use crate::config::{AuthorizationMode, Config, Error};
-use crate::host::connections::ClientChain;
+use crate::client::Api;
+use crate::flow_control::Throttle;
+use crate::transport::http_server::ClientChain;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]

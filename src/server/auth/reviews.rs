@@ -5,14 +5,14 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use keelet_host::lock;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::User;
-use crate::cluster::pacing::jittered;
-use crate::cluster::{Api, Error};
-use crate::host::lock;
+use crate::client::{Api, Error};
+use crate::flow_control::jittered;
 
 const MAX_KEPT: usize = 1024;
 /// The kubelet's retries: five attempts, each pause half as long again as the last.
@@ -95,7 +95,7 @@ impl Reviews {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::fake;
+    use crate::client::fake;
 
     /// Whether access is allowed after these replies, of which 0 is a broken connection. None may be left over.
     async fn outcome(replies: &[u16]) -> Result<bool, Error> {

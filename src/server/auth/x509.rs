@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use keelet_config::Error;
 use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -10,11 +11,11 @@ use rustls::server::danger::ClientCertVerifier;
 use x509_parser::x509::AttributeTypeAndValue;
 
 use super::User;
-use crate::cluster::credentials;
-use crate::config::Error;
-use crate::host::crypto;
-use crate::host::crypto::chain::{self, Role};
+use crate::client::credentials;
 use crate::server::reloaded::Reloaded;
+use crate::transport::tls;
+use crate::transport::tls::chain;
+use crate::transport::tls::chain::Role;
 
 pub struct Authorities(Reloaded<Arc<Verifier>, 1>);
 
@@ -45,7 +46,7 @@ fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
     for certificate in &roots {
         store.add(certificate.clone()).map_err(|error| Error::new(path.display(), error))?;
     }
-    let webpki = WebPkiClientVerifier::builder_with_provider(Arc::new(store), crypto::provider()).build();
+    let webpki = WebPkiClientVerifier::builder_with_provider(Arc::new(store), tls::provider()).build();
     Ok(Arc::new(Verifier { webpki: webpki.map_err(|error| Error::new(path.display(), error))?, roots }))
 }
 

@@ -10,16 +10,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use keelet_config::Config;
+use keelet_host::{IoContext, files};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::config::Config;
-use crate::host::{IoContext, files};
+use crate::client::Api;
+use crate::client::events::Recorder;
 use crate::pod::{Directory, Shared};
 use crate::proxy;
 

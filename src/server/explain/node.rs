@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use keelet_config::VERSION;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{Explainer, text};
-use crate::cluster::contact::{Contact, Outage};
-use crate::cluster::events::trail::{Entry, Wait};
-use crate::config::VERSION;
+use crate::client::contact::{Contact, Outage};
+use crate::client::events::timeline::{Entry, Wait};
 use crate::pod::Listing;
 
 /// A wait without a known cause counts from this age on.

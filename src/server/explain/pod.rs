@@ -3,11 +3,11 @@
 use std::fmt;
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
+use keelet_model::StatusExt;
 use serde::Serialize;
 
 use super::text;
-use crate::cluster::events::trail::{Entry, StartUp, Step, Wait};
-use crate::cluster::model::StatusExt;
+use crate::client::events::timeline::{Entry, StartUp, Step, Wait};
 use crate::pod::Listing;
 
 /// Shorter steps are left out of the text.

@@ -1,10 +1,11 @@
 //! Waits and history, as people read them.
 
-use std::fmt::{self, Formatter};
+use std::fmt;
+use std::fmt::Formatter;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::cluster::events::trail::{Entry, Wait};
+use crate::client::events::timeline::{Entry, Wait};
 
 /// Text from pods and programs, on one line and unable to steer a terminal.
 pub fn plain(text: &str) -> String {

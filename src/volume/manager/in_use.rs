@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use keelet_host::lock;
+use keelet_model::NodeStatus;
 use tokio::sync::watch;
-
-use crate::cluster::model::NodeStatus;
-use crate::host::lock;
 
 /// What `volumesInUse` should be. Each revision needs a patch of its own, even if the names are as before.
 #[derive(Clone, Debug, PartialEq)]

@@ -10,22 +10,21 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::{lock, mounts};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-pub use in_use::{InUse, NodeLink};
-
+use self::in_use::{Answer, Claims};
+pub use self::in_use::{InUse, NodeLink};
+use self::ledger::Ledger;
+use self::rebuild::Survey;
 use super::plugins::{Plugins, Site};
 use super::record::Notes;
 use super::spec::{Request, Seat};
 use super::{Error, Mounted};
-use crate::cluster::pacing::BackOff;
-use crate::host::namespace::on_host;
-use crate::host::{lock, mounts};
-use in_use::{Answer, Claims};
-use ledger::Ledger;
-use rebuild::Survey;
+use crate::flow_control::BackOff;
 
 const STRANGER_CHECK: Duration = Duration::from_secs(10);
 

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use keelet_model::Storage;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, warn};
 
 use super::ledger::{Level, Next, Step};
 use super::{Manager, Volume};
-use crate::cluster::model::Storage;
 use crate::volume::plugins::Site;
 use crate::volume::record::Notes;
 use crate::volume::spec::Spec;

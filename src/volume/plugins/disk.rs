@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
+use keelet_host::block::superblocks::Trace;
+use keelet_host::block::{devices, superblocks};
+use keelet_host::blocking;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 use uuid::Uuid;
 
 use super::points;
 use super::site::{Site, Traits};
-use crate::host::superblocks::{self, Trace};
-use crate::host::{blocking, devices};
 use crate::volume::spec::Request;
 use crate::volume::stats::Meter;
 use crate::volume::{Error, record};

@@ -3,10 +3,11 @@
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
+use keelet_host::IoContext;
+use keelet_model::Local;
+
 use super::site::{Site, Traits};
 use super::{disk, points};
-use crate::cluster::model::Local;
-use crate::host::IoContext;
 use crate::volume::Error;
 use crate::volume::spec::Request;
 use crate::volume::stats::Meter;

@@ -15,14 +15,14 @@ mod site;
 
 use std::sync::Arc;
 
-pub use site::Site;
+use keelet_config::Config;
+use keelet_model::{SecretRef, Storage};
 
+pub use self::site::Site;
 use super::Error;
 use super::spec::Request;
-use crate::cluster::Api;
-use crate::cluster::model::{SecretRef, Storage};
-use crate::cluster::objects::{Content, Kind, Objects};
-use crate::config::Config;
+use crate::client::Api;
+use crate::client::objects::{Content, Kind, Objects};
 
 /// What all volumes share.
 pub struct Plugins {

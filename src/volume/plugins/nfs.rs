@@ -5,12 +5,12 @@ use std::net::Ipv6Addr;
 use std::path::Path;
 use std::time::Duration;
 
+use keelet_host::mounts;
+use keelet_model::Nfs;
 use tokio::time::timeout;
 
 use super::site::{Site, Traits};
 use super::{check_address, check_text, points};
-use crate::cluster::model::Nfs;
-use crate::host::mounts;
 use crate::volume::Error;
 use crate::volume::spec::Request;
 use crate::volume::stats::Meter;

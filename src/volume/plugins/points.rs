@@ -3,10 +3,10 @@
 use std::io;
 use std::path::Path;
 
-use crate::host::mounts::{self, Mount};
-use crate::host::namespace::on_host;
-use crate::host::tool::Lease;
-use crate::host::{IoContext, files, if_present};
+use keelet_host::mounts::Mount;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::process::tool::Lease;
+use keelet_host::{IoContext, files, if_present, mounts};
 
 /// Runs blocking work on one path of the host.
 pub async fn at<T: Send + 'static>(path: &Path, work: fn(&Path) -> io::Result<T>) -> io::Result<T> {

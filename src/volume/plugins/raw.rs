@@ -4,10 +4,12 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use keelet_host::block::devices;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::{IoContext, files, mounts};
+
 use super::disk::STILL_READ_ONLY;
 use super::{Site, points};
-use crate::host::namespace::on_host;
-use crate::host::{IoContext, devices, files, mounts};
 use crate::volume::Error;
 use crate::volume::spec::{Request, Seat};
 

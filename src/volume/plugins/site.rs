@@ -5,18 +5,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use keelet_host::files::ownership;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::process::tool::Lease;
+use keelet_host::{blocking, files};
+use keelet_model::Storage;
 use tokio::time::Instant;
 
 use super::{Plugins, csi, disk, flex, iscsi, local, nfs, points, raw, rbd};
-use crate::cluster::model::Storage;
-use crate::host::namespace::on_host;
-use crate::host::tool::Lease;
-use crate::host::{blocking, files, ownership};
 use crate::volume::expansion::Growth;
-use crate::volume::record::{self, Notes, Record};
+use crate::volume::record::{Notes, Record};
 use crate::volume::spec::{Request, Seat, Spec};
 use crate::volume::stats::Meter;
-use crate::volume::{Error, Mounted, metrics};
+use crate::volume::{Error, Mounted, metrics, record};
 
 pub struct Site {
     pub plugins: Arc<Plugins>,

@@ -1,7 +1,7 @@
 //! Volumes that outlive a pod. RBD, iSCSI and NFS need the guest's kernel.
 
 /// Go's gRPC gives a socket's path as the authority, which hyper alone would refuse.
-#[path = "../../../src/host/grpc_server/authority.rs"]
+#[path = "../../../src/transport/grpc_server/authority.rs"]
 mod authority;
 mod csi;
 mod csi_driver;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelet_model::{AccessMode, Storage};
 use tokio::time::Instant;
 
-use crate::cluster::model::{AccessMode, Storage};
-use crate::cluster::pacing::BackOff;
+use crate::flow_control::BackOff;
 use crate::volume::Mounted;
 use crate::volume::spec::{Request, Seat, Spec};
 

@@ -1,12 +1,12 @@
 //! Random lives of one volume: pods come and go, steps fail before or after their effect, and keelet crashes.
 
 use futures::FutureExt;
+use keelet_model::{CsiDriver, Pod};
 
 use super::*;
-use crate::cluster::Api;
-use crate::cluster::events::Recorder;
-use crate::cluster::model::{CsiDriver, Pod};
-use crate::cluster::pacing::Throttle;
+use crate::client::Api;
+use crate::client::events::Recorder;
+use crate::flow_control::Throttle;
 
 /// All that outlives a crash.
 #[derive(Debug, Default, PartialEq)]

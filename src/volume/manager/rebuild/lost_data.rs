@@ -3,11 +3,11 @@
 
 use std::path::{Path, PathBuf};
 
+use keelet_model::{Csi, PersistentSource, PersistentVolume, Pod, Storage, VolumeSource};
 use serde::Deserialize;
 use tracing::{info, warn};
 
-use crate::cluster::model::{Csi, PersistentSource, PersistentVolume, Pod, Storage, VolumeSource};
-use crate::cluster::pacing::BackOff;
+use crate::flow_control::BackOff;
 use crate::volume::plugins::{Plugins, csi};
 use crate::volume::spec::{CSI, Seat, Spec, escaped};
 use crate::volume::{Error, resolve};

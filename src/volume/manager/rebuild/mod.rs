@@ -7,15 +7,17 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use keelet_host::files::names_in;
+use keelet_host::mounts::Mount;
+use keelet_host::{IoContext, mounts};
+use keelet_model::{Csi, Flex, Local, Nfs, Storage};
+
 use super::in_use::Answer;
 use super::ledger::Found;
-use crate::cluster::model::{Csi, Flex, Local, Nfs, Storage};
-use crate::host::IoContext;
-use crate::host::files::names_in;
-use crate::host::mounts::{self, Mount};
 use crate::volume::layout::is_ephemeral;
 use crate::volume::plugins::{csi, iscsi, rbd};
-use crate::volume::record::{self, Notes, Record};
+use crate::volume::record;
+use crate::volume::record::{Notes, Record};
 use crate::volume::spec::{CSI, ISCSI, LOCAL, NFS, RBD, Seat, Spec, escaped};
 
 pub struct Finding {

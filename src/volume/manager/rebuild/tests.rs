@@ -1,5 +1,6 @@
+use keelet_host::files;
+
 use super::*;
-use crate::host::files;
 use crate::volume::spec::digest;
 
 /// Surveys a root that has these directories, files (`PATH=TEXT`) and mounts (`PATH@DEVICE`).

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use keelet_model::{AccessMode, Csi, SecretRef};
 use serde_json::{Value, json};
 
 use super::client::wire::usage::{Access, Filesystem, Form, Sharing};
 use super::client::wire::{Ability, Nothing, Usage};
 use super::files::attachment_name;
-use crate::cluster::model::{AccessMode, Csi, SecretRef};
-use crate::cluster::tokens::{self, Token};
+use crate::client::tokens;
+use crate::client::tokens::Token;
 use crate::volume::plugins::Site;
 use crate::volume::spec::Request;
 use crate::volume::{Error, resolve};

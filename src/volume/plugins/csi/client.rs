@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 
-use crate::cri::unary;
+use crate::runtime::unary;
 use crate::volume::metrics;
 
 const DEADLINE: Duration = Duration::from_secs(120);

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::Csi;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::model::Csi;
-use crate::host::namespace::on_host;
 use crate::volume::plugins::points;
 use crate::volume::record;
 use crate::volume::spec::{CSI, Spec, digest};

@@ -8,21 +8,21 @@ mod registry;
 
 use std::path::{Path, PathBuf};
 
-pub use arguments::Tokens;
-pub use client::Failure;
-pub use files::{Lifecycle, NAME as DATA_FILE, recognise, recognise_staged, write as write_data};
-pub use registry::Registry;
+use keelet_model::names::is_dns_subdomain;
+use keelet_model::{AccessMode, Csi};
 
+pub use self::arguments::Tokens;
+pub use self::client::Failure;
+use self::client::wire::{Ability, Nothing};
+use self::client::{Client, wire};
+pub use self::files::{Lifecycle, NAME as DATA_FILE, recognise, recognise_staged, write as write_data};
+pub use self::registry::Registry;
 use super::site::{Site, Traits};
 use super::{points, raw};
-use crate::cluster::model::{AccessMode, Csi};
-use crate::config::names::is_dns_subdomain;
 use crate::volume::Error;
 use crate::volume::expansion::Growth;
 use crate::volume::spec::{Request, Seat, digest};
 use crate::volume::stats::{Counts, Measure, Meter};
-use client::Client;
-use client::wire::{self, Ability, Nothing};
 
 /// The handle that a driver is given for an inline volume.
 pub fn inline_handle(pod_uid: &str, volume: &str) -> String {
@@ -188,7 +188,7 @@ pub async fn unpublish(site: &Site, source: &Csi, seat: &Seat) -> Result<(), Err
     let client = site.plugins.csi.client(&source.driver).await?;
     client.call::<Nothing>("/csi.v1.Node/NodeUnpublishVolume", question).await?;
     match site.record.spec.is_block {
-        true => Ok(points::at(&place.path, crate::host::files::remove_file).await?),
+        true => Ok(points::at(&place.path, keelet_host::files::remove_file).await?),
         false => Ok(files::remove(&place.data_dir, &place.path).await?),
     }
 }

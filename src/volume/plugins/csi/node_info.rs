@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use http::StatusCode;
+use keelet_model::Node;
 use serde_json::{Value, json};
 use tracing::debug;
 
 use super::client::wire::NodeFacts;
-use crate::cluster::model::Node;
-use crate::cluster::pacing::BackOff;
-use crate::cluster::{self, Api, Receipt};
+use crate::client;
+use crate::client::{Api, Receipt};
+use crate::flow_control::BackOff;
 use crate::volume::Error;
 
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
@@ -62,7 +63,7 @@ impl NodeInfo {
         driver: &str,
         facts: Option<&NodeFacts>,
         labels: &BTreeMap<String, String>,
-    ) -> Result<(), cluster::Error> {
+    ) -> Result<(), client::Error> {
         let stored = node.meta.annotations.get(IDS_ANNOTATION);
         let mut ids: BTreeMap<String, String> =
             stored.and_then(|ids| serde_json::from_str(ids).ok()).unwrap_or_default();
@@ -77,7 +78,7 @@ impl NodeInfo {
     }
 
     /// An entry is immutable, so one that differs is removed first.
-    async fn list(&self, node: &Node, driver: &str, entry: Option<Value>) -> Result<(), cluster::Error> {
+    async fn list(&self, node: &Node, driver: &str, entry: Option<Value>) -> Result<(), client::Error> {
         let csi_node = self.csi_node(node).await?;
         let stored = csi_node["spec"]["drivers"].as_array().into_iter().flatten().find(|it| it["name"] == driver);
         let essence = |entry: &Value| {
@@ -94,15 +95,15 @@ impl NodeInfo {
     }
 
     /// A Node that is not there yet counts as an outage.
-    async fn node(&self) -> Result<Node, cluster::Error> {
+    async fn node(&self) -> Result<Node, client::Error> {
         self.api.get(&format!("/api/v1/nodes/{}", self.name)).await.map_err(|error| match error {
-            _ if error.is(StatusCode::NOT_FOUND) => cluster::Error::Unreachable(error.to_string()),
+            _ if error.is(StatusCode::NOT_FOUND) => client::Error::Unreachable(error.to_string()),
             other => other,
         })
     }
 
     /// One that belongs to an earlier Node of this name is about to be collected, and is made anew.
-    async fn csi_node(&self, node: &Node) -> Result<Value, cluster::Error> {
+    async fn csi_node(&self, node: &Node) -> Result<Value, client::Error> {
         let path = format!("{CSI_NODES}/{}", self.name);
         match self.api.get::<Value>(&path).await {
             Ok(found) if found["metadata"]["ownerReferences"][0]["uid"] == node.meta.uid => return Ok(found),

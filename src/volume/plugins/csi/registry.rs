@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask, Watches};
+use keelet_config::Config;
+use keelet_host::{IoContext, blocking, files};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -16,12 +18,9 @@ use tracing::{info, warn};
 
 use super::client::{Client, call, wire};
 use super::node_info::NodeInfo;
-use crate::cluster::Api;
-use crate::cluster::pacing::BackOff;
-use crate::config::Config;
-use crate::host::{IoContext, blocking, files};
-use crate::volume::DevicePlugins;
-use crate::volume::Error;
+use crate::client::Api;
+use crate::flow_control::BackOff;
+use crate::volume::{DevicePlugins, Error};
 
 /// For a driver that is about to register, as all are just after a start.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use keelet_host::process::tool::Tool;
+use keelet_host::{if_present, lock};
 use serde_json::Value;
 
-use crate::host::tool::Tool;
-use crate::host::{if_present, lock};
 use crate::volume::Error;
 use crate::volume::plugins::points;
 use crate::volume::spec::escaped;

@@ -8,19 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use keelet_host::block::devices;
+use keelet_host::process::tool::{Lease, Tool};
+use keelet_model::Flex;
 
-pub use driver::Drivers;
-
+pub use self::driver::Drivers;
+use self::driver::{Driver, QUERY_DEADLINE, Reply};
 use super::site::{Site, Traits};
 use super::{check_text, disk, points};
-use crate::cluster::model::Flex;
-use crate::host::devices;
-use crate::host::tool::{Lease, Tool};
 use crate::volume::expansion::Growth;
 use crate::volume::spec::{CSI, ISCSI, LOCAL, NFS, RBD, Request, escaped};
 use crate::volume::stats::Meter;
 use crate::volume::{Error, layout};
-use driver::{Driver, QUERY_DEADLINE, Reply};
 
 const ATTACH_DEADLINE: Duration = Duration::from_secs(600);
 

@@ -3,9 +3,10 @@
 use std::io;
 use std::time::Duration;
 
+use keelet_host::process::tool::{Lease, Tool};
+
 use super::chap::Credentials;
 use super::sessions;
-use crate::host::tool::{Lease, Tool};
 
 const NO_SESSION: i32 = 2;
 const ALREADY_THERE: i32 = 15;

@@ -6,16 +6,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::process::tool::Tool;
+use keelet_host::{IoContext, files};
+use keelet_model::Iscsi;
 use walkdir::WalkDir;
 
 use super::Site;
-use crate::cluster::model::Iscsi;
-use crate::host::namespace::on_host;
-use crate::host::tool::Tool;
-use crate::host::{IoContext, files};
 use crate::volume::Error;
 use crate::volume::spec::Request;
 

@@ -3,12 +3,12 @@
 use std::io;
 
 use futures::future::join_all;
+use keelet_model::Iscsi;
 
 use super::admin::Admin;
 use super::chap::Chap;
 use super::sessions::Session;
 use super::{Site, own_iface, sessions_of};
-use crate::cluster::model::Iscsi;
 use crate::volume::spec;
 
 /// Returns a session for each portal that works, and what is wrong with the others. It needs the target's turn.

@@ -16,22 +16,22 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelet_host::block::devices;
+use keelet_host::block::devices::Multipath;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::{blocking, lock};
+use keelet_model::{Iscsi, Storage};
 use serde_json::json;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep};
 
-pub use paths::restore as restore_paths;
-
+use self::admin::{Admin, NodeRecord};
+use self::chap::Chap;
+pub use self::paths::restore as restore_paths;
+use self::sessions::Session;
 use super::{Site, check_address, check_text, points};
-use crate::cluster::model::{Iscsi, Storage};
-use crate::host::devices::{self, Multipath};
-use crate::host::namespace::on_host;
-use crate::host::{blocking, lock};
-use crate::volume::spec::{self, ISCSI, Request, digest};
-use crate::volume::{Error, record};
-use admin::{Admin, NodeRecord};
-use chap::Chap;
-use sessions::Session;
+use crate::volume::spec::{ISCSI, Request, digest};
+use crate::volume::{Error, record, spec};
 
 /// Upstream's record, which lies beneath the mount. keelet writes it so that the kubelet can take the node back.
 const UPSTREAM_RECORD: &str = "iscsi.json";

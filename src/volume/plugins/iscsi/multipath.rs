@@ -4,13 +4,13 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use keelet_host::block::devices;
+use keelet_host::block::devices::{Multipath, attribute};
+use keelet_host::files::names_in;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::process::tool::Lease;
+use keelet_host::{blocking, if_present};
 use tokio::time::{Instant, sleep};
-
-use crate::host::devices::{self, Multipath, attribute};
-use crate::host::files::names_in;
-use crate::host::namespace::on_host;
-use crate::host::tool::Lease;
-use crate::host::{blocking, if_present};
 
 const BLOCK: &str = "/sys/block";
 /// multipathd can take a disk only after udev has looked at it.

@@ -5,13 +5,14 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use keelet_host::block::devices;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::{blocking, files, mounts};
+use keelet_model::Iscsi;
 use tokio::time::Instant;
 
 use super::chap::Chap;
 use super::{Site, disks, find_disks, login, multipath, portals};
-use crate::cluster::model::Iscsi;
-use crate::host::namespace::on_host;
-use crate::host::{blocking, devices, files, mounts};
 use crate::volume::Error;
 use crate::volume::spec::Request;
 

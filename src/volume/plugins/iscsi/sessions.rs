@@ -4,9 +4,9 @@ use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use crate::host::IoContext;
-use crate::host::devices::attribute;
-use crate::host::files::names_in;
+use keelet_host::IoContext;
+use keelet_host::block::devices::attribute;
+use keelet_host::files::names_in;
 
 const SESSIONS: &str = "/sys/class/iscsi_session";
 const CONNECTIONS: &str = "/sys/class/iscsi_connection";

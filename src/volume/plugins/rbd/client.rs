@@ -3,12 +3,12 @@
 use std::io;
 use std::time::Duration;
 
+use keelet_host::process::tool::{Lease, Outcome, Tool};
+use keelet_model::Rbd;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Problem, Site};
-use crate::cluster::model::Rbd;
-use crate::host::tool::{Lease, Outcome, Tool};
 use crate::volume::Error;
 use crate::volume::spec::Request;
 

@@ -11,13 +11,13 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use jiff::{SignedDuration, Timestamp};
+use keelet_host::blocking;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::Problem;
 use super::client::{BlocklistEntry, Client, Lock};
-use super::mappings::{self, Mapping};
-use crate::host::blocking;
+use super::mappings::Mapping;
+use super::{Problem, mappings};
 use crate::volume::Error;
 
 /// The holder's address and nonce follow.

@@ -3,11 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::cluster::model::Rbd;
-use crate::host::devices::{self, attribute};
-use crate::host::namespace::on_host;
-use crate::host::tool::Lease;
-use crate::host::{IoContext, blocking, files, if_present};
+use keelet_host::block::devices;
+use keelet_host::block::devices::attribute;
+use keelet_host::mounts::namespace::on_host;
+use keelet_host::process::tool::Lease;
+use keelet_host::{IoContext, blocking, files, if_present};
+use keelet_model::Rbd;
 
 const BUS: &str = "/sys/bus/rbd";
 

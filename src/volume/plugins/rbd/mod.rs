@@ -7,17 +7,17 @@ mod mappings;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub(super) use fencing::Holder;
+use keelet_host::mounts::Mount;
+use keelet_model::{Rbd, Storage};
 
+use self::client::Client;
+pub(super) use self::fencing::Holder;
+use self::fencing::{BLOCKLIST_SECONDS, Header};
+use self::mappings::Mapping;
 use super::disk::STILL_READ_ONLY;
 use super::{Site, check_text, points};
-use crate::cluster::model::{Rbd, Storage};
-use crate::host::mounts::Mount;
 use crate::volume::Error;
 use crate::volume::spec::Request;
-use client::Client;
-use fencing::{BLOCKLIST_SECONDS, Header};
-use mappings::Mapping;
 
 #[derive(Debug, thiserror::Error)]
 enum Problem {

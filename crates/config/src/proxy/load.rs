@@ -1,0 +1,122 @@
+//! From a document and an overlay to a valid [`ProxyConfig`].
+
+use std::path::Path;
+
+use keelet_model::document;
+use keelet_model::document::Document;
+use serde_json::{Value, json};
+
+use super::{DetectLocalMode, NodePortAddress, ProxyConfig};
+use crate::{Config, Error, GoDuration};
+
+const HEADER: [(&str, &str); 2] =
+    [("apiVersion", "kubeproxy.config.k8s.io/v1alpha1"), ("kind", "KubeProxyConfiguration")];
+
+/// Fields for which `0` or `0s` is a value of its own. For all others it asks for the default.
+const ZERO_IS_A_VALUE: &[&str] =
+    &["masqueradeBit", "maxPerCore", "min", "tcpCloseWaitTimeout", "tcpEstablishedTimeout"];
+
+/// What `--proxy-config` leads to.
+pub enum ProxySource {
+    File {
+        config: Box<ProxyConfig>,
+        warnings: Vec<String>,
+    },
+    /// The ConfigMap `kube-system/kube-proxy`, which only the API server can tell.
+    Kubeadm,
+}
+
+impl Config {
+    /// `None` if Services are left to another program.
+    pub fn proxy_source(&self) -> Result<Option<ProxySource>, Error> {
+        let Some(path) = &self.options.proxy_config else { return Ok(None) };
+        if path.as_os_str() == "kubeadm" {
+            return Ok(Some(ProxySource::Kubeadm));
+        }
+        let (config, warnings) = ProxyConfig::from_file(path, &self.proxy_overlay)?;
+        Ok(Some(ProxySource::File { config: config.into(), warnings }))
+    }
+}
+
+impl ProxyConfig {
+    pub fn from_file(path: &Path, overlay: &Value) -> Result<(Self, Vec<String>), Error> {
+        let read = Document::read(path).and_then(|file| Self::of_document(file, overlay));
+        let (config, warnings) = read.map_err(|error| Error::new(path.display(), error))?;
+        Ok((config, warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect()))
+    }
+
+    pub fn of_document(file: Document, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
+        let (config, warnings) = Self::new(file.fields, overlay)?;
+        Ok((config, [file.warnings, warnings].concat()))
+    }
+
+    /// The configuration that `overlay` makes of `file`, with warnings. Only `file` needs its kind and version.
+    pub fn new(mut file: Value, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
+        let invalid = |field: &str, problem| document::Error::Field { field: field.into(), problem };
+        if !overlay.is_null() {
+            document::merge(&mut file, overlay.clone());
+        }
+        for (key, wanted) in HEADER {
+            if file.as_object_mut().and_then(|fields| fields.remove(key)).is_none_or(|found| found != wanted) {
+                return Err(invalid(key, format!("must be {wanted}")));
+            }
+        }
+        drop_unset(&mut file);
+        let (config, unknown) = document::interpret::<Self>(&file)?;
+        if let Some((field, problem)) = config.first_fault() {
+            return Err(invalid(&field, problem.into()));
+        }
+        let unknown = unknown.iter().map(|field| format!("unknown field {field}"));
+        let warnings = unknown.chain(config.inert().map(|field| format!("{field} has no effect on keelet"))).collect();
+        Ok((config, warnings))
+    }
+
+    /// Checks an overlay where the file below it is not known, as if that file held only defaults.
+    pub fn check_overlay(overlay: &Value) -> Result<Vec<String>, document::Error> {
+        let defaults = HEADER.into_iter().map(|(key, value)| (key, json!(value))).collect();
+        Ok(Self::new(defaults, overlay)?.1)
+    }
+
+    fn first_fault(&self) -> Option<(String, &'static str)> {
+        let (of_mode, addresses, detect) = (self.of_mode(), &self.node_port_addresses, &self.detect_local);
+        // These names go into rules and into the name of a kernel module.
+        let is_name = |text: &str| {
+            (1..16).contains(&text.len())
+                && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let is_interface = |mode, name| self.detect_local_mode != mode || is_name(name);
+        let (bit, name) = ("must be from 0 to 31", "must be 1 to 15 letters, digits, dots, dashes or underscores");
+
+        #[rustfmt::skip]
+        let rules = [
+            ("iptables.masqueradeBit", self.iptables.masquerade_bit < 32, bit),
+            ("nftables.masqueradeBit", self.nftables.masquerade_bit < 32, bit),
+            ("ipvs.scheduler", is_name(&self.ipvs.scheduler), name),
+            (&format!("{}.minSyncPeriod", self.mode.name()), of_mode.min_sync_period <= of_mode.sync_period, "must not exceed syncPeriod"),
+            ("nodePortAddresses", addresses.len() == 1 || !addresses.contains(&NodePortAddress::Primary), "must be either primary or CIDRs"),
+            ("detectLocal.bridgeInterface", is_interface(DetectLocalMode::BridgeInterface, &detect.bridge_interface), name),
+            ("detectLocal.interfaceNamePrefix", is_interface(DetectLocalMode::InterfaceNamePrefix, &detect.interface_name_prefix), name),
+        ];
+        rules.into_iter().find(|(_, holds, _)| !holds).map(|(field, _, problem)| (field.into(), problem))
+    }
+
+    fn inert(&self) -> impl Iterator<Item = &'static str> {
+        let given = [
+            ("enableProfiling", self.enable_profiling),
+            ("featureGates", !self.feature_gates.is_empty()),
+            ("hostnameOverride", !self.hostname_override.is_empty()),
+        ];
+        given.into_iter().filter_map(|(field, is_given)| is_given.then_some(field))
+    }
+}
+
+/// kubeadm writes every field, and those without a value as `null`, `""`, `0` or `0s`.
+fn drop_unset(section: &mut Value) {
+    let Value::Object(fields) = section else { return };
+    fields.retain(|key, value| {
+        drop_unset(value);
+        let is_zero = *value == 0 || value.as_str().is_some_and(|text| text.parse() == Ok(GoDuration::default()));
+        !value.is_null() && *value != "" && (!is_zero || ZERO_IS_A_VALUE.contains(&key.as_str()))
+    });
+}

@@ -1,0 +1,4 @@
+//! Block devices, and what is stored on them.
+
+pub mod devices;
+pub mod superblocks;

@@ -1,0 +1,84 @@
+//! Sets of CPUs, and how the machine's CPUs share cores, sockets and memory.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::str::FromStr;
+use std::{fmt, io};
+
+use super::number;
+use crate::files::{names_in, read_text};
+
+/// More than Linux can have, which bounds what a range expands to.
+const MAX_CPU: u32 = 1 << 16;
+
+/// Written as the kernel does: `0-3,8`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CpuSet(pub BTreeSet<u32>);
+
+impl FromStr for CpuSet {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        let range = |text: &str| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+                .filter(|all| !all.is_empty() && *all.end() < MAX_CPU)
+        };
+        let ranges: Option<Vec<_>> = list.trim().split_terminator(',').map(range).collect();
+        let ranges = ranges.ok_or_else(|| format!("{list:?} is not a list of CPUs such as 0-3,8"))?;
+        Ok(Self(ranges.into_iter().flatten().collect()))
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let all = Vec::from_iter(self.0.iter().copied());
+        let ranges = all.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        out.write_str(&ranges.collect::<Vec<_>>().join(","))
+    }
+}
+
+/// One hardware thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpu {
+    pub id: u32,
+    /// The lowest CPU of its core.
+    pub core: u32,
+    pub socket: i64,
+    pub numa_node: u32,
+}
+
+/// Some virtual machines tell no topology. There, each CPU is a core.
+pub fn online() -> io::Result<Vec<Cpu>> {
+    let root = Path::new("/sys/devices/system/cpu");
+    let set = |path: &Path| read_text(path)?.parse::<CpuSet>().map_err(io::Error::other);
+    let describe = |id| {
+        let dir = root.join(format!("cpu{id}"));
+        let siblings = set(&dir.join("topology/thread_siblings_list")).unwrap_or_default();
+        Ok(Cpu {
+            id,
+            core: siblings.0.first().copied().unwrap_or(id),
+            socket: number(dir.join("topology/physical_package_id")).unwrap_or(0),
+            numa_node: names_in(&dir)?.iter().find_map(|name| name.strip_prefix("node")?.parse().ok()).unwrap_or(0),
+        })
+    };
+    set(&root.join("online"))?.0.into_iter().map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_read_loosely_and_written_tightly() {
+        for (given, written) in [("", ""), ("3, 0-1,2,8\n", "0-3,8"), ("5,6", "5-6")] {
+            assert_eq!(given.parse::<CpuSet>().unwrap().to_string(), written);
+        }
+        for bad in ["a", "3-1", "0-4000000000", "-1", "1,,2"] {
+            assert!(bad.parse::<CpuSet>().is_err(), "{bad}");
+        }
+    }
+}

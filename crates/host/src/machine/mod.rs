@@ -1,0 +1,170 @@
+//! Facts about the machine.
+
+pub mod cpus;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use procfs::{Current, LoadAverage, Meminfo};
+
+use self::cpus::Cpu;
+use crate::files::disk_usage::Used;
+use crate::files::{names_in, read_text};
+use crate::{IoContext, if_present};
+
+#[derive(Debug, Default)]
+pub struct Machine {
+    pub cpus: i64,
+    pub topology: Vec<Cpu>,
+    pub memory_bytes: i64,
+    pub swap_bytes: i64,
+    pub booted_at: jiff::Timestamp,
+    /// Page size in bytes, to the number of such pages.
+    pub huge_pages: BTreeMap<i64, i64>,
+    pub max_pids: i64,
+    pub kernel: String,
+    pub os_image: String,
+    pub machine_id: String,
+    pub system_uuid: String,
+    pub boot_id: String,
+    pub apparmor: bool,
+    pub selinux: bool,
+    /// The per-CPU files of a thermal side channel, which containers must not see.
+    pub thermal_paths: Vec<String>,
+}
+
+impl Machine {
+    pub fn inspect() -> io::Result<Self> {
+        let first_of =
+            |paths: &[&str]| paths.iter().find_map(|path| read_text(path).ok()).unwrap_or_default().trim().to_owned();
+        let os_release = first_of(&["/etc/os-release", "/usr/lib/os-release"]);
+        let os_image = os_release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Unknown");
+        let cpu_dir = Path::new("/sys/devices/system/cpu");
+        let thermal_paths = names_in(cpu_dir)?.into_iter().map(|cpu| cpu_dir.join(cpu).join("thermal_throttle"));
+        let (topology, memory) = (cpus::online()?, memory()?);
+        let booted_at =
+            procfs::boot_time_secs().ok().and_then(|second| jiff::Timestamp::from_second(second.cast_signed()).ok());
+        Ok(Self {
+            cpus: topology.len() as i64,
+            topology,
+            memory_bytes: memory.mem_total.cast_signed(),
+            swap_bytes: memory.swap_total.cast_signed(),
+            booted_at: booted_at.unwrap_or_default(),
+            huge_pages: huge_pages()?,
+            max_pids: number("/proc/sys/kernel/pid_max")?.min(number("/proc/sys/kernel/threads-max")?),
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            os_image: os_image.trim_matches(['"', '\'']).to_owned(),
+            machine_id: first_of(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
+            system_uuid: first_of(&["/sys/class/dmi/id/product_uuid", "/etc/machine-id"]),
+            boot_id: boot_id().unwrap_or_default(),
+            apparmor: Path::new("/sys/kernel/security/apparmor").exists()
+                && first_of(&["/sys/module/apparmor/parameters/enabled"]) == "Y",
+            selinux: Path::new("/sys/fs/selinux/enforce").exists(),
+            thermal_paths: thermal_paths.filter(|path| path.exists()).map(|path| path.display().to_string()).collect(),
+        })
+    }
+
+    pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
+        let mut parts = self.kernel.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+        (parts.next(), parts.next()) >= (Some(major), Some(minor))
+    }
+}
+
+/// The architecture as Go and Kubernetes spell it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        same => same,
+    }
+}
+
+pub fn boot_id() -> io::Result<String> {
+    Ok(crate::files::read_text("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn swap_is_on() -> io::Result<bool> {
+    Ok(if_present(read_text("/proc/swaps"))?.is_some_and(|table| table.lines().count() > 1))
+}
+
+pub fn task_count() -> io::Result<i64> {
+    Ok(LoadAverage::current().map_err(io::Error::other)?.max.into())
+}
+
+pub fn memory() -> io::Result<Meminfo> {
+    Meminfo::current().map_err(io::Error::other)
+}
+
+/// How much of something exists, and how much of that is free.
+#[derive(Clone, Copy, Debug)]
+pub struct Supply {
+    pub available: i64,
+    pub capacity: i64,
+}
+
+#[derive(Clone)]
+pub struct Filesystem {
+    /// As `major:minor`.
+    pub device: String,
+    pub used: Used,
+    pub bytes: Supply,
+    pub inodes: Supply,
+}
+
+pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
+    let facts = rustix::fs::statvfs(path).on("measure", path)?;
+    let supply = |available: u64, capacity: u64, unit: u64| Supply {
+        available: available.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
+        capacity: capacity.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
+    };
+    let device = rustix::fs::stat(path).on("inspect", path)?.st_dev;
+    Ok(Filesystem {
+        device: format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)),
+        used: Used {
+            bytes: facts.f_blocks.saturating_sub(facts.f_bfree).saturating_mul(facts.f_frsize).cast_signed(),
+            inodes: facts.f_files.saturating_sub(facts.f_ffree).cast_signed(),
+        },
+        bytes: supply(facts.f_bavail, facts.f_blocks, facts.f_frsize),
+        inodes: supply(facts.f_ffree, facts.f_files, 1),
+    })
+}
+
+/// The path of the block device `major:minor`. What is no block device keeps its number.
+pub fn device_name(number: &str) -> String {
+    let link = Path::new("/sys/dev/block").join(number).read_link().ok();
+    link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display()))).unwrap_or_else(|| number.into())
+}
+
+/// A file of the kernel's that holds one number.
+pub fn number(path: impl AsRef<Path>) -> io::Result<i64> {
+    read_text(&path)?.trim().parse().map_err(io::Error::other).on("read", path)
+}
+
+fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
+    let dir = Path::new("/sys/kernel/mm/hugepages");
+    let mut pages = BTreeMap::new();
+    for name in names_in(dir)? {
+        if let Ok(kibibytes) = name.trim_start_matches("hugepages-").trim_end_matches("kB").parse::<i64>() {
+            pages.insert(kibibytes * 1024, number(dir.join(name).join("nr_hugepages"))?);
+        }
+    }
+    Ok(pages)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn compares_kernel_versions_by_number() {
+        let machine = Machine { kernel: "5.10.0-28-amd64".into(), ..Machine::default() };
+        assert!(machine.kernel_is_at_least(5, 6) && machine.kernel_is_at_least(4, 15));
+        assert!(!machine.kernel_is_at_least(6, 4));
+    }
+}

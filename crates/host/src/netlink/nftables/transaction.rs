@@ -1,0 +1,193 @@
+//! A batch of changes to one table.
+
+use super::attribute::*;
+use super::rule::{Field, Rule, Step, Verdict};
+use super::{ANONYMOUS, Object, SUBSYSTEM, Verb, kind, rule};
+use crate::netlink::CREATE;
+use crate::netlink::message::{Request, number_of};
+use crate::network::ip_family::Family;
+
+const BATCH_BEGIN: u16 = 0x10;
+const BATCH_END: u16 = 0x11;
+const APPEND: u16 = 0x800;
+
+const CONSTANT: u32 = 0x2;
+const MAP: u32 = 0x8;
+const EXPIRING: u32 = 0x10;
+const FILLED_BY_RULES: u32 = 0x20;
+const VERDICT_TYPE: u32 = 0xffff_ff00;
+const INTEGER_TYPE: u32 = 4;
+
+/// The kernel puts a number in place of `%d`.
+pub const ANONYMOUS_NAME: &str = "__map%d";
+/// With the longest names of chains, this many fit into an attribute.
+const ELEMENTS_PER_MESSAGE: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hook {
+    pub number: u32,
+    pub priority: i32,
+    pub is_nat: bool,
+}
+
+impl Hook {
+    pub const PREROUTING: u32 = 0;
+    pub const INPUT: u32 = 1;
+    pub const FORWARD: u32 = 2;
+    pub const OUTPUT: u32 = 3;
+    pub const POSTROUTING: u32 = 4;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SetKind {
+    Addresses,
+    /// Addresses that rules add, and that expire after so many seconds.
+    Recent(u32),
+    Verdicts(&'static [Field]),
+}
+
+pub struct Transaction {
+    request: Request,
+    family: Family,
+    table: &'static str,
+    /// Numbers the new sets, which is how a rule finds an anonymous one.
+    sets: u32,
+}
+
+impl Transaction {
+    pub(super) fn new(family: Family, table: &'static str) -> Self {
+        Self { request: Request::default(), family, table, sets: 0 }.bounded(BATCH_BEGIN)
+    }
+
+    pub(super) fn finish(self) -> Request {
+        self.bounded(BATCH_END).request
+    }
+
+    pub fn add_table(&mut self) {
+        self.write(Verb::New, Object::Table, CREATE, |table| table);
+    }
+
+    /// With all that it holds. It need not exist.
+    pub fn delete_table(&mut self) {
+        self.add_table();
+        self.write(Verb::Delete, Object::Table, 0, |table| table);
+    }
+
+    pub fn add_chain(&mut self, name: &str, hook: Option<Hook>) {
+        self.write(Verb::New, Object::Chain, CREATE, |chain| {
+            if let Some(Hook { number, priority, is_nat }) = hook {
+                chain.nest(CHAIN_HOOK, |hook| {
+                    hook.be32(HOOK_NUMBER, number).be32(HOOK_PRIORITY, priority.cast_unsigned())
+                });
+                chain.text(CHAIN_TYPE, if is_nat { "nat" } else { "filter" });
+            }
+            chain.text(CHAIN_NAME, name)
+        });
+    }
+
+    pub fn flush_chain(&mut self, name: &str) {
+        self.write(Verb::Delete, Object::Rule, 0, |rules| rules.text(RULE_CHAIN, name));
+    }
+
+    pub fn delete_chain(&mut self, name: &str) {
+        self.write(Verb::Delete, Object::Chain, 0, |chain| chain.text(CHAIN_NAME, name));
+    }
+
+    pub fn add_rule(&mut self, chain: &str, rule: &Rule) {
+        for step in rule {
+            if let Step::GotoAnyOf(targets) = step {
+                self.add_numbered_verdicts(targets);
+            }
+        }
+        let (family, latest_set) = (self.family, self.sets);
+        self.write(Verb::New, Object::Rule, CREATE | APPEND, |out| {
+            out.text(RULE_CHAIN, chain).bytes(RULE_NOTES, &rule::notes(rule));
+            out.nest(RULE_EXPRESSIONS, |out| rule.iter().fold(out, |out, step| step.write(out, family, latest_set)))
+        });
+    }
+
+    pub fn add_set(&mut self, name: &str, kind: SetKind) {
+        let (flags, fields) = match kind {
+            SetKind::Addresses => (0, &[Field::Source][..]),
+            SetKind::Recent(_) => (EXPIRING | FILLED_BY_RULES, &[Field::Source][..]),
+            SetKind::Verdicts(fields) => (MAP, fields),
+        };
+        let key_type = fields.iter().fold(0, |all, field| all << 6 | field.type_number(self.family));
+        let key_length = fields.iter().map(|field| field.length(self.family).next_multiple_of(4)).sum();
+        self.declare_set(name, flags, (key_type, key_length), |set| match kind {
+            SetKind::Recent(seconds) => set.bytes(SET_TIMEOUT, &rule::milliseconds(seconds)),
+            _ => set,
+        });
+    }
+
+    pub fn delete_set(&mut self, name: &str) {
+        self.write(Verb::Delete, Object::Set, 0, |set| set.text(SET_NAME, name));
+    }
+
+    pub fn add_elements(&mut self, set: &str, elements: &[(&[u8], Option<&Verdict>)]) {
+        self.write_elements(Verb::New, set, elements);
+    }
+
+    pub fn delete_elements(&mut self, set: &str, keys: &[&[u8]]) {
+        self.write_elements(Verb::Delete, set, &keys.iter().map(|key| (*key, None)).collect::<Vec<_>>());
+    }
+
+    fn add_numbered_verdicts(&mut self, targets: &[String]) {
+        // Tells `nft list` that the keys are in the host's order.
+        let notes = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
+        self.declare_set(ANONYMOUS_NAME, ANONYMOUS | CONSTANT | MAP, (INTEGER_TYPE, 4), |set| {
+            set.bytes(SET_NOTES, &notes)
+        });
+        let pairs = (0u32..).zip(targets).map(|(number, target)| (number.to_ne_bytes(), Verdict::Goto(target.clone())));
+        let pairs: Vec<_> = pairs.collect();
+        self.add_elements(
+            ANONYMOUS_NAME,
+            &pairs.iter().map(|(key, verdict)| (&key[..], Some(verdict))).collect::<Vec<_>>(),
+        );
+    }
+
+    fn declare_set(
+        &mut self,
+        name: &str,
+        flags: u32,
+        key: (u32, u32),
+        more: impl FnOnce(&mut Request) -> &mut Request,
+    ) {
+        self.sets += 1;
+        let id = self.sets;
+        self.write(Verb::New, Object::Set, CREATE, |set| {
+            set.text(SET_NAME, name).be32(SET_ID, id).be32(SET_FLAGS, flags);
+            if flags & MAP != 0 {
+                set.be32(SET_DATA_TYPE, VERDICT_TYPE);
+            }
+            more(set.be32(SET_KEY_TYPE, key.0).be32(SET_KEY_LENGTH, key.1))
+        });
+    }
+
+    fn write_elements(&mut self, verb: Verb, set: &str, elements: &[(&[u8], Option<&Verdict>)]) {
+        let id = (set == ANONYMOUS_NAME).then_some(self.sets);
+        for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
+            self.write(verb, Object::Element, 0, |out| {
+                id.into_iter().fold(out.text(SET_NAME, set), |out, id| out.be32(ELEMENTS_SET_ID, id));
+                out.nest(ELEMENTS, |list| chunk.iter().fold(list, |list, (key, verdict)| element(list, key, *verdict)))
+            });
+        }
+    }
+
+    fn write(&mut self, verb: Verb, object: Object, flags: u16, fill: impl FnOnce(&mut Request) -> &mut Request) {
+        let header = [number_of(self.family), 0, 0, 0];
+        self.request.message(kind(verb, object), flags, &header, |out| fill(out.text(TABLE, self.table)));
+    }
+
+    fn bounded(mut self, boundary: u16) -> Self {
+        self.request.message(boundary, 0, &[[0, 0], SUBSYSTEM.to_be_bytes()].concat(), |empty| empty);
+        self
+    }
+}
+
+fn element<'a>(list: &'a mut Request, key: &[u8], verdict: Option<&Verdict>) -> &'a mut Request {
+    list.nest(LIST_ITEM, |element| {
+        element.nest(ELEMENT_KEY, |data| data.bytes(DATA_VALUE, key));
+        verdict.into_iter().fold(element, |element, verdict| element.nest(ELEMENT_DATA, |data| verdict.write(data)))
+    })
+}

@@ -1,0 +1,6 @@
+//! The machine's addresses, interfaces and iptables programs.
+
+pub mod addresses;
+pub mod interface_stats;
+pub mod ip_family;
+pub mod iptables;

@@ -1,0 +1,105 @@
+//! The Node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Amounts, Meta, ResourceList, Taint};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    #[serde(rename = "metadata")]
+    pub meta: Meta,
+    pub spec: NodeSpec,
+    pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    pub taints: Vec<Taint>,
+    pub unschedulable: bool,
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub addresses: Vec<NodeAddress>,
+    pub capacity: ResourceList,
+    pub allocatable: ResourceList,
+    pub conditions: Vec<NodeCondition>,
+    pub node_info: NodeInfo,
+    pub volumes_in_use: Vec<String>,
+    pub volumes_attached: Vec<AttachedVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttachedVolume {
+    pub name: String,
+    pub device_path: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct NodeAddress {
+    pub r#type: String,
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeCondition {
+    pub r#type: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeInfo {
+    #[serde(rename = "bootID")]
+    pub boot_id: String,
+}
+
+/// What pods need to know of their node. Until the Node has been read, it holds what the configuration says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeFacts {
+    pub name: String,
+    /// `None` while there is no Node object.
+    pub uid: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// At most one of each family, the primary first.
+    pub ips: Vec<IpAddr>,
+    pub allocatable: Amounts,
+    /// The pressure conditions that hold, such as `DiskPressure`.
+    pub pressures: Vec<&'static str>,
+    pub is_shutting_down: bool,
+}
+
+/// A resource such as `example.com/gpu`, which someone else puts on the Node.
+pub fn is_extended_resource(name: &str) -> bool {
+    name.contains('/') && !name.contains("kubernetes.io/")
+}
+
+/// The first address of each family, beginning with the family of `like`.
+pub fn one_of_each_family(ips: &[IpAddr], like: Option<&IpAddr>) -> Vec<IpAddr> {
+    let ipv6_first = like.is_some_and(IpAddr::is_ipv6);
+    [ipv6_first, !ipv6_first].iter().filter_map(|ipv6| ips.iter().find(|ip| ip.is_ipv6() == *ipv6).copied()).collect()
+}
+
+/// What pods see as their host's addresses. Internal ones come before external ones.
+pub fn ips_among(addresses: &[NodeAddress]) -> Vec<IpAddr> {
+    let of_kind = |kind| addresses.iter().filter(move |entry| entry.r#type == kind);
+    let all = of_kind("InternalIP").chain(of_kind("ExternalIP"));
+    let ips: Vec<IpAddr> = all.filter_map(|entry| entry.address.parse().ok()).collect();
+    one_of_each_family(&ips, ips.first())
+}

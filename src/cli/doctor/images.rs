@@ -1,0 +1,23 @@
+//! The pods that depend on another pod's pull secret.
+
+use std::sync::Arc;
+
+use keelet_model::Pod;
+
+use super::{Doctor, Level};
+use crate::client::Api;
+use crate::client::objects::Objects;
+
+impl Doctor {
+    pub async fn check_images(&mut self, pods: &[Arc<Pod>], api: &Api) {
+        let objects = Objects::new(api.clone());
+        for found in crate::images::borrowed_images(pods, &objects, &self.config.kubelet).await {
+            let problem = format!(
+                "{} has no pull secret for {}, and {} has; once that pod has pulled it, this one has to pull it too",
+                found.pod, found.image, found.lender
+            );
+            let remedy = "if the image is private, give the pod imagePullSecrets of its own";
+            self.findings.add(Level::Warning, "images", problem, remedy);
+        }
+    }
+}

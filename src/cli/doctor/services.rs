@@ -1,0 +1,62 @@
+//! What the built-in proxier needs.
+
+use keelet_config::proxy::{Mode, ProxyConfig, ProxySource};
+use keelet_host::netlink::nftables;
+use serde_json::json;
+
+use super::{Doctor, Level};
+use crate::client::Api;
+use crate::flow_control::Throttle;
+use crate::proxy;
+
+impl Doctor {
+    pub async fn check_services(&mut self, node_api: Option<&Api>) {
+        let Some(settings) = self.proxy_config(node_api).await else { return };
+        let user = format!("the proxier's {} mode", settings.mode.name());
+        self.findings.fine("services", format!("keelet routes them with {}", settings.mode.name()));
+        self.require(&user, &[], &[("nf_conntrack", "/proc/sys/net/netfilter/nf_conntrack_max")]).await;
+        if settings.mode != Mode::Nftables {
+            self.require(&user, &["iptables", "iptables-save", "iptables-restore"], &[]).await;
+        } else if !nftables::is_available() {
+            self.require(&user, &[], &[("nf_tables", "/sys/module/nf_tables")]).await;
+        }
+        if settings.mode == Mode::Ipvs {
+            let scheduler = format!("ip_vs_{}", settings.ipvs.scheduler);
+            for module in ["ip_vs", &scheduler, "ip_set", "dummy"] {
+                self.require(&user, &["ipset"], &[(module, &format!("/sys/module/{module}"))]).await;
+            }
+        }
+
+        let own = match &settings.client_connection.kubeconfig {
+            Some(path) => {
+                let own = Api::new(Some(path), Throttle::new(0, 0)).await;
+                self.findings.expect(own, "services", "correct or remove clientConnection.kubeconfig")
+            }
+            None => node_api.cloned(),
+        };
+        let Some(api) = own else { return };
+        let ranges = (settings.mode == Mode::Nftables).then_some(("networking.k8s.io", "servicecidrs"));
+        for (group, resource) in [("", "services"), ("discovery.k8s.io", "endpointslices")].into_iter().chain(ranges) {
+            self.require_watch(&api, json!({"group": group, "resource": resource}), "packaging/proxy-rbac.yaml").await;
+        }
+        for (service, family) in proxy::closed_families(&api).await.unwrap_or_default() {
+            let problem =
+                format!("loadBalancerSourceRanges of {service} has no {family} range, so no {family} client gets in");
+            self.findings.add(Level::Warning, "services", problem, format!("add the {family} ranges that should"));
+        }
+    }
+
+    async fn proxy_config(&mut self, api: Option<&Api>) -> Option<ProxyConfig> {
+        let Self { config, findings, .. } = self;
+        match findings.expect(config.proxy_source(), "services", "correct the file of --proxy-config")?? {
+            ProxySource::File { config, warnings } => {
+                warnings.iter().for_each(|text| findings.add(Level::Warning, "services", text, "correct or remove it"));
+                Some(*config)
+            }
+            ProxySource::Kubeadm => {
+                let remedy = "apply packaging/proxy-rbac.yaml, or give --proxy-config a file";
+                findings.expect(proxy::peek_at_kubeadm_config(config, api?).await, "services", remedy)
+            }
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! The cluster and the user of a kubeconfig's current context.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use http::{HeaderMap, HeaderValue, Uri};
+use hyper_rustls::ConfigBuilderExt;
+use keelet_config::{Error, Lines};
+use keelet_host::files;
+use keelet_model::document;
+use rustls::client::WantsClientCert;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ConfigBuilder};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::identity;
+use super::identity::Identity;
+use super::plugin::Plugin;
+use crate::transport::tls;
+
+#[derive(Clone)]
+pub struct Kubeconfig {
+    path: PathBuf,
+    pub cluster: Cluster,
+    pub user: User,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Cluster {
+    server: String,
+    tls_server_name: Option<String>,
+    insecure_skip_tls_verify: Option<bool>,
+    certificate_authority: Option<PathBuf>,
+    certificate_authority_data: Option<String>,
+    pub proxy_url: Option<String>,
+    #[serde(skip_serializing)]
+    extensions: Vec<Named>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct User {
+    client_certificate: Option<PathBuf>,
+    client_certificate_data: Option<String>,
+    client_key: Option<PathBuf>,
+    client_key_data: Option<String>,
+    pub token: Option<String>,
+    #[serde(rename = "tokenFile")]
+    pub token_file: Option<PathBuf>,
+    pub username: Option<String>,
+    pub password: Option<String>,
+    pub exec: Option<Plugin>,
+    r#as: Option<String>,
+    as_uid: Option<String>,
+    as_groups: Vec<String>,
+    as_user_extra: Option<Value>,
+    auth_provider: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct File {
+    current_context: String,
+    contexts: Vec<Named>,
+    clusters: Vec<Named>,
+    users: Vec<Named>,
+}
+
+/// An entry of any of the file's lists.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Named {
+    name: String,
+    context: Context,
+    cluster: Cluster,
+    user: User,
+    extension: Value,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Context {
+    cluster: String,
+    user: Option<String>,
+}
+
+impl Kubeconfig {
+    /// Reads the file alone, and none that it points to.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let origin = path.display().to_string();
+        let bytes = document::read_bytes(path).map_err(|error| Error::new(&origin, error))?;
+        let invalid = |error| Lines::of(&bytes).place(&origin, error);
+        let document::Document { mut fields, warnings } = document::Document::parse(&bytes).map_err(invalid)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{origin}: {warning}"));
+        drop_empty_texts(&mut fields);
+        let (cluster, user) =
+            document::interpret(&fields).and_then(|(file, _)| File::current(file)).map_err(invalid)?;
+        let path = std::path::absolute(path).map_err(|error| Error::new(&origin, error))?;
+        let mut kubeconfig = Self { path, cluster, user };
+        kubeconfig.anchor_paths();
+        if kubeconfig.server()?.scheme_str() == Some("http") {
+            // As upstream, send no secret in the clear.
+            kubeconfig.user = User::default();
+        }
+        Ok(kubeconfig)
+    }
+
+    /// Relative paths start at the file.
+    fn anchor_paths(&mut self) {
+        let (dir, User { client_certificate, client_key, token_file, exec, .. }) =
+            (self.path.with_file_name(""), &mut self.user);
+        let command = exec.as_mut().map(|plugin| &mut plugin.command).filter(|path| path.components().count() > 1);
+        let files = [&mut self.cluster.certificate_authority, client_certificate, client_key, token_file];
+        files.into_iter().flatten().chain(command).for_each(|path| *path = dir.join(&path));
+    }
+
+    /// The same cluster, for a user whose certificate and key are in `pem`, to be saved at `path`.
+    pub fn for_certificate(&self, path: &Path, pem: &Path) -> Self {
+        let user = User { client_certificate: Some(pem.into()), client_key: Some(pem.into()), ..User::default() };
+        Self { path: path.into(), cluster: self.cluster.clone(), user }
+    }
+
+    /// Writes one that [`Self::for_certificate`] has made, with the names that upstream uses.
+    pub fn save(&self) -> io::Result<()> {
+        let user = json!({"client-certificate": self.user.client_certificate, "client-key": self.user.client_key});
+        let context = json!({"cluster": "default-cluster", "user": "default-auth", "namespace": "default"});
+        let mut file = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "default-context",
+            "contexts": [{"name": "default-context", "context": context}],
+            "clusters": [{"name": "default-cluster", "cluster": self.cluster}],
+            "users": [{"name": "default-auth", "user": user}],
+        });
+        document::drop_nulls(&mut file);
+        let path = std::path::absolute(&self.path)?;
+        files::make_dirs(&path.with_file_name(""), 0o755)?;
+        files::write_durably(&path, format!("{file:#}\n").as_bytes(), 0o600)
+    }
+
+    fn fault(&self, field: &str, problem: impl std::fmt::Display) -> Error {
+        Error::new(self.path.display(), format!("{field}: {problem}"))
+    }
+
+    pub fn server(&self) -> Result<Uri, Error> {
+        let text = self.cluster.server.trim();
+        let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
+        let url = url.ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+        url.ok_or_else(|| self.fault("server", format!("{text:?} is not a URL such as https://192.0.2.1:6443")))
+    }
+
+    pub fn server_name(&self) -> Result<Option<ServerName<'static>>, Error> {
+        let name = self.cluster.tls_server_name.clone().map(ServerName::try_from);
+        name.transpose().map_err(|error| self.fault("tls-server-name", error))
+    }
+
+    pub fn trust(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+        let fault = |problem: String| self.fault("certificate-authority", problem);
+        let is_insecure = self.cluster.insecure_skip_tls_verify == Some(true);
+        match self.authorities()? {
+            Some(_) if is_insecure => Err(fault("cannot go together with insecure-skip-tls-verify".into())),
+            Some(pem) => tls::trusting(identity::chain(&pem).map_err(fault)?).map_err(|error| fault(error.to_string())),
+            None if is_insecure || self.server()?.scheme_str() == Some("http") => Ok(tls::trusting_any_server()),
+            None => tls::client().with_native_roots().map_err(|error| fault(format!("none is given, and {error}"))),
+        }
+    }
+
+    fn authorities(&self) -> Result<Option<Vec<u8>>, Error> {
+        self.pem("certificate-authority", &self.cluster.certificate_authority_data, &self.cluster.certificate_authority)
+    }
+
+    /// The user's certificate and key, in one text.
+    pub fn certificate_pem(&self) -> Result<Option<Vec<u8>>, Error> {
+        let certificate =
+            self.pem("client-certificate", &self.user.client_certificate_data, &self.user.client_certificate)?;
+        let key = self.pem("client-key", &self.user.client_key_data, &self.user.client_key)?;
+        Ok(certificate.map(|certificate| [certificate, key.unwrap_or_default()].join(&b'\n')))
+    }
+
+    pub fn identity(&self) -> Result<Option<Identity>, Error> {
+        let identity = self.certificate_pem()?.map(|pem| Identity::from_pem(&pem, &pem));
+        identity.transpose().map_err(|problem| self.fault("client-certificate", problem))
+    }
+
+    fn pem(&self, field: &str, inline: &Option<String>, file: &Option<PathBuf>) -> Result<Option<Vec<u8>>, Error> {
+        let Some(text) = inline else {
+            return file.as_deref().map(identity::read_pem).transpose().map_err(|error| self.fault(field, error));
+        };
+        let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
+        decoded.map(Some).map_err(|_| self.fault(&format!("{field}-data"), "is not base64"))
+    }
+
+    pub fn impersonation(&self) -> Result<HeaderMap, Error> {
+        let User { r#as, as_uid, as_groups, .. } = &self.user;
+        let given = [
+            ("impersonate-user", r#as.as_slice()),
+            ("impersonate-uid", as_uid.as_slice()),
+            ("impersonate-group", as_groups),
+        ];
+        let mut headers = HeaderMap::new();
+        for (name, texts) in given {
+            for text in texts {
+                headers.append(name, HeaderValue::from_str(text).map_err(|error| self.fault("as", error))?);
+            }
+        }
+        Ok(headers)
+    }
+
+    /// The cluster, as a credential plugin is told of it.
+    pub fn cluster_info(&self) -> Result<Value, Error> {
+        let authorities = self.authorities()?.map(|pem| BASE64_STANDARD.encode(pem));
+        let inline =
+            Cluster { certificate_authority: None, certificate_authority_data: authorities, ..self.cluster.clone() };
+        let for_plugins = self.cluster.extensions.iter().find(|one| one.name == "client.authentication.k8s.io/exec");
+        let mut info = json!(inline);
+        info["config"] = json!(for_plugins.map(|one| &one.extension));
+        Ok(info)
+    }
+}
+
+impl User {
+    pub fn has_certificate(&self) -> bool {
+        self.client_certificate.is_some() || self.has_inline_certificate()
+    }
+
+    pub fn has_inline_certificate(&self) -> bool {
+        self.client_certificate_data.is_some()
+    }
+}
+
+impl File {
+    fn current(self) -> Result<(Cluster, User), document::Error> {
+        let invalid = |field: String, problem: String| document::Error::Field { field, problem };
+        let find = |list: Vec<Named>, field: &str, name: &str| {
+            let found = list.into_iter().enumerate().find(|(_, entry)| entry.name == name);
+            found.ok_or_else(|| invalid(field.into(), format!("none is named {name:?}")))
+        };
+        if self.current_context.is_empty() {
+            return Err(invalid("current-context".into(), "must name one of the contexts".into()));
+        }
+        let context = find(self.contexts, "contexts", &self.current_context)?.1.context;
+        let cluster = find(self.clusters, "clusters", &context.cluster)?.1.cluster;
+        let named = context.user.map(|name| find(self.users, "users", &name)).transpose()?;
+        let (index, Named { user, .. }) = named.unwrap_or_default();
+        for (field, given) in [("auth-provider", &user.auth_provider), ("as-user-extra", &user.as_user_extra)] {
+            if given.as_ref().is_some_and(|given| *given != json!({})) {
+                let problem = "keelet does not support this; use a certificate, a token or an exec plugin";
+                return Err(invalid(format!("users[{index}].user.{field}"), problem.into()));
+            }
+        }
+        Ok((cluster, user))
+    }
+}
+
+/// Go reads `""` as "not given".
+fn drop_empty_texts(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| *field != "");
+            fields.values_mut().for_each(drop_empty_texts);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_empty_texts),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(cluster: &str, user: &str) -> Result<Kubeconfig, String> {
+        let text = format!(
+            "\u{feff}current-context: c\r\ncontexts: [{{name: c, context: {{cluster: k, user: u}}}}]\r\n\
+             clusters: [{{name: other}}, {{name: k, cluster: {{{cluster}}}}}]\r\nusers: [{{name: u, user: {{{user}}}}}]\r\n"
+        );
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Kubeconfig::read(file.path()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn paths_start_at_the_file_and_empty_fields_are_not_given() {
+        let found = read("server: 'api:6443/x', proxy-url: ''", "token: '', tokenFile: t, client-key: /k").unwrap();
+        assert_eq!(found.server().unwrap(), "https://api:6443/x");
+        assert_eq!((found.cluster.proxy_url, found.user.token), (None, None));
+        assert_eq!(found.user.token_file, Some(found.path.with_file_name("t")));
+        assert_eq!(found.user.client_key, Some("/k".into()));
+    }
+
+    #[test]
+    fn no_secret_goes_to_a_plain_server() {
+        assert_eq!(read("server: 'http://api'", "token: secret").unwrap().user.token, None);
+    }
+
+    #[test]
+    fn refusals_name_the_field() {
+        for (cluster, user, wanted) in [
+            ("", "", "server: \"\" is not a URL"),
+            ("server: [a]", "", "line 3: clusters[1].cluster.server: invalid type"),
+            ("server: a", "auth-provider: {name: oidc}", "line 4: users[0].user.auth-provider: keelet does not"),
+            ("server: a", "exec: {command: c, apiVersion: v1}", "line 4: users[0].user.exec.apiVersion: unknown"),
+            ("server: a", "exec: {interactiveMode: Always}", "line 4: users[0].user.exec.interactiveMode: unknown"),
+        ] {
+            let refusal = read(cluster, user).err().unwrap();
+            assert!(refusal.contains(wanted), "{refusal}");
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Service account tokens that are bound to a pod.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use jiff::Timestamp;
+use keelet_model::Pod;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Api, Error, lag};
+
+const MAX_AGE: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Token {
+    pub value: String,
+    pub expires_at: Timestamp,
+    /// By the wall clock, which unlike a timer goes on while a machine is suspended.
+    pub renew_at: Timestamp,
+}
+
+/// An empty `audience` means the API server.
+pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>) -> Result<Token, Error> {
+    #[derive(Deserialize)]
+    struct Reply {
+        spec: Spec,
+        status: Status,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Spec {
+        expiration_seconds: u64,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Status {
+        token: String,
+        expiration_timestamp: Timestamp,
+    }
+
+    let path =
+        format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", pod.meta.namespace, pod.spec.service_account_name);
+    let request = json!({"spec": {
+        "audiences": if audience.is_empty() { vec![] } else { vec![audience] },
+        "expirationSeconds": seconds,
+        "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod.meta.name, "uid": pod.meta.uid},
+    }});
+    let reply: Reply =
+        lag::outwait(&[StatusCode::FORBIDDEN, StatusCode::NOT_FOUND], || api.create(&path, &request)).await?;
+    let renew_at = Timestamp::now() + renewal_age(reply.spec.expiration_seconds);
+    Ok(Token { value: reply.status.token, expires_at: reply.status.expiration_timestamp, renew_at })
+}
+
+/// Four fifths of the lifetime or a day, whichever is less, and up to 10 s earlier to spread the load.
+fn renewal_age(lifetime_seconds: u64) -> Duration {
+    let age = Duration::from_secs(lifetime_seconds / 5 * 4).min(MAX_AGE);
+    age.saturating_sub(Duration::from_millis(fastrand::u64(..10_000))).max(Duration::from_secs(10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_renewed_well_before_they_expire() {
+        assert!((470..=480).contains(&renewal_age(600).as_secs()));
+        assert!((86_390..=86_400).contains(&renewal_age(u64::MAX).as_secs()));
+    }
+}

@@ -1,0 +1,231 @@
+//! The pods that the node knows, for whoever wants to look at one or end it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Pod, StatusExt};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Failure;
+use super::worker::{Orders, Stage, View};
+use crate::client::events::Recorder;
+
+/// Longer than the longest back-off of a watch.
+const SOURCE_PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub(super) struct Channels {
+    pub orders: watch::Sender<Orders>,
+    pub view: watch::Receiver<View>,
+    pub events: Recorder,
+}
+
+#[derive(Clone)]
+pub struct Directory {
+    pods: watch::Sender<BTreeMap<String, Channels>>,
+    coverage: watch::Sender<Coverage>,
+    pub(super) changes: watch::Sender<()>,
+    created_at: Instant,
+}
+
+impl Default for Directory {
+    fn default() -> Self {
+        Self {
+            pods: watch::Sender::default(),
+            coverage: watch::Sender::new(Coverage::LacksRunningPods),
+            changes: watch::Sender::default(),
+            created_at: Instant::now(),
+        }
+    }
+}
+
+/// How much of the node the directory holds. It grows as the sources of pods are read after a start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Coverage {
+    LacksRunningPods,
+    /// A source is still unread, but every pod that runs is here.
+    HasRunningPods,
+    Complete,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("some of the node's pods are not known yet, because the runtime or a source of pods has not answered")]
+pub struct Incomplete;
+
+/// A pod as it was when it was looked up.
+pub struct Listing {
+    pub pod: Arc<Pod>,
+    pub mirror: Option<Arc<Pod>>,
+    pub status: Arc<PodStatus>,
+    pub stage: Stage,
+    pub presence: Arc<Presence>,
+    channels: Channels,
+}
+
+/// Whether and where a pod takes connections.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reach {
+    pub is_ready: bool,
+    pub ips: Vec<IpAddr>,
+}
+
+/// What runs of a pod.
+#[derive(Default, PartialEq)]
+pub struct Presence {
+    pub sandbox: Option<Process>,
+    pub containers: Vec<Process>,
+    /// How many containers that have ended the runtime still has.
+    pub exited: usize,
+}
+
+/// A running container, or without a name a sandbox.
+#[derive(Default, PartialEq)]
+pub struct Process {
+    pub name: String,
+    pub id: String,
+    pub image: String,
+    pub started_at: Timestamp,
+    /// This and the next are unknown for what runs in a virtual machine.
+    pub pid: Option<i32>,
+    pub cgroup: Option<PathBuf>,
+    pub log: PathBuf,
+}
+
+impl Directory {
+    /// Every pod that a source wants, or that has yet to stop.
+    pub fn all(&self) -> Vec<Listing> {
+        let is_current = |Channels { orders, view, .. }: &&Channels| {
+            !orders.borrow().removed || view.borrow().presence.sandbox.is_some()
+        };
+        self.pods.borrow().values().filter(is_current).map(listing).collect()
+    }
+
+    /// Also those that have only their clean-up left.
+    pub fn with_leftovers(&self) -> Vec<Listing> {
+        self.pods.borrow().values().map(listing).collect()
+    }
+
+    /// While one pod makes way for another of its name, this is the newer.
+    pub fn find(&self, namespace: &str, name: &str) -> Option<Listing> {
+        let all = self.pods.borrow();
+        let named = all.values().filter(|one| one.is_named(namespace, name));
+        named.min_by_key(|one| one.orders.borrow().removed).map(listing)
+    }
+
+    /// Just after a start, a pod that is not here may only be unread so far.
+    pub async fn find_once_read(&self, namespace: &str, name: &str) -> Option<Listing> {
+        let mut pods = self.pods.subscribe();
+        tokio::select! {
+            _ = pods.wait_for(|all| all.values().any(|one| one.is_named(namespace, name))) => {}
+            () = self.complete() => {}
+            () = sleep(SOURCE_PATIENCE) => {}
+        }
+        self.find(namespace, name)
+    }
+
+    /// For those who list all pods, and would take a missing one for a deleted one. It waits only just after a start.
+    pub async fn await_all(&self) -> Result<(), Incomplete> {
+        let is_observed = |one: &Channels| one.orders.borrow().removed || one.view.borrow().status.is_some();
+        let deadline = self.created_at + SOURCE_PATIENCE;
+        if Instant::now() < deadline {
+            let mut changes = self.changes();
+            let all_are_observed = async {
+                self.complete().await;
+                while !self.pods.borrow().values().all(is_observed) && changes.changed().await.is_ok() {}
+            };
+            drop(timeout_at(deadline, all_are_observed).await);
+        }
+        if *self.coverage.borrow() == Coverage::LacksRunningPods { Err(Incomplete) } else { Ok(()) }
+    }
+
+    /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.
+    pub fn reach(&self) -> BTreeMap<String, Reach> {
+        let of = |Channels { view, .. }: &Channels| {
+            let View { status, carrier, .. } = view.borrow().clone();
+            let (status, uid) = status.zip(carrier)?;
+            let ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
+            Some((uid, Reach { is_ready: status.holds("Ready"), ips }))
+        };
+        self.pods.borrow().values().filter_map(of).collect()
+    }
+
+    /// Told whenever a pod has gone or has a new status.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Whether every worker has seen the runtime.
+    pub fn all_have_begun(&self) -> bool {
+        self.pods.borrow().values().all(|one| one.view.borrow().status.is_some())
+    }
+
+    pub fn contains(&self, uid: &str) -> bool {
+        self.pods.borrow().contains_key(uid)
+    }
+
+    /// Returns once every source has been read.
+    pub async fn complete(&self) {
+        drop(self.coverage.subscribe().wait_for(|coverage| *coverage == Coverage::Complete).await);
+    }
+
+    pub(super) fn set_coverage(&self, coverage: Coverage) {
+        self.coverage.send_replace(coverage);
+    }
+
+    pub(super) fn add(&self, uid: &str, channels: Channels) {
+        self.pods.send_modify(|all| drop(all.insert(uid.to_owned(), channels)));
+    }
+
+    pub(super) fn remove(&self, uid: &str) {
+        self.pods.send_modify(|all| drop(all.remove(uid)));
+        self.changes.send_replace(());
+    }
+}
+
+impl Channels {
+    fn is_named(&self, namespace: &str, name: &str) -> bool {
+        self.orders.borrow().pod.full_name() == (namespace, name)
+    }
+}
+
+fn listing(channels: &Channels) -> Listing {
+    let (Orders { pod, mirror, .. }, View { status, stage, presence, .. }) =
+        (channels.orders.borrow().clone(), channels.view.borrow().clone());
+    let status = status.unwrap_or_else(|| Arc::new(pod.status.clone()));
+    Listing { pod, mirror, status, stage, presence, channels: channels.clone() }
+}
+
+impl Listing {
+    pub fn events(&self) -> &Recorder {
+        &self.channels.events
+    }
+
+    /// The pod ends Failed. If it is already ending, only a shorter grace period counts.
+    pub fn end(&self, failure: Failure) {
+        self.channels.orders.send_modify(|orders| orders.failure = Some(failure));
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.channels.orders.borrow().failure.is_some()
+    }
+
+    /// Has the containers and logs removed, if the API server knows that the pod has ended. Says whether it does.
+    pub fn discard_if_ended(&self) -> bool {
+        let is_due = self.stage < Stage::Wiped && self.pod.status.is_terminal();
+        self.channels.orders.send_if_modified(|orders| is_due && !std::mem::replace(&mut orders.discarded, true))
+    }
+
+    pub async fn reaches(&self, stage: Stage) {
+        drop(self.channels.view.clone().wait_for(|view| view.stage >= stage).await);
+    }
+
+    pub async fn end_is_reported(&self) {
+        drop(self.channels.orders.subscribe().wait_for(Orders::is_end_reported).await);
+    }
+}

@@ -1,0 +1,225 @@
+//! Container logs, whose records are `TIME STREAM TAG TEXT`. The tag `P` marks a line that goes on in the next record.
+
+use std::fs::File;
+use std::io;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use keelet_host::{IoContext, files, if_present};
+
+const CHUNK: usize = 32 << 10;
+/// Runtimes split lines at 16 KiB unless told otherwise. A record beyond this is passed on in pieces.
+const MAX_RECORD: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Options {
+    pub tail_lines: Option<u64>,
+    pub since: Option<Timestamp>,
+    pub limit_bytes: Option<u64>,
+    pub timestamps: bool,
+}
+
+/// Reads a log in chunks, across rotations. Its calls block.
+pub struct Reader {
+    path: PathBuf,
+    source: Source,
+    options: Options,
+    record: Vec<u8>,
+    in_long_record: bool,
+    in_line: bool,
+}
+
+/// One of a log's files.
+struct Source {
+    text: Box<dyn BufRead + Send>,
+    /// Unless it was opened after its rotation.
+    inode: Option<u64>,
+    /// The time of its first record, by which its successor is told.
+    begins: Option<Timestamp>,
+}
+
+impl Source {
+    fn new(mut text: Box<dyn BufRead + Send>, inode: Option<u64>) -> io::Result<Self> {
+        Ok(Self { begins: first_time(text.fill_buf()?), text, inode })
+    }
+}
+
+fn first_time(text: &[u8]) -> Option<Timestamp> {
+    str::from_utf8(&text[..text.iter().position(|&byte| byte == b' ')?]).ok()?.parse().ok()
+}
+
+impl Reader {
+    pub fn open(path: &Path, options: Options) -> io::Result<Self> {
+        let mut file = files::open_regular(path)?;
+        let (mut head, inode) = ([0; 64], Some(file.metadata()?.ino()));
+        let length = file.read_at(&mut head, 0).on("read", path)?;
+        if let Some(lines) = options.tail_lines {
+            file.seek(SeekFrom::Start(start_of_last(&file, lines).on("read", path)?))?;
+        }
+        let source = Source { text: Box::new(BufReader::new(file)), inode, begins: first_time(&head[..length]) };
+        Ok(Self { path: path.into(), source, options, record: Vec::new(), in_long_record: false, in_line: false })
+    }
+
+    pub fn reached_limit(&self) -> bool {
+        self.options.limit_bytes == Some(0)
+    }
+
+    /// The next piece of text. It is empty at the log's present end.
+    pub fn read(&mut self) -> io::Result<Vec<u8>> {
+        let mut text = Vec::new();
+        while text.len() < CHUNK && !self.reached_limit() {
+            if self.next_record()? {
+                self.render(&mut text);
+                continue;
+            }
+            let Some(successor) = self.successor()? else { break };
+            // The runtime may have written to the old file between our last read and the rotation.
+            if self.source.text.fill_buf()?.is_empty() {
+                self.source = successor;
+            }
+        }
+        if let Some(left) = &mut self.options.limit_bytes {
+            text.truncate(usize::try_from(*left).unwrap_or(usize::MAX));
+            *left -= text.len() as u64;
+        }
+        Ok(text)
+    }
+
+    /// Whether a whole record is in `self.record`. Half of one waits there for the rest.
+    fn next_record(&mut self) -> io::Result<bool> {
+        let room = MAX_RECORD - self.record.len() as u64;
+        self.source.text.by_ref().take(room).read_until(b'\n', &mut self.record).on("read", &self.path)?;
+        self.source.begins = self.source.begins.or_else(|| first_time(&self.record));
+        Ok(self.record.ends_with(b"\n") || self.record.len() as u64 == MAX_RECORD)
+    }
+
+    fn render(&mut self, text: &mut Vec<u8>) {
+        let record = std::mem::take(&mut self.record);
+        let is_cut = !record.ends_with(b"\n");
+        if self.in_long_record {
+            text.extend(&record);
+            (self.in_long_record, self.in_line) = (is_cut, is_cut);
+        } else if let Some((time, partial, content)) = parse(&record)
+            && self.options.since.is_none_or(|since| time >= since)
+        {
+            if self.options.timestamps && !self.in_line {
+                text.extend(format!("{time:.9} ").bytes());
+            }
+            text.extend(if partial { content.strip_suffix(b"\n").unwrap_or(content) } else { content });
+            (self.in_long_record, self.in_line) = (is_cut, partial);
+        }
+    }
+
+    /// The file after the open one. A slow reader may be several rotations behind.
+    fn successor(&self) -> io::Result<Option<Source>> {
+        let Some(live) = if_present(files::open_regular(&self.path))? else { return Ok(None) };
+        let inode = Some(live.metadata()?.ino());
+        if inode == self.source.inode {
+            return Ok(None);
+        }
+        for older in super::rotated::of(&self.path)?.iter().filter(|_| self.source.begins.is_some()) {
+            let opened = older.open()?.map(|text| Source::new(text, None)).transpose()?;
+            if let Some(next) = opened.filter(|one| one.begins > self.source.begins) {
+                return Ok(Some(next));
+            }
+        }
+        // While the new file is empty, the runtime may still be writing to the old one.
+        let live = Source::new(Box::new(BufReader::new(live)), inode)?;
+        Ok((live.begins.is_some() && live.begins != self.source.begins).then_some(live))
+    }
+}
+
+fn parse(record: &[u8]) -> Option<(Timestamp, bool, &[u8])> {
+    let mut fields = record.splitn(4, |&byte| byte == b' ');
+    let time = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let tags = fields.nth(1)?;
+    Some((time, tags.starts_with(b"P"), fields.next()?))
+}
+
+/// Where the last `records` whole records begin.
+fn start_of_last(file: &File, records: u64) -> io::Result<u64> {
+    let mut newlines_left = records.saturating_add(1);
+    let mut end = file.metadata()?.len();
+    while end > 0 {
+        let start = end.saturating_sub(CHUNK as u64);
+        let mut block = vec![0; (end - start) as usize];
+        file.read_exact_at(&mut block, start)?;
+        for (offset, _) in block.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+            newlines_left -= 1;
+            if newlines_left == 0 {
+                return Ok(start + offset as u64 + 1);
+            }
+        }
+        end = start;
+    }
+    Ok(0)
+}
+
+/// At most the last `lines` lines and `bytes` bytes of a log.
+pub fn last_words(path: &Path, lines: u64, bytes: usize) -> io::Result<Vec<u8>> {
+    let mut reader = Reader::open(path, Options { tail_lines: Some(lines), ..Options::default() })?;
+    let mut tail = Vec::new();
+    loop {
+        let chunk = reader.read()?;
+        if chunk.is_empty() {
+            return Ok(tail);
+        }
+        tail.extend(chunk);
+        tail.drain(..tail.len().saturating_sub(bytes));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::io::Write;
+
+    use super::*;
+
+    const LOG: &str = "2026-01-01T00:00:01.5Z stdout F one\nrubbish\n2026-01-01T01:00:02+01:00 stderr P tw\n\
+        2026-01-01T00:00:03Z stderr F o\n2026-01-01T00:00:04Z stdout F \n2026-01-01T00:00:05Z stdout F hal";
+
+    fn text(reader: &mut Reader) -> String {
+        String::from_utf8(reader.read().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_option_narrows_the_text() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, LOG).unwrap();
+        let read = |options| text(&mut Reader::open(file.path(), options).unwrap());
+        assert_eq!(read(Options::default()), "one\ntwo\n\n");
+        assert_eq!(read(Options { tail_lines: Some(3), ..Options::default() }), "two\n\n");
+        assert_eq!(read(Options { tail_lines: Some(0), ..Options::default() }), "");
+        assert_eq!(read(Options { limit_bytes: Some(5), ..Options::default() }), "one\nt");
+        assert_eq!(
+            read(Options { since: "2026-01-01T00:00:02Z".parse().ok(), timestamps: true, ..Options::default() }),
+            "2026-01-01T00:00:02.000000000Z two\n2026-01-01T00:00:04.000000000Z \n"
+        );
+        assert_eq!(last_words(file.path(), 80, 4).unwrap(), b"wo\n\n");
+    }
+
+    #[test]
+    fn a_follower_loses_nothing_to_a_half_record_or_a_rotation() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("0.log");
+        let mut old = File::create(&path).unwrap();
+        old.write_all(LOG.as_bytes()).unwrap();
+        let mut reader = Reader::open(&path, Options::default()).unwrap();
+        assert_eq!(text(&mut reader), "one\ntwo\n\n");
+        fs::rename(&path, dir.path().join("0.log.1")).unwrap();
+        old.write_all(b"f\n").unwrap();
+        fs::write(&path, "2026-01-01T00:00:06Z stdout F new\n").unwrap();
+        assert_eq!(text(&mut reader), "half\nnew\n");
+    }
+
+    #[test]
+    fn an_oversized_record_arrives_whole() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let line = "x".repeat(3 << 20) + "\n";
+        fs::write(&file, format!("2026-01-01T00:00:01Z stdout F {line}")).unwrap();
+        assert_eq!(last_words(file.path(), 1, usize::MAX).unwrap(), line.as_bytes());
+    }
+}

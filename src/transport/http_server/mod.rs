@@ -1,0 +1,150 @@
+//! Accepting connections, in HTTP/1.1 or 2, with or without TLS.
+
+pub mod long_query;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::Router;
+use futures::TryFutureExt;
+use http_body_util::BodyExt;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use keelet_host::lock;
+use rustix::net::sockopt;
+use rustls::pki_types::CertificateDer;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+use tracing::{debug, warn};
+
+const BACKLOG: u32 = 1024;
+/// Go's values, which notice a dead peer after 150 s.
+pub const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
+pub const KEEPALIVE_PROBES: u32 = 9;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection without a request is told to close after the first, and closed after the second.
+const SILENCE: Duration = Duration::from_secs(70);
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// For a request's headers, and for what a client has yet to read of a reply.
+const MAX_BUFFER: usize = 128 << 10;
+
+/// The chain that a client has shown. It has proved that it holds the key, and nothing else.
+#[derive(Clone, Default)]
+pub struct ClientChain(pub Arc<[CertificateDer<'static>]>);
+
+/// As in Go, `0.0.0.0` and `::` stand for both families where the kernel has both.
+pub async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+    if ip.is_unspecified()
+        && let Ok(listener) = listen_on_both_families(port)
+    {
+        return Ok(listener);
+    }
+    let address = SocketAddr::new(if ip.is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { ip }, port);
+    TcpListener::bind(address).await.map_err(|error| {
+        let hint = if error.kind() == io::ErrorKind::AddrInUse { "; is another node agent running?" } else { "" };
+        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
+    })
+}
+
+fn listen_on_both_families(port: u16) -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v6()?;
+    // The sysctl net.ipv6.bindv6only would otherwise decide.
+    sockopt::set_ipv6_v6only(&socket, false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv6Addr::UNSPECIFIED, port).into())?;
+    socket.listen(BACKLOG)
+}
+
+/// Makes the kernel end a silent connection whose peer has vanished without a reset.
+fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_PERIOD)?;
+    sockopt::set_tcp_keepintvl(stream, KEEPALIVE_PERIOD)?;
+    sockopt::set_tcp_keepcnt(stream, KEEPALIVE_PROBES)?;
+    Ok(sockopt::set_socket_keepalive(stream, true)?)
+}
+
+pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
+    loop {
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+        };
+        let (tls, routes) = (tls.clone(), routes.clone());
+        tokio::spawn(async move {
+            stream.set_nodelay(true).ok();
+            keep_alive(&stream).ok();
+            let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
+            match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+                Ok(stream) => {
+                    let chain = ClientChain(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
+                    converse(stream, chain, routes).await;
+                }
+                Err(error) => debug!(%peer, %error, "a TLS handshake failed"),
+            }
+        });
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
+    let Ok(Ok((stream, long_query))) = timeout(SILENCE, long_query::take_from(stream)).await else { return };
+    let (requests, long_query) = (watch::Sender::new(0), Mutex::new(long_query));
+    let service = service_fn(|mut request: http::Request<_>| {
+        request.extensions_mut().insert(chain.clone());
+        if let Some(query) = lock(&long_query).take() {
+            request.extensions_mut().insert(query);
+        }
+        let open = Open::among(&requests);
+        // The reply's body owns this, so a followed log counts until its end.
+        let keep_open = move |error| (&open, error).1;
+        routes.clone().oneshot(request).map_ok(|reply| reply.map(|body| body.map_err(keep_open)))
+    });
+    let mut server = auto::Builder::new(TokioExecutor::new());
+    server.http1().header_read_timeout(None).max_buf_size(MAX_BUFFER).title_case_headers(true);
+    server.http2().max_header_list_size(MAX_BUFFER as u32).max_send_buf_size(MAX_BUFFER);
+    server.http2().timer(TokioTimer::new()).keep_alive_interval(SILENCE);
+    let mut connection = std::pin::pin!(server.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    for patience in [SILENCE, LAST_WORDS] {
+        tokio::select! {
+            outcome = &mut connection => return outcome.unwrap_or_else(|error| debug!(%error, "a connection ended badly")),
+            () = idle_for(patience, &requests) => connection.as_mut().graceful_shutdown(),
+        }
+    }
+}
+
+/// Returns once no request has been open for this long. A header that never ends is no request.
+async fn idle_for(span: Duration, requests: &watch::Sender<usize>) {
+    let mut open = requests.subscribe();
+    loop {
+        drop(open.wait_for(|count| *count == 0).await);
+        if timeout(span, open.changed()).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Counts a request as open until it is dropped.
+struct Open(watch::Sender<usize>);
+
+impl Open {
+    fn among(requests: &watch::Sender<usize>) -> Self {
+        requests.send_modify(|count| *count += 1);
+        Self(requests.clone())
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
