@@ -5,8 +5,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files =
         std::fs::read_dir("proto")?.map(|entry| entry.map(|file| file.path())).collect::<Result<Vec<_>, _>>()?;
     let descriptors = protox::compile(files, ["proto"])?;
-    prost_build::Config::new()
-        .btree_map(["."])
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .btree_map(".")
         // These hold passwords and Secrets, which `Debug` would print.
         .skip_debug([
             ".runtime.v1.Credentials",
@@ -14,6 +15,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ".csi.v1.Stage",
             ".csi.v1.Publish",
             ".csi.v1.Expand",
+            ".csi.v1.NodeStageVolumeRequest",
+            ".csi.v1.NodePublishVolumeRequest",
+            ".csi.v1.NodeExpandVolumeRequest",
         ])
         .compile_fds(descriptors)?;
     Ok(())

@@ -23,7 +23,8 @@ fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let (binary, names) = arguments.split_first().expect("use ./dev bench");
     assert!(names.iter().all(|name| SCENARIOS.iter().any(|(known, _)| known == name)), "no such scenario: {names:?}");
-    let (ns, mut report) = (Space::alone(), Report::default());
+    let ns = Space::alone();
+    let mut report = Report::default();
     let is_wanted = |name: &str| if names.is_empty() { name != "growth" } else { names.iter().any(|it| it == name) };
     for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| is_wanted(name)) {
         let measure = |contender: Contender| {

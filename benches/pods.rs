@@ -66,10 +66,12 @@ pub fn latency(ns: &Space, contender: &Contender) -> Figures {
     let before = contender.traffic();
     let starts = start_one_by_one(ns, 0..20);
     let after = contender.traffic();
-    let (mut exits, mut deletions) = (Vec::new(), Vec::new());
+    let mut exits = Vec::new();
+    let mut deletions = Vec::new();
     for number in 0..10 {
         sleep(Duration::from_millis(200 + number * 610 % 1000));
-        let (victim, doomed) = (ns.get("pods", &format!("p{number}")), format!("p{}", number + 10));
+        let victim = ns.get("pods", &format!("p{number}"));
+        let doomed = format!("p{}", number + 10);
         let pid = Pid::from_raw(cri::pid_of(&victim).parse().unwrap()).unwrap();
         let has_ended = |_: &str, pod: &Value| {
             pod["metadata"]["uid"] == victim["metadata"]["uid"] && main_status(pod)["state"]["terminated"].is_object()
@@ -100,7 +102,8 @@ pub fn latency(ns: &Space, contender: &Contender) -> Figures {
 /// A minute of being scraped as by metrics-server. Returns the contender's CPU and containerd's, in ms/s.
 fn idle(contender: &Contender) -> (f64, f64) {
     sleep(SCRAPE_PERIOD);
-    let (own, runtime) = (contender.pids(), [sh("cat /run/containerd.pid")]);
+    let own = contender.pids();
+    let runtime = [sh("cat /run/containerd.pid")];
     let before = (cpu_milliseconds(&own), cpu_milliseconds(&runtime));
     let seconds = milliseconds(|| {
         for _ in 0..SCRAPES {
@@ -113,7 +116,9 @@ fn idle(contender: &Contender) -> (f64, f64) {
 
 pub fn density(ns: &Space, contender: &Contender) -> Figures {
     sleep(SCRAPE_PERIOD);
-    let (empty, watches, before) = (contender.resident_mebibytes(), open_watches(), contender.traffic());
+    let empty = contender.resident_mebibytes();
+    let watches = open_watches();
+    let before = contender.traffic();
     sleep(Duration::from_secs(60));
     let after = contender.traffic();
     contender.stop();

@@ -47,7 +47,9 @@ impl Report {
     pub fn chart(&self) -> String {
         let mut bars = String::new();
         for (row, (name, ratio)) in self.0.iter().enumerate() {
-            let (y, width, name) = (36 + 22 * row, 360.0 * ratio.min(1.0), name.split(" (").next().unwrap_or(name));
+            let y = 36 + 22 * row;
+            let width = 360.0 * ratio.min(1.0);
+            let name = name.split(" (").next().unwrap_or(name);
             bars += &format!(
                 "<g transform='translate(300 {y})'><text x='-8' y='12' text-anchor='end'>{name}</text>\
                  <rect width='360' height='16' fill='#ddd'/><rect width='{width:.1}' height='16' fill='#1b6ca8'/>\

@@ -59,7 +59,8 @@ fn slice(service: &str, ips: &[String], port: u16) -> Value {
 
 fn await_answer(address: &SocketAddr, server: u8) {
     let ask = || {
-        let (mut link, mut answer) = (TcpStream::connect_timeout(address, Duration::from_millis(10))?, [0]);
+        let mut link = TcpStream::connect_timeout(address, Duration::from_millis(10))?;
+        let mut answer = [0];
         link.set_read_timeout(Some(Duration::from_millis(200)))?;
         link.read_exact(&mut answer).map(|()| answer)
     };

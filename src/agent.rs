@@ -12,30 +12,30 @@ use keelet_host::{files, machine, mounts, process};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tracing::{info, warn};
 
-use crate::client::Api;
-use crate::client::events::Recorder;
-use crate::client::objects::Objects;
-use crate::client::offline::Cache;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::client::objects::ObjectCache;
+use crate::client::offline::OfflineCache;
 use crate::client::services::Services;
 use crate::dynamic_config::Links;
 use crate::eviction::pressure::Monitor;
-use crate::flow_control::Throttle;
-use crate::resources::devices::Devices;
-use crate::resources::{Capacity, Cgroups, Cpus, Sizing, kernel};
+use crate::flow_control::RateLimiter;
+use crate::resources::devices::DeviceManager;
+use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, kernel};
 use crate::runtime::Runtime;
 use crate::server::explain::Explainer;
 use crate::stats::Stats;
 use crate::volume::{DevicePlugins, Volumes};
-use crate::{eviction, gc, node, pod, proxy, runtime, server, shutdown};
+use crate::{eviction, gc, node, pod, proxy, runtime, server, shutdown, supervisor};
 
 /// Returns only if the node cannot be run.
 ///
-/// While `config` is on trial, `proven` holds the last-known-good one, and afterwards `config` itself. Whatever
-/// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `proven`.
+/// While `config` is on trial, `last_known_good` holds the last-known-good one, and afterwards `config` itself. Whatever
+/// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `last_known_good`.
 pub async fn run(
     config: Arc<Config>,
     origin: String,
-    proven: watch::Receiver<Arc<Config>>,
+    last_known_good: watch::Receiver<Arc<Config>>,
     running: oneshot::Sender<Links>,
 ) -> Result<()> {
     let kubelet = &config.kubelet;
@@ -44,7 +44,7 @@ pub async fn run(
     let listeners = server::Listeners::bind(kubelet).await?;
     let proxy_source = config.proxy_source()?;
     let machine = Arc::new(Machine::inspect()?);
-    let api = Api::of_node(&config)?;
+    let api = ApiClient::of_node(&config)?;
     if api.is_standalone() {
         info!("without --kubeconfig, only static pods run");
     }
@@ -62,29 +62,37 @@ pub async fn run(
     let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
     prepare_host(&config)?;
-    let api = api.with_cache(Cache::open(&config).context("--offline-start")?);
-    let events = Throttle::new(kubelet.event_record_qps, kubelet.event_burst);
-    let events = Recorder::start(api.throttled_by(events), &config.node_name);
+    let api = api.with_cache(OfflineCache::open(&config).context("--offline-start")?);
+    let events = RateLimiter::new(kubelet.event_record_qps, kubelet.event_burst);
+    let events = EventRecorder::start(api.throttled_by(events), &config.node_name);
 
     // Services do not wait for the container runtime.
-    let pods = pod::Directory::default();
+    let pods = pod::PodStore::default();
     if kubelet.make_iptables_util_chains {
-        tokio::spawn(proxy::keep_kubelet_chains());
+        supervisor::spawn("kubelet chains", proxy::keep_kubelet_chains());
     }
-    let ((health, proxier_health), desk) = (watch::channel(proxy::Health::default()), proxy::Desk::default());
+    let (health, proxier_health) = watch::channel(proxy::Health::default());
+    let query_handle = proxy::QueryHandle::default();
     if let Some(source) = proxy_source {
-        let (config, machine, api, pods) = (config.clone(), machine.clone(), api.clone(), pods.clone());
-        let (events, desk) = (events.of_proxier(), desk.clone());
-        tokio::spawn(proxy::Proxier { source, config, machine, api, events, pods, health, desk }.run());
+        let config = config.clone();
+        let machine = machine.clone();
+        let api = api.clone();
+        let pods = pods.clone();
+        let events = events.of_proxier();
+        let query_handle = query_handle.clone();
+        supervisor::spawn_vital(
+            "proxier",
+            proxy::Proxier { source, config, machine, api, events, pods, health, query_handle }.run(),
+        );
     }
     let explainer = Arc::new(Explainer {
         config: config.clone(),
         origin,
-        proven: proven.clone(),
+        last_known_good: last_known_good.clone(),
         api: api.clone(),
         events: events.clone(),
         pods: pods.clone(),
-        proxier: desk,
+        proxier: query_handle,
         proxier_health: proxier_health.clone(),
         shared: OnceLock::new(),
     });
@@ -95,13 +103,14 @@ pub async fn run(
     let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
     events.normal("Starting", "Starting kubelet.");
-    let cgroups = set_up_cgroups(&config, proven.clone(), &runtime, &machine, &events).await?;
+    let cgroups = set_up_cgroups(&config, last_known_good.clone(), &runtime, &machine, &events).await?;
 
-    let (cpus, devices) = (Cpus::new(&config, &machine)?, Devices::start(&runtime).await?);
+    let cpus = CpuManager::new(&config, &machine)?;
+    let devices = DeviceManager::start(&runtime).await?;
     let registrar = devices.clone();
     let device_plugins: DevicePlugins =
         Box::new(move |name, versions, socket| Box::pin(registrar.clone().register(name, versions, socket)));
-    let objects = Objects::new(api.clone());
+    let objects = ObjectCache::new(api.clone());
     let (volumes, volumes_in_use) = Volumes::start(
         config.clone(),
         &machine,
@@ -111,9 +120,11 @@ pub async fn run(
         device_plugins,
     );
     let monitor =
-        Monitor::start(config.clone(), proven.clone(), machine.clone(), cgroups.clone(), runtime.clone()).await;
+        Monitor::start(config.clone(), last_known_good.clone(), machine.clone(), cgroups.clone(), runtime.clone())
+            .await;
     let is_shutting_down = watch::Sender::new(false);
-    let (node_watch, pressure) = (watched_node.subscribe(), monitor.pressure.clone());
+    let node_watch = watched_node.subscribe();
+    let pressure = monitor.pressure.clone();
     let (node, node_upkeep) = node::start(node::Sources {
         config: config.clone(),
         machine: machine.clone(),
@@ -131,7 +142,7 @@ pub async fn run(
     .await;
 
     let shared = Arc::new(pod::Shared {
-        sizing: Sizing::new(kubelet, &machine, &cgroups, cpus.clone()),
+        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, cpus.clone()),
         new_sandboxes: pod::sandbox_queue(&machine),
         late_wipes: Semaphore::new(pod::LATE_WIPES),
         user_ids: pod::UserIds::new(config.clone()),
@@ -166,45 +177,38 @@ pub async fn run(
         proxier_health,
         shared: shared.clone(),
     };
-    let pulse = notify::Pulse::default();
-    tokio::spawn(pulse.relay(|| {
-        info!("running");
-        drop(running.send(links));
-    }));
-
-    // Without any one of these the node would only seem to work. A restart costs no pod anything.
-    tokio::try_join!(
-        tokio::spawn(pod::run(shared, pods, pulse)),
-        tokio::spawn(node_upkeep),
-        tokio::spawn(look_after_node(stats, monitor, proven, is_shutting_down))
-    )?;
-    Ok(())
-}
-
-/// All that destroys something goes by the `proven` configuration.
-async fn look_after_node(
-    stats: Arc<Stats>,
-    monitor: Monitor,
-    proven: watch::Receiver<Arc<Config>>,
-    is_shutting_down: watch::Sender<bool>,
-) {
-    let (shared, pods) = (&stats.shared, &stats.pods);
-    let images = gc::images::Collector::new(shared.clone(), pods.clone(), proven.clone());
-    let evictor = eviction::Evictor { stats: stats.clone(), monitor, images: images.clone(), proven: proven.clone() };
-    tokio::join!(
-        evictor.run(),
-        images.run(),
-        gc::container_logs::rotate(pods, &shared.runtime, &proven),
-        gc::container_logs::sweep_links(&shared.config.paths.container_logs),
-        pod::kubelet_checkpoints::keep_checkpoints(&shared.config.paths, pods),
-        gc::offline_cache::sweep(&shared.api, pods),
-        gc::heap::trim_periodically(),
-        shutdown::run(shared, pods, is_shutting_down),
+    let watchdog = notify::Watchdog::default();
+    supervisor::spawn(
+        "watchdog",
+        watchdog.relay(|| {
+            info!("running");
+            drop(running.send(links));
+        }),
     );
+
+    let images = gc::images::Collector::new(shared.clone(), pods.clone(), last_known_good.clone());
+    let evictor =
+        eviction::Evictor { stats, monitor, images: images.clone(), last_known_good: last_known_good.clone() };
+    supervisor::spawn_vital("pod manager", pod::run(shared.clone(), pods.clone(), watchdog));
+    supervisor::spawn_vital("node status", node_upkeep);
+    supervisor::spawn_vital("node maintenance", async move {
+        tokio::join!(
+            evictor.run(),
+            images.run(),
+            gc::container_logs::rotate(&pods, &shared.runtime, &last_known_good),
+            gc::container_logs::sweep_links(&shared.config.paths.container_logs),
+            pod::kubelet_checkpoints::keep_checkpoints(&shared.config.paths, &pods),
+            gc::offline_cache::sweep(&shared.api, &pods),
+            gc::heap::trim_periodically(),
+            shutdown::run(&shared, &pods, is_shutting_down),
+        );
+    });
+    std::future::pending().await
 }
 
 fn prepare_host(config: &Config) -> Result<()> {
-    let (paths, kubelet) = (&config.paths, &config.kubelet);
+    let paths = &config.paths;
+    let kubelet = &config.kubelet;
     kernel::apply_defaults(kubelet.protect_kernel_defaults)?;
     for outcome in
         [process::set_oom_score_adj(kubelet.oom_score_adj), process::raise_open_files(kubelet.max_open_files)]
@@ -225,29 +229,30 @@ fn prepare_host(config: &Config) -> Result<()> {
 
 async fn set_up_cgroups(
     config: &Arc<Config>,
-    mut proven: watch::Receiver<Arc<Config>>,
+    mut last_known_good: watch::Receiver<Arc<Config>>,
     runtime: &Runtime,
     machine: &Arc<Machine>,
-    events: &Recorder,
-) -> Result<Arc<Cgroups>> {
+    events: &EventRecorder,
+) -> Result<Arc<CgroupManager>> {
     let kubelet = &config.kubelet;
-    let driver = runtime::patiently(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
-    let cgroups = Arc::new(Cgroups::new(config.clone(), driver, machine)?);
+    let driver = runtime::with_retries(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
+    let cgroups = Arc::new(CgroupManager::new(config.clone(), driver, machine)?);
     if !cgroups.is_v2() {
         ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");
         events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
     }
-    let (own, machine) = (cgroups.clone(), machine.clone());
+    let own = cgroups.clone();
+    let machine = machine.clone();
     let apply = async move |config: Arc<Config>| {
         own.set_up(&Capacity::new(&config, &machine, 0), &machine).await?;
         own.enforce_reservations(&config.kubelet).await
     };
-    let first = proven.borrow_and_update().clone();
+    let first = last_known_good.borrow_and_update().clone();
     apply(first).await.context("cannot set up the cgroups for pods")?;
     // A lower limit on all pods can kill some, so it waits for the end of its trial.
-    tokio::spawn(async move {
-        while proven.changed().await.is_ok() {
-            let next = proven.borrow_and_update().clone();
+    supervisor::spawn("cgroup reservations", async move {
+        while last_known_good.changed().await.is_ok() {
+            let next = last_known_good.borrow_and_update().clone();
             apply(next).await.unwrap_or_else(|error| warn!(%error, "cannot apply the new reservations to the cgroups"));
         }
     });

@@ -52,13 +52,13 @@ pub fn jittered(period: Duration, share: f64) -> Duration {
 
 /// A token bucket, kept as the time at which it will be full again.
 #[derive(Debug)]
-pub struct Bucket {
+pub struct TokenBucket {
     refill: Duration,
     burst: u32,
     full_at: Instant,
 }
 
-impl Bucket {
+impl TokenBucket {
     pub fn new(refill: Duration, burst: u32, now: Instant) -> Self {
         Self { refill, burst: burst.max(1), full_at: now }
     }
@@ -80,13 +80,13 @@ impl Bucket {
 }
 
 /// A rate limit that many tasks share.
-pub struct Throttle(Mutex<Bucket>);
+pub struct RateLimiter(Mutex<TokenBucket>);
 
-impl Throttle {
+impl RateLimiter {
     /// A rate of 0 means no limit.
     pub fn new(per_second: u32, burst: u32) -> Self {
         let refill = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
-        Self(Mutex::new(Bucket::new(refill, burst, Instant::now())))
+        Self(Mutex::new(TokenBucket::new(refill, burst, Instant::now())))
     }
 
     pub async fn pass(&self) {
@@ -110,7 +110,8 @@ impl Queue {
     }
 
     pub async fn join<T>(self, work: impl Future<Output = T>) -> T {
-        let (place, mut work) = (self.places.acquire().await, Box::pin(work));
+        let place = self.places.acquire().await;
+        let mut work = Box::pin(work);
         if let Ok(outcome) = timeout(self.turn, &mut work).await {
             return outcome;
         }
@@ -126,13 +127,14 @@ mod tests {
     #[test]
     fn a_bucket_lets_the_burst_through_and_paces_the_rest() {
         let now = Instant::now();
-        let mut bucket = Bucket::new(Duration::from_millis(100), 3, now);
+        let mut bucket = TokenBucket::new(Duration::from_millis(100), 3, now);
         assert_eq!([(); 5].map(|()| bucket.reserve(now).as_millis()), [0, 0, 0, 100, 200]);
     }
 
     #[tokio::test]
     async fn queued_work_takes_turns_and_passes_what_hangs() {
-        let (queue, log) = (Queue::new(1, Duration::from_millis(250)), Mutex::new(String::new()));
+        let queue = Queue::new(1, Duration::from_millis(250));
+        let log = Mutex::new(String::new());
         let work = async |name| {
             lock(&log).push(name);
             tokio::task::yield_now().await;

@@ -1,5 +1,7 @@
 //! keelet is a program, and [`main`] is its whole interface. `docs/architecture.md` is the map of what lies below.
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "a test joins its own tasks"))]
+
 mod agent;
 mod cli;
 mod client;
@@ -10,6 +12,7 @@ mod gc;
 mod images;
 mod metrics;
 mod node;
+mod plugins;
 mod pod;
 mod proxy;
 mod resources;
@@ -17,6 +20,7 @@ mod runtime;
 mod server;
 mod shutdown;
 mod stats;
+mod supervisor;
 mod transport;
 mod volume;
 

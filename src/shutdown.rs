@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use crate::flow_control::BackOff;
 use crate::pod;
-use crate::pod::{Directory, Failure, Listing, Stage};
+use crate::pod::{Failure, PodSnapshot, PodStore, Stage};
 
 const MESSAGE: &str = "Pod was terminated in response to imminent node shutdown.";
 
@@ -30,7 +30,8 @@ fn turns(config: &KubeletConfig) -> Vec<Turn> {
     let by_priority = config.shutdown_grace_period_by_pod_priority.iter();
     let mut turns: Vec<_> =
         by_priority.map(|one| Turn { priority: one.priority, time: seconds(one.seconds) }).collect();
-    let (all, critical) = (config.shutdown_grace_period.0, config.shutdown_grace_period_critical_pods.0);
+    let all = config.shutdown_grace_period.0;
+    let critical = config.shutdown_grace_period_critical_pods.0;
     if turns.is_empty() && !all.is_zero() {
         turns = vec![
             Turn { priority: 0, time: all.saturating_sub(critical) },
@@ -45,8 +46,9 @@ fn turn_of(priority: i32, turns: &[Turn]) -> usize {
     turns.iter().rposition(|turn| turn.priority <= priority).unwrap_or(0)
 }
 
-pub async fn run(shared: &Arc<pod::Shared>, pods: &Directory, is_shutting_down: watch::Sender<bool>) {
-    let (turns, mut told) = (turns(&shared.config.kubelet), None);
+pub async fn run(shared: &Arc<pod::Shared>, pods: &PodStore, is_shutting_down: watch::Sender<bool>) {
+    let turns = turns(&shared.config.kubelet);
+    let mut told = None;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(60));
     while !turns.is_empty() {
         let problem = stand_by(&turns, pods, &is_shutting_down)
@@ -60,7 +62,7 @@ pub async fn run(shared: &Arc<pod::Shared>, pods: &Directory, is_shutting_down: 
     }
 }
 
-async fn stand_by(turns: &[Turn], pods: &Directory, is_shutting_down: &watch::Sender<bool>) -> zbus::Result<()> {
+async fn stand_by(turns: &[Turn], pods: &PodStore, is_shutting_down: &watch::Sender<bool>) -> zbus::Result<()> {
     let logind = Logind::connect().await?;
     ensure_delay(&logind, turns.iter().map(|turn| turn.time).sum()).await?;
     let mut shutdowns = std::pin::pin!(logind.shutdowns().await?);
@@ -94,11 +96,11 @@ async fn ensure_delay(logind: &Logind, wanted: Duration) -> zbus::Result<()> {
     Ok(())
 }
 
-async fn end_pods(turns: &[Turn], pods: &Directory) {
+async fn end_pods(turns: &[Turn], pods: &PodStore) {
     for (index, turn) in turns.iter().enumerate() {
         let is_due =
-            |listing: &Listing| listing.stage == Stage::Live && turn_of(listing.pod.spec.priority, turns) == index;
-        let due: Vec<Listing> = pods.all().into_iter().filter(is_due).collect();
+            |listing: &PodSnapshot| listing.stage == Stage::Live && turn_of(listing.pod.spec.priority, turns) == index;
+        let due: Vec<PodSnapshot> = pods.all().into_iter().filter(is_due).collect();
         let failure =
             Failure { grace: Some(turn.time), disruption: Some(MESSAGE.into()), ..Failure::new("Terminated", MESSAGE) };
         // Controllers replace a pod as soon as its end is reported, so that is waited for too.

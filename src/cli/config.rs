@@ -26,6 +26,7 @@ pub fn run(given: ArgMatches) -> anyhow::Result<()> {
     }
     warnings.iter().for_each(|warning| eprintln!("keelet: warning: {warning}"));
     let mut fields = config.kubelet.for_display();
-    (fields["apiVersion"], fields["kind"]) = (API_VERSION.into(), KIND.into());
+    fields["apiVersion"] = API_VERSION.into();
+    fields["kind"] = KIND.into();
     Ok(writeln!(std::io::stdout(), "{fields:#}")?)
 }

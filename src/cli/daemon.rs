@@ -13,8 +13,8 @@ use tokio::sync::oneshot;
 use tracing::info;
 
 use super::lock::Lock;
-use crate::agent;
 use crate::dynamic_config::Controller;
+use crate::{agent, supervisor};
 
 /// The work is waiting, not computing. More threads would only cost memory on large machines.
 const THREADS: usize = 2;
@@ -31,7 +31,8 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let runtime = runtime.worker_threads(THREADS).thread_keep_alive(IDLE_THREAD_LIFE).enable_all().build()?;
     let outcome = runtime.block_on(async {
         // Before a trial begins, or an early stop would count as a crash.
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let contention = lock.as_ref().filter(|_| options.exit_on_lock_contention).map(Lock::contention).transpose()?;
 
         let mut controller = Controller::bootstrap(flags).await?;
@@ -40,9 +41,11 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         controller.log_choice();
 
         let (running, links) = oneshot::channel();
-        let agent = agent::run(controller.config.clone(), controller.origin(), controller.proven.subscribe(), running);
+        let agent =
+            agent::run(controller.config.clone(), controller.origin(), controller.last_known_good.subscribe(), running);
         let outcome = tokio::select! {
             outcome = agent => outcome.map(|()| ("the agent has ended", 0)),
+            failure = supervisor::fatal_failure() => Err(failure.into()),
             () = controller.run(links) => Ok(("another configuration is due", RESTART)),
             Some(()) = OptionFuture::from(contention) => Ok(("another process wants the lock file", 0)),
             _ = terminate.recv() => Ok(("SIGTERM", 0)),

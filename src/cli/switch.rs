@@ -115,7 +115,8 @@ fn write(path: &str, text: &str) -> io::Result<()> {
 }
 
 fn link(program: &Path) -> io::Result<()> {
-    let (link, draft) = (Path::new(LINK), Path::new(LINK).with_added_extension("draft"));
+    let link = Path::new(LINK);
+    let draft = Path::new(LINK).with_added_extension("draft");
     files::make_dirs(&link.with_file_name(""), 0o755)?;
     files::remove_file(&draft)?;
     std::os::unix::fs::symlink(program, &draft).on("create", &draft)?;

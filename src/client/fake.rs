@@ -14,8 +14,8 @@ use tokio::time::timeout;
 use tower::BoxError;
 
 use super::credentials::Joining;
-use super::{Api, credentials};
-use crate::flow_control::Throttle;
+use super::{ApiClient, credentials};
+use crate::flow_control::RateLimiter;
 
 pub struct Server(mpsc::UnboundedReceiver<Call>);
 
@@ -28,7 +28,7 @@ pub struct Call {
     wire: DuplexStream,
 }
 
-pub fn start() -> (Api, Server) {
+pub fn start() -> (ApiClient, Server) {
     let kubeconfig = json!({
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
@@ -40,7 +40,7 @@ pub fn start() -> (Api, Server) {
     let connection = credentials::connect(Joining::by(file.path())).unwrap();
     let (sender, calls) = mpsc::unbounded_channel();
     connection.fake.set(sender).unwrap();
-    (Api::over(Some(connection), Throttle::new(0, 0)), Server(calls))
+    (ApiClient::over(Some(connection), RateLimiter::new(0, 0)), Server(calls))
 }
 
 pub(super) async fn send(

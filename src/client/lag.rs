@@ -16,7 +16,8 @@ pub async fn outwait<T, F>(codes: &[StatusCode], ask: impl Fn() -> F) -> Result<
 where
     F: Future<Output = Result<T, Error>>,
 {
-    let (started, mut back_off) = (Instant::now(), BackOff::new(Duration::from_millis(5), LONGEST));
+    let started = Instant::now();
+    let mut back_off = BackOff::new(Duration::from_millis(5), LONGEST);
     loop {
         match ask().await {
             Err(error) if codes.iter().any(|code| error.is(*code)) && started.elapsed() < LONGEST => {

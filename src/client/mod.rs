@@ -18,5 +18,5 @@ pub mod services;
 pub mod tokens;
 pub mod watch;
 
-pub use self::api::{Api, Error};
+pub use self::api::{ApiClient, Error};
 pub use self::reply::Receipt;

@@ -14,7 +14,8 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::watch::{Change, Watch};
-use super::{Api, lag};
+use super::{ApiClient, lag};
+use crate::supervisor;
 
 /// Shorter values, such as `true` or a port, would turn up in any message.
 const SHORTEST_CONCEALED: usize = 6;
@@ -97,13 +98,13 @@ struct Shared {
 type Key = (Kind, String, String);
 
 #[derive(Clone)]
-pub struct Objects {
-    api: Api,
+pub struct ObjectCache {
+    api: ApiClient,
     watched: Arc<Mutex<HashMap<Key, Weak<Shared>>>>,
 }
 
-impl Objects {
-    pub fn new(api: Api) -> Self {
+impl ObjectCache {
+    pub fn new(api: ApiClient) -> Self {
         Self { api, watched: Arc::default() }
     }
 
@@ -120,7 +121,7 @@ impl Objects {
         let collection = format!("/api/v1/namespaces/{namespace}/{kind}s");
         let (sender, state) = watch::channel(State::Loading);
         let watch = Watch::new(self.api.clone(), &collection, &format!("metadata.name={name}")).remembered();
-        let task = tokio::spawn(follow(watch, kind, sender));
+        let task = supervisor::spawn("object watch", follow(watch, kind, sender));
         let shared = Arc::new(Shared { state, _watch: AbortOnDropHandle::new(task) });
         watched.retain(|_, other| other.strong_count() > 0);
         watched.insert(key, Arc::downgrade(&shared));
@@ -148,7 +149,7 @@ async fn follow(mut watch: Watch<Wire>, kind: Kind, state: watch::Sender<State>)
 
 /// Reads objects of one namespace, and keeps watching each that it has read.
 pub struct Reader {
-    objects: Objects,
+    objects: ObjectCache,
     namespace: String,
     followed: Mutex<HashMap<(Kind, String), Followed>>,
 }

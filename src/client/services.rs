@@ -10,8 +10,9 @@ use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::Api;
+use super::ApiClient;
 use super::watch::{Change, Watch};
+use crate::supervisor;
 
 #[derive(Deserialize)]
 struct Service {
@@ -50,12 +51,13 @@ pub struct Services {
 
 impl Services {
     /// The list waits until a container needs it, or for `delay` at most, so that the proxier's lists can go first.
-    pub fn watch(api: &Api, delay: Duration) -> Self {
-        let ((sender, known), needed) = (watch::channel(None), Arc::new(Notify::new()));
+    pub fn watch(api: &ApiClient, delay: Duration) -> Self {
+        let (sender, known) = watch::channel(None);
+        let needed = Arc::new(Notify::new());
         let mut watch = Watch::<Service>::new(api.clone(), "/api/v1/services", "spec.clusterIP!=None").remembered();
         if !api.is_standalone() {
             let needed = needed.clone();
-            tokio::spawn(async move {
+            supervisor::spawn_vital("Service informer", async move {
                 timeout(delay, needed.notified()).await.ok();
                 loop {
                     let change = watch.next().await;

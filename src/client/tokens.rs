@@ -8,7 +8,7 @@ use keelet_model::Pod;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Api, Error, lag};
+use super::{ApiClient, Error, lag};
 
 const MAX_AGE: Duration = Duration::from_hours(24);
 
@@ -22,7 +22,7 @@ pub struct Token {
 }
 
 /// An empty `audience` means the API server.
-pub async fn request(api: &Api, pod: &Pod, audience: &str, seconds: Option<i64>) -> Result<Token, Error> {
+pub async fn request(api: &ApiClient, pod: &Pod, audience: &str, seconds: Option<i64>) -> Result<Token, Error> {
     #[derive(Deserialize)]
     struct Reply {
         spec: Spec,

@@ -21,11 +21,11 @@ use super::status::{Problem, Status};
 use super::store::{Directory, Records, Store};
 use super::trial::{Evidence, Trial, Verdict};
 use super::{fitness, source, status, trial};
-use crate::client::Api;
-use crate::client::events::Recorder;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
 use crate::eviction::pressure::Pressure;
-use crate::flow_control::Throttle;
-use crate::{pod, proxy, runtime};
+use crate::flow_control::RateLimiter;
+use crate::{pod, proxy, runtime, supervisor};
 
 const TRIAL_DURATION: Duration = Duration::from_secs(600);
 const EVENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -36,8 +36,8 @@ const RETRY_PERIOD: Duration = Duration::from_secs(30);
 
 /// What the controller needs of the agent, once that runs.
 pub struct Links {
-    pub api: Api,
-    pub events: Recorder,
+    pub api: ApiClient,
+    pub events: EventRecorder,
     pub node: watch::Receiver<Option<Node>>,
     pub pressure: watch::Receiver<Pressure>,
     pub shared: Arc<pod::Shared>,
@@ -49,7 +49,7 @@ pub struct Controller {
     /// What this process runs on.
     pub config: Arc<Config>,
     /// The fallback during a trial, and `config` otherwise.
-    pub proven: watch::Sender<Arc<Config>>,
+    pub last_known_good: watch::Sender<Arc<Config>>,
     /// `None` without `--dynamic-config-dir`.
     keeper: Option<Keeper>,
     has_started: bool,
@@ -59,7 +59,12 @@ impl Controller {
     pub async fn bootstrap(flags: Flags) -> Result<Self, keelet_config::Error> {
         let Some(dir) = Options::of(&flags)?.dynamic_config_dir else {
             let config = Arc::new(Config::load(&flags)?);
-            return Ok(Self { proven: watch::Sender::new(config.clone()), config, keeper: None, has_started: false });
+            return Ok(Self {
+                last_known_good: watch::Sender::new(config.clone()),
+                config,
+                keeper: None,
+                has_started: false,
+            });
         };
         let unusable = |error| keelet_config::Error::new("--dynamic-config-dir", error);
         let disk = Directory::open(&dir).and_then(Directory::lock).map_err(unusable)?;
@@ -68,7 +73,7 @@ impl Controller {
         let keeper = Keeper::boot(flags, store, &machine::boot_id().map_err(unusable)?)?;
         let Choice { config, fallback, .. } = keeper.active.clone();
         Ok(Self {
-            proven: watch::Sender::new(fallback.unwrap_or_else(|| config.clone())),
+            last_known_good: watch::Sender::new(fallback.unwrap_or_else(|| config.clone())),
             config,
             keeper: Some(keeper),
             has_started: false,
@@ -101,12 +106,12 @@ impl Controller {
         };
         self.has_started = true;
         // No configuration can slow the requests that would replace it.
-        links.api = links.api.throttled_by(Throttle::new(0, 0));
+        links.api = links.api.throttled_by(RateLimiter::new(0, 0));
         let Some(keeper) = &mut self.keeper else {
             status::retract(&links.api, &mut links.node).await;
             return pending().await;
         };
-        let next = steer(keeper, &self.proven, &mut links).await;
+        let next = steer(keeper, &self.last_known_good, &mut links).await;
         let message = format!("Restarting to use {}", next.title());
         if !links.events.awaited("Normal", "KubeletConfigChanged", message, EVENT_PATIENCE).await {
             warn!("the API server did not take the event KubeletConfigChanged; restarting without it");
@@ -131,18 +136,22 @@ impl Controller {
 }
 
 /// Follows the cluster and the trial until another configuration is due, and returns that.
-async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: &mut Links) -> Choice {
+async fn steer(keeper: &mut Keeper, last_known_good: &watch::Sender<Arc<Config>>, links: &mut Links) -> Choice {
     let duration = keeper.active.config.options.config_trial_duration.map_or(TRIAL_DURATION, |given| given.0);
-    let (mut trial, metrics) = (Trial::new(duration), Metrics::register());
-    let (published, mut source) = (watch::Sender::new(None), source::follow(links.api.clone(), links.node.clone()));
-    tokio::spawn(status::publish(links.api.clone(), links.node.clone(), published.subscribe()));
+    let mut trial = Trial::new(duration);
+    let metrics = Metrics::register();
+    let published = watch::Sender::new(None);
+    let mut source = source::follow(links.api.clone(), links.node.clone());
+    supervisor::spawn("config status", status::publish(links.api.clone(), links.node.clone(), published.subscribe()));
     let (outcome, mut sandbox) = watch::channel(None);
     let mut late_starts = links.shared.runtime.late_starts();
     let timeout = |config: &Config| config.kubelet.runtime_request_timeout;
-    let is_impatient = timeout(&keeper.active.config) < timeout(&proven.borrow());
+    let is_impatient = timeout(&keeper.active.config) < timeout(&last_known_good.borrow());
     if let Some(fallback) = keeper.active.fallback.clone() {
         let shared = links.shared.clone();
-        tokio::spawn(async move { outcome.send_replace(Some(trial::start_a_sandbox(&shared, &fallback).await)) });
+        supervisor::spawn_isolated("trial sandbox", async move {
+            outcome.send_replace(Some(trial::start_a_sandbox(&shared, &fallback).await))
+        });
     }
     loop {
         let wanted = source.borrow_and_update().clone();
@@ -161,7 +170,7 @@ async fn steer(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>, links: 
             match trial.judge(evidence, Instant::now()) {
                 Verdict::Open(end) => deadline = end,
                 Verdict::Failed(cause) => keeper.fail_trial(cause),
-                Verdict::Passed => problem = promote(keeper, proven).err().or(problem),
+                Verdict::Passed => problem = promote(keeper, last_known_good).err().or(problem),
             }
         }
         match keeper.successor() {
@@ -206,15 +215,15 @@ fn tunes_proxier(config: &Config) -> bool {
     !config.proxy_overlay.is_null()
 }
 
-fn promote(keeper: &mut Keeper, proven: &watch::Sender<Arc<Config>>) -> Result<(), Problem> {
+fn promote(keeper: &mut Keeper, last_known_good: &watch::Sender<Arc<Config>>) -> Result<(), Problem> {
     keeper.pass_trial()?;
     info!("{} has passed its trial, and is last-known-good", keeper.active.title());
-    proven.send_replace(keeper.active.config.clone());
+    last_known_good.send_replace(keeper.active.config.clone());
     Ok(())
 }
 
 /// It is the process after a rollback that tells of it, because the one before may have had no chance.
-async fn announce_rollback(keeper: &mut Keeper, events: &Recorder) {
+async fn announce_rollback(keeper: &mut Keeper, events: &EventRecorder) {
     if let Some(Problem { message, .. }) = keeper.unannounced_rollback()
         && events.awaited("Warning", "KubeletConfigRolledBack", message, EVENT_PATIENCE).await
     {

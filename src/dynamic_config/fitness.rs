@@ -6,7 +6,7 @@ use keelet_host::machine::Machine;
 
 use super::checkpoint::Checkpoint;
 use super::store::Records;
-use crate::resources::{Capacity, Cpus};
+use crate::resources::{Capacity, CpuManager};
 use crate::server;
 
 /// With the cause. A fault that the local files share is the machine's, and giving up the checkpoint would not help.
@@ -23,6 +23,6 @@ async fn check(config: &Config, machine: &Machine) -> anyhow::Result<()> {
     server::try_health_port(&config.kubelet).await?;
     config.proxy_source()?;
     Capacity::new(config, machine, 0).leaves_room_for_pods(machine)?;
-    Cpus::check(config, machine)?;
+    CpuManager::check(config, machine)?;
     Ok(())
 }

@@ -96,7 +96,8 @@ impl Keeper {
         if !next.is_same(&self.active) {
             return Ok(Some(next));
         }
-        (self.active.checkpoint, self.active.problem) = (next.checkpoint, next.problem);
+        self.active.checkpoint = next.checkpoint;
+        self.active.problem = next.problem;
         Ok(None)
     }
 

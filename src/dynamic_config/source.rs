@@ -13,9 +13,10 @@ use tokio::time::Instant;
 
 use super::checkpoint::{Checkpoint, NAMESPACE, Reference};
 use super::status::Problem;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::client::watch::{Change, Watch};
 use crate::flow_control::BackOff;
+use crate::supervisor;
 
 const LABEL: &str = "keelet.io/config";
 /// An API server that has just started refuses everyone for a moment.
@@ -48,9 +49,9 @@ struct ConfigMap {
 }
 
 /// `None` until the cluster has been read. While there is no Node or no API server, the last answer stands.
-pub fn follow(api: Api, mut node: watch::Receiver<Option<Node>>) -> watch::Receiver<Option<Wanted>> {
+pub fn follow(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch::Receiver<Option<Wanted>> {
     let (sender, receiver) = watch::channel(None);
-    tokio::spawn(async move {
+    supervisor::spawn("config source", async move {
         let publish = |wanted: Wanted| {
             sender.send_if_modified(|old| old.replace(wanted.clone()) != Some(wanted));
         };
@@ -78,13 +79,14 @@ pub fn follow(api: Api, mut node: watch::Receiver<Option<Node>>) -> watch::Recei
     receiver
 }
 
-async fn watch_config_map(api: &Api, name: &str, publish: impl Fn(Wanted)) -> Infallible {
+async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(Wanted)) -> Infallible {
     let unread = Reference { name: name.into(), ..Reference::default() };
     let unusable =
         |reason, cause: String| Wanted::Unusable(unread.clone(), Problem::new(reason, format!("{unread} {cause}")));
-    let (collection, selector) =
-        (format!("/api/v1/namespaces/{NAMESPACE}/configmaps"), format!("metadata.name={name}"));
-    let (mut back_off, mut refused_since) = (BackOff::for_api(), None);
+    let collection = format!("/api/v1/namespaces/{NAMESPACE}/configmaps");
+    let selector = format!("metadata.name={name}");
+    let mut back_off = BackOff::for_api();
+    let mut refused_since = None;
     let mut watch = Watch::<ConfigMap>::new(api.clone(), &collection, &selector);
     loop {
         let found = match watch.try_next().await {

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tracing::debug;
 
 use super::checkpoint::Reference;
-use crate::client::{Api, Receipt};
+use crate::client::{ApiClient, Receipt};
 use crate::flow_control::BackOff;
 
 const ANNOTATION: &str = "keelet.io/config-status";
@@ -75,7 +75,8 @@ impl Status {
 
     /// The patch that makes the Node show this, unless it does.
     fn patch_for(&self, node: &Node, now: Timestamp) -> Option<Value> {
-        let (annotation, [status, reason, message]) = (self.annotation(), self.condition());
+        let annotation = self.annotation();
+        let [status, reason, message] = self.condition();
         let shown = node.status.conditions.iter().find(|old| old.r#type == CONDITION && old.status == status);
         if node.meta.annotations.get(ANNOTATION) == Some(&annotation)
             && shown.is_some_and(|old| old.reason == reason && old.message == message)
@@ -100,7 +101,11 @@ fn patch(annotation: Value, condition: Value) -> Value {
 }
 
 /// Keeps the Node in step with the status, once there is one. Until then, it shows what the last process left.
-pub async fn publish(api: Api, mut node: watch::Receiver<Option<Node>>, mut status: watch::Receiver<Option<Status>>) {
+pub async fn publish(
+    api: ApiClient,
+    mut node: watch::Receiver<Option<Node>>,
+    mut status: watch::Receiver<Option<Status>>,
+) {
     loop {
         let wanted = status.borrow_and_update().clone();
         tokio::select! {
@@ -111,12 +116,16 @@ pub async fn publish(api: Api, mut node: watch::Receiver<Option<Node>>, mut stat
 }
 
 /// Takes away what was published before dynamic configuration was turned off.
-pub async fn retract(api: &Api, node: &mut watch::Receiver<Option<Node>>) {
+pub async fn retract(api: &ApiClient, node: &mut watch::Receiver<Option<Node>>) {
     let removal = || patch(Value::Null, json!({"type": CONDITION, "$patch": "delete"}));
     enforce(api, node, |node| node.status.conditions.iter().any(|old| old.r#type == CONDITION).then(removal)).await;
 }
 
-async fn enforce(api: &Api, node: &mut watch::Receiver<Option<Node>>, patch_for: impl Fn(&Node) -> Option<Value>) {
+async fn enforce(
+    api: &ApiClient,
+    node: &mut watch::Receiver<Option<Node>>,
+    patch_for: impl Fn(&Node) -> Option<Value>,
+) {
     let mut back_off = BackOff::for_api();
     loop {
         let due = |node: &Option<Node>| {

@@ -207,10 +207,14 @@ fn killed_at_every_step_it_boots_a_valid_configuration() {
         Crash,
         Reboot,
     ];
-    let (mut random, mut machine) = (fastrand::Rng::with_seed(5), Machine::new());
-    let (mut keeper, mut model, mut kills) = (machine.start(), Model::FRESH, 0);
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut machine = Machine::new();
+    let mut keeper = machine.start();
+    let mut model = Model::FRESH;
+    let mut kills = 0;
     for _ in 0..HAPPENINGS {
-        let (happening, before) = (random.choice(all).unwrap(), model);
+        let happening = random.choice(all).unwrap();
+        let before = model;
         model = before.after(happening);
         live_through(&mut machine, &mut keeper, happening);
         assert_eq!(state(&keeper), model.state(), "{happening:?} from {before:?}");

@@ -81,7 +81,8 @@ impl Trial {
 
 /// Goes on until a sandbox has started under the active configuration, or it is clear that only `fallback` can do that.
 pub async fn start_a_sandbox(shared: &pod::Shared, fallback: &Config) -> Result<(), String> {
-    let (mut failures, mut back_off) = (0, BackOff::new(Duration::from_secs(1), Duration::from_secs(30)));
+    let mut failures = 0;
+    let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(30));
     while let Err(error) = pod::rehearse(shared, &shared.config.kubelet).await {
         if pod::rehearse(shared, &fallback.kubelet).await.is_ok() {
             failures += 1;
@@ -99,7 +100,8 @@ pub async fn start_a_sandbox(shared: &pod::Shared, fallback: &Config) -> Result<
 
 /// Returns once the agent has had its time to start. That runs only while the runtime answers under `fallback`.
 pub async fn start_is_overdue(fallback: Arc<Config>) -> String {
-    let (runtime, mut since) = (Runtime::new(&fallback.kubelet), Instant::now());
+    let runtime = Runtime::new(&fallback.kubelet);
+    let mut since = Instant::now();
     while since.elapsed() < START_TIMEOUT {
         sleep(Duration::from_secs(1)).await;
         if !matches!(&runtime, Ok(runtime) if runtime.version().await.is_ok()) {
@@ -121,7 +123,8 @@ mod tests {
 
     #[test]
     fn it_passes_only_once_a_sandbox_has_started_and_late_starts_count_against_it() {
-        let (mut trial, start) = (Trial::new(Duration::from_secs(600)), Instant::now());
+        let mut trial = Trial::new(Duration::from_secs(600));
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let with = |sandbox, late_starts| Evidence { sandbox, late_starts, ..seen(true, Pressure::default()) };
         assert_eq!(trial.judge(with(None, 0), at(0)), Verdict::Open(Some(at(600))));
@@ -135,7 +138,8 @@ mod tests {
 
     #[test]
     fn only_unbroken_health_passes_and_only_its_own_pressure_fails() {
-        let (mut trial, start) = (Trial::new(Duration::from_secs(600)), Instant::now());
+        let mut trial = Trial::new(Duration::from_secs(600));
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let calm = Pressure::default();
         let shared = Pressure { disk: true, by_active: true, ..calm };

@@ -7,7 +7,7 @@ use keelet_model::{Pod, Quantity, STORAGE, VolumeSource};
 use tokio::time::{Instant, sleep};
 
 use super::{Evictor, evicted};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 use crate::stats::disks::{Freshness, PodDisks};
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -23,8 +23,9 @@ pub async fn enforce(evictor: &Evictor) {
     }
 }
 
-async fn check(evictor: &Evictor, listing: Listing) {
-    let (disks, wanted) = (&evictor.stats.disks, Freshness { max_age: PERIOD, deadline: Instant::now() + PERIOD });
+async fn check(evictor: &Evictor, listing: PodSnapshot) {
+    let disks = &evictor.stats.disks;
+    let wanted = Freshness { max_age: PERIOD, deadline: Instant::now() + PERIOD };
     let layers = match listing.pod.containers().any(|(_, one)| one.resources.limits.contains_key(STORAGE)) {
         true => disks.layers(Some(&listing.pod.meta.uid), wanted).await,
         false => Default::default(),
@@ -68,7 +69,8 @@ fn breach(pod: &Pod, disks: &PodDisks) -> Option<(&'static str, String)> {
         return Some(("ephemeralpodfs.limit", message));
     }
     pod.containers().find_map(|(_, container)| {
-        let (name, limit) = (&container.name, container.resources.limits.get(STORAGE)?);
+        let name = &container.name;
+        let limit = container.resources.limits.get(STORAGE)?;
         let used: i64 = [&disks.layers, &disks.logs].iter().filter_map(|by_name| Some(by_name.get(name)?.bytes)).sum();
         let message = format!("Container {name} exceeded its local ephemeral storage limit \"{limit}\". ");
         (1..used).contains(&limit.value()).then_some(("ephemeralcontainerfs.limit", message))

@@ -21,7 +21,7 @@ use self::pressure::{Monitor, Resource, Shortage};
 use self::ranking::Candidate;
 use crate::gc::images::Collector;
 use crate::metrics;
-use crate::pod::{Failure, Listing, Stage};
+use crate::pod::{Failure, PodSnapshot, Stage};
 use crate::stats::Stats;
 use crate::stats::disks::{Freshness, PodDisks};
 
@@ -37,7 +37,7 @@ pub struct Evictor {
     pub stats: Arc<Stats>,
     pub monitor: Monitor,
     pub images: Arc<Collector>,
-    pub proven: watch::Receiver<Arc<Config>>,
+    pub last_known_good: watch::Receiver<Arc<Config>>,
 }
 
 impl Evictor {
@@ -65,7 +65,7 @@ impl Evictor {
                 sleep(REST).await;
                 continue;
             };
-            let limit = seconds(self.proven.borrow().kubelet.eviction_max_pod_grace_period.into());
+            let limit = seconds(self.last_known_good.borrow().kubelet.eviction_max_pod_grace_period.into());
             let grace =
                 if shortage.is_hard { HARD_GRACE } else { limit.min(victim.listing.pod.grace()).max(HARD_GRACE) };
             let message = explanation(&shortage, &victim);
@@ -85,7 +85,7 @@ impl Evictor {
 
     /// What nobody uses goes before any pod does.
     async fn reclaim(&self, signal: Signal) {
-        let ended: Vec<Listing> = self.stats.pods.all().into_iter().filter(Listing::discard_if_ended).collect();
+        let ended: Vec<PodSnapshot> = self.stats.pods.all().into_iter().filter(PodSnapshot::discard_if_ended).collect();
         drop(
             timeout(CLEAN_UP, join_all(ended.iter().map(|listing| listing.reaches(Stage::Wiped)).collect::<Vec<_>>()))
                 .await,
@@ -96,7 +96,8 @@ impl Evictor {
     }
 
     async fn disks_behind(&self, signal: Signal) -> Backing {
-        let (disks, wanted) = (&self.stats.disks, fresh());
+        let disks = &self.stats.disks;
+        let wanted = fresh();
         let device = async |path: Option<std::path::PathBuf>| Some(disks.filesystem(path?, wanted).await?.device);
         let store = disks.image_store(wanted).await;
         let root = device(Some(self.stats.shared.config.paths.root.clone())).await;
@@ -108,7 +109,7 @@ impl Evictor {
 
     /// The pods that may be evicted, each with what it takes of the signal's resource.
     async fn candidates(&self, signal: Signal) -> Vec<Candidate> {
-        let pods: Vec<Listing> =
+        let pods: Vec<PodSnapshot> =
             self.stats.running_pods().into_iter().filter(|listing| !listing.pod.is_critical()).collect();
         if !matches!(signal, Signal::Memory | Signal::AllocatableMemory | Signal::Pids) {
             return self.candidates_on_disk(pods, signal).await;
@@ -119,7 +120,7 @@ impl Evictor {
                 Signal::Pids => cgroups.gauge(cgroup).threads(),
                 _ => cgroups.gauge(cgroup).memory().map(|memory| memory.working_set),
             };
-            let measure = |listing: Listing| {
+            let measure = |listing: PodSnapshot| {
                 let of_containers =
                     || listing.presence.containers.iter().filter_map(|one| of_cgroup(one.cgroup.as_ref()?)).sum();
                 let used = of_cgroup(&cgroups.path_of(&listing.pod)).unwrap_or_else(of_containers);
@@ -130,13 +131,14 @@ impl Evictor {
         .await
     }
 
-    async fn candidates_on_disk(&self, pods: Vec<Listing>, signal: Signal) -> Vec<Candidate> {
-        let (backing, wanted) = (self.disks_behind(signal).await, fresh());
+    async fn candidates_on_disk(&self, pods: Vec<PodSnapshot>, signal: Signal) -> Vec<Candidate> {
+        let backing = self.disks_behind(signal).await;
+        let wanted = fresh();
         let layers = self.stats.disks.layers(None, wanted).await;
         let wanted = fresh();
         let disks =
             join_all(pods.iter().map(|pod| self.stats.disks.of_pod(pod, &layers, wanted)).collect::<Vec<_>>()).await;
-        let measure = |(listing, disks): (Listing, PodDisks)| {
+        let measure = |(listing, disks): (PodSnapshot, PodDisks)| {
             let parts = [(backing.holds_layers, disks.in_layers()), (backing.holds_pod_files, disks.outside_layers())];
             let used: keelet_host::files::disk_usage::Used =
                 parts.into_iter().filter_map(|(counts, used)| counts.then_some(used)).sum();
@@ -145,7 +147,7 @@ impl Evictor {
         pods.into_iter().zip(disks).map(measure).collect()
     }
 
-    fn evict(&self, listing: &Listing, signal: &str, failure: Failure) {
+    fn evict(&self, listing: &PodSnapshot, signal: &str, failure: Failure) {
         listing.events().warning(&failure.reason, &failure.message);
         EVICTIONS.with_label_values(&[signal]).inc();
         listing.end(failure);

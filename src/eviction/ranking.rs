@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 
 use keelet_config::Signal;
 
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 
 pub struct Candidate {
-    pub listing: Listing,
+    pub listing: PodSnapshot,
     pub used: i64,
     pub requested: i64,
 }
 
 impl Candidate {
-    pub fn new(listing: Listing, resource: &str, used: i64) -> Self {
+    pub fn new(listing: PodSnapshot, resource: &str, used: i64) -> Self {
         Self { requested: listing.pod.requests().get(resource), listing, used }
     }
 }

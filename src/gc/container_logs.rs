@@ -15,9 +15,10 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use crate::pod::Directory;
+use crate::pod::PodStore;
 use crate::runtime::rotated::Rotated;
 use crate::runtime::{Runtime, rotated};
+use crate::supervisor;
 
 const USUAL_PACE: Duration = Duration::from_secs(1);
 /// While some log grows by more than a hundredth of its limit between two looks.
@@ -32,11 +33,11 @@ struct Tended {
     rotation: Option<JoinHandle<()>>,
 }
 
-pub async fn rotate(pods: &Directory, runtime: &Runtime, proven: &watch::Receiver<Arc<Config>>) {
-    let compressors = Arc::new(Semaphore::new(proven.borrow().kubelet.container_log_max_workers as usize));
+pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch::Receiver<Arc<Config>>) {
+    let compressors = Arc::new(Semaphore::new(last_known_good.borrow().kubelet.container_log_max_workers as usize));
     let mut known: HashMap<String, Tended> = HashMap::new();
     loop {
-        let config = proven.borrow().clone();
+        let config = last_known_good.borrow().clone();
         let max_size =
             config.kubelet.container_log_max_size.0.as_ref().map_or(u64::MAX, |size| size.value().unsigned_abs());
         let presences: Vec<_> = pods.all().into_iter().map(|listing| listing.presence).collect();
@@ -45,7 +46,9 @@ pub async fn rotate(pods: &Directory, runtime: &Runtime, proven: &watch::Receive
             let running = presences.iter().flat_map(|presence| &presence.containers);
             running.map(|one| (one.id.clone(), one.log.clone(), size(&one.log))).collect::<Vec<_>>()
         });
-        let (logs, mut before, mut pace) = (logs.await, std::mem::take(&mut known), USUAL_PACE);
+        let logs = logs.await;
+        let mut before = std::mem::take(&mut known);
+        let mut pace = USUAL_PACE;
         for (id, log, size) in logs {
             let mut tended = before.remove(&id).unwrap_or_default();
             if std::mem::replace(&mut tended.size, size.unwrap_or(0)).abs_diff(tended.size) > max_size / 100 {
@@ -55,7 +58,10 @@ pub async fn rotate(pods: &Directory, runtime: &Runtime, proven: &watch::Receive
             if tended.rotation.is_none() && size.is_none_or(|size| size >= max_size.max(1)) {
                 let rotation =
                     Rotation { runtime: runtime.clone(), id: id.clone(), log, compressors: compressors.clone() };
-                tended.rotation = Some(tokio::spawn(rotation.run(config.kubelet.container_log_max_files as usize)));
+                tended.rotation = Some(supervisor::spawn(
+                    "log rotation",
+                    rotation.run(config.kubelet.container_log_max_files as usize),
+                ));
             } else {
                 tended.rotation.take_if(|rotation| rotation.is_finished());
             }
@@ -79,7 +85,7 @@ impl Rotation {
             return sleep(REST_AFTER_FAILURE).await;
         }
         // Apart, because the next rotation must not wait for it.
-        tokio::spawn(async move {
+        supervisor::spawn("log compression", async move {
             let _turn = self.compressors.acquire().await;
             blocking(move || {
                 compress_older(&self.log).unwrap_or_else(|error| debug!(%error, "a log stays uncompressed"))

@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use crate::pod::{Directory, Stage};
+use crate::pod::{PodStore, Stage};
 use crate::runtime::wire;
 use crate::{metrics, pod, runtime};
 
@@ -23,8 +23,8 @@ static REMOVED: LazyLock<IntCounterVec> =
 
 pub struct Collector {
     shared: Arc<pod::Shared>,
-    pods: Directory,
-    proven: watch::Receiver<Arc<Config>>,
+    pods: PodStore,
+    last_known_good: watch::Receiver<Arc<Config>>,
     /// By image id. The lock also keeps two collections apart.
     records: Mutex<BTreeMap<String, Record>>,
 }
@@ -43,14 +43,14 @@ struct Unused {
 }
 
 impl Collector {
-    pub fn new(shared: Arc<pod::Shared>, pods: Directory, proven: watch::Receiver<Arc<Config>>) -> Arc<Self> {
-        Arc::new(Self { shared, pods, proven, records: Mutex::default() })
+    pub fn new(shared: Arc<pod::Shared>, pods: PodStore, last_known_good: watch::Receiver<Arc<Config>>) -> Arc<Self> {
+        Arc::new(Self { shared, pods, last_known_good, records: Mutex::default() })
     }
 
     pub async fn run(&self) {
         self.pods.complete().await;
         loop {
-            let config = self.proven.borrow().clone();
+            let config = self.last_known_good.borrow().clone();
             if let Err(problem) = self.keep_within(&config.kubelet).await {
                 self.shared.events.warning("ImageGCFailed", problem);
             }
@@ -62,7 +62,7 @@ impl Collector {
 
     /// For a disk that is short enough to evict pods.
     pub async fn remove_unused(&self) {
-        let config = self.proven.borrow().clone();
+        let config = self.last_known_good.borrow().clone();
         if let Err(error) = self.collect(&config.kubelet, i64::MAX).await {
             warn!(%error, "cannot remove unused images");
         }
@@ -83,7 +83,8 @@ impl Collector {
 
     /// Returns the bytes that it has freed.
     async fn collect(&self, config: &KubeletConfig, wanted: i64) -> Result<i64, runtime::Error> {
-        let (mut records, mut freed) = (self.records.lock().await, 0);
+        let mut records = self.records.lock().await;
+        let mut freed = 0;
         for (image, reason) in doomed(self.unused(&mut records).await?, config, wanted, Instant::now()) {
             // Removing takes a while, in which a pod may have come to need the next one.
             if freed > 0 && self.unused(&mut records).await?.iter().all(|still| still.id != image.id) {
@@ -103,8 +104,10 @@ impl Collector {
 
     /// An image is in use if a container was made from it, a pod is going to need it, or the runtime itself does.
     async fn unused(&self, records: &mut BTreeMap<String, Record>) -> Result<Vec<Unused>, runtime::Error> {
-        let (runtime, now) = (&self.shared.runtime, Instant::now());
-        let (images, containers) = (runtime.images().await?, runtime.containers(None).await?);
+        let runtime = &self.shared.runtime;
+        let now = Instant::now();
+        let images = runtime.images().await?;
+        let containers = runtime.containers(None).await?;
         let mut used: BTreeSet<String> = containers.into_iter().flat_map(|one| [one.image_ref, one.image_id]).collect();
         let mut named = BTreeSet::from_iter(self.shared.runtime_health.borrow().sandbox_image.clone());
         for listing in self.pods.all().iter().filter(|listing| listing.stage == Stage::Live) {
@@ -171,7 +174,8 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_go_first_and_the_young_stay() {
-        let (start, mut config) = (Instant::now(), Config::sample("").kubelet);
+        let start = Instant::now();
+        let mut config = Config::sample("").kubelet;
         let minute = |count: u64| start + Duration::from_secs(60 * count);
         let images = [("recent", 0, Some(50)), ("young", 59, None), ("never", 30, None), ("stale", 0, Some(10))];
         let images = images.map(|(id, seen, used)| Unused {

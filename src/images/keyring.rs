@@ -207,7 +207,8 @@ pub fn matches(pattern: &str, repository: &str) -> bool {
             authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).unwrap_or((authority, ""));
         (host.split('.').collect(), port, path)
     }
-    let ((wanted, wanted_port, prefix), (labels, port, path)) = (split(pattern), split(repository));
+    let (wanted, wanted_port, prefix) = split(pattern);
+    let (labels, port, path) = split(repository);
     wanted_port == port
         && path.starts_with(prefix)
         && wanted.len() == labels.len()

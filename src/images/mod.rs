@@ -23,10 +23,10 @@ use self::pull_manager::PullManager;
 use self::records::CredentialSource;
 use self::reference::Reference;
 pub use self::verification::borrowed_images;
-use crate::client::Api;
-use crate::client::events::Recorder;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
-use crate::flow_control::Throttle;
+use crate::flow_control::RateLimiter;
 use crate::runtime::{Runtime, wire};
 
 pub const PULL_FAILED: &str = "ErrImagePull";
@@ -51,7 +51,7 @@ pub struct Images {
     providers: Providers,
     pull_manager: PullManager,
     slots: Semaphore,
-    throttle: Throttle,
+    throttle: RateLimiter,
 }
 
 pub struct Request<'a> {
@@ -59,7 +59,7 @@ pub struct Request<'a> {
     pub container: &'a Container,
     pub sandbox: &'a wire::SandboxConfig,
     pub secrets: &'a Reader,
-    pub events: &'a Recorder,
+    pub events: &'a EventRecorder,
     /// Why the last pull failed, for as long as the next has to wait.
     pub backing_off_from: Option<&'a str>,
 }
@@ -73,7 +73,7 @@ struct Pulled {
 }
 
 impl Images {
-    pub fn new(config: Arc<Config>, runtime: Runtime, api: Api) -> Result<Self, keelet_config::Error> {
+    pub fn new(config: Arc<Config>, runtime: Runtime, api: ApiClient) -> Result<Self, keelet_config::Error> {
         let kubelet = &config.kubelet;
         let parallel = if kubelet.serialize_image_pulls { Some(1) } else { kubelet.max_parallel_image_pulls };
         Ok(Self {
@@ -81,14 +81,15 @@ impl Images {
             pull_manager: PullManager::new(&config.paths.root, runtime.clone())
                 .map_err(|error| keelet_config::Error::new("--root-dir", error))?,
             slots: Semaphore::new(parallel.map_or(Semaphore::MAX_PERMITS, |count| count as usize)),
-            throttle: Throttle::new(kubelet.registry_pull_qps, kubelet.registry_burst),
+            throttle: RateLimiter::new(kubelet.registry_pull_qps, kubelet.registry_burst),
             config,
             runtime,
         })
     }
 
     pub async fn ensure(&self, request: Request<'_>) -> Result<wire::Image, Unavailable> {
-        let (events, image) = (request.events, &request.container.image);
+        let events = request.events;
+        let image = &request.container.image;
         let refuse = |event: &str, reason, message: String| {
             events.warning(event, &message);
             Unavailable::new(reason, message)

@@ -21,7 +21,7 @@ use tracing::warn;
 use super::keyring;
 use super::keyring::{Keyring, Login, Owner, TrackedCredentials};
 use super::records::Coordinates;
-use crate::client::{Api, tokens};
+use crate::client::{ApiClient, tokens};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const API_GROUP: &str = "credentialprovider.kubelet.k8s.io";
@@ -100,11 +100,11 @@ type PluginRun = OnceCell<Result<Keyring, String>>;
 
 pub struct Providers {
     all: Vec<Provider>,
-    api: Api,
+    api: ApiClient,
 }
 
 impl Providers {
-    pub fn load(options: &Options, api: Api) -> Result<Self, Error> {
+    pub fn load(options: &Options, api: ApiClient) -> Result<Self, Error> {
         let mut all: Vec<Provider> = Vec::new();
         if let Some((config, bin_dir)) =
             options.image_credential_provider_config.as_ref().zip(options.image_credential_provider_bin_dir.as_ref())
@@ -163,7 +163,8 @@ fn read(file: &Path) -> Result<Vec<Settings>, String> {
 
 impl Provider {
     fn new(settings: Settings, bin_dir: &Path, others: &[Self]) -> Result<Self, String> {
-        let (name, program) = (&settings.name, bin_dir.join(&settings.name));
+        let name = &settings.name;
+        let program = bin_dir.join(&settings.name);
         let is_known_version = ["v1", "v1beta1", "v1alpha1"]
             .iter()
             .any(|version| settings.api_version == format!("{API_GROUP}/{version}"));
@@ -181,7 +182,7 @@ impl Provider {
         Err(format!("provider {name:?}: {problem}"))
     }
 
-    async fn keyring(&self, api: &Api, pod: &Pod, repository: &str) -> Result<Keyring, String> {
+    async fn keyring(&self, api: &ApiClient, pod: &Pod, repository: &str) -> Result<Keyring, String> {
         let mut request =
             json!({"apiVersion": self.settings.api_version, "kind": "CredentialProviderRequest", "image": repository});
         let mut identity = String::new();
@@ -259,7 +260,7 @@ impl Provider {
 
 impl TokenAttributes {
     /// The pod's service account, and the annotations to pass on. `None` if the plugin is not for this pod.
-    async fn account_of(&self, api: &Api, pod: &Pod) -> Result<Option<(Coordinates, Value)>, String> {
+    async fn account_of(&self, api: &ApiClient, pod: &Pod) -> Result<Option<(Coordinates, Value)>, String> {
         #[derive(Deserialize)]
         struct Account {
             metadata: Meta,

@@ -11,7 +11,7 @@ use super::pull_manager::Error;
 use super::records::{CredentialSource, PullCredentials};
 use super::reference::Reference;
 use super::{Images, Request};
-use crate::client::objects::Objects;
+use crate::client::objects::ObjectCache;
 use crate::metrics;
 use crate::runtime::wire;
 
@@ -109,7 +109,7 @@ pub struct BorrowedImage {
 }
 
 /// The images of these pods that verification may take away from them.
-pub async fn borrowed_images(pods: &[Arc<Pod>], objects: &Objects, config: &KubeletConfig) -> Vec<BorrowedImage> {
+pub async fn borrowed_images(pods: &[Arc<Pod>], objects: &ObjectCache, config: &KubeletConfig) -> Vec<BorrowedImage> {
     if matches!(config.image_verification_policy(), None | Some(VerificationPolicy::NeverVerify)) {
         return Vec::new();
     }

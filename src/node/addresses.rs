@@ -13,12 +13,14 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use crate::supervisor;
+
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The addresses that the machine itself can tell. Once found, they hold for as long as an interface has them.
 pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
     let (sender, mut receiver) = watch::channel(Vec::new());
-    tokio::spawn(async move {
+    supervisor::spawn("node addresses", async move {
         let mut last = None;
         loop {
             let known = sender.borrow().clone();
@@ -39,7 +41,8 @@ pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
 }
 
 async fn find(config: &Config, known: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
-    let (given, name) = (&config.options.node_ip, config.node_name.as_str());
+    let given = &config.options.node_ip;
+    let name = config.node_name.as_str();
     let local: Vec<IpAddr> = blocking(addresses::reachable).await?.into_iter().map(|(_, ip)| ip).collect();
     if given.iter().any(|ip| !ip.is_unspecified()) {
         return match given.iter().find(|ip| !local.contains(ip)) {

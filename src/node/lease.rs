@@ -13,13 +13,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use crate::client::{Api, Error, Receipt};
+use crate::client::{ApiClient, Error, Receipt};
 use crate::flow_control::{BackOff, jittered};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 /// Renews it four times in its duration, for as long as there is a Node to own it.
-pub async fn renew(api: &Api, name: &str, seconds: u32, mut node: watch::Receiver<Option<Node>>) {
+pub async fn renew(api: &ApiClient, name: &str, seconds: u32, mut node: watch::Receiver<Option<Node>>) {
     let mut lease = Lease { name, seconds, version: None, written_for: None };
     let mut back_off = BackOff::for_api();
     let mut is_failing = false;
@@ -51,7 +51,7 @@ struct Lease<'a> {
 }
 
 impl Lease<'_> {
-    async fn write(&mut self, api: &Api, owner: String) -> Result<(), Error> {
+    async fn write(&mut self, api: &ApiClient, owner: String) -> Result<(), Error> {
         let name = self.name;
         let path = format!("{LEASES}/{name}");
         let now = format!("{:.6}", Timestamp::now());
@@ -81,7 +81,7 @@ impl Lease<'_> {
     }
 
     /// A newer lease is no restore: it comes from an operator, or from a write of ours whose reply was lost.
-    async fn check_for_restore(&mut self, api: &Api, path: &str) -> Result<(), Error> {
+    async fn check_for_restore(&mut self, api: &ApiClient, path: &str) -> Result<(), Error> {
         #[derive(Deserialize)]
         struct Stored {
             metadata: Meta,

@@ -18,11 +18,11 @@ use keelet_model::{Amounts, Node, NodeFacts, ips_among, is_extended_resource};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::client::Api;
-use crate::client::events::Recorder;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
 use crate::client::watch::{Change, Watch};
 use crate::eviction::pressure::Pressure;
-use crate::flow_control::{BackOff, Throttle};
+use crate::flow_control::{BackOff, RateLimiter};
 use crate::resources::Capacity;
 use crate::resources::devices::Ledger;
 use crate::runtime::Runtime;
@@ -33,8 +33,8 @@ pub struct Sources {
     pub config: Arc<Config>,
     pub machine: Arc<Machine>,
     pub capacity: Capacity,
-    pub api: Api,
-    pub events: Recorder,
+    pub api: ApiClient,
+    pub events: EventRecorder,
     pub runtime: Runtime,
     pub runtime_health: watch::Receiver<runtime::Health>,
     pub pressure: watch::Receiver<Pressure>,
@@ -49,7 +49,7 @@ pub struct Sources {
 pub async fn start(mut sources: Sources) -> (watch::Receiver<NodeFacts>, impl Future<Output = ()>) {
     let kubelet = &sources.config.kubelet;
     // Heartbeats must never queue behind pods.
-    sources.api = sources.api.throttled_by(Throttle::new(kubelet.kube_api_qps, kubelet.kube_api_burst));
+    sources.api = sources.api.throttled_by(RateLimiter::new(kubelet.kube_api_qps, kubelet.kube_api_burst));
     let own_ips = addresses::monitor(sources.config.clone()).await;
     let (facts, receiver) = watch::channel(facts_of(&sources, &own_ips.borrow(), None));
     let upkeep = async move {
@@ -112,8 +112,9 @@ async fn tell_pods(
     mut own_ips: watch::Receiver<Vec<IpAddr>>,
     facts: watch::Sender<NodeFacts>,
 ) {
-    let (mut pressure, mut is_shutting_down, mut devices) =
-        (sources.pressure.clone(), sources.is_shutting_down.clone(), sources.devices.clone());
+    let mut pressure = sources.pressure.clone();
+    let mut is_shutting_down = sources.is_shutting_down.clone();
+    let mut devices = sources.devices.clone();
     loop {
         tokio::select! {
             Ok(()) = node.changed() => {}
@@ -131,7 +132,8 @@ async fn tell_pods(
 }
 
 fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeFacts {
-    let (config, pressure) = (&sources.config, *sources.pressure.borrow());
+    let config = &sources.config;
+    let pressure = *sources.pressure.borrow();
     let pressures =
         [(pressure.memory, "MemoryPressure"), (pressure.disk, "DiskPressure"), (pressure.pids, "PIDPressure")];
     let mut facts = NodeFacts {
@@ -145,7 +147,8 @@ fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeF
     };
     if let Some(node) = node {
         facts.uid = Some(node.meta.uid.clone());
-        (facts.labels, facts.taints) = (node.meta.labels.clone(), node.spec.taints.clone());
+        facts.labels = node.meta.labels.clone();
+        facts.taints = node.spec.taints.clone();
         let extended = node.status.capacity.iter().filter(|(name, _)| is_extended_resource(name));
         facts.allocatable.add(&Amounts::of(extended));
         if addresses::to_report(config, own_ips, &node.status.addresses).is_none() {
@@ -159,7 +162,8 @@ fn facts_of(sources: &Sources, own_ips: &[IpAddr], node: Option<&Node>) -> NodeF
 
 /// Some runtimes build their network configuration from the pod CIDRs.
 async fn tell_runtime(sources: &Sources, mut node: watch::Receiver<Option<Node>>) {
-    let (mut told, mut back_off) = (String::new(), BackOff::for_api());
+    let mut told = String::new();
+    let mut back_off = BackOff::for_api();
     loop {
         let assigned = node.borrow_and_update().as_ref().map(|node| node.spec.pod_cidrs.join(","));
         let cidrs = assigned.unwrap_or_else(|| sources.config.kubelet.pod_cidr.clone());

@@ -6,14 +6,14 @@ use std::io;
 use keelet_host::kernel::kmsg::KernelLog;
 use tracing::warn;
 
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 
-pub async fn report(events: &Recorder) {
+pub async fn report(events: &EventRecorder) {
     let Err(error) = follow(events).await;
     warn!(%error, "the Node gets no SystemOOM events");
 }
 
-async fn follow(events: &Recorder) -> io::Result<Infallible> {
+async fn follow(events: &EventRecorder) -> io::Result<Infallible> {
     let mut log = KernelLog::open()?;
     let mut parser = Parser::default();
     loop {

@@ -42,7 +42,8 @@ pub fn labels(config: &Config) -> BTreeMap<String, String> {
 
 /// Returns the Node, and whether it is new. Only a new one gets `status`.
 pub async fn register(sources: &Sources, status: &Value) -> Result<(Node, bool), Error> {
-    let (api, config) = (&sources.api, &sources.config);
+    let api = &sources.api;
+    let config = &sources.config;
     match api.get::<Node>(&sources.node_path()).await {
         Ok(node) => Ok((claim(sources, node).await?, false)),
         Err(error) if error.is(StatusCode::NOT_FOUND) && config.kubelet.register_node => {

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::status::{Status, image_list};
 use super::{Sources, registration};
 use crate::client::Error;
-use crate::flow_control::{BackOff, Bucket, jittered};
+use crate::flow_control::{BackOff, TokenBucket, jittered};
 
 const IMAGE_PERIOD: Duration = Duration::from_secs(30);
 /// So many changes by others are undone at once. After that, a quarrel goes at the pace of the status period.
@@ -26,12 +26,14 @@ pub async fn run(
     mut own_ips: watch::Receiver<Vec<IpAddr>>,
 ) {
     let period = sources.config.kubelet.node_status_update_frequency.0;
-    let (mut runtime_health, mut pressure) = (sources.runtime_health.clone(), sources.pressure.clone());
+    let mut runtime_health = sources.runtime_health.clone();
+    let mut pressure = sources.pressure.clone();
     let mut volumes_in_use = sources.volumes.in_use.clone();
-    let (mut is_shutting_down, mut devices) = (sources.is_shutting_down.clone(), sources.devices.clone());
+    let mut is_shutting_down = sources.is_shutting_down.clone();
+    let mut devices = sources.devices.clone();
     let (image_sender, mut images) = watch::channel(json!([]));
     let report = async {
-        let repairs = Bucket::new(period, QUICK_REPAIRS, Instant::now());
+        let repairs = TokenBucket::new(period, QUICK_REPAIRS, Instant::now());
         let mut reporter = Reporter {
             sources,
             stored: None,
@@ -42,11 +44,13 @@ pub async fn run(
             last_took: Duration::ZERO,
             repairs,
         };
-        let (mut back_off, mut told) = (BackOff::for_api(), None);
+        let mut back_off = BackOff::for_api();
+        let mut told = None;
         loop {
             let is_listed = lists.borrow_and_update().has_changed();
             reporter.learn(node.borrow_and_update().as_ref(), is_listed);
-            let (ips, image_list) = (own_ips.borrow_and_update().clone(), images.borrow_and_update().clone());
+            let ips = own_ips.borrow_and_update().clone();
+            let image_list = images.borrow_and_update().clone();
             if let Err(error) = reporter.bring_up_to_date(&ips, &image_list).await {
                 if told.as_ref() != Some(&error) {
                     warn!(%error, "cannot report the Node");
@@ -55,7 +59,8 @@ pub async fn run(
                 back_off.wait().await;
                 continue;
             }
-            (back_off, told) = (BackOff::for_api(), None);
+            back_off = BackOff::for_api();
+            told = None;
             tokio::select! {
                 () = sleep(period) => {}
                 Ok(()) = node.changed() => {}
@@ -95,7 +100,7 @@ struct Reporter<'a> {
     heartbeat_due: Instant,
     /// How long the last patch took.
     last_took: Duration,
-    repairs: Bucket,
+    repairs: TokenBucket,
 }
 
 impl Reporter<'_> {
@@ -132,7 +137,8 @@ impl Reporter<'_> {
             Some(node) => node.status.clone(),
             None => self.register(Status::new(sources, own_ips, images, &NodeStatus::default())).await?,
         };
-        let (status, now) = (Status::new(sources, own_ips, images, &stored), Instant::now());
+        let status = Status::new(sources, own_ips, images, &stored);
+        let now = Instant::now();
         let is_due = self.sent.as_ref() != Some(&status) || now >= self.heartbeat_due;
         if is_due || (status.differs_from(&stored) && self.repairs.try_take(now)) {
             let patch = json!({"status": status.to_patch(&stored, Timestamp::now())});
@@ -149,10 +155,12 @@ impl Reporter<'_> {
     }
 
     async fn register(&mut self, status: Status) -> Result<NodeStatus, Error> {
-        let (sources, blank) = (self.sources, NodeStatus::default());
+        let sources = self.sources;
+        let blank = NodeStatus::default();
         let (node, is_new) = registration::register(sources, &status.to_json(&blank, Timestamp::now())).await?;
         info!(is_new, "registered the Node");
-        let (name, boot) = (&sources.config.node_name, &sources.machine.boot_id);
+        let name = &sources.config.node_name;
+        let boot = &sources.machine.boot_id;
         if is_new {
             self.announce(status, &blank);
         } else if !["", boot].contains(&node.status.node_info.boot_id.as_str()) {

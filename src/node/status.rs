@@ -47,8 +47,11 @@ pub struct Condition {
 
 impl Status {
     pub fn new(sources: &Sources, own_ips: &[IpAddr], images: &Value, stored: &NodeStatus) -> Self {
-        let (config, machine, runtime) = (&sources.config, &sources.machine, sources.runtime_health.borrow());
-        let (devices, mut foreign) = (sources.devices.borrow().counts(), stored.capacity.clone());
+        let config = &sources.config;
+        let machine = &sources.machine;
+        let runtime = sources.runtime_health.borrow();
+        let devices = sources.devices.borrow().counts();
+        let mut foreign = stored.capacity.clone();
         foreign.retain(|name, _| is_extended_resource(name) && !devices.contains_key(name));
         let extended = |pick: fn(&Count) -> i64| {
             devices
@@ -115,7 +118,8 @@ impl Status {
         });
         let mut status = self.description.clone();
         status["conditions"] = conditions.collect();
-        (status["capacity"], status["allocatable"]) = (json!(self.capacity), json!(self.allocatable));
+        status["capacity"] = json!(self.capacity);
+        status["allocatable"] = json!(self.allocatable);
         if let Some(addresses) = &self.addresses {
             status["addresses"] = json!(addresses);
         }

@@ -10,24 +10,24 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{Directory, Listing, Stage};
+use super::{PodSnapshot, PodStore, Stage};
 use crate::resources::checkpoint::Checkpoint;
 use crate::runtime::labels::fnv1a;
 
 /// Changes in a burst share a write.
 const PAUSE: Duration = Duration::from_millis(250);
 
-type Sizes = fn(&Listing, &Container) -> Value;
+type Sizes = fn(&PodSnapshot, &Container) -> Value;
 
-pub async fn keep_checkpoints(paths: &Paths, pods: &Directory) {
+pub async fn keep_checkpoints(paths: &Paths, pods: &PodStore) {
     let allocated: Sizes = |_, container| json!(container.resources);
     let actuated: Sizes = |listing, container| {
         let given = listing.status.container(&container.name).and_then(|status| status.resources.as_ref());
         given.map_or_else(|| json!(container.resources), |given| json!(given))
     };
     let files = [("allocated_pods_state", allocated), ("actuated_pods_state", actuated)];
-    let (files, mut changes) =
-        (files.map(|(name, sizes)| (Checkpoint::new(paths.root.join(name)), sizes)), pods.changes());
+    let files = files.map(|(name, sizes)| (Checkpoint::new(paths.root.join(name)), sizes));
+    let mut changes = pods.changes();
     pods.complete().await;
     loop {
         changes.mark_unchanged();
@@ -41,8 +41,8 @@ pub async fn keep_checkpoints(paths: &Paths, pods: &Directory) {
 }
 
 /// A container that asks for nothing needs no entry.
-fn entries(pods: &[Listing], sizes: Sizes) -> Value {
-    let of_pod = |listing: &Listing| {
+fn entries(pods: &[PodSnapshot], sizes: Sizes) -> Value {
+    let of_pod = |listing: &PodSnapshot| {
         let sized = listing.pod.containers().filter(|(_, container)| container.resources != Requirements::default());
         let all: BTreeMap<_, _> = sized.map(|(_, container)| (&container.name, sizes(listing, container))).collect();
         (!all.is_empty()).then(|| (listing.pod.meta.uid.clone(), json!({"ContainerResources": all})))

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelet_host::systemd::notify::Pulse;
-use keelet_model::{Amounts, CPU, Pod, Qos, Source, StatusExt};
+use keelet_host::systemd::notify::Watchdog;
+use keelet_model::{Amounts, CPU, Pod, QosClass, Source, StatusExt};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -16,26 +16,27 @@ use super::mirror::Mirrors;
 use super::relist::{Survey, Trace};
 use super::sources::Update;
 use super::store::Coverage;
-use super::worker::{Audience, Handle, Hold, Orders};
-use super::{Directory, Failure, Shared, admission, mirror, relist, sources, worker};
+use super::worker::{Audience, DesiredState, Handle, Hold};
+use super::{Failure, PodStore, Shared, admission, mirror, relist, sources, worker};
 use crate::flow_control::Queue;
+use crate::supervisor;
 
 /// The scheduler may have seen a change of the Node that our watch has yet to bring. A refusal waits that long.
 const NODE_LAG: Duration = Duration::from_secs(1);
 const SWEEP_TURN: Duration = Duration::from_millis(250);
 
 /// Runs the node's pods, for as long as keelet does.
-pub async fn run(shared: Arc<Shared>, directory: Directory, mut pulse: Pulse) {
+pub async fn run(shared: Arc<Shared>, directory: PodStore, mut watchdog: Watchdog) {
     let survey = relist::take(&shared).await;
     let mut updates = sources::start(&shared, &survey);
     let (survey_sender, mut surveys) = mpsc::channel(1);
-    tokio::spawn(relist::repeat(shared.clone(), survey_sender));
+    supervisor::spawn_vital("relist", relist::repeat(shared.clone(), survey_sender));
     let mut node = shared.node.clone();
     let mut manager = Manager::new(shared, directory, survey);
     loop {
         let next_doubt = manager.doubted.values().min().copied();
         tokio::select! {
-            () = pulse.beat() => continue,
+            () = watchdog.beat() => continue,
             Some(update) = updates.recv() => manager.take_update(update),
             Some(survey) = surveys.recv() => manager.take_survey(survey),
             Some(Ok(uid)) = manager.workers.join_next() => manager.forget(&uid),
@@ -62,7 +63,7 @@ struct Entry {
     /// The version that the worker has been given, and whether with other sizes.
     told: (Arc<Pod>, bool),
     requests: Amounts,
-    qos: Qos,
+    qos: QosClass,
     /// False for pods that were refused, or had ended before.
     admitted: bool,
 }
@@ -75,7 +76,7 @@ impl Entry {
 
 struct Manager {
     shared: Arc<Shared>,
-    directory: Directory,
+    directory: PodStore,
     wanted: BTreeMap<Source, Wanted>,
     entries: BTreeMap<String, Entry>,
     /// Pods that the node shows and no worker looks after.
@@ -94,10 +95,11 @@ struct Manager {
 }
 
 impl Manager {
-    fn new(shared: Arc<Shared>, directory: Directory, strays: Survey) -> Self {
-        let (mirrors, burstable_cpu) = (watch::Sender::default(), watch::Sender::default());
-        tokio::spawn(mirror::keep(shared.clone(), mirrors.subscribe()));
-        tokio::spawn(weigh_burstable(shared.clone(), burstable_cpu.subscribe()));
+    fn new(shared: Arc<Shared>, directory: PodStore, strays: Survey) -> Self {
+        let mirrors = watch::Sender::default();
+        let burstable_cpu = watch::Sender::default();
+        supervisor::spawn_vital("mirror pods", mirror::keep(shared.clone(), mirrors.subscribe()));
+        supervisor::spawn_vital("Burstable CPU weight", weigh_burstable(shared.clone(), burstable_cpu.subscribe()));
         Self {
             shared,
             directory,
@@ -156,7 +158,7 @@ impl Manager {
         if is_live {
             self.keep_cpus(&pod);
         }
-        self.start_worker(Orders { held: objection.map(Hold::Unconfirmed), ..Orders::new(pod) }, is_live);
+        self.start_worker(DesiredState { held: objection.map(Hold::Unconfirmed), ..DesiredState::new(pod) }, is_live);
     }
 
     fn take_survey(&mut self, mut survey: Survey) {
@@ -167,7 +169,8 @@ impl Manager {
             }
             survey.remove(uid);
         }
-        (self.strays, self.fingerprints) = (survey, fingerprints);
+        self.strays = survey;
+        self.fingerprints = fingerprints;
     }
 
     fn forget(&mut self, uid: &str) {
@@ -184,18 +187,19 @@ impl Manager {
         self.release_held_pods();
         self.match_mirrors();
         self.directory.set_coverage(self.coverage());
-        let burstable = self.entries.values().filter(|entry| entry.qos == Qos::Burstable && entry.holds_resources());
+        let burstable =
+            self.entries.values().filter(|entry| entry.qos == QosClass::Burstable && entry.holds_resources());
         let cpu = burstable.fold(0, |sum: i64, entry| sum.saturating_add(entry.requests.get(CPU)));
         self.burstable_cpu.send_if_modified(|old| std::mem::replace(old, cpu) != cpu);
     }
 
     /// A pod that was removed stays so. If it is wanted again, it gets a new worker after the old one.
     fn follow_sources(&mut self) {
-        for (uid, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.worker.orders().removed) {
+        for (uid, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.worker.desired().removed) {
             let Some(wanted) = self.wanted.get(&entry.wanted.source) else { continue };
             match wanted.pods.get(uid) {
                 Some(pod) => entry.wanted = pod.clone(),
-                None => entry.worker.instruct(|orders| orders.removed = !wanted.unreadable.contains(uid)),
+                None => entry.worker.instruct(|desired| desired.removed = !wanted.unreadable.contains(uid)),
             }
         }
     }
@@ -232,7 +236,7 @@ impl Manager {
     fn resize_pods(&mut self) {
         let open = self.entries.iter().filter(|(_, entry)| entry.told.1 || !Arc::ptr_eq(&entry.told.0, &entry.wanted));
         let mut open: Vec<_> =
-            open.map(|(uid, entry)| (uid.clone(), entry.wanted.clone(), entry.worker.orders().pod)).collect();
+            open.map(|(uid, entry)| (uid.clone(), entry.wanted.clone(), entry.worker.desired().pod)).collect();
         open.sort_by_cached_key(|(_, wanted, allocated)| resize::urgency(wanted, allocated));
         for (uid, wanted, allocated) in open {
             let is_moot = wanted.is_static() || resize::have_same_sizes(&wanted, &allocated);
@@ -248,7 +252,7 @@ impl Manager {
                 Some(_) => continue,
             };
             entry.requests = pod.requests();
-            entry.worker.instruct(|orders| orders.pod = pod);
+            entry.worker.instruct(|desired| desired.pod = pod);
         }
     }
 
@@ -258,7 +262,7 @@ impl Manager {
         for uid in orphans {
             let pod = self.strays.get(&uid).cloned().unwrap_or_default().into_pod(&uid);
             info!(%pod, uid, "removing a pod that no source wants");
-            self.start_worker(Orders { removed: true, ..Orders::new(Arc::new(pod)) }, true);
+            self.start_worker(DesiredState { removed: true, ..DesiredState::new(Arc::new(pod)) }, true);
         }
     }
 
@@ -297,7 +301,7 @@ impl Manager {
                 if is_running {
                     self.keep_cpus(&pod);
                 }
-                self.start_worker(Orders::new(pod), is_running);
+                self.start_worker(DesiredState::new(pod), is_running);
                 continue;
             }
             let patience = doubted.get(&pod.meta.uid).copied().unwrap_or_else(|| Instant::now() + NODE_LAG);
@@ -308,13 +312,13 @@ impl Manager {
                 }
                 Verdict::Refuse { failure, .. } => {
                     let failure = Some(self.refusal(&pod, failure));
-                    self.start_worker(Orders { failure, ..Orders::new(pod) }, false);
+                    self.start_worker(DesiredState { failure, ..DesiredState::new(pod) }, false);
                 }
                 Verdict::Admit { after, preempt } => {
                     preempt.iter().for_each(|victim| self.preempt(victim));
                     let failure = after.is_empty().then(|| self.assign_cpus(&pod)).flatten();
                     let held = (!after.is_empty()).then_some(Hold::After(after));
-                    self.start_worker(Orders { held, failure, ..Orders::new(pod) }, true);
+                    self.start_worker(DesiredState { held, failure, ..DesiredState::new(pod) }, true);
                 }
             }
         }
@@ -324,10 +328,10 @@ impl Manager {
     fn consult<T>(&self, except: &str, question: impl FnOnce(&admission::Node, &[Resident]) -> T) -> T {
         let residents =
             self.entries.iter().filter(|(uid, entry)| *uid != except && entry.holds_resources()).map(|(_, entry)| {
-                let orders = entry.worker.orders();
+                let desired = entry.worker.desired();
                 Resident {
-                    is_leaving: orders.removed || orders.failure.is_some(),
-                    pod: orders.pod,
+                    is_leaving: desired.removed || desired.failure.is_some(),
+                    pod: desired.pod,
                     requests: &entry.requests,
                 }
             });
@@ -362,8 +366,8 @@ impl Manager {
         let disruption = Some("Pod was preempted by Kubelet to accommodate a critical pod.".into());
         if let Some(entry) = self.entries.get(uid) {
             entry.worker.events().warning("Preempting", message);
-            entry.worker.instruct(|orders| {
-                orders.failure = Some(Failure { disruption, ..Failure::new("Preempting", message) })
+            entry.worker.instruct(|desired| {
+                desired.failure = Some(Failure { disruption, ..Failure::new("Preempting", message) })
             });
         }
     }
@@ -371,12 +375,14 @@ impl Manager {
     fn release_held_pods(&self) {
         let is_gone = |uid: &String| self.entries.get(uid).is_none_or(|other| !other.holds_resources());
         for entry in self.entries.values() {
-            let failure = match entry.worker.orders().held {
+            let failure = match entry.worker.desired().held {
                 Some(Hold::After(others)) if others.iter().all(is_gone) => self.assign_cpus(&entry.wanted),
                 Some(Hold::Unconfirmed(_)) if self.wanted.contains_key(&Source::Api) => None,
                 _ => continue,
             };
-            entry.worker.instruct(|orders| (orders.held, orders.failure) = (None, orders.failure.take().or(failure)));
+            entry
+                .worker
+                .instruct(|desired| (desired.held, desired.failure) = (None, desired.failure.take().or(failure)));
         }
     }
 
@@ -388,15 +394,15 @@ impl Manager {
             None => self.recalled_mirrors.clone(),
         };
         let mut mirrors = Mirrors::default();
-        for (uid, entry) in self.entries.iter().filter(|(_, entry)| entry.worker.orders().pod.is_static()) {
-            entry.worker.instruct(|orders| {
+        for (uid, entry) in self.entries.iter().filter(|(_, entry)| entry.worker.desired().pod.is_static()) {
+            entry.worker.instruct(|desired| {
                 let is_own = |mirror: &&Arc<Pod>| {
-                    mirror.mirror_of() == Some(uid) && mirror.full_name() == orders.pod.full_name()
+                    mirror.mirror_of() == Some(uid) && mirror.full_name() == desired.pod.full_name()
                 };
-                orders.mirror =
+                desired.mirror =
                     existing.iter().find(is_own).filter(|mirror| mirror.meta.deletion_timestamp.is_none()).cloned();
-                if orders.mirror.is_none() && !orders.removed && orders.held.is_none() {
-                    mirrors.missing.push(orders.pod.clone());
+                if desired.mirror.is_none() && !desired.removed && desired.held.is_none() {
+                    mirrors.missing.push(desired.pod.clone());
                 }
             });
         }
@@ -412,13 +418,14 @@ impl Manager {
         self.mirrors.send_if_modified(|old| std::mem::replace(old, mirrors.clone()) != mirrors);
     }
 
-    fn start_worker(&mut self, mut orders: Orders, admitted: bool) {
-        let wanted = orders.pod.clone();
-        orders.pod = resize::as_last_allocated(&wanted).map_or(orders.pod, Arc::new);
-        let (pod, told) = (orders.pod.clone(), (wanted.clone(), !Arc::ptr_eq(&wanted, &orders.pod)));
+    fn start_worker(&mut self, mut desired: DesiredState, admitted: bool) {
+        let wanted = desired.pod.clone();
+        desired.pod = resize::as_last_allocated(&wanted).map_or(desired.pod, Arc::new);
+        let pod = desired.pod.clone();
+        let told = (wanted.clone(), !Arc::ptr_eq(&wanted, &desired.pod));
         let audience = Audience { pod_stopped: self.pod_stopped.clone(), view_changed: self.directory.changes.clone() };
-        let is_litter = self.strays.remove(&pod.meta.uid).is_some_and(|trace| orders.removed && !trace.is_running);
-        let (worker, task) = worker::new(self.shared.clone(), orders, audience);
+        let is_litter = self.strays.remove(&pod.meta.uid).is_some_and(|trace| desired.removed && !trace.is_running);
+        let (worker, task) = worker::new(self.shared.clone(), desired, audience);
         match is_litter {
             true => self.workers.spawn(self.sweepers.clone().join(task)),
             false => self.workers.spawn(task),

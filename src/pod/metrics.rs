@@ -38,8 +38,8 @@ struct Probes {
 static PROBES: LazyLock<Probes> = LazyLock::new(|| {
     let make = || {
         let labels = ["probe_type", "container", "pod", "namespace", "pod_uid", "result"];
-        let (registry, results) =
-            (Registry::new(), IntCounterVec::new(Opts::new("prober_probe_total", "Probes"), &labels)?);
+        let registry = Registry::new();
+        let results = IntCounterVec::new(Opts::new("prober_probe_total", "Probes"), &labels)?;
         let durations =
             HistogramVec::new(HistogramOpts::new("prober_probe_duration_seconds", "Probes' times"), &labels[..4])?;
         registry.register(Box::new(results.clone()))?;

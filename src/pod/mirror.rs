@@ -35,7 +35,8 @@ impl PartialEq for Mirrors {
 }
 
 pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
-    let (mut back_off, mut reported) = (BackOff::for_api(), Vec::new());
+    let mut back_off = BackOff::for_api();
+    let mut reported = Vec::new();
     loop {
         let Mirrors { missing, stale } = work.borrow_and_update().clone();
         // Side by side, because a slow webhook holds up each request.

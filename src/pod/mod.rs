@@ -32,16 +32,16 @@ pub use self::rehearsal::rehearse;
 pub use self::sources::read_once as read_static_pods;
 pub use self::spec::UserIds;
 pub use self::spec::sandbox::log_dir;
-pub use self::store::{Directory, Listing, Process, Reach};
+pub use self::store::{PodEndpoint, PodSnapshot, PodStore, Process};
 pub use self::worker::Stage;
-use crate::client::Api;
-use crate::client::events::Recorder;
-use crate::client::objects::Objects;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::client::objects::ObjectCache;
 use crate::client::services::Services;
 use crate::flow_control::Queue;
 use crate::images::Images;
-use crate::resources::devices::Devices;
-use crate::resources::{Cgroups, Cpus, Sizing};
+use crate::resources::devices::DeviceManager;
+use crate::resources::{CgroupManager, CpuManager, ResourceCalculator};
 use crate::runtime;
 use crate::runtime::Runtime;
 use crate::volume::Volumes;
@@ -51,19 +51,19 @@ pub struct Shared {
     pub config: Arc<Config>,
     pub machine: Arc<Machine>,
     pub node: watch::Receiver<NodeFacts>,
-    pub api: Api,
+    pub api: ApiClient,
     /// About the Node.
-    pub events: Recorder,
-    pub objects: Objects,
+    pub events: EventRecorder,
+    pub objects: ObjectCache,
     pub services: Services,
     pub runtime: Runtime,
     pub runtime_health: watch::Receiver<runtime::Health>,
     pub images: Images,
     pub volumes: Arc<Volumes>,
-    pub cgroups: Arc<Cgroups>,
-    pub cpus: Arc<Cpus>,
-    pub devices: Arc<Devices>,
-    pub sizing: Sizing,
+    pub cgroups: Arc<CgroupManager>,
+    pub cpus: Arc<CpuManager>,
+    pub devices: Arc<DeviceManager>,
+    pub resource_calculator: ResourceCalculator,
     pub user_ids: UserIds,
     pub new_sandboxes: Queue,
     /// A deleted pod's object goes before its containers and files only while it holds one of these.
@@ -100,18 +100,18 @@ impl Failure {
 
 /// Why a container is not starting. The reason goes into its status.
 #[derive(Clone, Debug, PartialEq)]
-struct Obstacle {
+struct WaitingReason {
     reason: &'static str,
     message: String,
 }
 
-impl Obstacle {
+impl WaitingReason {
     fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
     }
 }
 
-impl From<crate::images::Unavailable> for Obstacle {
+impl From<crate::images::Unavailable> for WaitingReason {
     fn from(error: crate::images::Unavailable) -> Self {
         Self { reason: error.reason, message: error.message }
     }

@@ -25,7 +25,7 @@ pub async fn rehearse(shared: &Shared, settings: &KubeletConfig) -> anyhow::Resu
         let logs = logs.clone();
         blocking(move || files::make_dirs(&logs, 0o755)).await?;
         let pids = Some(settings.pod_pids_limit).filter(|limit| *limit > 0);
-        shared.cgroups.create_for(&pod, Limits { pids, ..shared.sizing.pod(&pod) }).await?;
+        shared.cgroups.create_for(&pod, Limits { pids, ..shared.resource_calculator.pod(&pod) }).await?;
         let config = sandbox::build(shared, &pod, 0, "").await?.config;
         let runtime = shared.runtime.with_timeout(settings.runtime_request_timeout.0);
         anyhow::Ok(runtime.run_sandbox(config, String::new()).await?)

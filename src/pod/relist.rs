@@ -44,7 +44,9 @@ impl Trace {
     /// Enough of a pod to end it properly.
     pub fn into_pod(self, uid: &str) -> Pod {
         let mut pod = Pod::default();
-        (pod.meta.uid, pod.meta.namespace, pod.meta.name) = (uid.into(), self.namespace, self.name);
+        pod.meta.uid = uid.into();
+        pod.meta.namespace = self.namespace;
+        pod.meta.name = self.name;
         pod.source = self.source.unwrap_or_default();
         pod.spec.termination_grace_period_seconds = self.grace_seconds;
         pod
@@ -93,7 +95,8 @@ pub async fn take(shared: &Shared) -> Survey {
 }
 
 async fn try_take(shared: &Shared) -> Result<Survey, String> {
-    let (pods_dir, logs_dir) = (shared.config.paths.pods(), shared.config.paths.pod_logs.clone());
+    let pods_dir = shared.config.paths.pods();
+    let logs_dir = shared.config.paths.pod_logs.clone();
     let dirs = blocking(move || {
         let own = files::names_in(&pods_dir)?.into_iter().filter(|name| pods_dir.join(name).is_dir());
         let of_logs = files::names_in(&logs_dir)?.into_iter().filter(|name| logs_dir.join(name).is_dir());

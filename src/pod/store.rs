@@ -13,28 +13,28 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
-use super::worker::{Orders, Stage, View};
-use crate::client::events::Recorder;
+use super::worker::{DesiredState, Stage, View};
+use crate::client::events::EventRecorder;
 
 /// Longer than the longest back-off of a watch.
 const SOURCE_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub(super) struct Channels {
-    pub orders: watch::Sender<Orders>,
+    pub desired: watch::Sender<DesiredState>,
     pub view: watch::Receiver<View>,
-    pub events: Recorder,
+    pub events: EventRecorder,
 }
 
 #[derive(Clone)]
-pub struct Directory {
+pub struct PodStore {
     pods: watch::Sender<BTreeMap<String, Channels>>,
     coverage: watch::Sender<Coverage>,
     pub(super) changes: watch::Sender<()>,
     created_at: Instant,
 }
 
-impl Default for Directory {
+impl Default for PodStore {
     fn default() -> Self {
         Self {
             pods: watch::Sender::default(),
@@ -59,7 +59,7 @@ pub(super) enum Coverage {
 pub struct Incomplete;
 
 /// A pod as it was when it was looked up.
-pub struct Listing {
+pub struct PodSnapshot {
     pub pod: Arc<Pod>,
     pub mirror: Option<Arc<Pod>>,
     pub status: Arc<PodStatus>,
@@ -70,7 +70,7 @@ pub struct Listing {
 
 /// Whether and where a pod takes connections.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reach {
+pub struct PodEndpoint {
     pub is_ready: bool,
     pub ips: Vec<IpAddr>,
 }
@@ -97,29 +97,29 @@ pub struct Process {
     pub log: PathBuf,
 }
 
-impl Directory {
+impl PodStore {
     /// Every pod that a source wants, or that has yet to stop.
-    pub fn all(&self) -> Vec<Listing> {
-        let is_current = |Channels { orders, view, .. }: &&Channels| {
-            !orders.borrow().removed || view.borrow().presence.sandbox.is_some()
+    pub fn all(&self) -> Vec<PodSnapshot> {
+        let is_current = |Channels { desired, view, .. }: &&Channels| {
+            !desired.borrow().removed || view.borrow().presence.sandbox.is_some()
         };
         self.pods.borrow().values().filter(is_current).map(listing).collect()
     }
 
     /// Also those that have only their clean-up left.
-    pub fn with_leftovers(&self) -> Vec<Listing> {
+    pub fn with_leftovers(&self) -> Vec<PodSnapshot> {
         self.pods.borrow().values().map(listing).collect()
     }
 
     /// While one pod makes way for another of its name, this is the newer.
-    pub fn find(&self, namespace: &str, name: &str) -> Option<Listing> {
+    pub fn find(&self, namespace: &str, name: &str) -> Option<PodSnapshot> {
         let all = self.pods.borrow();
         let named = all.values().filter(|one| one.is_named(namespace, name));
-        named.min_by_key(|one| one.orders.borrow().removed).map(listing)
+        named.min_by_key(|one| one.desired.borrow().removed).map(listing)
     }
 
     /// Just after a start, a pod that is not here may only be unread so far.
-    pub async fn find_once_read(&self, namespace: &str, name: &str) -> Option<Listing> {
+    pub async fn find_once_read(&self, namespace: &str, name: &str) -> Option<PodSnapshot> {
         let mut pods = self.pods.subscribe();
         tokio::select! {
             _ = pods.wait_for(|all| all.values().any(|one| one.is_named(namespace, name))) => {}
@@ -131,7 +131,7 @@ impl Directory {
 
     /// For those who list all pods, and would take a missing one for a deleted one. It waits only just after a start.
     pub async fn await_all(&self) -> Result<(), Incomplete> {
-        let is_observed = |one: &Channels| one.orders.borrow().removed || one.view.borrow().status.is_some();
+        let is_observed = |one: &Channels| one.desired.borrow().removed || one.view.borrow().status.is_some();
         let deadline = self.created_at + SOURCE_PATIENCE;
         if Instant::now() < deadline {
             let mut changes = self.changes();
@@ -145,12 +145,12 @@ impl Directory {
     }
 
     /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.
-    pub fn reach(&self) -> BTreeMap<String, Reach> {
+    pub fn reach(&self) -> BTreeMap<String, PodEndpoint> {
         let of = |Channels { view, .. }: &Channels| {
             let View { status, carrier, .. } = view.borrow().clone();
             let (status, uid) = status.zip(carrier)?;
             let ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
-            Some((uid, Reach { is_ready: status.holds("Ready"), ips }))
+            Some((uid, PodEndpoint { is_ready: status.holds("Ready"), ips }))
         };
         self.pods.borrow().values().filter_map(of).collect()
     }
@@ -190,35 +190,35 @@ impl Directory {
 
 impl Channels {
     fn is_named(&self, namespace: &str, name: &str) -> bool {
-        self.orders.borrow().pod.full_name() == (namespace, name)
+        self.desired.borrow().pod.full_name() == (namespace, name)
     }
 }
 
-fn listing(channels: &Channels) -> Listing {
-    let (Orders { pod, mirror, .. }, View { status, stage, presence, .. }) =
-        (channels.orders.borrow().clone(), channels.view.borrow().clone());
+fn listing(channels: &Channels) -> PodSnapshot {
+    let DesiredState { pod, mirror, .. } = channels.desired.borrow().clone();
+    let View { status, stage, presence, .. } = channels.view.borrow().clone();
     let status = status.unwrap_or_else(|| Arc::new(pod.status.clone()));
-    Listing { pod, mirror, status, stage, presence, channels: channels.clone() }
+    PodSnapshot { pod, mirror, status, stage, presence, channels: channels.clone() }
 }
 
-impl Listing {
-    pub fn events(&self) -> &Recorder {
+impl PodSnapshot {
+    pub fn events(&self) -> &EventRecorder {
         &self.channels.events
     }
 
     /// The pod ends Failed. If it is already ending, only a shorter grace period counts.
     pub fn end(&self, failure: Failure) {
-        self.channels.orders.send_modify(|orders| orders.failure = Some(failure));
+        self.channels.desired.send_modify(|desired| desired.failure = Some(failure));
     }
 
     pub fn is_ending(&self) -> bool {
-        self.channels.orders.borrow().failure.is_some()
+        self.channels.desired.borrow().failure.is_some()
     }
 
     /// Has the containers and logs removed, if the API server knows that the pod has ended. Says whether it does.
     pub fn discard_if_ended(&self) -> bool {
         let is_due = self.stage < Stage::Wiped && self.pod.status.is_terminal();
-        self.channels.orders.send_if_modified(|orders| is_due && !std::mem::replace(&mut orders.discarded, true))
+        self.channels.desired.send_if_modified(|desired| is_due && !std::mem::replace(&mut desired.discarded, true))
     }
 
     pub async fn reaches(&self, stage: Stage) {
@@ -226,6 +226,6 @@ impl Listing {
     }
 
     pub async fn end_is_reported(&self) {
-        drop(self.channels.orders.subscribe().wait_for(Orders::is_end_reported).await);
+        drop(self.channels.desired.subscribe().wait_for(DesiredState::is_end_reported).await);
     }
 }

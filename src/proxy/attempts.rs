@@ -27,7 +27,8 @@ pub struct Attempts(BTreeMap<Way, Instant>);
 
 impl Attempts {
     pub fn note(&mut self, old: &[&Port], new: &[&Port]) {
-        let (old, new) = (endpoints_by_frontend(old), endpoints_by_frontend(new));
+        let old = endpoints_by_frontend(old);
+        let new = endpoints_by_frontend(new);
         let due = Instant::now() + GRACE;
         for (&frontend, endpoints) in &old {
             let gone =

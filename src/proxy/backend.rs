@@ -7,7 +7,7 @@ use std::sync::Arc;
 use keelet_config::proxy::{Mode, ProxyConfig};
 use keelet_host::if_present;
 use keelet_host::machine::Machine;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_host::network::iptables::Iptables;
 
 use super::iptables::{IptablesBackend, Ruleset, Tables};
@@ -37,7 +37,7 @@ pub trait Backend: Send {
     fn is_known_intact(&mut self) -> bool;
 }
 
-pub fn open(family: Family, config: &Arc<ProxyConfig>, machine: &Arc<Machine>) -> io::Result<Box<dyn Backend>> {
+pub fn open(family: IpFamily, config: &Arc<ProxyConfig>, machine: &Arc<Machine>) -> io::Result<Box<dyn Backend>> {
     Ok(match config.mode {
         Mode::Iptables => Box::new(IptablesBackend::new(family)),
         Mode::Ipvs => Box::new(IpvsBackend::new(family, config.clone(), machine.clone())?),
@@ -51,7 +51,7 @@ pub fn remove_modes(kept: Option<Mode>, config: &ProxyConfig) -> io::Result<()> 
     if kept != Some(Mode::Ipvs) {
         outcomes.push(ipvs::remove_services(&config.ipvs.excluded()));
     }
-    for family in Family::of_this_kernel() {
+    for family in IpFamily::of_this_kernel() {
         if kept != Some(Mode::Nftables) {
             outcomes.push(nftables::remove(family));
         }

@@ -9,7 +9,7 @@ use keelet_config::proxy::{Mode, ProxyConfig};
 use keelet_host::blocking;
 use keelet_host::machine::Machine;
 use keelet_host::network::addresses;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::{Node, ips_among};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -23,7 +23,7 @@ use super::metrics::METRICS;
 use super::model::{Changes, Explanation, Model, Name, Site, Slice, Surroundings};
 use super::progress::Reporter;
 use super::{backend, conntrack, ipvs};
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 
 /// The share of `syncPeriod` between two checks. The rest is for the repair.
 const CHECK_INTERVAL: f64 = 0.8;
@@ -58,18 +58,20 @@ impl Engine {
         config: Arc<ProxyConfig>,
         machine: Arc<Machine>,
         health: watch::Sender<Health>,
-        events: Recorder,
+        events: EventRecorder,
     ) -> Self {
-        let (now, period) = (Instant::now(), config.of_mode().sync_period);
+        let now = Instant::now();
+        let period = config.of_mode().sync_period;
         let lane = |family| {
-            let (config, machine) = (config.clone(), machine.clone());
+            let config = config.clone();
+            let machine = machine.clone();
             Lane::new(family, period / 2, Box::new(move || backend::open(family, &config, &machine)))
         };
         let node_ips: Vec<IpAddr> = agent.options.node_ip.iter().copied().filter(|ip| !ip.is_unspecified()).collect();
-        let first_family = node_ips.first().map_or(Family::V4, |ip| Family::of(*ip));
+        let first_family = node_ips.first().map_or(IpFamily::V4, |ip| IpFamily::of(*ip));
         let ranges = (config.mode == Mode::Nftables).then_some(List::ServiceCidrs);
         Self {
-            lanes: Family::of_this_kernel().map(lane).collect(),
+            lanes: IpFamily::of_this_kernel().map(lane).collect(),
             seen: Surroundings { node_name: agent.node_name.clone(), node_ips, ..Surroundings::default() },
             model: Model::default(),
             health_ports: HealthPorts::new(health.subscribe(), events),
@@ -144,7 +146,8 @@ impl Engine {
                 self.has_listed(List::Node);
             }
             Input::ServiceCidrs(ranges) => {
-                (self.seen.service_cidrs, self.sites_are_stale) = (ranges, true);
+                self.seen.service_cidrs = ranges;
+                self.sites_are_stale = true;
                 self.has_listed(List::ServiceCidrs);
             }
             Input::Pods(pods) => self.model.set_pods(pods),
@@ -185,7 +188,8 @@ impl Engine {
     }
 
     fn sync(mut self) -> Self {
-        let (now, settings) = (Instant::now(), self.config.of_mode());
+        let now = Instant::now();
+        let settings = self.config.of_mode();
         let is_check = self.next_check <= now;
         let is_surveyed = std::mem::take(&mut self.sites_are_stale) || is_check;
         // A check or a retry is no reason to write changes early. New sites are, since the plans must match them.

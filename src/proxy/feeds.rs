@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use http::StatusCode;
 use ipnet::IpNet;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::{Meta, Node};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use super::model::{Explanation, LocalPods, Name, Object, Service, Slice};
 use crate::client::watch::{Change, Watch};
-use crate::client::{Api, Error};
+use crate::client::{ApiClient, Error};
 use crate::pod;
 
 pub enum Input {
@@ -51,13 +51,13 @@ impl<T: Object> Lenient<T> {
     }
 }
 
-pub async fn services(api: Api, inputs: Sender<Input>) {
+pub async fn services(api: ApiClient, inputs: Sender<Input>) {
     let watch = Watch::new(api, "/api/v1/services", "spec.clusterIP!=None");
     objects(watch.with_labels("!service.kubernetes.io/service-proxy-name"), Input::Services, inputs).await;
 }
 
 /// Each Service that has a load balancer IP of a family in which its source ranges admit nobody, with that family.
-pub async fn closed_families(api: &Api) -> Result<Vec<(String, &'static str)>, Error> {
+pub async fn closed_families(api: &ApiClient) -> Result<Vec<(String, &'static str)>, Error> {
     #[derive(Deserialize)]
     struct List {
         items: Vec<Lenient<Service>>,
@@ -65,16 +65,16 @@ pub async fn closed_families(api: &Api) -> Result<Vec<(String, &'static str)>, E
     let list: List = api.get("/api/v1/services?fieldSelector=spec.type%3DLoadBalancer").await?;
     let mut closed = Vec::new();
     for (name, service) in list.items.into_iter().filter_map(|Lenient(name, read)| Some((name, read.ok()??))) {
-        let is_closed = |family: &Family| {
+        let is_closed = |family: &IpFamily| {
             service.balancer_ips.iter().any(|ip| family.has(*ip))
                 && service.allowed_sources(*family) == Some(Vec::new())
         };
-        closed.extend(Family::BOTH.into_iter().filter(is_closed).map(|family| (name.to_string(), family.name())));
+        closed.extend(IpFamily::BOTH.into_iter().filter(is_closed).map(|family| (name.to_string(), family.name())));
     }
     Ok(closed)
 }
 
-pub async fn slices(api: Api, inputs: Sender<Input>) {
+pub async fn slices(api: ApiClient, inputs: Sender<Input>) {
     let watch = Watch::new(api, "/apis/discovery.k8s.io/v1/endpointslices", "");
     objects(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;
 }
@@ -96,7 +96,7 @@ async fn objects<T: Object>(watch: Watch<Lenient<T>>, input: fn(Update<T>) -> In
     }
 }
 
-pub async fn node(api: Api, name: String, inputs: Sender<Input>) {
+pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
     let mut watch = Watch::<Box<Node>>::new(api, "/api/v1/nodes", &format!("metadata.name={name}"))
         .starting_from_cache()
         .remembered();
@@ -110,7 +110,7 @@ pub async fn node(api: Api, name: String, inputs: Sender<Input>) {
     }
 }
 
-pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
+pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
     #[derive(Deserialize)]
     struct ServiceCidr {
         metadata: Meta,
@@ -143,8 +143,9 @@ pub async fn service_cidrs(api: Api, inputs: Sender<Input>) {
     }
 }
 
-pub async fn pods(pods: pod::Directory, inputs: Sender<Input>) {
-    let (mut told, mut changes) = (LocalPods::new(), pods.changes());
+pub async fn pods(pods: pod::PodStore, inputs: Sender<Input>) {
+    let mut told = LocalPods::new();
+    let mut changes = pods.changes();
     loop {
         let current = pods.reach();
         if current != told {

@@ -85,7 +85,8 @@ mod tests {
         let slice = "{ports: [{port: 5353, protocol: UDP}], endpoints: [{addresses: [10.244.0.2]},
             {addresses: [10.244.0.3], conditions: {ready: false, serving: true, terminating: true}},
             {addresses: [10.244.0.4], conditions: {ready: false, serving: false}}]}";
-        let (port, mut flows) = (plan(service, slice), Flows::default());
+        let port = plan(service, slice);
+        let mut flows = Flows::default();
         let is_stale = |flows: &Flows, aimed_at: &str, answered_by: &str| {
             let flow = Flow { aimed_at: aimed_at.parse().unwrap(), answered_by: answered_by.parse().unwrap() };
             flows.is_stale(flow, &samples::site(), &[[10, 0, 0, 1].into()])

@@ -10,7 +10,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
 use keelet_config::proxy::ProxyConfig;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -22,7 +22,7 @@ pub struct Health {
     /// How long a change may wait.
     pub patience: Duration,
     /// Of the families that the node has an address in.
-    pub families: BTreeMap<Family, Progress>,
+    pub families: BTreeMap<IpFamily, Progress>,
     /// The Node exists, and is not about to go.
     pub node_is_eligible: bool,
 }
@@ -48,7 +48,7 @@ impl Health {
     }
 
     fn report(&self, now: Instant) -> Value {
-        let of_family = |(family, progress): (&Family, &Progress)| {
+        let of_family = |(family, progress): (&IpFamily, &Progress)| {
             (
                 family.name(),
                 json!({"lastUpdated": progress.updated.unwrap_or_default(), "healthy": self.keeps_up(progress, now)}),
@@ -71,11 +71,16 @@ pub fn routes(health: watch::Receiver<Health>) -> Router {
     let answer = move |is_about_traffic: bool| {
         let health = health.clone();
         any(async move || {
-            let (health, now) = (health.borrow().clone(), Instant::now());
-            let (mut report, mut is_well, mut answers) = (health.report(now), health.is_live(now), &METRICS.livez);
+            let health = health.borrow().clone();
+            let now = Instant::now();
+            let mut report = health.report(now);
+            let mut is_well = health.is_live(now);
+            let mut answers = &METRICS.livez;
             if is_about_traffic {
-                (is_well, answers) = (health.takes_traffic(now) && health.node_is_eligible, &METRICS.healthz);
-                (report["healthy"], report["nodeEligible"]) = (is_well.into(), health.node_is_eligible.into());
+                is_well = health.takes_traffic(now) && health.node_is_eligible;
+                answers = &METRICS.healthz;
+                report["healthy"] = is_well.into();
+                report["nodeEligible"] = health.node_is_eligible.into();
             }
             answers.with_label_values(&[status_code(is_well).as_str()]).inc();
             (status_code(is_well), Json(report))
@@ -103,9 +108,10 @@ mod tests {
 
     #[test]
     fn a_change_may_wait_only_so_long_and_traffic_waits_for_the_first_rules() {
-        let (start, patience) = (Instant::now(), Duration::from_secs(60));
+        let start = Instant::now();
+        let patience = Duration::from_secs(60);
         let verdicts = |updated, waiting_since, now| {
-            let families = [(Family::V4, Progress { updated, waiting_since })].into();
+            let families = [(IpFamily::V4, Progress { updated, waiting_since })].into();
             let health = Health { patience, families, node_is_eligible: true };
             (health.is_live(now), health.takes_traffic(now))
         };

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::response::IntoResponse;
 use axum::{Json, Router};
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
@@ -16,17 +16,18 @@ use tracing::warn;
 
 use super::health::{Health, status_code};
 use super::model::{Changes, Name, Site};
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
+use crate::supervisor;
 use crate::transport::http_server;
 
-type Key = (Family, u16);
+type Key = (IpFamily, u16);
 
 /// The Service that a port speaks for, and the addresses of its ready endpoints on this node.
 type Answers = BTreeMap<Key, (Name, BTreeSet<IpAddr>)>;
 
 pub struct HealthPorts {
     health: watch::Receiver<Health>,
-    events: Recorder,
+    events: EventRecorder,
     planned: Answers,
     /// What is planned, less the endpoints whose rules have not been written.
     answers: watch::Sender<Answers>,
@@ -36,13 +37,13 @@ pub struct HealthPorts {
 }
 
 impl HealthPorts {
-    pub fn new(health: watch::Receiver<Health>, events: Recorder) -> Self {
+    pub fn new(health: watch::Receiver<Health>, events: EventRecorder) -> Self {
         let (planned, answers) = Default::default();
         Self { health, events, planned, answers, is_behind: false, servers: BTreeMap::new() }
     }
 
     /// `unwritten` are the families whose rules are behind. Returns whether any health port is concerned.
-    pub fn note(&mut self, changes: &Changes, unwritten: &[Family]) -> bool {
+    pub fn note(&mut self, changes: &Changes, unwritten: &[IpFamily]) -> bool {
         for port in &changes.old {
             port.health_port.and_then(|number| self.planned.remove(&(port.family, number)));
         }
@@ -94,21 +95,27 @@ impl HealthPorts {
                         }
                     });
                     let server = listener.ok().map(|listener| http_server::serve(listener, None, self.routes(address)));
-                    self.servers.insert(address, server.map(tokio::spawn).map(AbortOnDropHandle::new));
+                    self.servers.insert(
+                        address,
+                        server
+                            .map(|server| supervisor::spawn("health check node port", server))
+                            .map(AbortOnDropHandle::new),
+                    );
                 }
             }
         }
     }
 
     fn routes(&self, address: SocketAddr) -> Router {
-        let (health, answers) = (self.health.clone(), self.answers.subscribe());
-        let key = (Family::of(address.ip()), address.port());
+        let health = self.health.clone();
+        let answers = self.answers.subscribe();
+        let key = (IpFamily::of(address.ip()), address.port());
         Router::new().fallback(async move || answer(&answers.borrow(), key, health.borrow().is_live(Instant::now())))
     }
 }
 
 fn answer(answers: &Answers, key: Key, is_healthy: bool) -> impl IntoResponse + use<> {
-    let in_other_family = || answers.get(&(key.0.pick(Family::V6, Family::V4), key.1));
+    let in_other_family = || answers.get(&(key.0.pick(IpFamily::V6, IpFamily::V4), key.1));
     let ((namespace, name), count) =
         answers.get(&key).or_else(in_other_family).map(|(name, ips)| (name.parts(), ips.len())).unwrap_or_default();
     let body = json!({

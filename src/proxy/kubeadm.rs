@@ -12,7 +12,7 @@ use serde_json::json;
 use tracing::warn;
 
 use super::feeds::explain;
-use crate::client::Api;
+use crate::client::ApiClient;
 
 const ORIGIN: &str = "the ConfigMap kube-system/kube-proxy";
 const KEY: &str = "config.conf";
@@ -25,13 +25,14 @@ struct Copy {
 }
 
 /// From the ConfigMap or, if that cannot be read or used, from the copy of the last one that could.
-pub async fn load(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
+pub async fn load(config: &Config, api: &ApiClient) -> Result<ProxyConfig, String> {
     let path = config.paths.own().join("proxy-config.json");
     let saved = blocking({
         let path = path.clone();
         move || read_copy(&path)
     });
-    let (saved, fetched) = (saved.await, fetch(api).await);
+    let saved = saved.await;
+    let fetched = fetch(api).await;
     match fetched.and_then(|text| Ok((interpret(&text, config)?, text))) {
         Ok((proxy, text)) => {
             if saved.as_ref() != Some(&text) {
@@ -49,11 +50,11 @@ pub async fn load(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
 }
 
 /// From the ConfigMap, and without keeping a copy.
-pub async fn peek(config: &Config, api: &Api) -> Result<ProxyConfig, String> {
+pub async fn peek(config: &Config, api: &ApiClient) -> Result<ProxyConfig, String> {
     fetch(api).await.and_then(|text| interpret(&text, config)).map_err(|problem| format!("{ORIGIN}: {problem}"))
 }
 
-async fn fetch(api: &Api) -> Result<String, String> {
+async fn fetch(api: &ApiClient) -> Result<String, String> {
     #[derive(Deserialize)]
     struct ConfigMap {
         #[serde(default)]

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -20,7 +20,7 @@ const MOST_PORTS_IN_AN_UPDATE: usize = 2000;
 type Open = Box<dyn Fn() -> io::Result<Box<dyn Backend>> + Send>;
 
 pub struct Lane {
-    pub family: Family,
+    pub family: IpFamily,
     open: Open,
     backend: Option<Box<dyn Backend>>,
     /// The site for which the kernel holds what the model said last. `None` at first and after a failure.
@@ -37,7 +37,7 @@ pub struct Failure {
 }
 
 impl Lane {
-    pub fn new(family: Family, longest_wait: Duration, open: Open) -> Self {
+    pub fn new(family: IpFamily, longest_wait: Duration, open: Open) -> Self {
         let back_off = BackOff::new(Duration::from_millis(50).min(longest_wait), longest_wait);
         Self {
             family,
@@ -83,7 +83,8 @@ impl Lane {
         (old, new): (&[&Port], &[&Port]),
         is_check: bool,
     ) -> io::Result<()> {
-        let (family, started) = (self.family.name(), std::time::Instant::now());
+        let family = self.family.name();
+        let started = std::time::Instant::now();
         let written_for = self.written_for.take();
         let backend = match &mut self.backend {
             Some(backend) => backend,
@@ -113,7 +114,8 @@ impl Lane {
     }
 
     fn record(&mut self, outcome: io::Result<()>) {
-        let (family, before) = (self.family.name(), self.failure.take());
+        let family = self.family.name();
+        let before = self.failure.take();
         match outcome.map_err(|error| error.to_string()) {
             Ok(()) => self.back_off.reset(),
             Err(problem) => {

@@ -39,10 +39,10 @@ pub use self::feeds::closed_families;
 pub use self::health::Health;
 pub use self::iptables::kubelet_chains::keep as keep_kubelet_chains;
 pub use self::kubeadm::peek as peek_at_kubeadm_config;
-pub use self::query_handle::Desk;
-use crate::client::Api;
-use crate::client::events::Recorder;
-use crate::flow_control::{BackOff, Throttle};
+pub use self::query_handle::QueryHandle;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::flow_control::{BackOff, RateLimiter};
 use crate::pod;
 use crate::transport::http_server;
 
@@ -57,11 +57,11 @@ pub struct Proxier {
     pub config: Arc<Config>,
     pub machine: Arc<Machine>,
     /// With the node's credentials.
-    pub api: Api,
-    pub events: Recorder,
-    pub pods: pod::Directory,
+    pub api: ApiClient,
+    pub events: EventRecorder,
+    pub pods: pod::PodStore,
     pub health: watch::Sender<Health>,
-    pub desk: Desk,
+    pub query_handle: QueryHandle,
 }
 
 impl Proxier {
@@ -70,11 +70,12 @@ impl Proxier {
         if let ProxySource::File { warnings, .. } = &self.source {
             warnings.iter().for_each(|warning| warn!("{warning}"));
         }
-        let (mut back_off, mut last_problem) = (BackOff::for_api(), String::new());
-        self.desk.close("it is reading its configuration");
+        let mut back_off = BackOff::for_api();
+        let mut last_problem = String::new();
+        self.query_handle.close("it is reading its configuration");
         loop {
             let Err(problem) = self.attempt().await;
-            self.desk.close(&problem);
+            self.query_handle.close(&problem);
             if problem != last_problem {
                 warn!(problem, "the proxier cannot run; trying again");
             }
@@ -89,7 +90,7 @@ impl Proxier {
             ProxySource::Kubeadm => kubeadm::load(&self.config, &self.api).await?,
         });
         let api = self.identity(&settings).await?;
-        self.desk.close(format!("another proxier holds {}", settings.health_address()));
+        self.query_handle.close(format!("another proxier holds {}", settings.health_address()));
         let health_port = claim(
             settings.health_address(),
             "another proxier holds it, so keelet writes no Service rule until that one is gone",
@@ -99,8 +100,10 @@ impl Proxier {
         info!(mode = settings.mode.name(), "the proxier is starting");
         self.events.normal("Starting", "");
 
-        let (mut tasks, health, (inputs, queue)) = (JoinSet::new(), self.health.clone(), mpsc::channel(QUEUE));
-        self.desk.open(inputs.clone());
+        let mut tasks = JoinSet::new();
+        let health = self.health.clone();
+        let (inputs, queue) = mpsc::channel(QUEUE);
+        self.query_handle.open(inputs.clone());
         tasks.spawn(feeds::services(api.clone(), inputs.clone()));
         tasks.spawn(feeds::slices(api.clone(), inputs.clone()));
         tasks.spawn(feeds::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
@@ -127,10 +130,10 @@ impl Proxier {
     }
 
     /// It only lists and watches, with a back-off of its own, so `clientConnection.qps` does not apply.
-    async fn identity(&self, settings: &ProxyConfig) -> Result<Api, String> {
-        let unlimited = Throttle::new(0, 0);
+    async fn identity(&self, settings: &ProxyConfig) -> Result<ApiClient, String> {
+        let unlimited = RateLimiter::new(0, 0);
         match &settings.client_connection.kubeconfig {
-            Some(path) => match Api::new(Some(path), unlimited).await {
+            Some(path) => match ApiClient::new(Some(path), unlimited).await {
                 Ok(own) => Ok(own.beside(&self.api)),
                 Err(error) => Err(format!("clientConnection.kubeconfig: {error}")),
             },

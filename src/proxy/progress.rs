@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Node;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -16,12 +16,12 @@ use super::model::{Changes, Fate, Kind, Port, Site};
 pub struct Reporter {
     health: watch::Sender<Health>,
     /// When the changes that wait for their rules happened.
-    triggers: Vec<(Family, Timestamp)>,
+    triggers: Vec<(IpFamily, Timestamp)>,
 }
 
 impl Reporter {
     /// Until the Node is known, health goes by `first_family`.
-    pub fn new(health: watch::Sender<Health>, first_family: Family, sync_period: Duration) -> Self {
+    pub fn new(health: watch::Sender<Health>, first_family: IpFamily, sync_period: Duration) -> Self {
         let families = [(first_family, Progress { updated: None, waiting_since: Some(Instant::now()) })].into();
         health.send_replace(Health { patience: sync_period * 2, families, node_is_eligible: false });
         METRICS.without_local_endpoints.reset();
@@ -36,7 +36,7 @@ impl Reporter {
         self.health.send_modify(|health| health.node_is_eligible = node.is_some_and(|node| !is_leaving(node)));
     }
 
-    pub fn saw_trigger(&mut self, family: Family, at: Timestamp) {
+    pub fn saw_trigger(&mut self, family: IpFamily, at: Timestamp) {
         self.triggers.push((family, at));
     }
 
@@ -74,7 +74,7 @@ impl Reporter {
                 *progress = Progress { updated: Some(Timestamp::now()), waiting_since: None };
                 METRICS.last_sync.with_label_values(&[lane.family.name()]).set(seconds_since(Timestamp::UNIX_EPOCH));
             }
-            if site.node_ip.is_none() && !(has_no_address && site.family == Family::V4) {
+            if site.node_ip.is_none() && !(has_no_address && site.family == IpFamily::V4) {
                 families.remove(&lane.family);
             }
         }

@@ -6,15 +6,15 @@ use super::feeds::Input;
 use super::model::{Explanation, Name};
 
 #[derive(Clone)]
-pub struct Desk(watch::Sender<Result<mpsc::Sender<Input>, String>>);
+pub struct QueryHandle(watch::Sender<Result<mpsc::Sender<Input>, String>>);
 
-impl Default for Desk {
+impl Default for QueryHandle {
     fn default() -> Self {
         Self(watch::Sender::new(Err("it is off, without --proxy-config".into())))
     }
 }
 
-impl Desk {
+impl QueryHandle {
     pub(super) fn open(&self, engine: mpsc::Sender<Input>) {
         drop(self.0.send_replace(Ok(engine)));
     }

@@ -13,7 +13,7 @@ const TICK: i64 = 10_000_000;
 
 /// Its calls block.
 #[derive(Clone, Copy)]
-pub struct Gauge<'a> {
+pub struct CgroupStats<'a> {
     pub(super) fs: &'a Cgroupfs,
     pub cgroup: &'a Path,
 }
@@ -64,7 +64,7 @@ impl Table {
     }
 }
 
-impl Gauge<'_> {
+impl CgroupStats<'_> {
     fn either<T>(&self, v1: T, v2: T) -> T {
         if self.fs.is_v2() { v2 } else { v1 }
     }
@@ -96,7 +96,8 @@ impl Gauge<'_> {
 
     /// In user mode and in the kernel.
     pub fn cpu_nanos_by_mode(&self) -> Option<[i64; 2]> {
-        let (table, unit) = (self.table("cpuacct.stat", "cpu.stat")?, self.either(TICK, 1000));
+        let table = self.table("cpuacct.stat", "cpu.stat")?;
+        let unit = self.either(TICK, 1000);
         let [user, system] = self.either(["user", "system"], ["user_usec", "system_usec"]);
         Some([table.get(user)? * unit, table.get(system)? * unit])
     }
@@ -129,8 +130,8 @@ impl Gauge<'_> {
         if self.fs.is_v2() && self.cgroup.as_os_str().is_empty() {
             return memory_of_machine();
         }
-        let (usage, table) =
-            (self.number("memory.usage_in_bytes", "memory.current")?, Table(self.text("memory.stat")?));
+        let usage = self.number("memory.usage_in_bytes", "memory.current")?;
+        let table = Table(self.text("memory.stat")?);
         let get = |v1, v2| table.get(self.either(v1, v2)).unwrap_or(0);
         Some(Memory {
             usage,
@@ -230,8 +231,10 @@ fn field<T: std::str::FromStr>(line: &str, key: &str) -> Option<T> {
 
 /// The root cgroup of version 2 keeps no account.
 fn memory_of_machine() -> Option<Memory> {
-    let (facts, events) = (machine::memory().ok()?, Table(std::fs::read_to_string("/proc/vmstat").ok()?));
-    let (rss, cache) = (facts.anon_pages?.cast_signed(), (facts.cached + facts.buffers).cast_signed());
+    let facts = machine::memory().ok()?;
+    let events = Table(std::fs::read_to_string("/proc/vmstat").ok()?);
+    let rss = facts.anon_pages?.cast_signed();
+    let cache = (facts.cached + facts.buffers).cast_signed();
     Some(Memory {
         usage: rss + cache,
         working_set: (rss + cache - facts.inactive_file?.cast_signed()).max(0),

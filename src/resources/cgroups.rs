@@ -6,15 +6,15 @@ use std::sync::{Arc, LazyLock};
 
 use keelet_config::{CgroupDriver, Config, KubeletConfig};
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
-use keelet_host::cgroups::memory_notifier::Alarm;
+use keelet_host::cgroups::memory_notifier::MemoryNotifier;
 use keelet_host::machine::Machine;
 use keelet_host::systemd::slices::Systemd;
 use keelet_host::{blocking, machine};
-use keelet_model::{Amounts, CPU, MEMORY, Pod, Qos};
+use keelet_model::{Amounts, CPU, MEMORY, Pod, QosClass};
 use prometheus::{DEFAULT_BUCKETS, HistogramVec};
 
 use super::limits::{Limits, MIN_SHARES, shares};
-use super::{Capacity, Gauge};
+use super::{Capacity, CgroupStats};
 use crate::metrics::histogram;
 
 static TIMES: LazyLock<HistogramVec> = LazyLock::new(|| {
@@ -57,7 +57,7 @@ impl Name {
     }
 }
 
-pub struct Cgroups {
+pub struct CgroupManager {
     config: Arc<Config>,
     driver: CgroupDriver,
     fs: Arc<Cgroupfs>,
@@ -66,7 +66,7 @@ pub struct Cgroups {
     page_sizes: Vec<i64>,
 }
 
-impl Cgroups {
+impl CgroupManager {
     pub fn new(config: Arc<Config>, driver: CgroupDriver, machine: &Machine) -> io::Result<Self> {
         let fs = Arc::new(Cgroupfs::detect()?);
         let all_pods = Name::parse(&config.kubelet.cgroup_root).child("kubepods");
@@ -106,8 +106,9 @@ impl Cgroups {
                 .collect(),
         };
         self.ensure(&self.all_pods, limits).await?;
-        self.ensure(&self.of_class(Qos::BestEffort), Limits { cpu_shares: MIN_SHARES, ..Limits::default() }).await?;
-        if !self.fs.exists(&self.of_class(Qos::Burstable).path(self.driver)) {
+        self.ensure(&self.of_class(QosClass::BestEffort), Limits { cpu_shares: MIN_SHARES, ..Limits::default() })
+            .await?;
+        if !self.fs.exists(&self.of_class(QosClass::Burstable).path(self.driver)) {
             self.weigh_burstable(0).await?;
         }
         Ok(())
@@ -120,7 +121,9 @@ impl Cgroups {
             ("kube-reserved", &config.kube_reserved_cgroup, &config.kube_reserved),
         ];
         for (entry, cgroup, reserved) in reservations {
-            let (in_full, name, reserved) = (config.enforces(entry), Name::parse(cgroup), Amounts::of(reserved));
+            let in_full = config.enforces(entry);
+            let name = Name::parse(cgroup);
+            let reserved = Amounts::of(reserved);
             if !in_full && !config.enforces(&format!("{entry}-compressible")) {
                 continue;
             } else if name.0.is_empty() || !self.fs.exists(&name.path(self.driver)) {
@@ -136,7 +139,7 @@ impl Cgroups {
 
     /// Gives the Burstable pods together the CPU that they request.
     pub async fn weigh_burstable(&self, milli_cpus: i64) -> io::Result<()> {
-        self.ensure(&self.of_class(Qos::Burstable), Limits { cpu_shares: shares(milli_cpus), ..Limits::default() })
+        self.ensure(&self.of_class(QosClass::Burstable), Limits { cpu_shares: shares(milli_cpus), ..Limits::default() })
             .await
     }
 
@@ -154,17 +157,19 @@ impl Cgroups {
 
     /// That of all pods, then those of the classes.
     pub fn shared_paths(&self) -> Vec<PathBuf> {
-        [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort].map(|qos| self.of_class(qos).path(self.driver)).into()
+        [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort]
+            .map(|qos| self.of_class(qos).path(self.driver))
+            .into()
     }
 
-    pub fn gauge<'a>(&'a self, cgroup: &'a Path) -> Gauge<'a> {
-        Gauge { fs: &self.fs, cgroup }
+    pub fn gauge<'a>(&'a self, cgroup: &'a Path) -> CgroupStats<'a> {
+        CgroupStats { fs: &self.fs, cgroup }
     }
 
     /// For version 1: rings when the node uses this much more memory. Blocks.
-    pub fn alarm_after(&self, bytes: i64) -> io::Result<Alarm> {
+    pub fn alarm_after(&self, bytes: i64) -> io::Result<MemoryNotifier> {
         let usage = self.fs.file(Path::new(""), "memory.usage_in_bytes").ok_or(io::ErrorKind::Unsupported)?;
-        Alarm::at_usage(&usage, machine::number(&usage)?.saturating_add(bytes))
+        MemoryNotifier::at_usage(&usage, machine::number(&usage)?.saturating_add(bytes))
     }
 
     /// Creates a pod's cgroup, or changes its limits.
@@ -176,8 +181,9 @@ impl Cgroups {
 
     /// Looks in every class, because an orphan's is unknown.
     pub async fn remove_for(&self, uid: &str) -> io::Result<()> {
-        for name in [Qos::BestEffort, Qos::Burstable, Qos::Guaranteed].map(|qos| self.of_pod(qos, uid)) {
-            let (fs, path) = (self.fs.clone(), name.path(self.driver));
+        for name in [QosClass::BestEffort, QosClass::Burstable, QosClass::Guaranteed].map(|qos| self.of_pod(qos, uid)) {
+            let fs = self.fs.clone();
+            let path = name.path(self.driver);
             if !fs.exists(&path) {
                 continue;
             }
@@ -190,15 +196,15 @@ impl Cgroups {
         Ok(())
     }
 
-    fn of_class(&self, qos: Qos) -> Name {
+    fn of_class(&self, qos: QosClass) -> Name {
         match qos {
-            Qos::BestEffort => self.all_pods.child("besteffort"),
-            Qos::Burstable => self.all_pods.child("burstable"),
-            Qos::Guaranteed => self.all_pods.clone(),
+            QosClass::BestEffort => self.all_pods.child("besteffort"),
+            QosClass::Burstable => self.all_pods.child("burstable"),
+            QosClass::Guaranteed => self.all_pods.clone(),
         }
     }
 
-    fn of_pod(&self, qos: Qos, uid: &str) -> Name {
+    fn of_pod(&self, qos: QosClass, uid: &str) -> Name {
         self.of_class(qos).child(&format!("pod{uid}"))
     }
 
@@ -212,7 +218,8 @@ impl Cgroups {
             self.systemd.ensure_slice(&name.slice(name.0.len()), &limits.systemd_properties(self.is_v2())).await?;
         }
         // Also under systemd, which knows neither huge pages nor most hierarchies of version 1.
-        let (fs, path) = (self.fs.clone(), name.path(self.driver));
+        let fs = self.fs.clone();
+        let path = name.path(self.driver);
         blocking(move || {
             fs.create(&path)?;
             limits.files(fs.is_v2()).iter().try_for_each(|(file, value)| fs.write(&path, file, value))

@@ -38,7 +38,8 @@ impl Checkpoint {
     /// `render` is called when it is our turn, so that an older state never follows a newer one.
     pub async fn save(&self, render: impl FnOnce() -> String) -> io::Result<()> {
         let mut written = self.written.clone().lock_owned().await;
-        let (path, text) = (self.path.clone(), render());
+        let path = self.path.clone();
+        let text = render();
         if *written == text {
             return Ok(());
         }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use keelet_config::{KubeletConfig, SwapBehavior};
 use keelet_host::machine::Machine;
-use keelet_model::{Amounts, CPU, Container, MEMORY, Pod, Qos, Role};
+use keelet_model::{Amounts, CPU, Container, MEMORY, Pod, QosClass, Role};
 
 use super::limits::{Quota, page_size_name, shares};
-use super::{Cgroups, Cpus, Limits};
+use super::{CgroupManager, CpuManager, Limits};
 use crate::runtime::wire::Resources;
 use crate::runtime::wire::resources::HugePages;
 
@@ -15,7 +15,7 @@ const PROTECTED_SCORE: i64 = -997;
 const FIRST_TO_DIE_SCORE: i64 = 1000;
 
 #[derive(Default)]
-pub struct Sizing {
+pub struct ResourceCalculator {
     /// In microseconds. `None` if CPU limits are not enforced.
     quota_period: Option<i64>,
     node_memory: i64,
@@ -26,11 +26,11 @@ pub struct Sizing {
     swap: i64,
     oom_kills_whole_container: bool,
     pod_pids: Option<i64>,
-    cpus: Option<Arc<Cpus>>,
+    cpus: Option<Arc<CpuManager>>,
 }
 
-impl Sizing {
-    pub fn new(config: &KubeletConfig, machine: &Machine, cgroups: &Cgroups, cpus: Arc<Cpus>) -> Self {
+impl ResourceCalculator {
+    pub fn new(config: &KubeletConfig, machine: &Machine, cgroups: &CgroupManager, cpus: Arc<CpuManager>) -> Self {
         Self {
             swap: if config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap { machine.swap_bytes } else { 0 },
             pod_pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
@@ -47,9 +47,10 @@ impl Sizing {
     /// A quota would only throttle a pod that has CPUs of its own.
     pub fn pod(&self, pod: &Pod) -> Limits {
         let has_own_cpus = self.cpus.as_ref().is_some_and(|cpus| cpus.has_exclusive(&pod.meta.uid));
-        let (requests, period) = (pod.requests(), self.quota_period.filter(|_| !has_own_cpus));
+        let requests = pod.requests();
+        let period = self.quota_period.filter(|_| !has_own_cpus);
         Limits {
-            cpu_shares: shares(if pod.qos() == Qos::BestEffort { 0 } else { requests.get(CPU) }),
+            cpu_shares: shares(if pod.qos() == QosClass::BestEffort { 0 } else { requests.get(CPU) }),
             cpu_quota: pod.limit(CPU).zip(period).map(|(limit, period)| Quota::new(limit, period)),
             memory: pod.limit(MEMORY),
             pids: self.pod_pids,
@@ -89,7 +90,8 @@ impl Sizing {
     /// What the containers need together, and the overhead. Runtimes size virtual machines by these.
     pub fn sandbox(&self, pod: &Pod) -> (Resources, Resources) {
         let overhead = Amounts::of(&pod.spec.overhead);
-        let (cpu, memory) = (overhead.0.get(CPU).copied(), overhead.0.get(MEMORY).copied());
+        let cpu = overhead.0.get(CPU).copied();
+        let memory = overhead.0.get(MEMORY).copied();
         let overhead =
             if overhead.0.is_empty() { Resources::default() } else { self.basic(cpu.unwrap_or(0), cpu, memory) };
         (self.basic(pod.own_requests().get(CPU), pod.own_limit(CPU), pod.own_limit(MEMORY)), overhead)
@@ -113,18 +115,20 @@ impl Sizing {
     /// Only a container that may outgrow its request gets swap: the share of it that its request is of the memory.
     fn swap_of(&self, pod: &Pod, container: &Container) -> i64 {
         let request = container.resources.requested().get(MEMORY);
-        let may_swap =
-            pod.qos() == Qos::Burstable && !pod.is_critical() && request != container.resources.limited().get(MEMORY);
+        let may_swap = pod.qos() == QosClass::Burstable
+            && !pod.is_critical()
+            && request != container.resources.limited().get(MEMORY);
         if may_swap { (self.swap as f64 * (request as f64 / self.node_memory as f64).min(1.0)) as i64 } else { 0 }
     }
 
     /// The more of the node's memory a Burstable container requests, the later it dies.
     fn oom_score(&self, pod: &Pod, role: Role, container: &Container) -> i64 {
-        if pod.qos() == Qos::Guaranteed || (pod.is_critical() && pod.spec.priority_class_name == "system-node-critical")
+        if pod.qos() == QosClass::Guaranteed
+            || (pod.is_critical() && pod.spec.priority_class_name == "system-node-critical")
         {
             return PROTECTED_SCORE;
         }
-        if pod.qos() == Qos::BestEffort {
+        if pod.qos() == QosClass::BestEffort {
             return FIRST_TO_DIE_SCORE;
         }
         let request = |container: &Container| container.resources.requested().get(MEMORY);
@@ -146,15 +150,15 @@ fn share_of_pod_request(pod: &Pod) -> i64 {
 mod tests {
     use super::*;
 
-    fn sized(sizing: &Sizing, spec: &str) -> Vec<Resources> {
+    fn sized(resource_calculator: &ResourceCalculator, spec: &str) -> Vec<Resources> {
         let pod = Pod::sample(spec);
-        pod.containers().map(|(role, container)| sizing.container(&pod, role, container)).collect()
+        pod.containers().map(|(role, container)| resource_calculator.container(&pod, role, container)).collect()
     }
 
     #[test]
     fn oom_scores_follow_class_and_request() {
-        let sizing = Sizing { node_memory: 1000, ..Sizing::default() };
-        let scores = |spec| sized(&sizing, spec).iter().map(|one| one.oom_score_adj).collect::<Vec<_>>();
+        let resource_calculator = ResourceCalculator { node_memory: 1000, ..ResourceCalculator::default() };
+        let scores = |spec| sized(&resource_calculator, spec).iter().map(|one| one.oom_score_adj).collect::<Vec<_>>();
         assert_eq!(scores("containers: [{}]"), [1000]);
         assert_eq!(scores("containers: [{resources: {limits: {cpu: 1, memory: 9}}}]"), [-997]);
         assert_eq!(scores("{priority: 2000001000, priorityClassName: system-node-critical, containers: [{}]}"), [-997]);
@@ -166,14 +170,14 @@ mod tests {
 
     #[test]
     fn cgroup_v2_gets_no_swap_and_a_whole_container_kill() {
-        let sizing = Sizing {
+        let resource_calculator = ResourceCalculator {
             cgroup_v2: true,
             can_limit_swap: true,
             oom_kills_whole_container: true,
             quota_period: Some(100_000),
-            ..Sizing::default()
+            ..ResourceCalculator::default()
         };
-        let resources = sized(&sizing, "containers: [{resources: {limits: {cpu: 500m}}}]").remove(0);
+        let resources = sized(&resource_calculator, "containers: [{resources: {limits: {cpu: 500m}}}]").remove(0);
         assert_eq!((resources.cpu_shares, resources.cpu_quota), (512, 50_000));
         assert_eq!(
             serde_json::json!(resources.unified),

@@ -20,7 +20,8 @@ const DEFAULTS: [(&str, i64); 6] = [
 /// If they are `protected`, a setting that differs is an error instead, and nothing is changed.
 pub fn apply_defaults(protected: bool) -> io::Result<()> {
     for (name, wanted) in DEFAULTS {
-        let (path, name) = (format!("/proc/sys/{name}"), name.replace('/', "."));
+        let path = format!("/proc/sys/{name}");
+        let name = name.replace('/', ".");
         let found = machine::number(&path)?;
         if found != wanted && protected {
             return Err(io::Error::other(format!(

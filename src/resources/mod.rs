@@ -11,8 +11,8 @@ pub mod kernel;
 mod limits;
 
 pub use self::capacity::Capacity;
-pub use self::cgroup_stats::Gauge;
-pub use self::cgroups::Cgroups;
-pub use self::container::Sizing;
-pub use self::cpus::Cpus;
+pub use self::cgroup_stats::CgroupStats;
+pub use self::cgroups::CgroupManager;
+pub use self::container::ResourceCalculator;
+pub use self::cpus::CpuManager;
 pub use self::limits::Limits;

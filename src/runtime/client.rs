@@ -141,7 +141,8 @@ impl Runtime {
         path: &'static str,
         question: impl Message + 'static,
     ) -> Result<A, Error> {
-        let (method, began) = (path.rsplit('/').next().unwrap_or(path), std::time::Instant::now());
+        let method = path.rsplit('/').next().unwrap_or(path);
+        let began = std::time::Instant::now();
         let ask = |channel| unary(channel, path, question, timeout);
         let answer = if MUST_OUTLIVE_US.contains(&path) {
             let answer = self.custody.guard(ask).await;
@@ -314,7 +315,7 @@ impl Runtime {
 }
 
 /// For what the start cannot do without. A runtime that is restarting is waited for.
-pub async fn patiently<T, F: Future<Output = Result<T, Error>>>(call: impl Fn() -> F) -> T {
+pub async fn with_retries<T, F: Future<Output = Result<T, Error>>>(call: impl Fn() -> F) -> T {
     loop {
         match call().await {
             Ok(answer) => return answer,

@@ -16,6 +16,8 @@ use tokio::time::sleep;
 use tonic::transport::{Channel, Endpoint};
 use tracing::warn;
 
+use crate::supervisor;
+
 /// Bridges the gaps between the calls of one pod's start, so that one holder serves them all.
 const LINGER: Duration = Duration::from_millis(250);
 
@@ -33,7 +35,7 @@ impl Custody {
     pub async fn guard<F: Future>(&self, call: impl FnOnce(Channel) -> F) -> F::Output {
         let channel = self.channel();
         let answer = call(Channel::clone(&channel)).await;
-        tokio::spawn(sleep(LINGER).map(|()| drop(channel)));
+        supervisor::spawn("connection linger", sleep(LINGER).map(|()| drop(channel)));
         answer
     }
 
@@ -47,9 +49,11 @@ impl Custody {
     }
 
     fn open(&self) -> Channel {
-        let (socket, held) = (self.socket.clone(), Arc::new(Mutex::new(None)));
+        let socket = self.socket.clone();
+        let held = Arc::new(Mutex::new(None));
         let connect = move |_| {
-            let (socket, held) = (socket.clone(), held.clone());
+            let socket = socket.clone();
+            let held = held.clone();
             async move {
                 let stream = UnixStream::connect(socket).await?;
                 match stream.as_fd().try_clone_to_owned().and_then(socket_holder::spawn) {

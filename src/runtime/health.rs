@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::{Error, Runtime, wire};
+use crate::supervisor;
 
 /// A runtime that is away for less than this, as in a restart, leaves the node Ready.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -38,8 +39,9 @@ impl Health {
     /// Waits for the runtime's first answer, and keeps asking from then on.
     pub async fn monitor(runtime: Runtime) -> watch::Receiver<Health> {
         let (sender, receiver) = watch::channel(Self::first(&runtime).await);
-        tokio::spawn(async move {
-            let (mut answered, mut was_away) = (Instant::now(), false);
+        supervisor::spawn("runtime health", async move {
+            let mut answered = Instant::now();
+            let mut was_away = false;
             loop {
                 let mut health = sender.borrow().clone();
                 let is_well = !was_away && health.runtime_problem.is_none() && health.network_problem.is_none();
@@ -98,7 +100,8 @@ impl Health {
         };
         self.runtime_problem = problem("RuntimeReady", "container runtime").or_else(|| runtime.relists.problem());
         self.network_problem = problem("NetworkReady", "container runtime network");
-        (self.name, self.version) = (version.runtime_name, version.runtime_version);
+        self.name = version.runtime_name;
+        self.version = version.runtime_version;
         self.handlers = report.handlers;
         self.handlers.sort_by(|a, b| a.name.cmp(&b.name));
         self.strict_groups = report.features.is_some_and(|features| features.supplemental_groups_policy);

@@ -53,7 +53,8 @@ fn first_time(text: &[u8]) -> Option<Timestamp> {
 impl Reader {
     pub fn open(path: &Path, options: Options) -> io::Result<Self> {
         let mut file = files::open_regular(path)?;
-        let (mut head, inode) = ([0; 64], Some(file.metadata()?.ino()));
+        let mut head = [0; 64];
+        let inode = Some(file.metadata()?.ino());
         let length = file.read_at(&mut head, 0).on("read", path)?;
         if let Some(lines) = options.tail_lines {
             file.seek(SeekFrom::Start(start_of_last(&file, lines).on("read", path)?))?;
@@ -100,7 +101,8 @@ impl Reader {
         let is_cut = !record.ends_with(b"\n");
         if self.in_long_record {
             text.extend(&record);
-            (self.in_long_record, self.in_line) = (is_cut, is_cut);
+            self.in_long_record = is_cut;
+            self.in_line = is_cut;
         } else if let Some((time, partial, content)) = parse(&record)
             && self.options.since.is_none_or(|since| time >= since)
         {
@@ -108,7 +110,8 @@ impl Reader {
                 text.extend(format!("{time:.9} ").bytes());
             }
             text.extend(if partial { content.strip_suffix(b"\n").unwrap_or(content) } else { content });
-            (self.in_long_record, self.in_line) = (is_cut, partial);
+            self.in_long_record = is_cut;
+            self.in_line = partial;
         }
     }
 

@@ -10,7 +10,7 @@ mod metrics;
 mod relists;
 pub mod rotated;
 
-pub use self::client::{Error, ImageStore, Runtime, patiently, unary};
+pub use self::client::{Error, ImageStore, Runtime, unary, with_retries};
 pub use self::health::{Features, Health};
 pub use self::relists::RELIST_THRESHOLD;
 

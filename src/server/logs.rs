@@ -128,7 +128,8 @@ struct Tail {
 
 impl Tail {
     async fn next(self) -> io::Result<Option<(Vec<u8>, Self)>> {
-        let (Self { mut reader, mut exit }, mut looks) = (self, LOOKS);
+        let Self { mut reader, mut exit } = self;
+        let mut looks = LOOKS;
         loop {
             let text;
             (text, reader) = blocking(move || Ok::<_, io::Error>((reader.read()?, reader))).await?;

@@ -24,18 +24,18 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::client::Api;
-use crate::pod;
+use crate::client::ApiClient;
 use crate::runtime::Runtime;
 use crate::stats::Stats;
 use crate::transport::http_server;
 use crate::transport::http_server::listen;
+use crate::{pod, supervisor};
 
 /// What the routes read.
 #[derive(Clone)]
 pub struct Backend {
     pub config: Arc<Config>,
-    pub pods: pod::Directory,
+    pub pods: pod::PodStore,
     pub runtime: Runtime,
     pub stats: Arc<Stats>,
 }
@@ -68,7 +68,9 @@ pub async fn try_health_port(config: &KubeletConfig) -> io::Result<()> {
 
 impl Listeners {
     pub async fn bind(config: &KubeletConfig) -> io::Result<Self> {
-        let (mut api, mut read_only, mut health) = (None, None, None);
+        let mut api = None;
+        let mut read_only = None;
+        let mut health = None;
         if config.enable_server {
             api = Some(listen(config.address, config.port).await?);
         }
@@ -84,7 +86,7 @@ impl Listeners {
     pub fn secure(
         self,
         config: &Config,
-        api: &Api,
+        api: &ApiClient,
         node: watch::Receiver<Option<Node>>,
     ) -> Result<SecuredListeners, keelet_config::Error> {
         let secure = |listener| {
@@ -98,14 +100,17 @@ impl Listeners {
 impl SecuredListeners {
     pub fn serve(self, backend: Backend) {
         if let Some(listener) = self.read_only {
-            tokio::spawn(http_server::serve(listener, None, routes::read_only().with_state(backend.clone())));
+            supervisor::spawn_vital(
+                "read-only port",
+                http_server::serve(listener, None, routes::read_only().with_state(backend.clone())),
+            );
         }
         if let Some((listener, tls, guard)) = self.api {
             let routes = routes::api(backend).layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
-            tokio::spawn(http_server::serve(listener, Some(tls), routes));
+            supervisor::spawn_vital("HTTPS API", http_server::serve(listener, Some(tls), routes));
         }
         if let Some(listener) = self.health {
-            tokio::spawn(http_server::serve(listener, None, health::routes()));
+            supervisor::spawn_vital("health port", http_server::serve(listener, None, health::routes()));
         }
     }
 }

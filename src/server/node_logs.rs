@@ -40,7 +40,8 @@ fn open(wanted: &Path, pod_logs: &Path) -> io::Result<Response> {
     let pinned =
         rustix::fs::open(wanted, rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC, rustix::fs::Mode::empty())?;
     let path = PathBuf::from(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pinned)));
-    let (real, kind) = (path.read_link()?, path.metadata()?.file_type());
+    let real = path.read_link()?;
+    let kind = path.metadata()?.file_type();
     if !roots.iter().any(|root| real.starts_with(root)) || !(kind.is_dir() || kind.is_file()) {
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("that is not a file in {ROOT}")));
     }

@@ -10,7 +10,7 @@ use keelet_host::machine::cpus::CpuSet;
 use keelet_model::{Pod, Role};
 use tonic::Status;
 
-use crate::pod::{Directory, Shared, Stage};
+use crate::pod::{PodStore, Shared, Stage};
 use crate::transport::grpc_server;
 use crate::transport::grpc_server::method;
 
@@ -18,10 +18,11 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/podresources.rs"));
 }
 
-pub fn serve(shared: Arc<Shared>, pods: Directory) -> io::Result<()> {
+pub fn serve(shared: Arc<Shared>, pods: PodStore) -> io::Result<()> {
     let socket = shared.config.paths.root.join("pod-resources/kubelet.sock");
     let lister = Arc::new(Lister { shared, pods });
-    let (for_list, for_get) = (lister.clone(), lister.clone());
+    let for_list = lister.clone();
+    let for_get = lister.clone();
     let routes = Router::new()
         .route("/v1.PodResourcesLister/List", method(move |_: wire::Nothing| for_list.clone().list()))
         .route("/v1.PodResourcesLister/Get", method(move |name| for_get.clone().get(name)))
@@ -34,7 +35,7 @@ pub fn serve(shared: Arc<Shared>, pods: Directory) -> io::Result<()> {
 
 struct Lister {
     shared: Arc<Shared>,
-    pods: Directory,
+    pods: PodStore,
 }
 
 impl Lister {
@@ -64,10 +65,12 @@ impl Lister {
     }
 
     fn describe(&self, pod: &Pod) -> wire::Pod {
-        let (ledger, uid) = (self.shared.devices.ledger(), &pod.meta.uid);
+        let ledger = self.shared.devices.ledger();
+        let uid = &pod.meta.uid;
         let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Main | Role::Sidecar));
         let containers = lasting.map(|(_, container)| {
-            let (ledger, mut nodes) = (ledger.borrow(), BTreeMap::<_, Vec<i64>>::new());
+            let ledger = ledger.borrow();
+            let mut nodes = BTreeMap::<_, Vec<i64>>::new();
             for grant in ledger.grants.iter().filter(|grant| grant.uid == *uid && grant.container == container.name) {
                 for (node, id) in
                     grant.by_numa_node.iter().flat_map(|(node, ids)| ids.iter().map(move |id| (*node, id)))

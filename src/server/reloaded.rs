@@ -25,7 +25,8 @@ impl<T: Clone, const N: usize> Reloaded<T, N> {
 
     /// Files that are broken, or only half replaced, leave the last good value in use.
     pub fn get(&self) -> T {
-        let (now, mut current) = (stamps(&self.paths), lock(&self.current));
+        let now = stamps(&self.paths);
+        let mut current = lock(&self.current);
         if std::mem::replace(&mut current.0, now) != now {
             match (self.load)(&self.paths) {
                 Ok(value) => {

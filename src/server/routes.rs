@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{Backend, health, logs, node_logs, stats, streams};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 use crate::runtime;
 
 /// An error reply.
@@ -57,13 +57,13 @@ pub fn api(backend: Backend) -> Router {
     routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(backend)
 }
 
-async fn all_pods(backend: &Backend) -> Result<Vec<Listing>, Refusal> {
+async fn all_pods(backend: &Backend) -> Result<Vec<PodSnapshot>, Refusal> {
     backend.pods.await_all().await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
     Ok(backend.pods.all())
 }
 
 async fn pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
-    let items = all_pods(&backend).await?.into_iter().map(|Listing { pod, status, .. }| {
+    let items = all_pods(&backend).await?.into_iter().map(|PodSnapshot { pod, status, .. }| {
         let mut item = pod.to_json();
         item["status"] = json!(*status);
         item

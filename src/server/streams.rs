@@ -12,9 +12,10 @@ use url::form_urlencoded;
 
 use super::Backend;
 use super::routes::{Refusal, runtime_failed};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 use crate::runtime::wire;
 use crate::runtime::wire::{ContainerState, SandboxState};
+use crate::supervisor;
 use crate::transport::http_client::Client;
 use crate::transport::http_server::long_query;
 
@@ -59,7 +60,8 @@ pub async fn run(
 ) -> Result<Vec<u8>, Refusal> {
     let fields = format!("{form}&{}", query.unwrap_or_default());
     let (_, line) = form_urlencoded::parse(fields.as_bytes()).find(|(name, _)| name == "cmd").unwrap_or_default();
-    let (id, argv) = (target.running_container(&backend).await?, line.split(' ').map(Into::into).collect());
+    let id = target.running_container(&backend).await?;
+    let argv = line.split(' ').map(Into::into).collect();
     let result = backend.runtime.run_command(&id, argv, None).await.map_err(runtime_failed)?;
     let output = [result.stdout, result.stderr].concat();
     match result.exit_code {
@@ -106,8 +108,8 @@ impl Target {
     }
 
     /// A static pod also answers to the UID of its mirror pod.
-    async fn find(&self, backend: &Backend) -> Result<Listing, Refusal> {
-        let has_uid = |found: &Listing| {
+    async fn find(&self, backend: &Backend) -> Result<PodSnapshot, Refusal> {
+        let has_uid = |found: &PodSnapshot| {
             self.uid.as_ref().is_none_or(|uid| found.mirror.iter().chain([&found.pod]).any(|pod| pod.meta.uid == *uid))
         };
         let found = backend.pods.find_once_read(&self.namespace, &self.pod).await.filter(has_uid);
@@ -147,7 +149,7 @@ async fn relay(url: &str, mut request: Request) -> Result<Response, Refusal> {
     let mut reply = reply.map_err(|error| failed(error.to_string()))?;
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
         let upgrades = futures::future::try_join(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut reply));
-        tokio::spawn(async move {
+        supervisor::spawn_isolated("stream", async move {
             let Ok((client, runtime)) = upgrades.await else { return };
             let outcome = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(runtime)).await;
             debug!(?outcome, "a stream ended");

@@ -19,11 +19,11 @@ use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
 use super::reloaded::Reloaded;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::client::credentials::{Identity, serving};
 use crate::transport::tls::{chain, provider};
 
-pub fn acceptor(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
+pub fn acceptor(config: &Config, api: &ApiClient, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
     let kubelet = &config.kubelet;
     let versions: &[_] = if kubelet.tls_min_version == TlsVersion::Tls13 { &[&TLS13] } else { &[&TLS12, &TLS13] };
     let provider = limited_to(&kubelet.tls_cipher_suites);
@@ -48,8 +48,9 @@ struct Serving {
 }
 
 impl Serving {
-    fn new(config: &Config, api: &Api, node: watch::Receiver<Option<Node>>) -> Result<Self, Error> {
-        let (kubelet, dir) = (&config.kubelet, &config.paths.certificates);
+    fn new(config: &Config, api: &ApiClient, node: watch::Receiver<Option<Node>>) -> Result<Self, Error> {
+        let kubelet = &config.kubelet;
+        let dir = &config.paths.certificates;
         if kubelet.server_tls_bootstrap && api.is_standalone() {
             return Err(Error::new("serverTLSBootstrap", "needs --kubeconfig"));
         }

@@ -9,6 +9,8 @@ use keelet_host::lock;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use crate::supervisor;
+
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(900);
 
 /// How old an answer may be, and how long to wait for a newer one before making do.
@@ -40,17 +42,19 @@ impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> Cached<K, V> {
         wanted: Freshness,
         measure: impl Future<Output = Option<V>> + Send + 'static,
     ) -> Option<V> {
-        let (slot, now) = (self.slot(key), Instant::now());
+        let slot = self.slot(key);
+        let now = Instant::now();
         let is_due = slot.send_if_modified(|slot| {
             let is_due = !slot.is_underway && slot.at.is_none_or(|at| now.duration_since(at) >= wanted.max_age);
             if is_due {
-                (slot.is_underway, slot.at) = (true, Some(now));
+                slot.is_underway = true;
+                slot.at = Some(now);
             }
             is_due
         });
         let mut result = slot.subscribe();
         if is_due {
-            tokio::spawn(async move {
+            supervisor::spawn("measurement", async move {
                 let latest = measure.await;
                 slot.send_modify(|slot| (slot.latest, slot.is_underway) = (latest, false));
             });

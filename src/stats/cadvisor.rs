@@ -11,8 +11,8 @@ use keelet_host::{blocking, machine};
 
 use super::Stats;
 use super::exposition::{Exposition, Labels, seconds};
-use crate::pod::{Listing, Process};
-use crate::resources::Gauge;
+use crate::pod::{PodSnapshot, Process};
+use crate::resources::CgroupStats;
 
 impl Stats {
     pub async fn cadvisor_metrics(self: Arc<Self>) -> String {
@@ -27,7 +27,8 @@ impl Stats {
     }
 
     fn scrape(&self, disks: &[Filesystem]) -> String {
-        let (cgroups, machine) = (&self.shared.cgroups, &self.shared.machine);
+        let cgroups = &self.shared.cgroups;
+        let machine = &self.shared.machine;
         let mut scrape = Scrape { text: Exposition::default(), devices: BTreeMap::new(), now: Timestamp::now() };
         scrape.machine(machine);
 
@@ -57,7 +58,7 @@ impl Stats {
     }
 }
 
-fn labels(cgroup: &Path, listing: Option<&Listing>, process: Option<&Process>) -> Labels {
+fn labels(cgroup: &Path, listing: Option<&PodSnapshot>, process: Option<&Process>) -> Labels {
     let [namespace, pod] = listing.map_or(["", ""], |listing| listing.pod.full_name().into());
     let [container, image, name] = process.map_or([""; 3], |one| [&one.name, &one.image, &one.id].map(String::as_str));
     let id = format!("/{}", cgroup.display());
@@ -104,9 +105,10 @@ impl Scrape {
     }
 
     /// `all_memory` is given for the root, which has no limit of its own.
-    fn cgroup(&mut self, gauge: Gauge, labels: &Labels, started_at: Timestamp, all_memory: Option<i64>) {
+    fn cgroup(&mut self, gauge: CgroupStats, labels: &Labels, started_at: Timestamp, all_memory: Option<i64>) {
         let Some(memory) = gauge.memory() else { return };
-        let (limit, quota) = (all_memory.or(gauge.memory_limit()), gauge.cpu_quota());
+        let limit = all_memory.or(gauge.memory_limit());
+        let quota = gauge.cpu_quota();
         let throttling = quota.and_then(|_| gauge.throttling());
         let throttling = throttling.as_ref();
         let whole_numbers = [
@@ -159,7 +161,7 @@ impl Scrape {
         }
     }
 
-    fn stalls(&mut self, gauge: Gauge, labels: &Labels) {
+    fn stalls(&mut self, gauge: CgroupStats, labels: &Labels) {
         let names = [
             ("cpu", ["container_pressure_cpu_waiting_seconds_total", "container_pressure_cpu_stalled_seconds_total"]),
             (

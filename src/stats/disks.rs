@@ -17,7 +17,7 @@ use super::cached::Cached;
 pub use super::cached::Freshness;
 use super::sandbox_files;
 use crate::pod;
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 use crate::runtime::{ImageStore, wire};
 use crate::volume::stats::{Counts, Measure, VolumeStats};
 
@@ -127,7 +127,8 @@ impl Disks {
 
     /// Of one pod, or of all.
     pub async fn layers(&self, uid: Option<&str>, wanted: Freshness) -> Arc<Layers> {
-        let (runtime, uid) = (self.shared.runtime.clone(), uid.map(str::to_owned));
+        let runtime = self.shared.runtime.clone();
+        let uid = uid.map(str::to_owned);
         let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
         let layers = self.layers.get(uid.clone(), wanted, async move {
             let by_id = |one: wire::ContainerUsage| Some((one.id?.value, one.layer?.used()));
@@ -147,7 +148,7 @@ impl Disks {
         self.filesystems.get(path.clone(), wanted, blocking(move || machine::filesystem(&path).ok())).await
     }
 
-    pub async fn of_pod(&self, listing: &Listing, layers: &Layers, wanted: Freshness) -> PodDisks {
+    pub async fn of_pod(&self, listing: &PodSnapshot, layers: &Layers, wanted: Freshness) -> PodDisks {
         let running = &listing.presence.containers;
         let log_dir = pod::log_dir(&self.shared.config.paths, &listing.pod);
         let logs = listing.pod.containers().map(async |(_, container)| {
@@ -168,7 +169,7 @@ impl Disks {
         }
     }
 
-    async fn files(&self, listing: &Listing, wanted: Freshness) -> Option<Used> {
+    async fn files(&self, listing: &PodSnapshot, wanted: Freshness) -> Option<Used> {
         let uid = &listing.pod.meta.uid;
         let pod_dir = self.shared.config.paths.pod(uid);
         let mut paths = BTreeSet::from([pod_dir.join("etc-hosts"), pod_dir.join("containers")]);
@@ -185,11 +186,12 @@ impl Disks {
 
     pub async fn volumes(
         &self,
-        listing: &Listing,
+        listing: &PodSnapshot,
         wanted: Freshness,
         is_wanted: impl Fn(&VolumeStats) -> bool,
     ) -> Vec<Volume> {
-        let (volumes, uid) = (self.shared.volumes.clone(), listing.pod.meta.uid.clone());
+        let volumes = self.shared.volumes.clone();
+        let uid = listing.pod.meta.uid.clone();
         let listed =
             self.volume_lists.get(uid.clone(), wanted, async move { Some(volumes.stats(&uid).await.into()) }).await;
         let listed = listed.unwrap_or_default();

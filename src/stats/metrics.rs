@@ -21,7 +21,8 @@ impl Stats {
     /// What metrics-server reads.
     pub async fn resource_metrics(self: Arc<Self>) -> String {
         blocking(move || {
-            let (cgroups, mut text) = (&self.shared.cgroups, Exposition::stamped(Timestamp::now()));
+            let cgroups = &self.shared.cgroups;
+            let mut text = Exposition::stamped(Timestamp::now());
             let add =
                 |text: &mut Exposition, [cpu, working_set, swap]: [&'static str; 3], labels: &Labels, cgroup: &Path| {
                     let gauge = cgroups.gauge(cgroup);
@@ -59,7 +60,9 @@ impl Stats {
     }
 
     pub async fn own_metrics(self: Arc<Self>) -> String {
-        let (mut text, none, config) = (Exposition::default(), Labels::default(), &self.shared.config);
+        let mut text = Exposition::default();
+        let none = Labels::default();
+        let config = &self.shared.config;
         let platform = format!("linux/{}", machine::architecture());
         let build =
             [("compiler", "rustc"), ("git_version", VERSION), ("major", "1"), ("minor", "34"), ("platform", &platform)];
@@ -67,7 +70,8 @@ impl Stats {
         text.add("kubelet_node_name", &Labels::of([("node", &config.node_name)]), Some(1));
         text.add("kubelet_cgroup_version", &none, Some(if self.shared.cgroups.is_v2() { 2 } else { 1 }));
 
-        let (all, running) = (self.pods.all(), self.running_pods());
+        let all = self.pods.all();
+        let running = self.running_pods();
         text.add("kubelet_running_pods", &none, Some(running.len()));
         let in_state = |state| Labels::of([("container_state", state)]);
         let presences = || all.iter().map(|listing| &listing.presence);

@@ -17,8 +17,8 @@ use jiff::Timestamp;
 use keelet_host::lock;
 
 use crate::pod;
-use crate::pod::{Directory, Listing};
-use crate::resources::Gauge;
+use crate::pod::{PodSnapshot, PodStore};
+use crate::resources::CgroupStats;
 
 /// A rate over less than this would be noise.
 const SHORTEST_SPAN: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ const SAMPLES_KEPT_FOR: Duration = Duration::from_secs(600);
 
 pub struct Stats {
     pub(super) shared: Arc<pod::Shared>,
-    pub(super) pods: Directory,
+    pub(super) pods: PodStore,
     pub(super) disks: disks::Disks,
     cpu_samples: Mutex<HashMap<PathBuf, CpuSample>>,
 }
@@ -39,18 +39,19 @@ struct CpuSample {
 }
 
 impl Stats {
-    pub fn new(shared: Arc<pod::Shared>, pods: Directory) -> Arc<Self> {
+    pub fn new(shared: Arc<pod::Shared>, pods: PodStore) -> Arc<Self> {
         Arc::new(Self { disks: disks::Disks::new(shared.clone()), cpu_samples: Mutex::default(), shared, pods })
     }
 
     /// The pods that have a sandbox.
-    pub(super) fn running_pods(&self) -> Vec<Listing> {
+    pub(super) fn running_pods(&self) -> Vec<PodSnapshot> {
         self.pods.all().into_iter().filter(|listing| listing.presence.sandbox.is_some()).collect()
     }
 
     /// The CPU time so far, and its rate since the last question. The first answer is the mean since `start`.
-    fn cpu_of(&self, gauge: Gauge, start: Timestamp, now: Timestamp) -> Option<(i64, i64)> {
-        let (nanos, mut samples) = (gauge.cpu_nanos()?, lock(&self.cpu_samples));
+    fn cpu_of(&self, gauge: CgroupStats, start: Timestamp, now: Timestamp) -> Option<(i64, i64)> {
+        let nanos = gauge.cpu_nanos()?;
+        let mut samples = lock(&self.cpu_samples);
         let last = samples.entry(gauge.cgroup.into()).or_insert(CpuSample { at: start, nanos: 0, nano_cores: 0 });
         let span = now.duration_since(last.at);
         if span.unsigned_abs() >= SHORTEST_SPAN {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::Stats;
 use super::disks::{PodDisks, Space};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 use crate::runtime::ImageStore;
 
 /// The node's disks. `None` stands for one that could not be measured in time.
@@ -46,10 +46,13 @@ impl Stats {
         .await
     }
 
-    async fn all_disks(&self, pods: &[Listing]) -> (NodeDisks, Vec<PodDisks>) {
-        let (disks, paths, wanted) = (&self.disks, &self.shared.config.paths, self.disks.for_a_scrape());
+    async fn all_disks(&self, pods: &[PodSnapshot]) -> (NodeDisks, Vec<PodDisks>) {
+        let disks = &self.disks;
+        let paths = &self.shared.config.paths;
+        let wanted = self.disks.for_a_scrape();
         let (layers, store) = tokio::join!(disks.layers(None, wanted), disks.image_store(wanted));
-        let (wanted, mut node) = (disks.for_a_scrape(), NodeDisks::default());
+        let wanted = disks.for_a_scrape();
+        let mut node = NodeDisks::default();
         node.root = disks.filesystem(paths.root.clone(), wanted).await;
         node.logs = disks.filesystem(paths.pod_logs.clone(), wanted).await;
         if let Some(store) = &store {
@@ -94,8 +97,10 @@ impl Summary<'_> {
         with(node, rest)
     }
 
-    fn pod(&self, listing: &Listing, disks: Option<&PodDisks>) -> Option<Value> {
-        let (meta, presence, cgroups) = (&listing.pod.meta, &listing.presence, &self.stats.shared.cgroups);
+    fn pod(&self, listing: &PodSnapshot, disks: Option<&PodDisks>) -> Option<Value> {
+        let meta = &listing.pod.meta;
+        let presence = &listing.presence;
+        let cgroups = &self.stats.shared.cgroups;
         let sandbox = presence.sandbox.as_ref()?;
         let containers = presence.containers.iter().filter_map(|one| {
             let on =
@@ -127,9 +132,12 @@ impl Summary<'_> {
     }
 
     fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<Value> {
-        let (shared, time) = (&self.stats.shared, self.time());
-        let (gauge, machine) = (shared.cgroups.gauge(cgroup), &shared.machine);
-        let (memory, (nanos, nano_cores)) = (gauge.memory()?, self.stats.cpu_of(gauge, started_at, self.now)?);
+        let shared = &self.stats.shared;
+        let time = self.time();
+        let gauge = shared.cgroups.gauge(cgroup);
+        let machine = &shared.machine;
+        let memory = gauge.memory()?;
+        let (nanos, nano_cores) = self.stats.cpu_of(gauge, started_at, self.now)?;
         let (limit, swap_limit) = match cgroup.as_os_str().is_empty() {
             true => (Some(machine.memory_bytes), Some(machine.swap_bytes)),
             false => (gauge.memory_limit(), gauge.swap_limit()),

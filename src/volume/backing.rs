@@ -8,13 +8,13 @@ use serde::de::DeserializeOwned;
 
 use super::node_affinity::labels_of;
 use super::resolve::{claim_path, volume_path};
-use crate::client::Api;
+use crate::client::ApiClient;
 
 /// Where claims and PersistentVolumes are read.
 #[derive(Clone, Copy)]
 pub enum Lookup<'a> {
-    Live(&'a Api),
-    Remembered(&'a Api),
+    Live(&'a ApiClient),
+    Remembered(&'a ApiClient),
 }
 
 pub struct Backing {
@@ -44,7 +44,7 @@ impl Backing {
     }
 
     /// Whether its `nodeAffinity` is known to exclude this node.
-    pub async fn excludes(&self, api: &Api, node: &str) -> bool {
+    pub async fn excludes(&self, api: &ApiClient, node: &str) -> bool {
         let Some(required) = &self.node_affinity else { return false };
         labels_of(api, node).await.is_ok_and(|labels| !required.matches(node, &labels))
     }

@@ -33,7 +33,8 @@ impl Spec {
     }
 
     pub fn set_up(&self, place: &Place) -> io::Result<Mounted> {
-        let (dir, marker) = (place.dir(), place.marker_dir().join("ready"));
+        let dir = place.dir();
+        let marker = place.marker_dir().join("ready");
         // Once it is in use, its mode and owner are the pod's business.
         let mut is_new = !marker.exists() || !dir.exists();
         if is_new {

@@ -5,7 +5,7 @@ use keelet_model::{AccessMode, Claim, PersistentVolumeSpec, Quantity};
 use serde_json::{Value, json};
 
 use super::Error;
-use crate::client::Api;
+use crate::client::ApiClient;
 
 const STORAGE: &str = "storage";
 const IN_PROGRESS: &str = "NodeResizeInProgress";
@@ -25,8 +25,10 @@ pub struct Growth {
 impl Growth {
     /// `known` is the claim's capacity when this node last looked.
     pub fn due(claim: &Claim, volume: &PersistentVolumeSpec, known: Option<&Quantity>) -> Option<Self> {
-        let (meta, status) = (&claim.meta.common, &claim.status);
-        let (current, state) = (status.capacity.get(STORAGE)?, status.allocated_resource_statuses.get(STORAGE));
+        let meta = &claim.meta.common;
+        let status = &claim.status;
+        let current = status.capacity.get(STORAGE)?;
+        let state = status.allocated_resource_statuses.get(STORAGE);
         let allocated = status.allocated_resources.get(STORAGE);
         let growth = |to: &Quantity| Self {
             from: current.clone(),
@@ -53,7 +55,7 @@ impl Growth {
     }
 
     /// Runs `grow` between the two changes of the claim.
-    pub async fn carry_out(&self, api: &Api, grow: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    pub async fn carry_out(&self, api: &ApiClient, grow: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
         let mut version = self.resource_version;
         let state = |state: Value| json!({"allocatedResourceStatuses": {STORAGE: state}});
         if self.is_tracked {
@@ -83,7 +85,7 @@ impl Growth {
     }
 
     /// Changes only the version of the claim that the decision rests on. Returns the new one.
-    async fn patch(&self, api: &Api, version: Option<u64>, status: Value) -> Result<Option<u64>, Error> {
+    async fn patch(&self, api: &ApiClient, version: Option<u64>, status: Value) -> Result<Option<u64>, Error> {
         let Some(path) = &self.status_path else { return Ok(None) };
         let patch = json!({"metadata": {"resourceVersion": version.map(|it| it.to_string())}, "status": status});
         let claim: Claim =
@@ -106,7 +108,9 @@ mod tests {
             let growth = Growth::due(&claim, &volume, known.map(|size| size.parse().unwrap()).as_ref())?;
             Some((growth.to.value(), growth.status_path.is_some()))
         };
-        let (small, grown, once) = ("capacity: {storage: '1'}", "capacity: {storage: '3'}", "ReadWriteOnce");
+        let small = "capacity: {storage: '1'}";
+        let grown = "capacity: {storage: '3'}";
+        let once = "ReadWriteOnce";
         let tracked = |state| {
             format!("{small}, allocatedResources: {{storage: '2'}}, allocatedResourceStatuses: {{storage: {state}}}")
         };

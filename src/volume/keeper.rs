@@ -17,7 +17,7 @@ use super::projected::Projector;
 use super::resolve::{Resolved, Resolver, Target};
 use super::spec::Seat;
 use super::{Error, Mounted, MountedVolumes, Volumes, atomic_writer, empty_dir, host_path, layout, manager, metrics};
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 use crate::flow_control::{BackOff, jittered};
 
 const DELAYS: BackOff = BackOff::new(Duration::from_millis(500), Duration::from_secs(122));
@@ -28,7 +28,7 @@ const LOOK_UP_DELAYS: BackOff = BackOff::new(Duration::from_millis(250), Duratio
 pub struct Keeper {
     pub volumes: Arc<Volumes>,
     pub pod: watch::Receiver<Arc<Pod>>,
-    pub events: Recorder,
+    pub events: EventRecorder,
     pub mounted: watch::Sender<MountedVolumes>,
     pub stop: CancellationToken,
 }
@@ -46,7 +46,8 @@ struct Hold {
 
 impl Keeper {
     pub async fn keep_all(mut self) {
-        let (mut kept, mut tasks) = (BTreeSet::new(), JoinSet::new());
+        let mut kept = BTreeSet::new();
+        let mut tasks = JoinSet::new();
         loop {
             let pod = self.pod.borrow_and_update().clone();
             for name in pod.containers().flat_map(|(_, container)| container.volume_names()) {
@@ -64,8 +65,8 @@ impl Keeper {
     }
 
     async fn keep(mut self, volume: Volume) {
-        let (wait, mut mounted) =
-            (self.events.waiting_for(format!("volume {}", volume.name)), self.mounted.subscribe());
+        let wait = self.events.waiting_for(format!("volume {}", volume.name));
+        let mut mounted = self.mounted.subscribe();
         self.events = self.events.explaining(&wait);
         let end_wait = async {
             drop(mounted.wait_for(|all| all.contains_key(&volume.name)).await);
@@ -87,9 +88,12 @@ impl Keeper {
     async fn keep_ephemeral(mut self, volume: &Volume, plugin: &str) {
         let namespace = self.pod.borrow().meta.namespace.clone();
         let mut projector = Projector::new(self.volumes.objects.reader(&namespace));
-        let (mut back_off, _wanted, mut mounted) = (DELAYS, Tally::wanted(plugin), None);
+        let mut back_off = DELAYS;
+        let _wanted = Tally::wanted(plugin);
+        let mut mounted = None;
         while !self.stop.is_cancelled() {
-            let (pod, started) = (self.pod.borrow_and_update().clone(), Instant::now());
+            let pod = self.pod.borrow_and_update().clone();
+            let started = Instant::now();
             let outcome = self.set_up(&pod, volume, &mut projector).await;
             drop(pod);
             metrics::operation(plugin, "volume_mount", started, outcome.is_ok());
@@ -115,15 +119,16 @@ impl Keeper {
     }
 
     async fn set_up(&self, pod: &Arc<Pod>, volume: &Volume, projector: &mut Projector) -> Result<(), Error> {
-        let (pod_dir, name) = (self.volumes.paths.pod(&pod.meta.uid), &volume.name);
+        let pod_dir = self.volumes.paths.pod(&pod.meta.uid);
+        let name = &volume.name;
         match &volume.source {
             VolumeSource::HostPath(source) => {
                 let source = source.clone();
                 self.publish(name, on_host(move || host_path::set_up(&source)).await?);
             }
             VolumeSource::EmptyDir(source) => {
-                let (place, spec) =
-                    (Place::of_empty_dir(&pod_dir, name), empty_dir::Spec::new(source, pod, &self.volumes)?);
+                let place = Place::of_empty_dir(&pod_dir, name);
+                let spec = empty_dir::Spec::new(source, pod, &self.volumes)?;
                 self.publish(name, on_host(move || spec.set_up(&place)).await?);
             }
             VolumeSource::Files(source) => {
@@ -151,19 +156,25 @@ impl Keeper {
     /// Renews the request at each sync, which is when a volume grows or is published again.
     /// As with upstream, a change of the pod's annotations brings a sync about.
     async fn keep_persistent(mut self, volume: &Volume) {
-        let (mut hold, mut look_ups, mut complaints) = (Hold::default(), LOOK_UP_DELAYS, DELAYS);
-        let (period, mut told) = (self.volumes.manager.plugins.config.kubelet.sync_frequency.0, None);
+        let mut hold = Hold::default();
+        let mut look_ups = LOOK_UP_DELAYS;
+        let mut complaints = DELAYS;
+        let period = self.volumes.manager.plugins.config.kubelet.sync_frequency.0;
+        let mut told = None;
         loop {
             let pod = self.pod.borrow_and_update().clone();
             let delay = match self.request(&pod, volume, &mut hold).await {
                 Ok(()) => {
-                    (look_ups, complaints, told) = (LOOK_UP_DELAYS, DELAYS, None);
+                    look_ups = LOOK_UP_DELAYS;
+                    complaints = DELAYS;
+                    told = None;
                     jittered(period, 0.25)
                 }
                 // It works, and a pod should hear nothing of an absent API server.
                 Err(_) if hold.tallies.1.is_some() => period,
                 Err(error) => {
-                    let (problem, now) = (error.to_string(), Instant::now());
+                    let problem = error.to_string();
+                    let now = Instant::now();
                     if told.as_ref().is_none_or(|(old, until)| *old != problem || now >= *until) {
                         self.complain(&volume.name, &error);
                         told = Some((problem, now + complaints.step()));
@@ -171,7 +182,8 @@ impl Keeper {
                     look_ups.step()
                 }
             };
-            let (sync, annotations) = (Instant::now() + delay, pod.meta.annotations.clone());
+            let sync = Instant::now() + delay;
+            let annotations = pod.meta.annotations.clone();
             drop(pod);
             loop {
                 let awaited = async {
@@ -183,14 +195,16 @@ impl Keeper {
                     () = sleep_until(sync) => break,
                     true = async { self.pod.wait_for(|pod| pod.meta.annotations != annotations).await.is_ok() } => break,
                 };
-                (hold.awaited, hold.tallies.1) = (None, Some(Tally::mounted(&hold.plugin)));
+                hold.awaited = None;
+                hold.tallies.1 = Some(Tally::mounted(&hold.plugin));
                 self.publish(&volume.name, mounted);
             }
         }
     }
 
     async fn request(&self, pod: &Arc<Pod>, volume: &Volume, hold: &mut Hold) -> Result<(), Error> {
-        let (manager, known_capacity) = (&self.volumes.manager, hold.first_capacity.as_ref());
+        let manager = &self.volumes.manager;
+        let known_capacity = hold.first_capacity.as_ref();
         let resolver = Resolver { plugins: &manager.plugins, pod, events: &self.events, volume, known_capacity };
         let Resolved { target, read_only, claim, group, capacity, node_affinity } = match &volume.source {
             VolumeSource::Inline(storage) => resolver.inline(storage).await?,
@@ -212,7 +226,8 @@ impl Keeper {
             Target::Managed(request) if is_mounted && hold.key != Some(request.spec.key()) => {}
             Target::Managed(request) => {
                 let seat = request.seat();
-                (hold.key, hold.plugin) = (Some(request.spec.key()), request.spec.plugin_with_driver());
+                hold.key = Some(request.spec.key());
+                hold.plugin = request.spec.plugin_with_driver();
                 hold.tallies.0 = Some(Tally::wanted(&hold.plugin));
                 let managed = manager.want(*request).await?;
                 hold.awaited = (!is_mounted).then_some((managed, seat, own));

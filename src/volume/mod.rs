@@ -39,10 +39,10 @@ use self::manager::Manager;
 pub use self::manager::{InUse, NodeLink};
 use self::plugins::Plugins;
 use self::stats::Meter;
-use crate::client;
-use crate::client::events::Recorder;
-use crate::client::objects::Objects;
-use crate::client::{Api, objects};
+use crate::client::events::EventRecorder;
+use crate::client::objects::ObjectCache;
+use crate::client::{ApiClient, objects};
+use crate::{client, supervisor};
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -99,8 +99,8 @@ pub type MountedVolumes = BTreeMap<String, Mounted>;
 
 pub struct Volumes {
     paths: Paths,
-    api: Api,
-    objects: Objects,
+    api: ApiClient,
+    objects: ObjectCache,
     allocatable: Amounts,
     /// Whether tmpfs has to be told to keep Secrets out of swap.
     forbid_swap: bool,
@@ -130,8 +130,8 @@ impl Volumes {
         config: Arc<Config>,
         machine: &Machine,
         allocatable: Amounts,
-        api: Api,
-        objects: Objects,
+        api: ApiClient,
+        objects: ObjectCache,
         device_plugins: DevicePlugins,
     ) -> (Arc<Self>, NodeLink) {
         let forbid_swap = !config.kubelet.fail_swap_on && machine.kernel_is_at_least(6, 4);
@@ -142,18 +142,19 @@ impl Volumes {
     }
 
     /// Sets up every volume that a container of the pod uses, now or later.
-    pub fn hold(self: &Arc<Self>, pod: watch::Receiver<Arc<Pod>>, events: Recorder) -> PodVolumes {
+    pub fn hold(self: &Arc<Self>, pod: watch::Receiver<Arc<Pod>>, events: EventRecorder) -> PodVolumes {
         let (sender, mounted) = watch::channel(MountedVolumes::new());
         lock(&self.held).insert(pod.borrow().meta.uid.clone(), mounted.clone());
         let stop = CancellationToken::new();
         let keeper = Keeper { volumes: self.clone(), pod, events, mounted: sender, stop: stop.clone() };
-        PodVolumes { mounted, stop, task: AbortOnDropHandle::new(tokio::spawn(keeper.keep_all())) }
+        PodVolumes { mounted, stop, task: AbortOnDropHandle::new(supervisor::spawn("pod volumes", keeper.keep_all())) }
     }
 
     /// Removes whatever volumes the node shows for a pod. Its containers must have ended.
     pub async fn tear_down(&self, uid: &str) -> io::Result<()> {
         lock(&self.held).remove(uid);
-        let (pod_dir, again) = (self.paths.pod(uid), self.paths.pod(uid));
+        let pod_dir = self.paths.pod(uid);
+        let again = self.paths.pod(uid);
         // These may be binds of a persistent volume, which is not released while they last.
         let release_binds = move || {
             sub_path::release_all(&pod_dir)?;

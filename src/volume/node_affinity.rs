@@ -14,7 +14,7 @@ use super::plugins::Plugins;
 use super::resolve::Target;
 use super::{Error, resolve};
 use crate::client;
-use crate::client::Api;
+use crate::client::ApiClient;
 
 /// The nodes that a PersistentVolume is for.
 pub struct NodeAffinity {
@@ -40,7 +40,7 @@ impl NodeAffinity {
     }
 }
 
-pub async fn labels_of(api: &Api, node: &str) -> Result<BTreeMap<String, String>, client::Error> {
+pub async fn labels_of(api: &ApiClient, node: &str) -> Result<BTreeMap<String, String>, client::Error> {
     #[derive(Deserialize)]
     struct Node {
         metadata: Meta,

@@ -18,8 +18,8 @@ use super::plugins::Plugins;
 use super::spec::{Request, Spec};
 use super::{Error, plugins, selinux};
 use crate::client;
-use crate::client::events::Recorder;
-use crate::client::{Api, lag};
+use crate::client::events::EventRecorder;
+use crate::client::{ApiClient, lag};
 
 const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
@@ -42,7 +42,7 @@ pub enum Target {
 pub struct Resolver<'a> {
     pub plugins: &'a Plugins,
     pub pod: &'a Arc<Pod>,
-    pub events: &'a Recorder,
+    pub events: &'a EventRecorder,
     pub volume: &'a Volume,
     /// The claim's capacity, as far as this node has grown the volume.
     pub known_capacity: Option<&'a Quantity>,
@@ -156,7 +156,8 @@ impl Resolver<'_> {
             Storage::Rbd(_) | Storage::Iscsi(_) => true,
             Storage::Local(_) => false,
             Storage::Nfs(_) => {
-                (request.spec.sole_pod, request.growth) = (sole_pod, None);
+                request.spec.sole_pod = sole_pod;
+                request.growth = None;
                 false
             }
             Storage::Flex(flex) => {
@@ -212,6 +213,6 @@ pub fn volume_path(name: &str) -> String {
 }
 
 /// Allows for the node authorizer, which may not yet know of a new pod.
-pub async fn get<T: DeserializeOwned>(api: &Api, path: &str) -> Result<T, client::Error> {
+pub async fn get<T: DeserializeOwned>(api: &ApiClient, path: &str) -> Result<T, client::Error> {
     lag::outwait(&[StatusCode::FORBIDDEN], || api.get(path)).await
 }

@@ -7,7 +7,7 @@ use keelet_model::{AccessMode, CsiDriver, Iscsi, Pod, Storage};
 use serde::{Deserialize, Serialize};
 
 use super::expansion::Growth;
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 
 pub const RBD: &str = "kubernetes.io/rbd";
 pub const ISCSI: &str = "kubernetes.io/iscsi";
@@ -46,7 +46,7 @@ pub struct Seat {
 pub struct Request {
     pub spec: Spec,
     pub pod: Arc<Pod>,
-    pub events: Recorder,
+    pub events: EventRecorder,
     pub read_only: bool,
     /// Whether the pod itself says so. A CSI driver is told only this, as it is by the kubelet.
     pub is_asked_read_only: bool,
@@ -144,7 +144,8 @@ impl Spec {
     /// The one mount on the node that pods bind, or for a raw device the directory of their handles.
     pub fn node_dir(&self, root: &Path) -> PathBuf {
         let plugins = root.join("plugins");
-        let (own, name) = (plugins.join(self.plugin()), &self.name);
+        let own = plugins.join(self.plugin());
+        let name = &self.name;
         let by_mode = |for_mount: &str| own.join(if self.is_block { "volumeDevices" } else { for_mount });
         match &self.storage {
             Storage::Rbd(rbd) => by_mode("mounts").join(format!("{}-image-{}", rbd.pool, rbd.image)),

@@ -23,7 +23,8 @@ fn a_refused_pod_fails_once_with_its_reason() {
 #[test]
 fn a_critical_pod_preempts_another() {
     let ns = Space::new();
-    let (resource, status) = (format!("test.example/{}", ns.name), format!("{}/status", api::node_path(NODE)));
+    let resource = format!("test.example/{}", ns.name);
+    let status = format!("{}/status", api::node_path(NODE));
     api::patch(&status, &json!({"status": {"capacity": {&resource: "1"}}}));
     until("the resource to be allocatable", || api::node()["status"]["allocatable"][&resource] == "1");
     let needs = format!("resources: {{limits: {{{resource}: '1'}}}}");

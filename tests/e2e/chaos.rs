@@ -73,7 +73,8 @@ impl Chaos {
     }
 
     fn round(&mut self, is_stormy: bool) {
-        let (server, fleeting) = (self.create(false), self.create(false));
+        let server = self.create(false);
+        let fleeting = self.create(false);
         let spec = format!("spec: {{selector: {{pod: {server}}}, ports: [{{port: 80, targetPort: 8080}}]}}");
         let address = self.ns.create("services", &server, &spec)["spec"]["clusterIP"].take();
         let once: Vec<_> = (2..PODS_PER_ROUND).map(|_| self.create(true)).collect();
@@ -119,7 +120,8 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
     in_namespaces_of_its_own(|| {
         let wish = std::env::var("KEELET_CHAOS").unwrap_or("4".into());
         let (rounds, seed) = wish.split_once(',').unwrap_or((&wish, "1"));
-        let (rounds, random) = (rounds.parse::<u32>().unwrap(), fastrand::Rng::with_seed(seed.parse().unwrap()));
+        let rounds = rounds.parse::<u32>().unwrap();
+        let random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let mut chaos = Chaos { ns: Space::alone(), random, pods: 0, turn: 0, faults: [0; 3] };
         sh(&format!("install -D examples/storage/flex-driver {DRIVER}; mkdir -p /var/lib/kubelet/keelet/volumes"));
         let _share = Afterwards(format!("rm -r {}", chaos.share()));
@@ -127,7 +129,8 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
         let steady = format!(
             "{{run: '{WEB}', metadata: {{labels: {{app: web}}}}, readinessProbe: {{httpGet: {{port: 8080}}, timeoutSeconds: 60}}}}"
         );
-        let (steady, address) = (chaos.ns.run("steady", &steady), chaos.ns.expose());
+        let steady = chaos.ns.run("steady", &steady);
+        let address = chaos.ns.expose();
         until("the steady Service", || fetch(&address) == "steady");
         let before = inventory();
 

@@ -48,7 +48,8 @@ fn hosts_and_resolver_follow_the_spec() {
           subdomain: d
           hostAliases: [{ip: 10.99.0.9, hostnames: [one, two]}]
           dnsConfig: {options: [{name: ndots, value: '2'}]}";
-    let (output, domain) = (ns.output("p", pod), format!("{}.svc.cluster.local", ns.name));
+    let output = ns.output("p", pod);
+    let domain = format!("{}.svc.cluster.local", ns.name);
     let search = format!("search {domain} svc.cluster.local cluster.local host.example\n");
     let own = format!("\th.d.{domain}\th\n");
     for part in

@@ -40,13 +40,18 @@ impl Plugin {
     }
 
     fn listen(socket: &str, resource: &str, allocate_hangs: bool) -> Self {
-        let (server, sick, calls) =
-            (tokio::runtime::Runtime::new().unwrap(), watch::Sender::new(""), Arc::new(Mutex::new(Vec::new())));
+        let server = tokio::runtime::Runtime::new().unwrap();
+        let sick = watch::Sender::new("");
+        let calls = Arc::new(Mutex::new(Vec::new()));
         std::fs::remove_file(socket).ok();
         let listener = server.block_on(async { tokio::net::UnixListener::bind(socket).unwrap() });
-        let (health, log, resource) = (sick.subscribe(), calls.clone(), resource.to_owned());
+        let health = sick.subscribe();
+        let log = calls.clone();
+        let resource = resource.to_owned();
         let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
-            let (mut health, log, resource) = (health.clone(), log.clone(), resource.clone());
+            let mut health = health.clone();
+            let log = log.clone();
+            let resource = resource.clone();
             async move {
                 let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
                 let question = request.collect().await.unwrap().to_bytes().slice(5..);
@@ -134,7 +139,8 @@ fn wanting(resource: &str) -> String {
 
 #[test]
 fn containers_get_the_preferred_healthy_devices_and_give_them_back() {
-    let (ns, resource) = (Space::new(), "test.example/widget");
+    let ns = Space::new();
+    let resource = "test.example/widget";
     let plugin = Plugin::start(resource, false);
     await_counts(resource, ["3", "3"]);
     plugin.sick.send_replace("b");
@@ -161,16 +167,19 @@ fn containers_get_the_preferred_healthy_devices_and_give_them_back() {
 
 #[test]
 fn a_plugin_can_register_where_csi_drivers_do() {
-    let (ns, resource, socket) =
-        (Space::new(), "test.example/watched", "/var/lib/kubelet/plugins_registry/watched.sock");
-    let (_plugin, _socket) = (Plugin::listen(socket, resource, false), Afterwards(format!("rm {socket}")));
+    let ns = Space::new();
+    let resource = "test.example/watched";
+    let socket = "/var/lib/kubelet/plugins_registry/watched.sock";
+    let _plugin = Plugin::listen(socket, resource, false);
+    let _socket = Afterwards(format!("rm {socket}"));
     assert_eq!(ns.output("p", &format!("{{run: echo $DEVICES, {}}}", wanting(resource))), "c");
 }
 
 #[test]
 fn a_plugin_that_hangs_or_lies_harms_only_its_own_resource() {
     let ns = Space::new();
-    let (stuck, _sound) = (Plugin::start("test.example/stuck", true), Plugin::start("test.example/sound", false));
+    let stuck = Plugin::start("test.example/stuck", true);
+    let _sound = Plugin::start("test.example/sound", false);
     let refusals = [
         ("v9", "s", "a.example/r", "v1beta1"),
         ("v1beta1", "../s", "a.example/r", "name"),
@@ -187,7 +196,8 @@ fn a_plugin_that_hangs_or_lies_harms_only_its_own_resource() {
 
 #[test]
 fn allocations_outlast_restarts_of_both_sides_and_a_damaged_checkpoint() {
-    let (ns, resource) = (Space::alone(), "test.example/lasting");
+    let ns = Space::alone();
+    let resource = "test.example/lasting";
     let mut plugin = Plugin::start(resource, false);
     for (name, damage) in [("c", "true"), ("b", "true"), ("a", "echo x >>kubelet_internal_checkpoint")] {
         drop(plugin);
@@ -237,7 +247,8 @@ fn a_guaranteed_container_gets_a_cpu_of_its_own() {
 
 #[test]
 fn devices_stay_assigned_through_a_takeover_and_the_way_back() {
-    let (ns, resource) = (Space::alone(), "example.com/heirloom");
+    let ns = Space::alone();
+    let resource = "example.com/heirloom";
     let plug_in = || {
         // An agent removes the plugins' sockets before it opens its own.
         until("the agent's socket", || UnixStream::connect(format!("{DIR}/kubelet.sock")).is_ok());
@@ -254,7 +265,8 @@ fn devices_stay_assigned_through_a_takeover_and_the_way_back() {
     };
     crate::takeover::switch_to_kubelet("");
     let _plugin = plug_in();
-    let (first, running) = (device_of_new("first"), cri::processes(&ns.name));
+    let first = device_of_new("first");
+    let running = cri::processes(&ns.name);
     agent::restart("", "");
     let _plugin = plug_in();
     let second = device_of_new("second");

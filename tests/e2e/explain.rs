@@ -44,7 +44,8 @@ fn it_names_what_pods_wait_for_also_offline() {
 #[test]
 fn it_shows_where_a_services_traffic_goes() {
     let ns = Space::new();
-    let (address, subject) = (ns.expose(), format!("service/{}/s", ns.name));
+    let address = ns.expose();
+    let subject = format!("service/{}/s", ns.name);
     await_mention(&subject, &[&address, "rejected, because no endpoint is ready"]);
     let pod = ns.run("up", "metadata: {labels: {app: web}}");
     ns.pod("down", "{metadata: {labels: {app: web}}, readinessProbe: {exec: {command: ['false']}}}");
@@ -59,7 +60,8 @@ fn it_shows_where_a_services_traffic_goes() {
 
 #[test]
 fn a_secrets_value_reaches_no_log_event_or_explanation() {
-    let (ns, value) = (Space::new(), "correct-horse-battery");
+    let ns = Space::new();
+    let value = "correct-horse-battery";
     ns.create("secrets", "s", &format!("stringData: {{WORD: {value}}}"));
     let from_secret = "envFrom: [{secretRef: {name: s}}]";
     ns.pod("command", &format!("{{{from_secret}, command: ['$(WORD)']}}"));

@@ -85,7 +85,8 @@ fn while_cut_off_containers_restart_and_routing_follows_them() {
     let web = format!(
         "{{run: '{WEB}', metadata: {{labels: {{app: web}}}}, readinessProbe: {{httpGet: {{port: 8080}}, periodSeconds: 1}}}}"
     );
-    let ([a, b], address) = (["a", "b"].map(|name| ns.run(name, &web)), ns.expose());
+    let [a, b] = ["a", "b"].map(|name| ns.run(name, &web));
+    let address = ns.expose();
     let answers = || sh(&format!("for _ in $(seq 20); do curl -sf -m 1 {address} || echo x; done | sort -u | xargs"));
     until("both pods", || answers() == "a b");
 
@@ -130,7 +131,8 @@ fn stalled_log_followers_hold_no_log_in_memory() {
     ns.run("p", &format!("run: yes $(printf %0999d 0) | head -n 8000; echo end; {IDLE}"));
     until("the whole log", || ns.logs("p", "tailLines=1") == "end\n");
     let kibibytes = || sh(&format!("ps -o rss= -p {}", agent::pid())).parse::<u32>().unwrap();
-    let (before, pki) = (kibibytes(), "/etc/kubernetes/pki");
+    let before = kibibytes();
+    let pki = "/etc/kubernetes/pki";
     let follow = format!(
         "--cert {pki}/admin.crt --key {pki}/admin.key 'https://{NODE_IP}:10250/containerLogs/{}/p/main?follow=true'",
         ns.name

@@ -130,7 +130,8 @@ fn logs_rotate_under_a_fast_writer_and_a_slow_follower_loses_no_line() {
 
     agent::restart("{containerLogMaxSize: 10Ki, containerLogMaxFiles: 3}", "");
     let uid = ns.run("few", "run: while sleep .1; do printf '%20000s\\n'; done")["metadata"]["uid"].take();
-    let (mut seen, dir) = (std::collections::BTreeSet::new(), format!("/var/log/pods/*{}/main", text(&uid)));
+    let mut seen = std::collections::BTreeSet::new();
+    let dir = format!("/var/log/pods/*{}/main", text(&uid));
     until("many rotations", || {
         seen.extend(sh(&format!("ls {dir}")).lines().filter(|name| name.ends_with(".gz")).map(String::from));
         seen.len() > 4

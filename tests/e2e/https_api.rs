@@ -89,9 +89,11 @@ fn pods_and_configuration_are_shown() {
 
 #[test]
 fn strangers_stay_out_and_users_get_what_their_role_allows() {
-    let (ns, dir) = (Space::new(), tempfile::tempdir().unwrap());
+    let ns = Space::new();
+    let dir = tempfile::tempdir().unwrap();
     let bearer = |token: &str| format!("-H 'Authorization: Bearer {token}'");
-    let (nobody, dir) = (bearer(&ns.kubectl("create token default")), dir.path().display());
+    let nobody = bearer(&ns.kubectl("create token default"));
+    let dir = dir.path().display();
     sh(&format!(
         "openssl req -x509 -newkey ed25519 -nodes -subj /O=system:masters/CN=me -keyout {dir}/key -out {dir}/crt"
     ));
@@ -132,7 +134,8 @@ fn exec_takes_an_argument_of_100_000_bytes() {
 
 #[test]
 fn every_form_of_certificate_counts_but_only_from_the_clusters_authority() {
-    let (_ns, dir) = (Space::new(), sh("mktemp -d"));
+    let _ns = Space::new();
+    let dir = sh("mktemp -d");
     let impostor = "-subj /CN=kubernetes -newkey rsa:2048 -keyout ca.key -out ca.crt";
     sh(&format!("cd {dir}; openssl req -x509 -nodes {impostor}"));
     for (key, extensions) in [

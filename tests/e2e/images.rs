@@ -55,12 +55,14 @@ fn the_nodes_docker_config_and_its_provider_plugins_open_a_registry() {
     assert_eq!(ns.output("config", &format!("{{{PRIVATE}}}")), "in");
     drop(config);
 
-    let (dir, version) = (tempfile::tempdir().unwrap(), "credentialprovider.kubelet.k8s.io/v1");
+    let dir = tempfile::tempdir().unwrap();
+    let version = "credentialprovider.kubelet.k8s.io/v1";
     let answer = json!({"apiVersion": version, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
         "auth": {"localhost:5001": {"username": "puller", "password": "test-only"}}});
     let providers = json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [
         {"name": "plugin", "apiVersion": version, "matchImages": ["localhost:5001"], "defaultCacheDuration": "1h"}]});
-    let (dir, plugin) = (dir.path().display(), format!("#!/bin/sh\ncat >>$0.asked; echo '{answer}'"));
+    let dir = dir.path().display();
+    let plugin = format!("#!/bin/sh\ncat >>$0.asked; echo '{answer}'");
     sh(&format!("cd {dir}; echo '{providers}' >config; echo {} >plugin; chmod +x plugin", quoted(&plugin)));
     agent::restart(
         "",

@@ -17,7 +17,8 @@ const DPKG: &str = "dpkg --force-depends";
 
 #[test]
 fn the_package_and_the_tarball_hold_all_their_parts() {
-    let (dir, [deb, tarball]) = (sh("mktemp -d"), [&PACKAGES[0], &PACKAGES[1]]);
+    let dir = sh("mktemp -d");
+    let [deb, tarball] = [&PACKAGES[0], &PACKAGES[1]];
     sh(&format!("cd {dir}; dpkg-deb -x {deb} .; mkdir usr/local; tar -xf {tarball} -C usr/local"));
     for prefix in ["/usr", "/usr/local"] {
         let inside = |script: &str| sh(&format!("cd {dir}{prefix}; {script}"));
@@ -154,7 +155,8 @@ fn check_that_the_watchdog_ends_a_trial(ns: &Space) {
         until(reason, || condition(&api::get(&api::node_path(guest::NAME)), "KubeletConfigOk")["reason"] == reason);
     };
     await_reason("OnTrial");
-    let (pid, fed) = (service("MainPID"), service("WatchdogTimestampMonotonic"));
+    let pid = service("MainPID");
+    let fed = service("WatchdogTimestampMonotonic");
     until("the watchdog to be fed", || service("WatchdogTimestampMonotonic") != fed);
     assert_eq!(service("MainPID"), pid);
 
@@ -180,8 +182,8 @@ fn install_upstream() {
 /// It ends with keelet active.
 fn check_the_switch_beside_upstream() {
     let state = || [running_program(), guest::run("type -p kubelet"), service("UnitFileState")];
-    let (upstream, keelet) =
-        (["/usr/bin/kubelet", "/usr/bin/kubelet", "enabled"], ["/usr/bin/keelet", "/usr/local/bin/kubelet", "enabled"]);
+    let upstream = ["/usr/bin/kubelet", "/usr/bin/kubelet", "enabled"];
+    let keelet = ["/usr/bin/keelet", "/usr/local/bin/kubelet", "enabled"];
     guest::write("/etc/default/kubelet", "");
     install_upstream();
     let pid = service("MainPID");

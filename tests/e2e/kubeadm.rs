@@ -38,8 +38,8 @@ fn push_images() {
         sh(&format!("scripts/image localhost:5000/{name}:{tag} {{}} $(which {name})=bin/{name} {libraries}"))
     };
     let retag = |name: &str, from: &str, to: &str| {
-        let (manifests, format) =
-            (format!("localhost:5000/v2/{name}/manifests"), "application/vnd.oci.image.manifest.v1+json");
+        let manifests = format!("localhost:5000/v2/{name}/manifests");
+        let format = "application/vnd.oci.image.manifest.v1+json";
         sh(&format!(
             "curl -f -H Accept:{format} {manifests}/{from} | curl -f -X PUT -H Content-Type:{format} --data-binary @- {manifests}/{to}"
         ))
@@ -113,8 +113,10 @@ fn init_upgrade_and_reset() {
     assert!(run("kubectl get nodes").contains("+keelet."));
     let for_drivers = run("cd /var/lib/kubelet; stat -c %a pods plugins plugins_registry | xargs");
     assert_eq!(for_drivers, "750 750 750", "a node that never had a volume lacks what CSI drivers mount");
-    let (old, etcd) = (COMPONENTS.map(ready_mirror), ready_mirror("etcd"));
-    let (agent_pid, etcd_pid) = (run("cat /run/kubelet.pid"), run("pgrep -x etcd"));
+    let old = COMPONENTS.map(ready_mirror);
+    let etcd = ready_mirror("etcd");
+    let agent_pid = run("cat /run/kubelet.pid");
+    let etcd_pid = run("pgrep -x etcd");
 
     kubeadm(&format!("upgrade apply {NEW} --force --patches=/run/patches {lenient}"));
     for (name, old) in COMPONENTS.iter().zip(old) {

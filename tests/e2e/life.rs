@@ -15,7 +15,8 @@ fn host_dir() -> (tempfile::TempDir, String) {
 fn a_running_pod_has_a_whole_status_and_its_events() {
     let ns = Space::new();
     let pod = ns.run("p", "");
-    let (status, main) = (&pod["status"], main_status(&pod));
+    let status = &pod["status"];
+    let main = main_status(&pod);
     assert_eq!(
         (text(&status["phase"]), text(&status["hostIP"]), text(&status["qosClass"])),
         ("Running", NODE_IP, "BestEffort")
@@ -110,7 +111,8 @@ fn a_sidecar_starts_first_and_ends_with_the_job() {
 
 #[test]
 fn hooks_run_around_the_signal_and_sidecars_stop_last() {
-    let (ns, (dir, volumes)) = (Space::new(), host_dir());
+    let ns = Space::new();
+    let (dir, volumes) = host_dir();
     let noting = |name: &str, delay| {
         let script =
             format!("trap \"sleep {delay}; echo {name} >>/v/log; exit\" TERM; touch /v/{name}; sleep 999 & wait");
@@ -119,7 +121,8 @@ fn hooks_run_around_the_signal_and_sidecars_stop_last() {
     let hook = |name: &str| format!("{name}: {{exec: {{command: [sh, -c, 'echo {name} >>/v/log']}}}}");
     let sidecars =
         [noting("one", 0), noting("two", 1)].map(|one| format!("{{{one}, restartPolicy: Always}}")).join(", ");
-    let (main, hooks) = (noting("main", 1), [hook("postStart"), hook("preStop")].join(", "));
+    let main = noting("main", 1);
+    let hooks = [hook("postStart"), hook("preStop")].join(", ");
     ns.run("p", &format!("{{{main}, lifecycle: {{{hooks}}}, spec: {{{volumes}, initContainers: [{sidecars}]}}}}"));
     until("the traps", || ["main", "one", "two"].iter().all(|name| dir.path().join(name).exists()));
     ns.remove("p");

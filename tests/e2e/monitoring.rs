@@ -43,8 +43,8 @@ fn await_figures(ns: &Space) -> (Value, Value) {
 fn check_the_known_pod(ns: &Space) -> Value {
     ns.run("p", KNOWN);
     let (node, pod) = await_figures(ns);
-    let (main, volume) =
-        (&pod["containers"][0], |name| items(&pod["volume"]).iter().find(|one| one["name"] == name).unwrap());
+    let main = &pod["containers"][0];
+    let volume = |name| items(&pod["volume"]).iter().find(|one| one["name"] == name).unwrap();
     assert_eq!([&volume("m")["usedBytes"], &volume("d")["usedBytes"]].map(mebibytes), [20, 3]);
     assert!((20..32).contains(&mebibytes(&main["memory"]["workingSetBytes"])), "{main}");
     assert_eq!(
@@ -60,8 +60,9 @@ fn check_the_known_pod(ns: &Space) -> Value {
     }
 
     let namespace = format!("namespace=\"{}\"", ns.name);
-    let (of_main, resource, cadvisor) =
-        ([namespace.as_str(), "container=\"main\""], route(ns, "/metrics/resource"), route(ns, "/metrics/cadvisor"));
+    let of_main = [namespace.as_str(), "container=\"main\""];
+    let resource = route(ns, "/metrics/resource");
+    let cadvisor = route(ns, "/metrics/cadvisor");
     for metrics in [&resource, &cadvisor] {
         assert!((20e6..34e6).contains(&sample(metrics, "container_memory_working_set_bytes", &of_main).unwrap()));
         assert!(sample(metrics, "container_start_time_seconds", &of_main) > Some(1.7e9));

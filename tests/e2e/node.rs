@@ -7,7 +7,8 @@ fn the_node_describes_its_machine() {
     let ns = Space::new();
     ns.run("p", "");
     let node = api::node();
-    let (labels, status) = (&node["metadata"]["labels"], &node["status"]);
+    let labels = &node["metadata"]["labels"];
+    let status = &node["status"];
     assert_eq!((text(&labels["kubernetes.io/hostname"]), text(&labels["kubernetes.io/os"])), (NODE, "linux"));
     assert_eq!(
         status["addresses"],
@@ -79,7 +80,8 @@ fn a_start_that_cannot_work_names_its_cause() {
 #[test]
 fn a_new_node_registers_with_its_labels_taints_and_cloud_provider() {
     let ns = Space::alone();
-    let (path, kubeconfig) = (api::node_path("node-c"), "/etc/kubernetes/node-c.conf");
+    let path = api::node_path("node-c");
+    let kubeconfig = "/etc/kubernetes/node-c.conf";
     sh(&format!(
         "kubeadm kubeconfig user --client-name=system:node:node-c --org=system:nodes --config=/etc/kubernetes/kubeadm.yaml >{kubeconfig}"
     ));
@@ -88,7 +90,8 @@ fn a_new_node_registers_with_its_labels_taints_and_cloud_provider() {
                  --cloud-provider=external --provider-id=cloud://c --node-ip=fd99::1,10.99.0.1 --logging-format=json";
     agent::restart("", &format!("{flags} --kubeconfig={kubeconfig}"));
     let node = wait_for("the Node", || Some(api::get(&path)).filter(|node| holds(node, "Ready")));
-    let (metadata, taints) = (&node["metadata"], node["spec"]["taints"].to_string());
+    let metadata = &node["metadata"];
+    let taints = node["spec"]["taints"].to_string();
     assert_eq!(
         json!([metadata["labels"]["a"], metadata["labels"]["b"], node["spec"]["providerID"]]),
         json!(["1", "2", "cloud://c"])

@@ -25,7 +25,8 @@ fn pods_and_services_return_without_the_api_server_unless_they_must_not_run_twic
         volumeMounts: [{name: v, mountPath: /v}]
         metadata: {labels: {app: web}}
         spec: {volumes: [{name: v, secret: {secretName: s}}]}";
-    let (before, address) = (ns.run("web", web), ns.expose());
+    let before = ns.run("web", web);
+    let address = ns.expose();
     // The flag comes after the pod, as in a takeover.
     agent::restart("", "--offline-start");
     let owner = "{apiVersion: example.com/v1, kind: StatefulSet, name: s, uid: u}";

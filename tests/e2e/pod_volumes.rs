@@ -71,7 +71,8 @@ fn a_token_is_bound_to_its_pod() {
 
 #[test]
 fn a_host_path_is_checked_or_made() {
-    let (ns, dir) = (Space::new(), tempfile::tempdir().unwrap());
+    let ns = Space::new();
+    let dir = tempfile::tempdir().unwrap();
     let source = |kind: &str| format!("hostPath: {{path: {}/new, type: {kind}}}", dir.path().display());
     ns.output("made", &mounting(&source("DirectoryOrCreate"), "touch /v/f"));
     assert!(dir.path().join("new/f").exists());
@@ -81,7 +82,8 @@ fn a_host_path_is_checked_or_made() {
 
 #[test]
 fn a_sub_path_shows_part_of_a_volume_and_never_leaves_it() {
-    let (ns, dir) = (Space::new(), tempfile::tempdir().unwrap());
+    let ns = Space::new();
+    let dir = tempfile::tempdir().unwrap();
     sh(&format!(
         "cd {}; mkdir volume secret; ln -s $PWD/secret volume/out; echo one >volume/file",
         dir.path().display()

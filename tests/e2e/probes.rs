@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::io::{BufRead, BufReader, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
 
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -31,9 +32,11 @@ fn readiness_follows_the_probe() {
 #[test]
 fn a_grpc_probe_reads_the_serving_status() {
     let ns = Space::new();
-    let (runtime, serving) = (tokio::runtime::Runtime::new().unwrap(), Arc::new(AtomicU8::new(2)));
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let serving = Arc::new(AtomicU8::new(2));
     let listener = runtime.block_on(tokio::net::TcpListener::bind((NODE_IP, 0))).unwrap();
-    let (port, answer) = (listener.local_addr().unwrap().port(), serving.clone());
+    let port = listener.local_addr().unwrap().port();
+    let answer = serving.clone();
     let health = hyper::service::service_fn(move |request: http::Request<_>| {
         assert_eq!(request.uri().path(), "/grpc.health.v1.Health/Check");
         let trailers = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
@@ -113,7 +116,8 @@ fn an_untidy_reply_passes_and_the_path_is_sent_as_written() {
 
 #[test]
 fn https_servers_that_go_talks_to_pass() {
-    let (ns, dir) = (Space::new(), sh("mktemp -d"));
+    let ns = Space::new();
+    let dir = sh("mktemp -d");
     let p521 = "ec -pkeyopt ec_paramgen_curve:P-521";
     let servers = [
         ("rsa:2048", "-tls1_2 -cipher ECDHE-RSA-AES128-SHA"),

@@ -14,7 +14,8 @@ fn a_restart_disturbs_no_pod() {
     ns.wait("starting", "its start", |pod| pod["status"]["phase"] == "Running");
     let versions =
         || ["starting", "probed", "done"].map(|name| ns.get("pods", name)["metadata"]["resourceVersion"].take());
-    let (before, since) = (versions(), condition(&api::node(), "Ready")["lastTransitionTime"].clone());
+    let before = versions();
+    let since = condition(&api::node(), "Ready")["lastTransitionTime"].clone();
 
     agent::stop(Signal::KILL);
     api::delete(&ns.path("pods", "doomed"));
@@ -26,7 +27,8 @@ fn a_restart_disturbs_no_pod() {
 
 #[test]
 fn orphans_go_but_never_through_a_mount() {
-    let (ns, data) = (Space::alone(), tempfile::tempdir().unwrap());
+    let ns = Space::alone();
+    let data = tempfile::tempdir().unwrap();
     let uid = ns.run("forced", "")["metadata"]["uid"].take();
     agent::stop(Signal::TERM);
     api::delete(&format!("{}?gracePeriodSeconds=0", ns.path("pods", "forced")));

@@ -51,7 +51,8 @@ fn a_static_pod_follows_its_file_and_keeps_a_mirror_pod() {
 #[test]
 fn a_file_that_is_put_back_while_its_pod_stops_runs_again() {
     let ns = Space::new();
-    let (file, slow) = (Manifest::new(&ns), "{run: exec sleep 999, spec: {terminationGracePeriodSeconds: 4}}");
+    let file = Manifest::new(&ns);
+    let slow = "{run: exec sleep 999, spec: {terminationGracePeriodSeconds: 4}}";
     file.write(slow);
     let first = container_id(&ns.ready(MIRROR));
     fs::remove_file(&file.path).unwrap();
@@ -65,7 +66,8 @@ fn a_bad_file_or_a_copy_is_told_once_and_disturbs_nothing() {
     let ns = Space::new();
     let file = Manifest::new(&ns);
     file.write("");
-    let (first, good) = (container_id(&ns.ready(MIRROR)), fs::read_to_string(&file.path).unwrap());
+    let first = container_id(&ns.ready(MIRROR));
+    let good = fs::read_to_string(&file.path).unwrap();
     let count =
         |part: &str| agent::log().lines().filter(|line| line.contains(&file.path) && line.contains(part)).count();
 
@@ -106,7 +108,8 @@ fn static_pods_start_change_and_stop_without_an_api_server() {
 
 #[test]
 fn pods_come_from_a_url_and_stay_while_it_fails() {
-    let (ns, dir) = (Space::alone(), tempfile::tempdir().unwrap());
+    let ns = Space::alone();
+    let dir = tempfile::tempdir().unwrap();
     let page = dir.path().join("pods");
     let list = |pods: &[Value]| json!({"apiVersion": "v1", "kind": "PodList", "items": pods}).to_string();
     fs::write(&page, list(&[ns.manifest("s", "")])).unwrap();

@@ -38,10 +38,12 @@ fn pods_notice_neither_the_takeover_nor_the_way_back() {
     ["kept", "touched", "edited"].iter().for_each(|name| write(name, "env: [{name: A, value: one}]"));
     let mirror = |name: &str| ns.ready(&format!("{name}-{NODE}"));
     let mirrors = || ["kept", "touched"].map(|name| mirror(name)["metadata"]["uid"].take());
-    let (uid, edited) = (ns.ready("old")["metadata"]["uid"].take(), mirror("edited"));
+    let uid = ns.ready("old")["metadata"]["uid"].take();
+    let edited = mirror("edited");
     let cpus = || sh(&format!("grep Cpus_allowed_list /proc/{}/status", cri::pid_of(&ns.ready("pinned"))));
     let mounts = || sh(&format!("grep {} /proc/self/mountinfo", text(&uid)));
-    let (before, running) = ((mirrors(), cpus(), mounts()), cri::processes(&ns.name));
+    let before = (mirrors(), cpus(), mounts());
+    let running = cri::processes(&ns.name);
 
     agent::stop(Signal::TERM);
     write("touched", "env: [{name: A, value: one}]");

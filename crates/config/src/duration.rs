@@ -62,7 +62,8 @@ fn nanoseconds(mut text: &str) -> Option<u128> {
 
 impl fmt::Display for GoDuration {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (hours, minutes) = (self.0.as_secs() / 3600, self.0.as_secs() / 60 % 60);
+        let hours = self.0.as_secs() / 3600;
+        let minutes = self.0.as_secs() / 60 % 60;
         let seconds = Duration::new(self.0.as_secs() % 60, self.0.subsec_nanos());
         match (hours, minutes) {
             _ if self.0.is_zero() => write!(out, "0s"),

@@ -155,7 +155,8 @@ impl Config {
 
 /// The dotted paths at which two configurations differ, apart from those in or below `allowed`.
 fn forbidden_changes(before: &Value, after: &Value, allowed: &[&str]) -> BTreeSet<String> {
-    let (mut found, mut open) = (BTreeSet::new(), vec![(String::new(), before, after)]);
+    let mut found = BTreeSet::new();
+    let mut open = vec![(String::new(), before, after)];
     while let Some((path, before, after)) = open.pop() {
         if before == after || allowed.contains(&path.as_str()) {
             continue;
@@ -187,7 +188,8 @@ mod tests {
         std::fs::write(dir.path().join("config.yaml"), format!("{HEADER}{local}")).unwrap();
         std::fs::write(dir.path().join("proxy.yaml"), format!("{PROXY_HEADER}mode: ipvs")).unwrap();
         let flags = format!("--config={{dir}}/config.yaml {flags}").replace("{dir}", dir.path().to_str().unwrap());
-        let (kubelet, proxy) = (format!("{HEADER}{kubelet}"), proxy.map(|text| format!("{PROXY_HEADER}{text}")));
+        let kubelet = format!("{HEADER}{kubelet}");
+        let proxy = proxy.map(|text| format!("{PROXY_HEADER}{text}"));
         Config::with_overlay(&Flags::sample(&flags), "c", &kubelet, proxy.as_deref()).map_err(|error| error.to_string())
     }
 

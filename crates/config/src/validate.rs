@@ -11,9 +11,11 @@ use crate::{CpuPolicy, Error, KubeletConfig, Options};
 
 /// The first field that is wrong, and why.
 pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
-    let (high, low) = (config.image_gc_high_threshold_percent, config.image_gc_low_threshold_percent);
+    let high = config.image_gc_high_threshold_percent;
+    let low = config.image_gc_low_threshold_percent;
     let parallel_pulls = config.max_parallel_image_pulls;
-    let (max_age, min_age) = (config.image_maximum_gc_age.0, config.image_minimum_gc_age.0);
+    let max_age = config.image_maximum_gc_age.0;
+    let min_age = config.image_minimum_gc_age.0;
     let quota_periods = Duration::from_millis(1)..=Duration::from_secs(1);
     let restart_periods = Duration::from_secs(1)..=Duration::from_secs(300);
     let enforced = &config.enforce_node_allocatable;
@@ -37,7 +39,8 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         name.parse::<http::HeaderName>().is_ok()
             && values.iter().all(|value| value.parse::<http::HeaderValue>().is_ok())
     };
-    let (positive, reservable) = ("must be more than 0", "only cpu, memory, ephemeral-storage and pid can be reserved");
+    let positive = "must be more than 0";
+    let reservable = "only cpu, memory, ephemeral-storage and pid can be reserved";
 
     #[rustfmt::skip]
     let rules = [

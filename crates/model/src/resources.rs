@@ -74,7 +74,7 @@ impl Amounts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Qos {
+pub enum QosClass {
     BestEffort,
     Burstable,
     Guaranteed,
@@ -126,7 +126,7 @@ impl Pod {
             .find(|limit| *limit > 0)
     }
 
-    pub fn qos(&self) -> Qos {
+    pub fn qos(&self) -> QosClass {
         let bounds =
             |requests: Amounts, limits: Amounts| [CPU, MEMORY].map(|name| (requests.get(name), limits.get(name)));
         let pairs: Vec<(i64, i64)> = if self.spec.resources == Requirements::default() {
@@ -146,11 +146,11 @@ impl Pod {
             differs_by_a_fraction(&self.spec.resources)
         };
         if pairs.iter().all(|pair| *pair == (0, 0)) {
-            Qos::BestEffort
+            QosClass::BestEffort
         } else if !is_inexact && pairs.iter().all(|(request, limit)| request == limit && *limit > 0) {
-            Qos::Guaranteed
+            QosClass::Guaranteed
         } else {
-            Qos::Burstable
+            QosClass::Burstable
         }
     }
 
@@ -195,7 +195,7 @@ mod tests {
              containers: [{resources: {requests: {cpu: 200m}, limits: {memory: 20}}}]",
         );
         assert_eq!((pod.requests().get(CPU), pod.requests().get(MEMORY)), (1110, 31));
-        assert_eq!((pod.limit(CPU), pod.limit(MEMORY), pod.qos()), (None, Some(31), Qos::Burstable));
+        assert_eq!((pod.limit(CPU), pod.limit(MEMORY), pod.qos()), (None, Some(31), QosClass::Burstable));
     }
 
     #[test]
@@ -213,10 +213,13 @@ mod tests {
     fn classes_of_service() {
         let qos = |spec| Pod::sample(spec).qos();
         let nearly = "containers: [{resources: {requests: {memory: 0.1Gi}, limits: {cpu: 1, memory: 107374183}}}]";
-        assert_eq!(qos(nearly), Qos::Burstable);
-        assert_eq!(qos("containers: [{resources: {requests: {ephemeral-storage: 1Gi, cpu: 0}}}]"), Qos::BestEffort);
-        assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}]"), Qos::Guaranteed);
-        assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}, {}]"), Qos::Burstable);
-        assert_eq!(qos("{resources: {limits: {cpu: 1, memory: 1Gi}}, containers: [{}]}"), Qos::Guaranteed);
+        assert_eq!(qos(nearly), QosClass::Burstable);
+        assert_eq!(
+            qos("containers: [{resources: {requests: {ephemeral-storage: 1Gi, cpu: 0}}}]"),
+            QosClass::BestEffort
+        );
+        assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}]"), QosClass::Guaranteed);
+        assert_eq!(qos("containers: [{resources: {limits: {cpu: 1, memory: 1Gi}}}, {}]"), QosClass::Burstable);
+        assert_eq!(qos("{resources: {limits: {cpu: 1, memory: 1Gi}}, containers: [{}]}"), QosClass::Guaranteed);
     }
 }

@@ -87,7 +87,8 @@ pub enum ProcMount {
 impl Pod {
     /// A container's security context, with the pod's where it says nothing.
     pub fn security_of(&self, container: &Container) -> ContainerSecurity {
-        let (pod, own) = (&self.spec.security_context, container.security_context.clone());
+        let pod = &self.spec.security_context;
+        let own = container.security_context.clone();
         let annotated = self.meta.annotations.get(&format!("{APPARMOR_ANNOTATION}{}", container.name));
         let annotated = annotated.and_then(|profile| match profile.as_str() {
             "runtime/default" => Some(Profile::RuntimeDefault),

@@ -144,7 +144,7 @@ fn outline(mut pod: Value) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Qos;
+    use crate::QosClass;
 
     fn from_api(spec: &str) -> Pod {
         let spec = document::parse(spec.as_bytes()).unwrap();
@@ -176,7 +176,7 @@ mod tests {
         let mut outline = from_api(&spec.replace("POLICY", "Sometimes"));
         assert!(outline.is_outline() && outline.unknown[0].prevents_start());
         assert!(outline.unknown[0].to_string().contains("spec.containers[0].imagePullPolicy"));
-        assert_eq!((outline.spec.containers[0].name.as_str(), outline.qos()), ("c", Qos::Burstable));
+        assert_eq!((outline.spec.containers[0].name.as_str(), outline.qos()), ("c", QosClass::Burstable));
 
         outline.meta.generation = 2;
         outline.meta.deletion_grace_period_seconds = Some(5);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use keelet_model::Pod;
 
 use super::{Doctor, Level};
-use crate::client::Api;
-use crate::client::objects::Objects;
+use crate::client::ApiClient;
+use crate::client::objects::ObjectCache;
 
 impl Doctor {
-    pub async fn check_images(&mut self, pods: &[Arc<Pod>], api: &Api) {
-        let objects = Objects::new(api.clone());
+    pub async fn check_images(&mut self, pods: &[Arc<Pod>], api: &ApiClient) {
+        let objects = ObjectCache::new(api.clone());
         for found in crate::images::borrowed_images(pods, &objects, &self.config.kubelet).await {
             let problem = format!(
                 "{} has no pull secret for {}, and {} has; once that pod has pulled it, this one has to pull it too",

@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use self::findings::{Findings, Level};
 use super::{output_flag, wants_json};
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::dynamic_config;
 
 pub fn command() -> Command {
@@ -31,7 +31,8 @@ pub fn command() -> Command {
 }
 
 pub fn run(given: ArgMatches) -> anyhow::Result<ExitCode> {
-    let (as_json, mut findings) = (wants_json(&given), Findings::default());
+    let as_json = wants_json(&given);
+    let mut findings = Findings::default();
     if let Some(flags) = flags_to_judge(given, &mut findings) {
         findings = judge(&flags, findings)?;
     }
@@ -101,7 +102,7 @@ impl Doctor {
     }
 
     /// `subject` has the fields of a review's `resourceAttributes`, all but the verb.
-    async fn require_watch(&mut self, api: &Api, mut subject: Value, manifest: &str) {
+    async fn require_watch(&mut self, api: &ApiClient, mut subject: Value, manifest: &str) {
         for verb in ["list", "watch"] {
             subject["verb"] = verb.into();
             let review = json!({"spec": {"resourceAttributes": subject}});

@@ -8,10 +8,10 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Doctor, Level};
-use crate::client::Api;
-use crate::flow_control::Throttle;
+use crate::client::ApiClient;
+use crate::flow_control::RateLimiter;
 use crate::images::Images;
-use crate::resources::{Capacity, Cpus, kernel};
+use crate::resources::{Capacity, CpuManager, kernel};
 use crate::runtime::{Health, Runtime};
 
 impl Doctor {
@@ -32,7 +32,7 @@ impl Doctor {
             findings.expect(kernel::apply_defaults(true), "kernel", "set that sysctl");
         }
         findings.expect(Capacity::new(config, machine, 0).leaves_room_for_pods(machine), "host", "reserve less");
-        findings.expect(Cpus::check(config, machine), "host", "correct the CPU manager's settings");
+        findings.expect(CpuManager::check(config, machine), "host", "correct the CPU manager's settings");
 
         let Some(cgroups) = findings.expect(Cgroupfs::detect(), "cgroups", "mount them at /sys/fs/cgroup") else {
             return;
@@ -74,20 +74,21 @@ impl Doctor {
             let remedy = "make cgroupDriver agree with containerd's SystemdCgroup";
             findings.add(Level::Blocker, "cgroups", "keelet and the runtime have different drivers", remedy);
         }
-        let images = Images::new(config.clone(), runtime.clone(), Api::standalone());
+        let images = Images::new(config.clone(), runtime.clone(), ApiClient::standalone());
         findings.expect(images, "images", "correct the credential providers");
         Some((runtime, health))
     }
 
     /// With the credentials as they are: it requests and renews nothing.
-    pub async fn check_api(&mut self) -> Option<Api> {
-        let (config, findings) = (self.config.clone(), &mut self.findings);
+    pub async fn check_api(&mut self) -> Option<ApiClient> {
+        let config = self.config.clone();
+        let findings = &mut self.findings;
         let kubeconfig = config.options.kubeconfig.as_deref()?;
         if !kubeconfig.exists() && config.options.bootstrap_kubeconfig.is_some() {
             findings.add(Level::Warning, "API server", "the node has not joined a cluster", "join it");
             return None;
         }
-        let api = Api::new(Some(kubeconfig), Throttle::new(0, 0)).await;
+        let api = ApiClient::new(Some(kubeconfig), RateLimiter::new(0, 0)).await;
         let api = findings.expect(api, "API server", "correct --kubeconfig")?;
         match api.get::<IgnoredAny>(&format!("/api/v1/nodes/{}", config.node_name)).await {
             Ok(_) => findings.fine("API server", format!("it knows the Node {}", config.node_name)),

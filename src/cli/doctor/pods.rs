@@ -6,7 +6,7 @@ use keelet_model::{PersistentSource, Pod, Projection, StatusExt, Storage, Volume
 use serde_json::Value;
 
 use super::{Doctor, Level};
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::pod;
 use crate::runtime::{Health, Runtime};
 use crate::volume::backing::{Backing, Lookup};
@@ -15,13 +15,13 @@ const MOVE: &str = "move the pod to another node first";
 const DRAIN: &str = "delete the pod before going back to the kubelet";
 
 impl Doctor {
-    pub async fn check_pods(&mut self, api: Option<&Api>, runtime: &Runtime, health: &Health) {
+    pub async fn check_pods(&mut self, api: Option<&ApiClient>, runtime: &Runtime, health: &Health) {
         let mut pods = self.static_pods(runtime).await;
         if let Some(api) = api {
             pods.extend(self.bound_pods(api).await);
         }
         self.findings.fine("pods", format!("checked {}", pods.len()));
-        let api = api.cloned().unwrap_or_else(Api::standalone);
+        let api = api.cloned().unwrap_or_else(ApiClient::standalone);
         self.check_images(&pods, &api).await;
         for pod in pods {
             if let Some(failure) = pod::lasting_objection(&pod, &self.config.kubelet, &self.machine, health) {
@@ -62,7 +62,7 @@ impl Doctor {
         pods
     }
 
-    async fn bound_pods(&mut self, api: &Api) -> Vec<Arc<Pod>> {
+    async fn bound_pods(&mut self, api: &ApiClient) -> Vec<Arc<Pod>> {
         let list =
             api.get::<Value>(&format!("/api/v1/pods?fieldSelector=spec.nodeName={}", self.config.node_name)).await;
         let list = self.findings.expect(list, "pods", "check the node's credentials").unwrap_or_default();

@@ -5,12 +5,12 @@ use keelet_host::netlink::nftables;
 use serde_json::json;
 
 use super::{Doctor, Level};
-use crate::client::Api;
-use crate::flow_control::Throttle;
+use crate::client::ApiClient;
+use crate::flow_control::RateLimiter;
 use crate::proxy;
 
 impl Doctor {
-    pub async fn check_services(&mut self, node_api: Option<&Api>) {
+    pub async fn check_services(&mut self, node_api: Option<&ApiClient>) {
         let Some(settings) = self.proxy_config(node_api).await else { return };
         let user = format!("the proxier's {} mode", settings.mode.name());
         self.findings.fine("services", format!("keelet routes them with {}", settings.mode.name()));
@@ -29,7 +29,7 @@ impl Doctor {
 
         let own = match &settings.client_connection.kubeconfig {
             Some(path) => {
-                let own = Api::new(Some(path), Throttle::new(0, 0)).await;
+                let own = ApiClient::new(Some(path), RateLimiter::new(0, 0)).await;
                 self.findings.expect(own, "services", "correct or remove clientConnection.kubeconfig")
             }
             None => node_api.cloned(),
@@ -46,7 +46,7 @@ impl Doctor {
         }
     }
 
-    async fn proxy_config(&mut self, api: Option<&Api>) -> Option<ProxyConfig> {
+    async fn proxy_config(&mut self, api: Option<&ApiClient>) -> Option<ProxyConfig> {
         let Self { config, findings, .. } = self;
         match findings.expect(config.proxy_source(), "services", "correct the file of --proxy-config")?? {
             ProxySource::File { config, warnings } => {

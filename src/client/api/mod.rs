@@ -20,11 +20,11 @@ use tracing::debug;
 use super::connection::Connection;
 use super::contact::Contact;
 use super::credentials::Joining;
-use super::offline::Cache;
+use super::offline::OfflineCache;
 use super::reply::{Receipt, Reply};
 use super::restores::Restores;
 use super::{credentials, metrics, retry_after};
-use crate::flow_control::Throttle;
+use crate::flow_control::RateLimiter;
 
 pub(super) const JSON: &str = "application/json";
 const MERGE: &str = "application/strategic-merge-patch+json";
@@ -87,34 +87,34 @@ impl From<Error> for Failure {
 
 /// In standalone mode, every request fails with [`Error::Standalone`].
 #[derive(Clone)]
-pub struct Api {
+pub struct ApiClient {
     connection: Option<Arc<Connection>>,
-    throttle: Arc<Throttle>,
+    throttle: Arc<RateLimiter>,
     /// For each attempt at a request.
     timeout: Duration,
     pub restores: Restores,
     /// Set under `--offline-start`.
-    pub cache: Option<Arc<Cache>>,
+    pub cache: Option<Arc<OfflineCache>>,
 }
 
-impl Api {
+impl ApiClient {
     /// With the credentials that a kubeconfig holds or leads to.
-    pub async fn new(kubeconfig: Option<&Path>, throttle: Throttle) -> Result<Self, keelet_config::Error> {
+    pub async fn new(kubeconfig: Option<&Path>, throttle: RateLimiter) -> Result<Self, keelet_config::Error> {
         let connection = kubeconfig.map(|path| credentials::connect(Joining::by(path))).transpose()?;
         Ok(Self::over(connection, throttle))
     }
 
     /// As the node, which may request and renew its own certificate.
     pub fn of_node(config: &Config) -> Result<Self, keelet_config::Error> {
-        let throttle = Throttle::new(config.kubelet.kube_api_qps, config.kubelet.kube_api_burst);
+        let throttle = RateLimiter::new(config.kubelet.kube_api_qps, config.kubelet.kube_api_burst);
         Ok(Self::over(Joining::of_node(config).map(credentials::connect).transpose()?, throttle))
     }
 
     pub fn standalone() -> Self {
-        Self::over(None, Throttle::new(0, 0))
+        Self::over(None, RateLimiter::new(0, 0))
     }
 
-    pub(super) fn over(connection: Option<Arc<Connection>>, throttle: Throttle) -> Self {
+    pub(super) fn over(connection: Option<Arc<Connection>>, throttle: RateLimiter) -> Self {
         Self { connection, throttle: Arc::new(throttle), timeout: TIMEOUT, restores: Restores::default(), cache: None }
     }
 
@@ -123,7 +123,7 @@ impl Api {
     }
 
     /// The same connections under a rate limit of their own, so that heartbeats never queue behind pods.
-    pub fn throttled_by(&self, throttle: Throttle) -> Self {
+    pub fn throttled_by(&self, throttle: RateLimiter) -> Self {
         Self { throttle: Arc::new(throttle), ..self.clone() }
     }
 
@@ -138,7 +138,7 @@ impl Api {
         Self { cache: other.cache.clone(), restores: other.restores.clone(), ..self }
     }
 
-    pub fn with_cache(self, cache: Option<Arc<Cache>>) -> Self {
+    pub fn with_cache(self, cache: Option<Arc<OfflineCache>>) -> Self {
         Self { cache, ..self }
     }
 

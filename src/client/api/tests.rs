@@ -7,7 +7,7 @@ fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-async fn request(api: Api, method: &'static str) -> Result<(), Error> {
+async fn request(api: ApiClient, method: &'static str) -> Result<(), Error> {
     match method {
         "GET" => api.get::<Value>("/x").await.map(drop),
         "POST" => api.create::<Value>("/x", &json!({"a": 1})).await.map(drop),

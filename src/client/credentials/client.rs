@@ -16,9 +16,10 @@ use tracing::warn;
 use super::request::Purpose;
 use super::store::Store;
 use super::{Credentials, Identity, Kubeconfig, metrics, request};
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::client::connection::Connection;
-use crate::flow_control::Throttle;
+use crate::flow_control::RateLimiter;
+use crate::supervisor;
 
 /// How often the files are read again, for a certificate that someone else has renewed.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -43,8 +44,10 @@ impl Joining {
     }
 
     pub fn of_node(config: &Config) -> Option<Self> {
-        let (bootstrap, rotates) = (config.options.bootstrap_kubeconfig.clone(), config.kubelet.rotate_certificates);
-        let (node_name, store) = (config.node_name.clone(), Store::new(&config.paths.certificates, "client"));
+        let bootstrap = config.options.bootstrap_kubeconfig.clone();
+        let rotates = config.kubelet.rotate_certificates;
+        let node_name = config.node_name.clone();
+        let store = Store::new(&config.paths.certificates, "client");
         let issuing = (rotates || bootstrap.is_some()).then_some(Issuing { node_name, store, bootstrap, rotates });
         Some(Self { kubeconfig: config.options.kubeconfig.clone()?, issuing })
     }
@@ -117,7 +120,7 @@ pub fn connect(joining: Joining) -> Result<Arc<Connection>, Error> {
         .filter(|issuing| issuing.rotates || has_certificate)
         .map(|_| unthrottled(connection.clone()));
     let keeper = Keeper { joining: Arc::new(joining), certificate, needs_certificate: has_certificate };
-    tokio::spawn(async move {
+    supervisor::spawn("client certificate", async move {
         let renewal =
             api.zip(keeper.joining.issuing.as_ref()).map(|(api, issuing)| keeper.renew(api, issuing, is_adopted));
         tokio::join!(keeper.follow_files(), OptionFuture::from(renewal));
@@ -125,8 +128,8 @@ pub fn connect(joining: Joining) -> Result<Arc<Connection>, Error> {
     Ok(connection)
 }
 
-fn unthrottled(connection: Arc<Connection>) -> Api {
-    Api::over(Some(connection), Throttle::new(0, 0))
+fn unthrottled(connection: Arc<Connection>) -> ApiClient {
+    ApiClient::over(Some(connection), RateLimiter::new(0, 0))
 }
 
 struct Keeper {
@@ -153,12 +156,14 @@ impl Keeper {
     }
 
     /// As upstream, replaces an adopted certificate at once.
-    async fn renew(&self, api: Api, issuing: &Issuing, mut is_adopted: bool) {
+    async fn renew(&self, api: ApiClient, issuing: &Issuing, mut is_adopted: bool) {
         let failures = "kubelet_certificate_manager_client_expiration_renew_errors";
         let failures = metrics::of_renewal("client", failures, self.certificate.subscribe());
-        let (luck, mut back_off) = (fastrand::f64(), request::BACK_OFF);
+        let luck = fastrand::f64();
+        let mut back_off = request::BACK_OFF;
         loop {
-            let (held, now) = (self.certificate.borrow().clone(), Timestamp::now());
+            let held = self.certificate.borrow().clone();
+            let now = Timestamp::now();
             let time_left = held.as_ref().and_then(|held| held.time_left(now));
             let wait = match &held {
                 Some(held) if issuing.rotates => held.time_until_renewal(luck, now),
@@ -187,7 +192,7 @@ impl Keeper {
     }
 
     /// Reads the bootstrap kubeconfig anew each time, because the operator may have brought a fresh token.
-    async fn bootstrap(&self, own_api: &Api, issuing: &Issuing) -> Result<(), BoxError> {
+    async fn bootstrap(&self, own_api: &ApiClient, issuing: &Issuing) -> Result<(), BoxError> {
         let joining = self.joining.clone();
         match blocking(move || joining.bootstrap()).await? {
             Some(bootstrap) => {
@@ -208,11 +213,11 @@ impl Keeper {
 }
 
 impl Issuing {
-    async fn request(&self, api: &Api) -> Result<(), BoxError> {
+    async fn request(&self, api: &ApiClient) -> Result<(), BoxError> {
         request::issue(api, &self.node_name, Purpose::Client, &self.store).await.map(drop)
     }
 
-    async fn rotate(&self, api: &Api, time_left: Duration) -> Result<(), BoxError> {
+    async fn rotate(&self, api: &ApiClient, time_left: Duration) -> Result<(), BoxError> {
         let outcome = timeout(time_left, self.request(api)).await;
         outcome.map_err(|_| "the certificate expired before its successor was approved")?
     }

@@ -48,7 +48,8 @@ impl Identity {
             return Err("the private key does not go with the certificate".into());
         }
         let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
-        let (not_before, not_after) = (time(leaf.validity.not_before), time(leaf.validity.not_after));
+        let not_before = time(leaf.validity.not_before);
+        let not_after = time(leaf.validity.not_after);
         let names = leaf.subject_alternative_name().ok().flatten();
         let hosts = names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect();
         Ok(Self { pair: Arc::new(CertifiedKey::new(chain, key)), not_before, not_after, hosts })
@@ -96,7 +97,8 @@ mod tests {
 
     fn sample() -> (String, String) {
         let mut subject = rcgen::CertificateParams::new(["n", "192.0.2.1", "fd00::1"].map(String::from)).unwrap();
-        (subject.not_before, subject.not_after) = (rcgen::date_time_ymd(2030, 1, 1), rcgen::date_time_ymd(2030, 1, 11));
+        subject.not_before = rcgen::date_time_ymd(2030, 1, 1);
+        subject.not_after = rcgen::date_time_ymd(2030, 1, 11);
         let key = rcgen::KeyPair::generate().unwrap();
         (subject.self_signed(&key).unwrap().pem(), key.serialize_pem())
     }

@@ -111,8 +111,8 @@ impl Kubeconfig {
 
     /// Relative paths start at the file.
     fn anchor_paths(&mut self) {
-        let (dir, User { client_certificate, client_key, token_file, exec, .. }) =
-            (self.path.with_file_name(""), &mut self.user);
+        let dir = self.path.with_file_name("");
+        let User { client_certificate, client_key, token_file, exec, .. } = &mut self.user;
         let command = exec.as_mut().map(|plugin| &mut plugin.command).filter(|path| path.components().count() > 1);
         let files = [&mut self.cluster.certificate_authority, client_certificate, client_key, token_file];
         files.into_iter().flatten().chain(command).for_each(|path| *path = dir.join(&path));

@@ -25,6 +25,7 @@ use tokio::sync::{Mutex, watch};
 pub use self::client::{Joining, connect};
 pub use self::identity::{Identity, certificates};
 pub use self::kubeconfig::Kubeconfig;
+use crate::supervisor;
 
 const TOKEN_FILE_PERIOD: SignedDuration = SignedDuration::from_secs(60);
 
@@ -50,7 +51,8 @@ impl Credentials {
     }
 
     pub async fn current(&self) -> io::Result<Credential> {
-        let (user, mut certificate) = (&self.kubeconfig.user, self.certificate.clone());
+        let user = &self.kubeconfig.user;
+        let mut certificate = self.certificate.clone();
         if user.has_certificate() {
             // While the node bootstraps, requests wait for its certificate. Anonymous ones would be refused for good.
             drop(certificate.wait_for(Option::is_some).await);
@@ -59,14 +61,17 @@ impl Credentials {
         if identity.is_some() && user.token.is_none() && user.token_file.is_none() {
             return Ok(Credential { identity, ..Credential::default() });
         }
-        let (mut cached, kubeconfig) = (self.cached.clone().lock_owned().await, self.kubeconfig.clone());
+        let mut cached = self.cached.clone().lock_owned().await;
+        let kubeconfig = self.kubeconfig.clone();
         let is_fresh = |known: &Credential| known.expiry.is_none_or(|expiry| Timestamp::now() < expiry);
         let credential = match cached.clone().filter(is_fresh) {
             Some(known) => known,
             // A plugin may take longer than the request that started it has.
-            None => {
-                tokio::spawn(async move { io::Result::Ok(cached.insert(obtain(&kubeconfig).await?).clone()) }).await??
-            }
+            None => supervisor::spawn_isolated("credential plugin", async move {
+                io::Result::Ok(cached.insert(obtain(&kubeconfig).await?).clone())
+            })
+            .await?
+            .ok_or_else(|| io::Error::other("the credential plugin's task panicked"))??,
         };
         Ok(Credential { identity: identity.or(credential.identity), ..credential })
     }

@@ -13,7 +13,7 @@ use tracing::info;
 
 use super::Identity;
 use super::store::Store;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::client::watch::{Change, Watch};
 use crate::flow_control::BackOff;
 
@@ -29,12 +29,13 @@ pub enum Purpose {
 }
 
 /// Makes a key, has it signed, and stores the two.
-pub async fn issue(api: &Api, node_name: &str, purpose: Purpose, store: &Store) -> Result<Identity, BoxError> {
+pub async fn issue(api: &ApiClient, node_name: &str, purpose: Purpose, store: &Store) -> Result<Identity, BoxError> {
     let (signer, usage, hosts) = match purpose {
         Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth", Vec::new()),
         Purpose::Serving(hosts) => ("kubernetes.io/kubelet-serving", "server auth", hosts),
     };
-    let (key, mut subject) = (KeyPair::generate()?, CertificateParams::new(hosts)?);
+    let key = KeyPair::generate()?;
+    let mut subject = CertificateParams::new(hosts)?;
     subject.distinguished_name = DistinguishedName::new();
     subject.distinguished_name.push(DnType::OrganizationName, "system:nodes");
     subject.distinguished_name.push(DnType::CommonName, format!("system:node:{node_name}"));
@@ -48,13 +49,14 @@ pub async fn issue(api: &Api, node_name: &str, purpose: Purpose, store: &Store) 
     let outcome = outcome.unwrap_or_else(|_| Err("was not approved and signed within 15 minutes".into()));
     let certificate = outcome.map_err(|problem| format!("the CertificateSigningRequest {name} {problem}"))?;
     let pem = [BASE64_STANDARD.decode(certificate)?, key.serialize_pem().into()].concat();
-    let (identity, store) = (Identity::from_pem(&pem, &pem)?, store.clone());
+    let identity = Identity::from_pem(&pem, &pem)?;
+    let store = store.clone();
     blocking(move || store.save(&pem)).await?;
     info!(signer, expires = %identity.not_after, "got a certificate");
     Ok(identity)
 }
 
-async fn certificate_of(api: &Api, name: &str) -> Result<String, String> {
+async fn certificate_of(api: &ApiClient, name: &str) -> Result<String, String> {
     let mut watch = Watch::<Value>::new(api.clone(), REQUESTS, &format!("metadata.name={name}"));
     loop {
         let request = match watch.next().await {

@@ -14,7 +14,8 @@ use tracing::warn;
 use super::request::Purpose;
 use super::store::Store;
 use super::{Identity, metrics, request};
-use crate::client::Api;
+use crate::client::ApiClient;
+use crate::supervisor;
 
 /// The clock may be set while we wait.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -22,17 +23,19 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// Publishes the issued certificate. Until there is one, `given` puts off the first request for as long as it serves.
 pub fn keep(
     config: &Config,
-    api: Api,
+    api: ApiClient,
     mut node: watch::Receiver<Option<Node>>,
     given: Option<Identity>,
 ) -> watch::Receiver<Option<Identity>> {
-    let (store, node_name) = (Store::new(&config.paths.certificates, "server"), config.node_name.clone());
+    let store = Store::new(&config.paths.certificates, "server");
+    let node_name = config.node_name.clone();
     let names_suffice = config.kubelet.feature_gates.get("AllowDNSOnlyNodeCSR") == Some(&true);
     let (issued, receiver) = watch::channel(store.current());
     let failures = metrics::of_renewal("server", "kubelet_server_expiration_renew_errors", receiver.clone());
     let ages = metrics::serving_ages();
-    tokio::spawn(async move {
-        let (luck, mut back_off) = (fastrand::f64(), request::BACK_OFF);
+    supervisor::spawn("serving certificate", async move {
+        let luck = fastrand::f64();
+        let mut back_off = request::BACK_OFF;
         loop {
             let hosts = hosts_of(&node.borrow_and_update(), names_suffice);
             let held = issued.borrow().clone().or_else(|| given.clone());

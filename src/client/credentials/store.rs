@@ -35,7 +35,8 @@ impl Store {
 
     /// `pem` holds the certificate and its key.
     pub fn save(&self, pem: &[u8]) -> io::Result<()> {
-        let (dated, link) = (self.file(Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S")), self.file("updated"));
+        let dated = self.file(Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
+        let link = self.file("updated");
         files::make_dirs(&self.dir, 0o755)?;
         files::write_durably(&dated, pem, 0o600)?;
         files::remove_file(&link)?;

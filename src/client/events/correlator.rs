@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::Event;
-use crate::flow_control::Bucket;
+use crate::flow_control::TokenBucket;
 
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
@@ -29,7 +29,7 @@ pub struct Correlator {
     hasher: RandomState,
     messages: Recent<(Vec<u64>, Instant)>,
     series: Recent<Series>,
-    limits: Recent<Bucket>,
+    limits: Recent<TokenBucket>,
 }
 
 impl Correlator {
@@ -55,7 +55,10 @@ impl Correlator {
 
         let series = self.series.entry(identity, || Series { first: event.time, count: 0 });
         series.count = series.count.saturating_add(1);
-        self.limits.entry(object, || Bucket::new(REFILL, BURST, now)).try_take(now).then(|| (event, series.clone()))
+        self.limits
+            .entry(object, || TokenBucket::new(REFILL, BURST, now))
+            .try_take(now)
+            .then(|| (event, series.clone()))
     }
 
     fn key(&self, parts: impl Hash) -> u64 {
@@ -101,7 +104,8 @@ mod tests {
 
     #[test]
     fn repeats_are_counted_and_limited_by_severity() {
-        let (mut correlator, start) = (Correlator::default(), Instant::now());
+        let mut correlator = Correlator::default();
+        let start = Instant::now();
         let mut count = |severity, at| correlator.admit(event(severity, "same"), at).map(|(_, series)| series.count);
         assert_eq!((0..30).filter_map(|_| count("Warning", start)).collect::<Vec<_>>(), Vec::from_iter(1..=25));
         assert_eq!(count("Normal", start), Some(1));
@@ -110,7 +114,8 @@ mod tests {
 
     #[test]
     fn many_similar_events_are_combined_for_a_while() {
-        let (mut correlator, start) = (Correlator::default(), Instant::now());
+        let mut correlator = Correlator::default();
+        let start = Instant::now();
         let mut admit =
             |n, at| correlator.admit(event("Normal", n), at).map(|(event, series)| (event.message, series.count));
         let sent: Vec<_> = (1..=11).filter_map(|n| admit(n, start)).collect();

@@ -17,9 +17,10 @@ use tokio::time::{Instant, timeout};
 use tracing::{debug, info, warn};
 
 use self::correlator::{Correlator, Series};
-use self::timeline::{StartUp, Trail, Waiting};
-use super::{Api, Error, Receipt};
+use self::timeline::{StartUp, Timeline, Waiting};
+use super::{ApiClient, Error, Receipt};
 use crate::flow_control::BackOff;
+use crate::supervisor;
 
 const QUEUE: usize = 1000;
 const MAX_MESSAGE: usize = 10 << 10;
@@ -50,33 +51,33 @@ struct Event {
 
 /// Records the events and the waits of one subject, and leads to the recorders of others.
 #[derive(Clone)]
-pub struct Recorder {
+pub struct EventRecorder {
     outbox: Arc<Outbox>,
     /// The source that its events name.
     component: &'static str,
     subject: Arc<Subject>,
-    trail: Arc<Mutex<Trail>>,
+    timeline: Arc<Mutex<Timeline>>,
     /// The wait whose cause its warnings are.
     explains: Option<u64>,
 }
 
 struct Outbox {
     queue: mpsc::Sender<Event>,
-    api: Api,
+    api: ApiClient,
     node_name: String,
 }
 
-impl Recorder {
+impl EventRecorder {
     /// The recorder for the Node. In standalone mode, events reach only the log.
-    pub fn start(api: Api, node_name: &str) -> Self {
+    pub fn start(api: ApiClient, node_name: &str) -> Self {
         let (queue, events) = mpsc::channel(QUEUE);
         if !api.is_standalone() {
-            tokio::spawn(deliver(api.clone(), node_name.to_owned(), events));
+            supervisor::spawn("event sink", deliver(api.clone(), node_name.to_owned(), events));
         }
         // `kubectl describe node` looks for the name in place of the UID.
         let node = Subject { kind: "Node", name: node_name.into(), uid: node_name.into(), ..Subject::default() };
         let outbox = Arc::new(Outbox { queue, api, node_name: node_name.into() });
-        Self { outbox, component: "kubelet", subject: Arc::new(node), trail: Arc::default(), explains: None }
+        Self { outbox, component: "kubelet", subject: Arc::new(node), timeline: Arc::default(), explains: None }
     }
 
     /// For the events that kube-proxy would send.
@@ -93,14 +94,16 @@ impl Recorder {
             uid: format!("{namespace}/{name}"),
             ..Subject::default()
         };
-        Self { subject: Arc::new(subject), trail: Arc::default(), ..self.clone() }
+        Self { subject: Arc::new(subject), timeline: Arc::default(), ..self.clone() }
     }
 
     /// With a trail of its own, so a pod should have only one.
     pub fn about_pod(&self, pod: &Pod) -> Self {
-        let (namespace, name, uid) = (pod.meta.namespace.clone(), pod.meta.name.clone(), pod.meta.uid.clone());
+        let namespace = pod.meta.namespace.clone();
+        let name = pod.meta.name.clone();
+        let uid = pod.meta.uid.clone();
         let subject = Subject { api_version: "v1", kind: "Pod", namespace, name, uid, field_path: String::new() };
-        Self { subject: Arc::new(subject), trail: Arc::default(), ..self.clone() }
+        Self { subject: Arc::new(subject), timeline: Arc::default(), ..self.clone() }
     }
 
     /// Narrows a pod's recorder to one of its containers.
@@ -116,7 +119,7 @@ impl Recorder {
 
     /// `what` continues "waiting for".
     pub fn waiting_for(&self, what: impl Into<String>) -> Waiting {
-        Waiting::begin(self.trail.clone(), what.into())
+        Waiting::begin(self.timeline.clone(), what.into())
     }
 
     pub fn explaining(&self, wait: &Waiting) -> Self {
@@ -130,17 +133,17 @@ impl Recorder {
 
     /// The waits from now until [`Self::note_ready`] are kept as the steps of the start.
     pub fn note_start(&self) {
-        lock(&self.trail).start_up = Some(StartUp { began: Timestamp::now(), ready_at: None, steps: Vec::new() });
+        lock(&self.timeline).start_up = Some(StartUp { began: Timestamp::now(), ready_at: None, steps: Vec::new() });
     }
 
     pub fn note_ready(&self) {
-        if let Some(start_up) = &mut lock(&self.trail).start_up {
+        if let Some(start_up) = &mut lock(&self.timeline).start_up {
             start_up.ready_at.get_or_insert_with(Timestamp::now);
         }
     }
 
-    pub fn trail(&self) -> Trail {
-        lock(&self.trail).clone()
+    pub fn timeline(&self) -> Timeline {
+        lock(&self.timeline).clone()
     }
 
     pub fn normal(&self, reason: &str, message: impl ToString) {
@@ -172,10 +175,10 @@ impl Recorder {
             "Normal" => info!(%object, part, reason, detail = message, "event"),
             _ => warn!(%object, part, reason, detail = message, "event"),
         }
-        let mut trail = lock(&self.trail);
-        trail.note(severity, reason, &message);
+        let mut timeline = lock(&self.timeline);
+        timeline.note(severity, reason, &message);
         if let Some(wait) = self.explains.filter(|_| severity == "Warning") {
-            trail.blame(wait, Some(&message));
+            timeline.blame(wait, Some(&message));
         }
         Event {
             component: self.component,
@@ -188,7 +191,7 @@ impl Recorder {
     }
 }
 
-async fn deliver(api: Api, node_name: String, mut events: mpsc::Receiver<Event>) {
+async fn deliver(api: ApiClient, node_name: String, mut events: mpsc::Receiver<Event>) {
     let mut correlator = Correlator::default();
     while let Some(event) = events.recv().await {
         let Some((event, series)) = correlator.admit(event, Instant::now()) else { continue };
@@ -196,7 +199,7 @@ async fn deliver(api: Api, node_name: String, mut events: mpsc::Receiver<Event>)
     }
 }
 
-async fn insist(api: &Api, node_name: &str, event: &Event, series: &Series) {
+async fn insist(api: &ApiClient, node_name: &str, event: &Event, series: &Series) {
     let mut back_off = BackOff::for_api();
     let mut internal_errors = 0;
     loop {
@@ -212,7 +215,7 @@ async fn insist(api: &Api, node_name: &str, event: &Event, series: &Series) {
     }
 }
 
-async fn send(api: &Api, node_name: &str, event: &Event, series: &Series) -> Result<Receipt, Error> {
+async fn send(api: &ApiClient, node_name: &str, event: &Event, series: &Series) -> Result<Receipt, Error> {
     let namespace = Some(event.subject.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
     let collection = format!("/api/v1/namespaces/{namespace}/events");
     let stem = &event.subject.name[..event.subject.name.floor_char_boundary(235)];
@@ -247,7 +250,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_event_outlasts_an_outage_but_not_an_error_of_its_own() {
         let (api, mut server) = fake::start();
-        let events = Recorder::start(api, "n");
+        let events = EventRecorder::start(api, "n");
         events.normal("First", "");
         events.of_proxier().normal("Second", "");
         for code in [[503; 20].as_slice(), &[500; 5]].concat() {

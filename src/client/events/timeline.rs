@@ -12,7 +12,7 @@ const STEPS: usize = 32;
 const MAX_TEXT: usize = 1 << 10;
 
 #[derive(Clone, Default)]
-pub struct Trail {
+pub struct Timeline {
     /// Oldest first.
     pub waits: BTreeMap<u64, Wait>,
     pub history: VecDeque<Entry>,
@@ -56,13 +56,14 @@ pub struct Step {
 
 /// A wait, which lasts until this is dropped.
 pub struct Waiting {
-    trail: Arc<Mutex<Trail>>,
+    timeline: Arc<Mutex<Timeline>>,
     pub(super) id: u64,
 }
 
-impl Trail {
+impl Timeline {
     pub(super) fn note(&mut self, severity: &'static str, reason: &str, message: &str) {
-        let (time, message) = (Timestamp::now(), shortened(message));
+        let time = Timestamp::now();
+        let message = shortened(message);
         let earlier = self.history.iter().position(|entry| entry.reason == reason && entry.message == message);
         let count = earlier.and_then(|index| self.history.remove(index)).map_or(1, |old| old.count.saturating_add(1));
         if self.history.len() == HISTORY {
@@ -80,7 +81,8 @@ impl Trail {
         let (Some(Wait { what, since, .. }), Some(StartUp { steps, .. })) = (self.waits.remove(&wait), starting) else {
             return;
         };
-        let (seconds, has_room) = (Timestamp::now().duration_since(since).as_secs_f64(), steps.len() < STEPS);
+        let seconds = Timestamp::now().duration_since(since).as_secs_f64();
+        let has_room = steps.len() < STEPS;
         match steps.iter_mut().find(|step| step.what == what) {
             Some(step) => step.seconds += seconds,
             None if has_room => steps.push(Step { what, began: since, seconds }),
@@ -91,23 +93,23 @@ impl Trail {
 }
 
 impl Waiting {
-    pub(super) fn begin(trail: Arc<Mutex<Trail>>, what: String) -> Self {
-        let mut open = lock(&trail);
+    pub(super) fn begin(timeline: Arc<Mutex<Timeline>>, what: String) -> Self {
+        let mut open = lock(&timeline);
         open.last_wait += 1;
         let id = open.last_wait;
         open.waits.insert(id, Wait { what, since: Timestamp::now(), cause: None });
         drop(open);
-        Self { trail, id }
+        Self { timeline, id }
     }
 
     pub fn because(&self, cause: Option<&str>) {
-        lock(&self.trail).blame(self.id, cause);
+        lock(&self.timeline).blame(self.id, cause);
     }
 }
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        lock(&self.trail).end(self.id);
+        lock(&self.timeline).end(self.id);
     }
 }
 
@@ -121,12 +123,12 @@ mod tests {
 
     #[test]
     fn history_is_bounded_and_counts_repeats() {
-        let mut trail = Trail::default();
+        let mut timeline = Timeline::default();
         for index in 0..100 {
-            trail.note("Normal", "Other", &index.to_string());
-            trail.note("Warning", "Same", &"é".repeat(MAX_TEXT));
+            timeline.note("Normal", "Other", &index.to_string());
+            timeline.note("Warning", "Same", &"é".repeat(MAX_TEXT));
         }
-        let last = trail.history.back().unwrap();
-        assert_eq!((trail.history.len(), last.count, last.message.len()), (HISTORY, 100, MAX_TEXT));
+        let last = timeline.history.back().unwrap();
+        assert_eq!((timeline.history.len(), last.count, last.message.len()), (HISTORY, 100, MAX_TEXT));
     }
 }

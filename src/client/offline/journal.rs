@@ -121,18 +121,22 @@ mod tests {
     use super::*;
 
     fn line(name: u8, version: u32, exists: bool) -> (Value, Lines) {
-        let (object, mut lines) = (json!({"metadata": {"name": name.to_string()}, "v": version}), Lines::default());
+        let object = json!({"metadata": {"name": name.to_string()}, "v": version});
+        let mut lines = Lines::default();
         lines.push(&RawValue::from_string(format!("{object:#}")).unwrap(), exists);
         (object, lines)
     }
 
     #[test]
     fn it_follows_any_changes_and_stays_small() {
-        let (dir, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(7));
-        let (journal, mut truth) = (Journal::new(dir.path().join("j")), BTreeMap::new());
+        let dir = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(7);
+        let journal = Journal::new(dir.path().join("j"));
+        let mut truth = BTreeMap::new();
         journal.replace(&Lines::default());
         for version in 0..100 {
-            let (name, exists) = (random.u8(..6), random.u8(..4) > 0);
+            let name = random.u8(..6);
+            let exists = random.u8(..4) > 0;
             let (object, lines) = line(name, version, exists);
             journal.append(&lines);
             drop(if exists { truth.insert(name, object) } else { truth.remove(&name) });
@@ -144,7 +148,8 @@ mod tests {
     #[test]
     fn a_torn_end_is_ignored_and_damage_is_not() {
         let dir = tempfile::tempdir().unwrap();
-        let (journal, (object, Lines(whole))) = (Journal::new(dir.path().join("j")), line(1, 1, true));
+        let journal = Journal::new(dir.path().join("j"));
+        let (object, Lines(whole)) = line(1, 1, true);
         for (rest, wanted) in [("/2 {\"meta", Some(vec![object])), ("/2 {\"meta\n", None), ("\0\0\n", None)] {
             fs::write(&journal.path, format!("{whole}{rest}")).unwrap();
             assert_eq!(journal.read::<Value>(), wanted, "{rest}");

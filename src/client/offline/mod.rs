@@ -20,18 +20,18 @@ use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 pub(super) use self::journal::{Journal, Lines};
-use super::{Api, Error};
+use super::{ApiClient, Error};
 
 /// How long the API server may be silent before a copy stands in for it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-pub struct Cache {
+pub struct OfflineCache {
     dir: PathBuf,
     /// By file name.
     journals: Mutex<HashMap<String, Weak<Journal>>>,
 }
 
-impl Cache {
+impl OfflineCache {
     /// Without the flag, this erases the cache.
     pub fn open(config: &Config) -> io::Result<Option<Arc<Self>>> {
         let all_versions = config.paths.own().join("offline");
@@ -44,7 +44,8 @@ impl Cache {
     }
 
     pub(super) fn journal(&self, query: &str) -> Arc<Journal> {
-        let (name, mut journals) = (file_name("watch", query), lock(&self.journals));
+        let name = file_name("watch", query);
+        let mut journals = lock(&self.journals);
         journals.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let journal = Arc::new(Journal::new(self.dir.join(&name)));
             journals.insert(name, Arc::downgrade(&journal));
@@ -55,7 +56,8 @@ impl Cache {
     /// Removes what no watch follows and no pod owns. It blocks.
     pub fn sweep(&self, is_pod: impl Fn(&str) -> bool) -> io::Result<()> {
         for name in files::names_in(&self.dir)? {
-            let (stem, mut journals) = (name.trim_end_matches(".draft"), lock(&self.journals));
+            let stem = name.trim_end_matches(".draft");
+            let mut journals = lock(&self.journals);
             let is_followed = journals.get(stem).is_some_and(|journal| journal.strong_count() > 0);
             if !is_followed && !stem.rsplit_once('.').is_some_and(|(owner, _)| is_pod(owner)) {
                 journals.remove(stem);
@@ -70,7 +72,7 @@ fn file_name(owner: &str, key: &str) -> String {
     format!("{owner}.{:.32}", hex::encode(digest(&SHA256, key.as_bytes())))
 }
 
-impl Api {
+impl ApiClient {
     /// The answer to a pod's `request`. With the cache it is kept under `key`, and stands in while the server is away.
     pub async fn remembered<T: Serialize + DeserializeOwned>(
         &self,
@@ -86,7 +88,8 @@ impl Api {
                 Some(answer) => answer?,
             },
         };
-        let (path, json) = (cache.dir.join(file_name(pod_uid, key)), serde_json::to_vec(&answer).unwrap_or_default());
+        let path = cache.dir.join(file_name(pod_uid, key));
+        let json = serde_json::to_vec(&answer).unwrap_or_default();
         let keep = move || match std::fs::read(&path) {
             Ok(kept) if kept == json => Ok(()),
             _ => files::write_durably(&path, &json, 0o600),
@@ -105,7 +108,9 @@ impl Api {
         &self,
         request: impl Future<Output = Result<T, Error>>,
     ) -> Option<Result<T, Error>> {
-        let (contact, began, mut request) = (self.contact()?, Instant::now(), Box::pin(request));
+        let contact = self.contact()?;
+        let began = Instant::now();
+        let mut request = Box::pin(request);
         if contact.outage().is_some() {
             return None;
         }

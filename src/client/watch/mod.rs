@@ -22,7 +22,7 @@ use url::form_urlencoded::byte_serialize;
 
 use super::api::decode;
 use super::offline::{Journal, Lines};
-use super::{Api, Error, retry_after};
+use super::{ApiClient, Error, retry_after};
 use crate::flow_control::{BackOff, jittered};
 
 const PAGE: usize = 500;
@@ -40,7 +40,7 @@ pub enum Change<T> {
 }
 
 pub struct Watch<T> {
-    api: Api,
+    api: ApiClient,
     query: String,
     version: Option<String>,
     stream: Option<Stream>,
@@ -80,7 +80,7 @@ struct Position {
 }
 
 impl<T: DeserializeOwned + Send + 'static> Watch<T> {
-    pub fn new(api: Api, collection: &str, field_selector: &str) -> Self {
+    pub fn new(api: ApiClient, collection: &str, field_selector: &str) -> Self {
         let query = format!("{collection}?fieldSelector={}", escape(field_selector));
         Self {
             restores: api.restores.subscribe(),
@@ -207,7 +207,7 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
 
     /// By a consistent read, which no lagging API server can make seem older. It is of the same collection, because
     /// others may be in another etcd, with revisions of its own.
-    async fn has_revision_gone_back(api: &Api, query: &str, version: &str) -> Result<bool, Error> {
+    async fn has_revision_gone_back(api: &ApiClient, query: &str, version: &str) -> Result<bool, Error> {
         let current: Versioned = api.get(&format!("{query}&limit=1")).await?;
         Ok(current.metadata.resource_version.parse::<u64>().ok() < version.parse().ok())
     }
@@ -333,9 +333,10 @@ struct Stream {
 }
 
 impl Stream {
-    async fn open(api: &Api, query: &str, version: &str) -> Result<Self, Error> {
+    async fn open(api: &ApiClient, query: &str, version: &str) -> Result<Self, Error> {
         let period = jittered(WATCH_PERIOD, 1.0);
-        let (version, seconds) = (escape(version), period.as_secs());
+        let version = escape(version);
+        let seconds = period.as_secs();
         let path =
             format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
         let due = Instant::now() + period - Duration::from_secs(5);

@@ -20,7 +20,7 @@ fn list_at(version: u32) -> Value {
 }
 
 /// The receiver gets each list that the watch returns.
-fn follow(api: &Api, selector: &str) -> mpsc::UnboundedReceiver<Vec<Value>> {
+fn follow(api: &ApiClient, selector: &str) -> mpsc::UnboundedReceiver<Vec<Value>> {
     let (sender, lists) = mpsc::unbounded_channel();
     let mut watch = Watch::<Value>::new(api.clone(), "/things", selector);
     tokio::spawn(async move {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelet_config::{Config, Signal};
-use keelet_host::cgroups::memory_notifier::Alarm;
+use keelet_host::cgroups::memory_notifier::MemoryNotifier;
 use keelet_host::machine::{Machine, Supply};
 use keelet_host::{blocking, machine};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,8 +16,9 @@ use tracing::{debug, warn};
 
 use self::thresholds::{History, Supplies};
 pub use self::thresholds::{Resource, Shortage};
-use crate::resources::Cgroups;
+use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
+use crate::supervisor;
 
 const SLOWEST: Duration = Duration::from_secs(10);
 const QUICKEST: Duration = Duration::from_millis(500);
@@ -47,16 +48,17 @@ impl Monitor {
     /// Returns after the first measurement, so that the node never reports a guess.
     pub async fn start(
         config: Arc<Config>,
-        proven: watch::Receiver<Arc<Config>>,
+        last_known_good: watch::Receiver<Arc<Config>>,
         machine: Arc<Machine>,
-        cgroups: Arc<Cgroups>,
+        cgroups: Arc<CgroupManager>,
         runtime: Runtime,
     ) -> Self {
-        let (pressure, shortages) = (watch::Sender::default(), watch::Sender::default());
+        let pressure = watch::Sender::default();
+        let shortages = watch::Sender::default();
         let (requests, inbox) = mpsc::channel(8);
         let monitor = Self { pressure: pressure.subscribe(), shortages: shortages.subscribe(), requests };
         let gauges = Gauges { config, machine, cgroups, images: locate_images(runtime).await };
-        tokio::spawn(Arc::new(gauges).watch(proven, inbox, pressure, shortages));
+        supervisor::spawn("pressure monitor", Arc::new(gauges).watch(last_known_good, inbox, pressure, shortages));
         monitor.measure().await;
         monitor
     }
@@ -73,7 +75,7 @@ impl Monitor {
 /// Where the runtime keeps its images. If it cannot tell at once, it is asked on the side.
 async fn locate_images(runtime: Runtime) -> watch::Receiver<Option<PathBuf>> {
     let (sender, mut place) = watch::channel(None);
-    tokio::spawn(async move {
+    supervisor::spawn("image filesystem lookup", async move {
         while sender.borrow().is_none() {
             sender.send_replace(runtime.image_store().await.ok().map(|store| store.images));
             sleep(SLOWEST).await;
@@ -86,22 +88,25 @@ async fn locate_images(runtime: Runtime) -> watch::Receiver<Option<PathBuf>> {
 struct Gauges {
     config: Arc<Config>,
     machine: Arc<Machine>,
-    cgroups: Arc<Cgroups>,
+    cgroups: Arc<CgroupManager>,
     images: watch::Receiver<Option<PathBuf>>,
 }
 
 impl Gauges {
     async fn watch(
         self: Arc<Self>,
-        proven: watch::Receiver<Arc<Config>>,
+        last_known_good: watch::Receiver<Arc<Config>>,
         mut inbox: mpsc::Receiver<oneshot::Sender<()>>,
         pressure: watch::Sender<Pressure>,
         shortages: watch::Sender<Vec<Shortage>>,
     ) {
-        let (mut history, mut told, mut asker) = (History::default(), Vec::new(), inbox.recv().await);
-        let stall = self.cgroups.is_v2().then(|| alarm(Alarm::at_stall())).flatten();
+        let mut history = History::default();
+        let mut told = Vec::new();
+        let mut asker = inbox.recv().await;
+        let stall = self.cgroups.is_v2().then(|| alarm(MemoryNotifier::at_stall())).flatten();
         loop {
-            let (gauges, proven) = (self.clone(), proven.borrow().clone());
+            let gauges = self.clone();
+            let last_known_good = last_known_good.borrow().clone();
             let supplies = blocking(move || gauges.read()).await;
             let unknown: Vec<_> = [Signal::Memory, Signal::NodeFsBytes, Signal::Pids]
                 .into_iter()
@@ -112,20 +117,20 @@ impl Gauges {
             }
             told = unknown;
 
-            let (found, due) = history.judge(&proven.kubelet, &supplies, Instant::now());
+            let (found, due) = history.judge(&last_known_good.kubelet, &supplies, Instant::now());
             let active = thresholds::met(&self.config.kubelet, &supplies);
             let found = Pressure { by_trial: history.news_among(&active), by_active: !active.is_empty(), ..found };
             pressure.send_if_modified(|old| std::mem::replace(old, found) != found);
             shortages.send_if_modified(|old| !std::mem::replace(old, due).is_empty() || !old.is_empty());
             asker.take().map(|asker| asker.send(()));
 
-            let headroom = thresholds::memory_headroom(&proven.kubelet, &supplies);
+            let headroom = thresholds::memory_headroom(&last_known_good.kubelet, &supplies);
             let pause =
                 headroom.map_or(SLOWEST, |bytes| Duration::from_secs_f64(bytes.max(0) as f64 / BYTES_PER_SECOND));
             let pause = pause.clamp(QUICKEST, SLOWEST);
             // Setting an alarm costs the kernel a grace period, which is not worth it for a short pause.
-            let (cgroups, needs_alarm) =
-                (self.cgroups.clone(), headroom.filter(|_| pause > 2 * QUICKEST && !self.cgroups.is_v2()));
+            let cgroups = self.cgroups.clone();
+            let needs_alarm = headroom.filter(|_| pause > 2 * QUICKEST && !self.cgroups.is_v2());
             let usage = match needs_alarm {
                 Some(bytes) => blocking(move || alarm(cgroups.alarm_after(bytes))).await,
                 None => None,
@@ -144,7 +149,8 @@ impl Gauges {
 
     /// What cannot be measured is left out. Blocks.
     fn read(&self) -> Supplies {
-        let (mut supplies, all_memory) = (Supplies::new(), self.machine.memory_bytes);
+        let mut supplies = Supplies::new();
+        let all_memory = self.machine.memory_bytes;
         let rest = |capacity: i64, used: i64| Supply { available: capacity - used, capacity };
         let all_pods = self.cgroups.shared_paths().swap_remove(0);
         for (signal, cgroup) in [(Signal::Memory, PathBuf::new()), (Signal::AllocatableMemory, all_pods)] {
@@ -165,6 +171,6 @@ impl Gauges {
     }
 }
 
-fn alarm(set: std::io::Result<Alarm>) -> Option<Alarm> {
+fn alarm(set: std::io::Result<MemoryNotifier>) -> Option<MemoryNotifier> {
     set.inspect_err(|error| debug!(%error, "the kernel gives no notice of memory pressure")).ok()
 }

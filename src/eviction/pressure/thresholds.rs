@@ -48,7 +48,8 @@ fn compare(config: &KubeletConfig, supplies: &Supplies) -> Vec<Shortage> {
     // Some filesystems have no fixed number of inodes, and report none.
     for (&signal, supply) in supplies.iter().filter(|(_, supply)| supply.capacity > 0) {
         let withheld = if signal == Signal::AllocatableMemory { reserved } else { 0 };
-        let (available, capacity) = (supply.available - withheld, supply.capacity - withheld);
+        let available = supply.available - withheld;
+        let capacity = supply.capacity - withheld;
         // Where pods are held to what is allocatable, the node's threshold is theirs too.
         let is_enforced = signal == Signal::AllocatableMemory && config.enforces("pods");
         let named = if is_enforced { Signal::Memory } else { signal };
@@ -85,7 +86,8 @@ impl History {
     /// The shortages are those whose grace period is over, the hard ones first.
     pub fn judge(&mut self, config: &KubeletConfig, supplies: &Supplies, now: Instant) -> (Pressure, Vec<Shortage>) {
         self.last_short.retain(|_, last| now.duration_since(*last) < config.eviction_pressure_transition_period.0);
-        let (before, mut due) = (std::mem::take(&mut self.met_since), Vec::new());
+        let before = std::mem::take(&mut self.met_since);
+        let mut due = Vec::new();
         for one in compare(config, supplies) {
             let since = before.get(&(one.signal, one.is_hard)).copied();
             if one.available < one.threshold.saturating_add(since.map_or(0, |_| one.minimum_reclaim)) {
@@ -115,7 +117,9 @@ mod tests {
 
     /// Judges one reading after another: its second, its signal, and what is available of 1000.
     fn judged(flags: &str, readings: &[(u64, Signal, i64)]) -> Vec<String> {
-        let (config, start, mut history) = (Config::sample(flags).kubelet, Instant::now(), History::default());
+        let config = Config::sample(flags).kubelet;
+        let start = Instant::now();
+        let mut history = History::default();
         let judge = |&(second, signal, available): &(u64, Signal, i64)| {
             let supplies = [(signal, Supply { available, capacity: 1000 })].into();
             let (pressure, due) = history.judge(&config, &supplies, start + Duration::from_secs(second));

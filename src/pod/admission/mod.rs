@@ -10,7 +10,7 @@ use std::sync::Arc;
 use keelet_config::KubeletConfig;
 use keelet_host::machine::Machine;
 use keelet_model::{
-    Amounts, CPU, MEMORY, NodeFacts, PODS, Pod, Port, Qos, Role, Taint, TaintEffect, is_extended_resource,
+    Amounts, CPU, MEMORY, NodeFacts, PODS, Pod, Port, QosClass, Role, Taint, TaintEffect, is_extended_resource,
 };
 
 use super::Failure;
@@ -99,7 +99,7 @@ fn strain(pod: &Pod, node: &NodeFacts) -> Option<Failure> {
         _ if node.is_shutting_down => Some(Failure::new("NodeShutdown", "the node is shutting down.")),
         [] => None,
         _ if pod.is_critical() => None,
-        ["MemoryPressure"] if pod.qos() != Qos::BestEffort || pod.tolerates(&taint) => None,
+        ["MemoryPressure"] if pod.qos() != QosClass::BestEffort || pod.tolerates(&taint) => None,
         _ => Some(Failure::new("Evicted", format!("The node had condition: [{}]. ", node.pressures.join(" ")))),
     }
 }

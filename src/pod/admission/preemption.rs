@@ -1,6 +1,6 @@
 //! Which pods make room for a critical one.
 
-use keelet_model::{CPU, MEMORY, Pod, Qos};
+use keelet_model::{CPU, MEMORY, Pod, QosClass};
 
 use super::{Resident, Shortage};
 
@@ -12,7 +12,7 @@ pub fn victims<'a>(pod: &Pod, shortages: &[Shortage], residents: &[&'a Resident<
     let candidates: Vec<&Resident> =
         residents.iter().copied().filter(|other| !shortages.is_empty() && may_go(other)).collect();
     let mut chosen = Vec::new();
-    for class in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
+    for class in [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort] {
         let lower: Vec<&Resident> = candidates.iter().copied().filter(|other| other.pod.qos() < class).collect();
         let mut pool: Vec<&Resident> = candidates.iter().copied().filter(|other| other.pod.qos() == class).collect();
         loop {

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use keelet_config::{CpuPolicy, SwapBehavior};
-use keelet_model::{CPU, Container, MEMORY, PendingResize, Pod, Qos, Requirements, ResourceList, StatusExt, amount};
+use keelet_model::{
+    CPU, Container, MEMORY, PendingResize, Pod, QosClass, Requirements, ResourceList, StatusExt, amount,
+};
 
 use super::{Node, Resident, shortages};
 
@@ -67,7 +69,7 @@ pub fn with_recorded(
 /// Pods that give something back come first, then those of higher priority, then Guaranteed ones.
 pub fn urgency(wanted: &Pod, allocated: &Pod) -> impl Ord + use<> {
     let grows = [CPU, MEMORY].iter().any(|name| wanted.requests().get(name) > allocated.requests().get(name));
-    (grows, std::cmp::Reverse(wanted.spec.priority), wanted.qos() != Qos::Guaranteed)
+    (grows, std::cmp::Reverse(wanted.spec.priority), wanted.qos() != QosClass::Guaranteed)
 }
 
 pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) -> Result<(), PendingResize> {
@@ -79,12 +81,13 @@ pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) ->
             .map(|(new, _)| new)
     };
     if node.config.cpu_manager_policy == CpuPolicy::Static
-        && wanted.qos() == Qos::Guaranteed
+        && wanted.qos() == QosClass::Guaranteed
         && changed(CPU).next().is_some()
     {
         return infeasible("Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\"".into());
     }
-    let may_swap = node.config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap && wanted.qos() == Qos::Burstable;
+    let may_swap =
+        node.config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap && wanted.qos() == QosClass::Burstable;
     if may_swap && changed(MEMORY).any(|container| !container.restarts_to_resize(MEMORY)) {
         return infeasible("In-place resize of containers with swap is not supported.".into());
     }
@@ -95,7 +98,9 @@ pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) ->
             .find(|one| one.requested > allocated.requests().get(&one.resource) && one.resource != keelet_model::PODS)
     };
     if let Some(short) = first_shortage(&[]) {
-        let (resource, requested, capacity) = (short.resource, short.requested, short.capacity);
+        let resource = short.resource;
+        let requested = short.requested;
+        let capacity = short.capacity;
         return infeasible(format!(
             "Node didn't have enough capacity: {resource}, requested: {requested}, capacity: {capacity}"
         ));

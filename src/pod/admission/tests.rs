@@ -13,8 +13,8 @@ fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut
         ),
         ..NodeFacts::default()
     };
-    let (mut machine, mut runtime) =
-        (Machine { kernel: "4.9.0".into(), ..Machine::default() }, runtime::Health::default());
+    let mut machine = Machine { kernel: "4.9.0".into(), ..Machine::default() };
+    let mut runtime = runtime::Health::default();
     adjust(&mut machine, &mut runtime);
     let config = Config::sample("--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn").kubelet;
     let pods: Vec<_> = residents

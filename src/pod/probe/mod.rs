@@ -16,7 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::handler::{Outcome, Target};
 use self::schedule::Schedule;
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
+use crate::supervisor;
 
 /// A probe that could not be carried out is tried this often, and then counts for nothing.
 const TRIES: usize = 3;
@@ -53,7 +54,7 @@ pub struct Verdicts {
 pub struct Prober {
     pub target: Target,
     pub started_at: Timestamp,
-    pub events: Recorder,
+    pub events: EventRecorder,
     pub labels: super::metrics::ProbeLabels,
     /// Cancelled when the pod is ending. Only readiness matters from then on.
     pub ending: CancellationToken,
@@ -77,8 +78,9 @@ impl Monitor {
 
 impl Prober {
     pub fn spawn(self, has_started_before: bool) -> Monitor {
-        let (verdicts, pod_ip) = (self.verdicts.subscribe(), self.target.pod_ip);
-        let task = tokio::spawn(async move {
+        let verdicts = self.verdicts.subscribe();
+        let pod_ip = self.target.pod_ip;
+        let task = supervisor::spawn("prober", async move {
             if !has_started_before && self.ending.run_until_cancelled(self.repeat(Kind::Startup)).await != Some(true) {
                 return;
             }
@@ -90,8 +92,8 @@ impl Prober {
     /// Probes until a verdict is final, and returns it. A container passes a probe that it does not have.
     async fn repeat(&self, kind: Kind) -> bool {
         let Some(probe) = kind.of(&self.target.container) else { return true };
-        let (began, age_then) =
-            (Instant::now(), Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default());
+        let began = Instant::now();
+        let age_then = Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default();
         let age = || age_then + began.elapsed();
         let mut schedule = Schedule::new(kind, probe, age());
         loop {

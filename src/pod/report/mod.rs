@@ -15,15 +15,20 @@ use tracing::warn;
 
 use self::stored::{Stored, WATCH_LAG, owned_conditions};
 use super::status::OWNED_CONDITIONS;
-use super::worker::{Orders, Stage, View};
-use crate::client::events::Recorder;
-use crate::client::{Api, Error, Receipt};
+use super::worker::{DesiredState, Stage, View};
+use crate::client::events::EventRecorder;
+use crate::client::{ApiClient, Error, Receipt};
 use crate::flow_control::BackOff;
 
 /// A step on the way to running costs the cluster no write if the pod runs within this time of it.
 const QUICK_START: Duration = Duration::from_secs(1);
 
-pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch::Receiver<View>, events: Recorder) {
+pub async fn run(
+    api: ApiClient,
+    mut desired: watch::Receiver<DesiredState>,
+    mut view: watch::Receiver<View>,
+    events: EventRecorder,
+) {
     let mut reporter = Reporter { api, stored: Stored::default(), deletion: None, has_written: false };
     let mut back_off = BackOff::for_api();
     let mut last_error = None;
@@ -34,7 +39,7 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
             drop(timeout(QUICK_START, view.wait_for(|view| !view.status.as_deref().is_some_and(is_creating))).await);
         }
         let began = Instant::now();
-        let object = orders.borrow_and_update().api_object().cloned();
+        let object = desired.borrow_and_update().api_object().cloned();
         let view_now = view.borrow_and_update().clone();
         let mut error = None;
         if let Some(object) = &object {
@@ -65,7 +70,7 @@ pub async fn run(api: Api, mut orders: watch::Receiver<Orders>, mut view: watch:
         let deadline = reporter.deadline(began);
         tokio::select! {
             () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => {}
-            Ok(()) = orders.changed() => {}
+            Ok(()) = desired.changed() => {}
             Ok(()) = view.changed() => {}
             else => return,
         }
@@ -81,7 +86,7 @@ fn is_creating(status: &PodStatus) -> bool {
 }
 
 struct Reporter {
-    api: Api,
+    api: ApiClient,
     stored: Stored,
     deletion: Option<Deletion>,
     has_written: bool,

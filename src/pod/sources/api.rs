@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tracing::error;
 
 use super::{Shared, Update, recalled, stamp};
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 use crate::client::watch::{Change, Watch};
 
 pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
@@ -22,7 +22,8 @@ pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
     loop {
         let update = match watch.next().await {
             Change::Listed(all) => {
-                let (mut pods, mut unreadable) = (Vec::new(), BTreeSet::new());
+                let mut pods = Vec::new();
+                let mut unreadable = BTreeSet::new();
                 for object in all {
                     match read(&object, &mut seen, &shared.events) {
                         (_, Some(pod)) => pods.push(pod),
@@ -65,7 +66,7 @@ struct Seen {
 }
 
 /// The pod's UID, and the pod unless not even its outline can be read.
-fn read(object: &RawValue, seen: &mut HashMap<String, Seen>, events: &Recorder) -> (String, Option<Arc<Pod>>) {
+fn read(object: &RawValue, seen: &mut HashMap<String, Seen>, events: &EventRecorder) -> (String, Option<Arc<Pod>>) {
     let mut json: Value = object.get().parse().unwrap_or_default();
     let [uid, namespace, name] =
         ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());

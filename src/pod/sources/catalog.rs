@@ -158,7 +158,9 @@ mod tests {
     #[test]
     fn the_running_one_also_stays_across_a_restart_while_its_file_is_bad() {
         let mut trace = Trace::default();
-        (trace.namespace, trace.name, trace.manifest) = ("default".into(), "p-n".into(), Some("z.yaml".into()));
+        trace.namespace = "default".into();
+        trace.name = "p-n".into();
+        trace.manifest = Some("z.yaml".into());
         let mut catalog = Catalog::new(node(), &[("uid".into(), trace)].into());
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "!")]).0, [""; 0]);
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "real")]).0, ["real"]);

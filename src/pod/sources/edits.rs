@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use super::MANIFEST_ANNOTATION;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::flow_control::BackOff;
 use crate::pod::Shared;
 use crate::{client, runtime};
@@ -43,7 +43,7 @@ pub async fn is_edited(shared: &Shared, pod: &Pod, started: &Started, deadline: 
     if state == FileState::Older {
         return false;
     }
-    let sandboxes = runtime::patiently(|| shared.runtime.sandboxes(Some(&started.uid))).await;
+    let sandboxes = runtime::with_retries(|| shared.runtime.sandboxes(Some(&started.uid))).await;
     if let Some(sandbox) = sandboxes.iter().max_by_key(|sandbox| sandbox.created_at)
         && !(are_same(&sandbox.labels, &pod.meta.labels) && are_same(&sandbox.annotations, &pod.meta.annotations))
     {
@@ -65,7 +65,7 @@ fn are_same(one: &BTreeMap<String, String>, other: &BTreeMap<String, String>) ->
 }
 
 /// `None` if there is no such mirror pod, or the API server refuses the comparison.
-async fn differs_from_mirror(api: &Api, pod: &Pod, uid: &str) -> Option<bool> {
+async fn differs_from_mirror(api: &ApiClient, pod: &Pod, uid: &str) -> Option<bool> {
     let mut back_off = BackOff::for_api();
     while !api.is_standalone() {
         match compare_with_mirror(api, pod, uid).await {
@@ -77,7 +77,7 @@ async fn differs_from_mirror(api: &Api, pod: &Pod, uid: &str) -> Option<bool> {
 }
 
 /// A dry run gives the manifest the defaults and the admission changes that the mirror pod has been given.
-async fn compare_with_mirror(api: &Api, pod: &Pod, uid: &str) -> Result<Option<bool>, client::Error> {
+async fn compare_with_mirror(api: &ApiClient, pod: &Pod, uid: &str) -> Result<Option<bool>, client::Error> {
     let mirror: Value = api.get(&pod.api_path()).await?;
     let metadata = &mirror["metadata"];
     if metadata["annotations"][MIRROR_ANNOTATION] != uid {

@@ -30,7 +30,8 @@ pub async fn follow(config: Arc<Config>, mut catalog: Catalog, updates: mpsc::Se
     let mut changes = Changes::new();
     loop {
         let is_watched = changes.watch(&path);
-        let (scanned, open) = (path.clone(), changes.being_written.clone());
+        let scanned = path.clone();
+        let open = changes.being_written.clone();
         let outcome;
         (catalog, outcome) = blocking(move || {
             let outcome =
@@ -103,7 +104,8 @@ impl Changes {
     /// Returns when a change has settled, or after `period`.
     async fn wait(&mut self, period: Duration) {
         let Some(events) = &mut self.events else { return sleep(period).await };
-        let (mut deadline, mut latest) = (Instant::now() + period, None);
+        let mut deadline = Instant::now() + period;
+        let mut latest = None;
         while let Ok(Some(Ok(event))) = timeout_at(deadline, events.next()).await {
             deadline = (Instant::now() + SETTLE).min(*latest.get_or_insert(Instant::now() + 10 * SETTLE));
             match event.name {

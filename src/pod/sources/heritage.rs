@@ -17,6 +17,7 @@ use super::{Update, edits, manifest};
 use crate::pod::Shared;
 use crate::pod::relist::Survey;
 use crate::resources::checkpoint::Checkpoint;
+use crate::supervisor;
 
 const FORMAT_VERSION: u32 = 1;
 /// How long the manifests of one source wait, together, for the API server's word on whether they were edited.
@@ -49,7 +50,7 @@ pub fn before(updates: mpsc::Sender<Update>, shared: Arc<Shared>, found: &Survey
         .map(|(uid, it)| (format!("{}/{}", it.namespace, it.name), Started { uid: uid.clone(), at: it.created_at }));
     let unclaimed = named.collect();
     let (sender, mut incoming) = mpsc::channel(1);
-    tokio::spawn(async move {
+    supervisor::spawn("static pod UIDs", async move {
         let mut heritage = Heritage::load(shared, unclaimed).await;
         while let Some(mut update) = incoming.recv().await {
             if let Update::All { pods, .. } = &mut update {

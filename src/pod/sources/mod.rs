@@ -24,6 +24,7 @@ use self::manifest::NodeRules;
 pub use self::validate::is_usable_uid;
 use super::Shared;
 use super::relist::Survey;
+use crate::supervisor;
 
 /// Ours: the file that a static pod came from. On its sandbox, it outlives a restart, and tells it from the kubelet's.
 pub const MANIFEST_ANNOTATION: &str = "keelet.io/manifest";
@@ -50,14 +51,17 @@ pub fn start(shared: &Arc<Shared>, running: &Survey) -> mpsc::Receiver<Update> {
     for source in Source::ALL {
         let updates = if source == Source::Api { updates.clone() } else { of_static_pods.clone() };
         match source {
-            Source::Api if !shared.api.is_standalone() => tokio::spawn(api::follow(shared.clone(), updates)),
-            Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => {
-                tokio::spawn(files::follow(config.clone(), Catalog::new(NodeRules::of(config), running), updates))
+            Source::Api if !shared.api.is_standalone() => {
+                supervisor::spawn("API pod source", api::follow(shared.clone(), updates))
             }
+            Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => supervisor::spawn(
+                "file pod source",
+                files::follow(config.clone(), Catalog::new(NodeRules::of(config), running), updates),
+            ),
             Source::Http if !config.kubelet.static_pod_url.is_empty() => {
-                tokio::spawn(url::follow(config.clone(), updates))
+                supervisor::spawn("URL pod source", url::follow(config.clone(), updates))
             }
-            _ => tokio::spawn(async move {
+            _ => supervisor::spawn("empty pod source", async move {
                 drop(updates.send(Update::All { source, pods: Vec::new(), unreadable: BTreeSet::new() }).await);
             }),
         };

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use keelet_model::{Pod, RestartPolicy};
 
 use super::Update;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::volume::backing::{Backing, Lookup};
 
-pub async fn update(api: &Api, pods: Vec<Arc<Pod>>) -> Update {
+pub async fn update(api: &ApiClient, pods: Vec<Arc<Pod>>) -> Update {
     let mut judged = Vec::new();
     for pod in pods {
         let objection = objection(api, &pod).await;
@@ -17,7 +17,7 @@ pub async fn update(api: &Api, pods: Vec<Arc<Pod>>) -> Update {
     Update::Recalled(judged)
 }
 
-async fn objection(api: &Api, pod: &Pod) -> Option<String> {
+async fn objection(api: &ApiClient, pod: &Pod) -> Option<String> {
     let json = pod.to_json();
     if json["metadata"]["ownerReferences"].as_array().into_iter().flatten().any(|it| it["kind"] == "StatefulSet") {
         return Some("a member of a StatefulSet must not run twice".into());

@@ -20,7 +20,8 @@ use crate::transport::http_client::{Client, MAX_REDIRECTS, read_start, redirect}
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn follow(config: Arc<Config>, updates: mpsc::Sender<Update>) {
-    let (client, mut last) = (Client::public(), None);
+    let client = Client::public();
+    let mut last = None;
     loop {
         let answer = timeout(TIMEOUT, fetch(&client, &config))
             .await

@@ -29,7 +29,8 @@ fn are_distinct<'a>(names: impl IntoIterator<Item = &'a String>) -> bool {
 }
 
 pub fn check(pod: &Pod, allows_api_references: bool) -> Result<(), String> {
-    let (meta, spec) = (&pod.meta, &pod.spec);
+    let meta = &pod.meta;
+    let spec = &pod.spec;
     let dns_label = "must be a DNS label: at most 63 lower-case letters, digits and dashes";
     let is_alias = |ip: &str, names: &[String]| is_legacy_ip(ip) && names.iter().all(|name| is_dns_subdomain(name));
     let is_word = |text: &String| !text.contains(char::is_whitespace);
@@ -73,7 +74,9 @@ pub fn check(pod: &Pod, allows_api_references: bool) -> Result<(), String> {
 }
 
 fn check_container(pod: &Pod, role: Role, container: &Container) -> Result<(), String> {
-    let (mounts, security, resources) = (&container.volume_mounts, pod.security_of(container), &container.resources);
+    let mounts = &container.volume_mounts;
+    let security = pod.security_of(container);
+    let resources = &container.resources;
     let is_local = |profile: &Profile| !matches!(profile, Profile::Localhost(path) if path.is_empty() || !is_descending_path(path));
     let is_plain = [&container.startup_probe, &container.liveness_probe, &container.readiness_probe]
         .iter()

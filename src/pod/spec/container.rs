@@ -42,7 +42,7 @@ impl Recipe<'_> {
         let expanded = |words: &[String]| {
             words.iter().map(|word| expand(word, |name| environment::text(&variables, name))).collect()
         };
-        let resources = self.shared.sizing.container(self.pod, self.role, container);
+        let resources = self.shared.resource_calculator.container(self.pod, self.role, container);
         let mut config = wire::ContainerConfig {
             name: Some(wire::ContainerName { name: container.name.clone(), attempt: self.attempt }),
             image: Some(wire::ImageName {

@@ -32,7 +32,9 @@ pub async fn add(recipe: &Recipe<'_>, config: &mut wire::ContainerConfig) -> Res
         }
         for mount in allocation.mounts {
             if config.mounts.iter().all(|own| own.container_path != mount.container_path) {
-                let (container_path, host_path, read_only) = (mount.container_path, mount.host_path, mount.read_only);
+                let container_path = mount.container_path;
+                let host_path = mount.host_path;
+                let read_only = mount.read_only;
                 // The last mount is the termination message's.
                 config.mounts.insert(0, wire::Mount { container_path, host_path, read_only, ..Default::default() });
             }

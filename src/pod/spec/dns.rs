@@ -102,7 +102,8 @@ pub fn of_pod(
 }
 
 fn cut_to_limits(dns: &mut Dns) -> Vec<String> {
-    let (servers, searches) = (dns.servers.len(), dns.searches.len());
+    let servers = dns.servers.len();
+    let searches = dns.searches.len();
     dns.servers.truncate(MAX_SERVERS);
     dns.searches.truncate(MAX_SEARCHES);
     dns.searches.retain(|domain| domain.len() <= MAX_DOMAIN);
@@ -134,8 +135,8 @@ mod tests {
     #[test]
     fn each_policy_has_its_settings() {
         let cluster = "--cluster-dns=10.96.0.10 --cluster-domain=c";
-        let (of_host, of_cluster) =
-            ("10.0.0.1 | corp.example | rotate ndots:2", "10.96.0.10 | ns.svc.c svc.c c corp.example | ndots:5");
+        let of_host = "10.0.0.1 | corp.example | rotate ndots:2";
+        let of_cluster = "10.96.0.10 | ns.svc.c svc.c c corp.example | ndots:5";
         assert_eq!(resolved("hostNetwork: false", cluster), (of_cluster.into(), vec![]));
         assert_eq!(resolved("hostNetwork: true", cluster), (of_host.into(), vec![]));
         assert_eq!(resolved("{hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet}", cluster).0, of_cluster);

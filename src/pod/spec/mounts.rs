@@ -25,8 +25,8 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
         mounts.push(of_volume(recipe, mount, place, variables).await?);
     }
 
-    let (hosts_path, message_path) =
-        (pod_dir.join("etc-hosts"), pod_dir.join(format!("containers/{}/{:08x}", container.name, fastrand::u32(..))));
+    let hosts_path = pod_dir.join("etc-hosts");
+    let message_path = pod_dir.join(format!("containers/{}/{:08x}", container.name, fastrand::u32(..)));
     let hosts = hosts::file(pod, &shared.config.kubelet.cluster_domain, recipe.pod_ips).await?;
     let own = |inside: &str, outside: &Path| Mount { selinux_relabel: true, ..bind(inside, outside) };
     if mounts.iter().all(|mount| mount.container_path != HOSTS) {

@@ -34,7 +34,8 @@ pub async fn handler(shared: &Shared, pod: &Pod) -> Result<String, Error> {
 }
 
 pub async fn build(shared: &Shared, pod: &Pod, attempt: u32, handler: &str) -> Result<Sandbox, Error> {
-    let (meta, kubelet) = (&pod.meta, &shared.config.kubelet);
+    let meta = &pod.meta;
+    let kubelet = &shared.config.kubelet;
     let own_ids = match pod.has_own_users() {
         true if !shared.runtime_health.borrow().features_of(handler).user_namespaces => {
             return Err(Error::Invalid(
@@ -52,7 +53,7 @@ pub async fn build(shared: &Shared, pod: &Pod, attempt: u32, handler: &str) -> R
         warnings
             .push(("SELinuxNotEnabled", "seLinuxOptions have no effect, because the node does not run SELinux".into()));
     }
-    let (resources, overhead) = shared.sizing.sandbox(pod);
+    let (resources, overhead) = shared.resource_calculator.sandbox(pod);
     let sysctls = pod.spec.security_context.sysctls.iter();
     let linux = wire::sandbox_config::Linux {
         cgroup_parent: shared.cgroups.parent_for(pod),
@@ -103,7 +104,8 @@ fn port_mappings(pod: &Pod) -> Vec<wire::PortMapping> {
             Protocol::Udp => port_mapping::Protocol::Udp,
             Protocol::Sctp => port_mapping::Protocol::Sctp,
         };
-        let (container_port, host_port) = (port.container_port.into(), port.host_port.into());
+        let container_port = port.container_port.into();
+        let host_port = port.host_port.into();
         let mapping =
             wire::PortMapping { protocol: protocol.into(), container_port, host_port, host_ip: port.host_ip.clone() };
         if !mappings.contains(&mapping) {

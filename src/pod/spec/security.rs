@@ -29,7 +29,8 @@ const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc
 
 /// `own_ids` are the node's IDs that stand for the pod's users and groups, if it has a user namespace.
 pub fn of_sandbox(pod: &Pod, own_ids: Option<Vec<wire::IdRange>>) -> wire::SandboxSecurity {
-    let (spec, context) = (&pod.spec, &pod.spec.security_context);
+    let spec = &pod.spec;
+    let context = &pod.spec.security_context;
     let mode = |of_node: bool, otherwise: Mode| if of_node { Mode::Node } else { otherwise }.into();
     let ids = own_ids.clone().unwrap_or_default();
     let namespaces = wire::Namespaces {
@@ -60,7 +61,8 @@ pub fn of_container(recipe: &Recipe) -> Result<wire::ContainerSecurity, Error> {
     }
     let mut namespaces = recipe.namespaces();
     if let Some(target) = recipe.target_id.clone().filter(|_| namespaces.pid() == Mode::Container) {
-        (namespaces.pid, namespaces.target_id) = (Mode::Target.into(), target);
+        namespaces.pid = Mode::Target.into();
+        namespaces.target_id = target;
     }
     let (run_as_user, run_as_username) = match context.run_as_user.map(number).or(image.uid) {
         None if !image.username.is_empty() => (None, image.username.clone()),

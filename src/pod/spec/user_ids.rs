@@ -52,8 +52,9 @@ impl UserIds {
             Some(pool) => pool.clone(),
             None => guard.insert(subordinate_ids().await?).clone(),
         };
-        let (pods, uid, length) =
-            (self.config.paths.pods(), uid.to_owned(), self.config.kubelet.user_namespaces.ids_per_pod);
+        let pods = self.config.paths.pods();
+        let uid = uid.to_owned();
+        let length = self.config.kubelet.user_namespaces.ids_per_pod;
         let Mapping { host_id, container_id, length } =
             blocking(move || (assign(&pods, &uid, pool, length), guard).0).await?;
         Ok(vec![IdRange { host_id, container_id, length }])

@@ -24,7 +24,8 @@ const MAX_WAITING_MESSAGE: usize = 10 << 10;
 pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStatus {
     // A container that was only created has not run, and does not count as a restart.
     let mut runs = facts.observed.runs_of(&container.name).iter().filter(|run| run.has_started());
-    let (latest, earlier) = (runs.next(), runs.next());
+    let latest = runs.next();
+    let earlier = runs.next();
     let obstacle = facts.obstacles.get(container.name.as_str()).filter(|_| facts.progress == Progress::Active);
     let of = |run: &Run| state_of(facts, run);
     let creating = if facts.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };

@@ -18,7 +18,7 @@ pub use self::conditions::OWNED_CONDITIONS;
 pub use self::transitions::next_step;
 use super::worker::observe::{Observed, Run};
 use super::worker::plan::{Health, Progress};
-use super::{Failure, Obstacle};
+use super::{Failure, WaitingReason};
 use crate::runtime;
 
 pub struct Facts<'a> {
@@ -27,11 +27,11 @@ pub struct Facts<'a> {
     /// Of running containers, by id.
     pub health: &'a BTreeMap<String, Health>,
     /// By container name.
-    pub(super) obstacles: &'a BTreeMap<&'a str, &'a Obstacle>,
+    pub(super) obstacles: &'a BTreeMap<&'a str, &'a WaitingReason>,
     /// What containers have been given, by id.
     pub given: &'a BTreeMap<String, keelet_model::Requirements>,
     /// Set while a resize is being carried out, with what stands in its way.
-    pub(super) resizing: Option<Option<&'a Obstacle>>,
+    pub(super) resizing: Option<Option<&'a WaitingReason>>,
     pub progress: Progress,
     pub is_removed: bool,
     pub(super) failure: Option<&'a Failure>,

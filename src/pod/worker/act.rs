@@ -16,13 +16,13 @@ use super::markers::Marker;
 use super::observe::{Run, RunState, Sandbox};
 use super::plan::{Cause, Start};
 use super::stop::WindDown;
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
 use crate::flow_control::BackOff;
 use crate::pod::probe::handler::Target;
 use crate::pod::spec::container::Recipe;
 use crate::pod::spec::sandbox;
-use crate::pod::{Obstacle, Shared, spec};
+use crate::pod::{Shared, WaitingReason, spec};
 use crate::runtime::rotated;
 use crate::volume::MountedVolumes;
 use crate::{images, runtime};
@@ -33,7 +33,7 @@ pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
 pub struct Job {
     pub shared: Arc<Shared>,
     pub pod: Arc<Pod>,
-    pub events: Recorder,
+    pub events: EventRecorder,
     pub objects: Arc<Reader>,
     pub pod_ips: Vec<IpAddr>,
     pub wind_down: watch::Receiver<WindDown>,
@@ -52,20 +52,21 @@ pub struct Launch {
 
 impl Job {
     /// A pod that has had a sandbox keeps its `handler`, so that a new one needs no API server.
-    pub async fn run_sandbox(&self, attempt: u32, handler: Option<String>) -> Result<(), Obstacle> {
+    pub async fn run_sandbox(&self, attempt: u32, handler: Option<String>) -> Result<(), WaitingReason> {
         if attempt > 0 {
             self.events.normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
         }
         self.try_run_sandbox(attempt, handler).await.map_err(|error| {
             self.events.warning("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}"));
-            Obstacle::new("CreatePodSandboxError", error)
+            WaitingReason::new("CreatePodSandboxError", error)
         })
     }
 
     async fn try_run_sandbox(&self, attempt: u32, handler: Option<String>) -> Result<(), spec::Error> {
         let Self { shared, pod, events, .. } = self;
         // The pod's directory comes first and goes last, so that it leads to whatever a crash leaves behind.
-        let (pod_dir, log_dir) = (shared.config.paths.pod(&pod.meta.uid), sandbox::log_dir(&shared.config.paths, pod));
+        let pod_dir = shared.config.paths.pod(&pod.meta.uid);
+        let log_dir = sandbox::log_dir(&shared.config.paths, pod);
         blocking(move || {
             ["volumes", "plugins"].iter().try_for_each(|name| files::make_dirs(&pod_dir.join(name), 0o750))?;
             files::make_dirs(&log_dir, 0o755)
@@ -78,13 +79,13 @@ impl Job {
         let sandbox = sandbox::build(shared, pod, attempt, &handler).await?;
         sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
         shared.cpus.save().await?;
-        events.during("its cgroup", shared.cgroups.create_for(pod, shared.sizing.pod(pod))).await?;
+        events.during("its cgroup", shared.cgroups.create_for(pod, shared.resource_calculator.pod(pod))).await?;
         let call = shared.new_sandboxes.clone().join(shared.runtime.run_sandbox(sandbox.config, handler));
         events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::Invalid(error.message))
     }
 
     /// `Ok` also if it was cancelled.
-    pub async fn start(&self, launch: Launch) -> Result<(), Obstacle> {
+    pub async fn start(&self, launch: Launch) -> Result<(), WaitingReason> {
         let Some((role, container)) = self.pod.container(&launch.start.name) else { return Ok(()) };
         let events = self.events.about_container(role, &container.name);
         let Some((id, attempt)) = self.create(&launch, &events).await.map_err(|why| self.tell(&events, why))? else {
@@ -104,7 +105,7 @@ impl Job {
             if let Err(error) = linked {
                 warn!(pod = %self.pod, %error, "log collectors may miss this container");
             }
-            started.map_err(|error| self.tell(&events, Obstacle::new("RunContainerError", error.message)))?;
+            started.map_err(|error| self.tell(&events, WaitingReason::new("RunContainerError", error.message)))?;
             events.normal("Started", format!("Started container {}", container.name));
         }
         if container.lifecycle.post_start.is_none() && !launch.start.is_running {
@@ -118,9 +119,9 @@ impl Job {
         &self,
         id: String,
         container: &Container,
-        events: &Recorder,
+        events: &EventRecorder,
         cancel: &CancellationToken,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), WaitingReason> {
         let hook = async {
             if let Some(hook) = &container.lifecycle.post_start {
                 let target = self.target(&id, container);
@@ -140,13 +141,13 @@ impl Job {
             ..Run::default()
         };
         self.stop(&run, Cause::PostStartFailed, &[]).await;
-        Err(Obstacle::new("PostStartHookError", self.objects.conceal(problem)))
+        Err(WaitingReason::new("PostStartHookError", self.objects.conceal(problem)))
     }
 
     /// A container that is resumed may be starting already, at the word of the process before this one.
     async fn start_container(&self, id: &str, is_resumed: bool) -> Result<(), runtime::Error> {
-        let (runtime, mut pace) =
-            (&self.shared.runtime, BackOff::new(Duration::from_millis(20), Duration::from_secs(1)));
+        let runtime = &self.shared.runtime;
+        let mut pace = BackOff::new(Duration::from_millis(20), Duration::from_secs(1));
         loop {
             let Err(error) = runtime.start_container(id).await else { return Ok(()) };
             if !is_resumed {
@@ -161,18 +162,20 @@ impl Job {
     }
 
     /// Makes an event of it. The runtime's words may quote a command that holds a Secret's value.
-    fn tell(&self, events: &Recorder, obstacle: Obstacle) -> Obstacle {
-        let (reason, message) = (obstacle.reason, self.objects.conceal(obstacle.message));
+    fn tell(&self, events: &EventRecorder, obstacle: WaitingReason) -> WaitingReason {
+        let reason = obstacle.reason;
+        let message = self.objects.conceal(obstacle.message);
         // The image's own events have given the details.
         events.warning("Failed", format!("Error: {}", if reason.contains("Image") { reason } else { &message }));
-        Obstacle { reason, message }
+        WaitingReason { reason, message }
     }
 
     /// The container's id and attempt, unless cancelled.
-    async fn create(&self, launch: &Launch, events: &Recorder) -> Result<Option<(String, u32)>, Obstacle> {
-        let (Self { shared, pod, pod_ips, .. }, start) = (self, &launch.start);
+    async fn create(&self, launch: &Launch, events: &EventRecorder) -> Result<Option<(String, u32)>, WaitingReason> {
+        let Self { shared, pod, pod_ips, .. } = self;
+        let start = &launch.start;
         let Some((role, container)) = pod.container(&start.name) else { return Ok(None) };
-        let config_error = |error: spec::Error| Obstacle::new(CONFIG_ERROR, error);
+        let config_error = |error: spec::Error| WaitingReason::new(CONFIG_ERROR, error);
         let log_dir = sandbox::log_dir(&shared.config.paths, pod).join(&container.name);
         let first_free =
             blocking(move || files::make_dirs(&log_dir, 0o755).and_then(|()| first_free_attempt(&log_dir))).await;
@@ -183,7 +186,8 @@ impl Job {
 
         let Sandbox { id: sandbox_id, handler, .. } = &launch.sandbox;
         let sandbox = &sandbox::build(shared, pod, launch.sandbox.attempt, handler).await.map_err(config_error)?.config;
-        let (objects, backing_off_from) = (&*self.objects, launch.pull_backing_off_from.as_deref());
+        let objects = &*self.objects;
+        let backing_off_from = launch.pull_backing_off_from.as_deref();
         let image = async {
             if !pod.is_static() {
                 events.during("the list of Services", shared.services.listed()).await;
@@ -193,13 +197,15 @@ impl Job {
         };
         let Some(image) = launch.cancel.run_until_cancelled(image).await.transpose()? else { return Ok(None) };
         if !container.target_container_name.is_empty() && launch.target_id.is_none() {
-            return Err(Obstacle::new(
+            return Err(WaitingReason::new(
                 CONFIG_ERROR,
                 format!("the target container {} is not running", container.target_container_name),
             ));
         }
         let features = shared.runtime_health.borrow().features_of(handler);
-        let (back_off, volumes, target_id) = (start.back_off, &launch.volumes, launch.target_id.clone());
+        let back_off = start.back_off;
+        let volumes = &launch.volumes;
+        let target_id = launch.target_id.clone();
         let recipe = Recipe {
             shared,
             pod,
@@ -238,11 +244,11 @@ impl Job {
             }
             // After a timeout the container may exist, and need the file.
             Err(error) if error.code != tonic::Code::Unknown => {
-                Err(Obstacle::new("CreateContainerError", error.message))
+                Err(WaitingReason::new("CreateContainerError", error.message))
             }
             Err(error) => {
                 drop(blocking(move || message_file.map(|file| files::remove_file(&file))).await);
-                Err(Obstacle::new("CreateContainerError", error.message))
+                Err(WaitingReason::new("CreateContainerError", error.message))
             }
         }
     }
@@ -264,7 +270,8 @@ impl Job {
 
     /// Repeats a step of tearing down until it succeeds. There is no other way on. `what` continues "waiting for".
     pub async fn persist<E: ToString, F: Future<Output = Result<(), E>>>(&self, what: &str, step: impl Fn() -> F) {
-        let (mut back_off, mut told) = (BackOff::new(Duration::from_millis(100), Duration::from_secs(10)), None);
+        let mut back_off = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
+        let mut told = None;
         let wait = self.events.waiting_for(what);
         while let Err(problem) = step().await.map_err(|error| error.to_string()) {
             wait.because(Some(&problem));

@@ -25,11 +25,11 @@ use super::setbacks::Setbacks;
 use super::stop::WindDown;
 use super::waits::Waits;
 use super::watchers::Watchers;
-use super::{Link, Orders, Stage, View, waits};
-use crate::client::events::Recorder;
+use super::{DesiredState, Link, Stage, View, waits};
+use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
-use crate::flow_control::Throttle;
-use crate::pod::{Failure, Obstacle, Shared, metrics, spec, status};
+use crate::flow_control::RateLimiter;
+use crate::pod::{Failure, Shared, WaitingReason, metrics, spec, status};
 use crate::volume::{MountedVolumes, PodVolumes};
 
 const RUNTIME_RETRY: Duration = Duration::from_millis(500);
@@ -45,11 +45,11 @@ enum ObserveError {
     Markers(#[from] std::io::Error),
 }
 
-pub struct Life {
+pub struct PodWorker {
     shared: Arc<Shared>,
     link: Link,
-    orders: Orders,
-    events: Recorder,
+    desired: DesiredState,
+    events: EventRecorder,
     objects: Arc<Reader>,
     /// For the volumes, which show the pod's labels and annotations.
     current_pod: watch::Sender<Arc<Pod>>,
@@ -68,7 +68,7 @@ pub struct Life {
 
     progress: Progress,
     failure: Option<Failure>,
-    actions: JoinSet<(Task, Result<(), Obstacle>)>,
+    actions: JoinSet<(Task, Result<(), WaitingReason>)>,
     busy: BTreeMap<Task, CancellationToken>,
     setbacks: Setbacks,
     repeats: Repeats,
@@ -87,13 +87,13 @@ pub struct Life {
     seen_at: Option<Instant>,
 }
 
-impl Life {
+impl PodWorker {
     pub fn new(shared: Arc<Shared>, link: Link) -> Self {
-        let orders = link.orders.borrow().clone();
-        let pod = orders.pod.clone();
+        let desired = link.desired.borrow().clone();
+        let pod = desired.pod.clone();
         let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
         Self {
-            sizes: Sizes::new(&pod, &shared.sizing),
+            sizes: Sizes::new(&pod, &shared.resource_calculator),
             needs: Needs::default(),
             seen_at: None,
             events: link.events.clone(),
@@ -121,20 +121,21 @@ impl Life {
             has_met_mirror: false,
             shared,
             link,
-            orders,
+            desired,
         }
     }
 
     pub async fn live(mut self) -> Job {
-        let passes = Throttle::new(PASSES_PER_SECOND, PASSES_AT_ONCE);
+        let passes = RateLimiter::new(PASSES_PER_SECOND, PASSES_AT_ONCE);
         loop {
             passes.pass().await;
-            let (now, cpus) = (Instant::now(), self.shared.cpus.changes());
+            let now = Instant::now();
+            let cpus = self.shared.cpus.changes();
             let operation = if self.has_observed { "sync" } else { "create" };
             self.take_orders();
             self.observe().await;
             self.note_addresses();
-            let reported = self.orders.api_object().unwrap_or(&self.orders.pod).clone();
+            let reported = self.desired.api_object().unwrap_or(&self.desired.pod).clone();
             let health = self.watchers.health(&self.job(), &self.observed, &reported.status);
             if !self.is_stale {
                 self.note_sizes(&reported.status);
@@ -151,7 +152,7 @@ impl Life {
             drop(reported);
             self.wait(now, cpus).await;
         }
-        metrics::forget_probes(&self.orders.pod);
+        metrics::forget_probes(&self.desired.pod);
         if let Some(volumes) = self.volumes.take() {
             volumes.let_go().await;
         }
@@ -160,14 +161,17 @@ impl Life {
     }
 
     fn job(&self) -> Job {
-        let (shared, pod, events) = (self.shared.clone(), self.orders.pod.clone(), self.events.clone());
-        let (objects, wind_down) = (self.objects.clone(), self.wind_down.subscribe());
+        let shared = self.shared.clone();
+        let pod = self.desired.pod.clone();
+        let events = self.events.clone();
+        let objects = self.objects.clone();
+        let wind_down = self.wind_down.subscribe();
         Job { shared, pod, events, objects, pod_ips: self.pod_ips.clone(), wind_down }
     }
 
     fn take_orders(&mut self) {
-        let old = std::mem::replace(&mut self.orders, self.link.orders.borrow_and_update().clone()).pod;
-        let pod = self.orders.pod.clone();
+        let old = std::mem::replace(&mut self.desired, self.link.desired.borrow_and_update().clone()).pod;
+        let pod = self.desired.pod.clone();
         for (_, container) in
             pod.containers().filter(|(_, new)| old.container(&new.name).is_some_and(|(_, old)| old.image != new.image))
         {
@@ -181,7 +185,7 @@ impl Life {
                 != (&pod.meta.labels, &pod.meta.annotations, &pod.spec)
         });
         // A static pod's times are kept by its mirror pod while keelet is away.
-        if let Some(mirror) = &self.orders.mirror
+        if let Some(mirror) = &self.desired.mirror
             && !std::mem::replace(&mut self.has_met_mirror, true)
             && mirror.status.start_time.is_some()
             && mirror.status.is_terminal() == self.status.is_terminal()
@@ -190,7 +194,7 @@ impl Life {
         }
         // A pod that has already come to its end keeps that outcome.
         if self.progress == Progress::Active {
-            self.failure = self.failure.take().or(self.orders.failure.clone());
+            self.failure = self.failure.take().or(self.desired.failure.clone());
         }
     }
 
@@ -211,7 +215,7 @@ impl Life {
         };
         let problem = self.events.during("the runtime's report", refresh).await.err().map(|error| error.to_string());
         if problem.is_some() && problem != self.runtime_problem {
-            warn!(pod = %self.orders.pod, error = problem, "cannot observe a pod");
+            warn!(pod = %self.desired.pod, error = problem, "cannot observe a pod");
         }
         self.runtime_problem = problem;
         if self.runtime_problem.is_some() {
@@ -221,7 +225,8 @@ impl Life {
             self.seen_at = Some(Instant::now());
             self.events.note_start();
         }
-        (self.is_stale, self.has_observed) = (false, true);
+        self.is_stale = false;
+        self.has_observed = true;
         self.watchers.watch_exits(&job, &self.observed);
         self.backed_off.retain(|id| self.observed.all_runs().any(|run| run.id == *id));
         self.forget_outdated_setbacks();
@@ -229,7 +234,7 @@ impl Life {
 
     /// A start that failed may get no retry, and one that timed out may have succeeded.
     fn forget_outdated_setbacks(&mut self) {
-        let pod = &self.orders.pod;
+        let pod = &self.desired.pod;
         for (role, container) in pod.containers() {
             let Some(run) = self.observed.latest(&container.name).filter(|run| run.has_started()) else { continue };
             if run.is_alive() || !is_restarted(pod, &self.observed, role, run) {
@@ -240,15 +245,15 @@ impl Life {
 
     fn note_addresses(&mut self) {
         self.node_ips.clone_from(&self.shared.node.borrow().ips);
-        if self.orders.pod.spec.host_network {
+        if self.desired.pod.spec.host_network {
             self.pod_ips.clone_from(&self.node_ips);
-        } else if let Some(sandbox) = self.observed.usable_sandbox(&self.orders.pod) {
+        } else if let Some(sandbox) = self.observed.usable_sandbox(&self.desired.pod) {
             self.pod_ips = one_of_each_family(&sandbox.ips, self.node_ips.first());
         }
     }
 
     fn note_sizes(&mut self, reported: &PodStatus) {
-        let needs = self.sizes.needs(&self.orders.pod, &self.observed, reported, &self.shared.sizing);
+        let needs = self.sizes.needs(&self.desired.pod, &self.observed, reported, &self.shared.resource_calculator);
         if needs.change.is_none() {
             self.setbacks.forget(&Task::Resize);
         }
@@ -261,7 +266,7 @@ impl Life {
     }
 
     fn plan_and_act(&mut self, health: &BTreeMap<String, Health>, now: Instant) {
-        let pod = self.orders.pod.clone();
+        let pod = self.desired.pod.clone();
         if self.progress == Progress::Active
             && self.failure.is_none()
             && !pod.status.is_terminal()
@@ -271,13 +276,13 @@ impl Life {
             self.events.normal("DeadlineExceeded", message);
             self.failure = Some(Failure::new("DeadlineExceeded", message));
         }
-        let is_unwanted = self.orders.removed
+        let is_unwanted = self.desired.removed
             || pod.meta.deletion_timestamp.is_some()
             || pod.status.is_terminal()
             || self.failure.is_some();
         let must_end = is_unwanted || self.progress > Progress::Active;
         let volumes = self.volumes.as_mut().map(|held| held.mounted.borrow_and_update().clone()).unwrap_or_default();
-        let wants_sandbox = !must_end && self.orders.held.is_none();
+        let wants_sandbox = !must_end && self.desired.held.is_none();
         self.note_network(wants_sandbox);
         let (progress, actions) = plan(&Situation {
             pod: &pod,
@@ -300,12 +305,12 @@ impl Life {
             deadline: None,
         };
         if progress > Progress::Active {
-            let imposed = self.orders.failure.as_ref().and_then(|failure| failure.grace);
+            let imposed = self.desired.failure.as_ref().and_then(|failure| failure.grace);
             let graces = imposed.into_iter().chain([pod.grace()]).map(|grace| Instant::now() + grace);
             news.deadline = graces.chain(self.wind_down.borrow().deadline).min();
             self.watchers.ending.cancel();
             self.busy.values().for_each(CancellationToken::cancel);
-        } else if self.volumes.is_none() && self.orders.held.is_none() {
+        } else if self.volumes.is_none() && self.desired.held.is_none() {
             spec::follow_references(&pod, &self.objects);
             self.volumes = Some(self.shared.volumes.hold(self.current_pod.subscribe(), self.events.clone()));
         }
@@ -318,7 +323,7 @@ impl Life {
 
     /// Until `activeDeadlineSeconds` is over.
     fn time_left(&self) -> Option<Duration> {
-        let allowed = seconds(self.orders.pod.spec.active_deadline_seconds?);
+        let allowed = seconds(self.desired.pod.spec.active_deadline_seconds?);
         let used = self
             .status
             .start_time
@@ -328,7 +333,7 @@ impl Life {
     }
 
     fn note_network(&mut self, wants_sandbox: bool) {
-        let pod = &self.orders.pod;
+        let pod = &self.desired.pod;
         let needs_network = wants_sandbox && !pod.spec.host_network && self.observed.usable_sandbox(pod).is_none();
         let problem = self.shared.runtime_health.borrow().network_problem.clone().filter(|_| needs_network);
         if let Some(problem) = problem.as_ref().filter(|_| problem != self.network_problem) {
@@ -338,7 +343,9 @@ impl Life {
     }
 
     fn act(&mut self, action: Action, volumes: &MountedVolumes, now: Instant) {
-        let (job, task, cancel) = (self.job(), action.task(), CancellationToken::new());
+        let job = self.job();
+        let task = action.task();
+        let cancel = CancellationToken::new();
         let delay = match action {
             Action::RunSandbox { .. } | Action::Stop { .. } | Action::Remove { .. } | Action::RemoveSandbox { .. } => {
                 self.repeats.delay(&task, now)
@@ -346,7 +353,7 @@ impl Life {
             _ => None,
         };
         let run = |id: &str| self.observed.all_runs().find(|run| run.id == id).cloned().unwrap_or_default();
-        let work: futures::future::BoxFuture<Result<(), Obstacle>> = match action {
+        let work: futures::future::BoxFuture<Result<(), WaitingReason>> = match action {
             Action::BackOff { name, after_run, delay, left } => return self.back_off(&name, after_run, delay, left),
             Action::RunSandbox { attempt } => {
                 let handler = self.observed.sandboxes.first().map(|last| last.handler.clone());
@@ -403,7 +410,7 @@ impl Life {
 
     fn launch(&self, start: Start, volumes: &MountedVolumes, cancel: CancellationToken, now: Instant) -> Launch {
         let target = self
-            .orders
+            .desired
             .pod
             .container(&start.name)
             .and_then(|(_, container)| self.observed.latest(&container.target_container_name));
@@ -418,7 +425,7 @@ impl Life {
     }
 
     fn back_off(&mut self, name: &str, after_run: String, delay: Duration, left: Duration) {
-        let pod = &self.orders.pod;
+        let pod = &self.desired.pod;
         let title = format!("{}_{}({})", pod.meta.name, pod.meta.namespace, pod.meta.uid);
         if let Some((role, _)) = pod.container(name) {
             self.events
@@ -428,7 +435,7 @@ impl Life {
         let message = format!("back-off {} restarting failed container={name} pod={title}", GoDuration(delay));
         self.setbacks.record(
             Task::Start(name.into()),
-            Obstacle::new("CrashLoopBackOff", message),
+            WaitingReason::new("CrashLoopBackOff", message),
             Some(left),
             Instant::now(),
         );
@@ -436,7 +443,7 @@ impl Life {
     }
 
     fn publish(&mut self, health: &BTreeMap<String, Health>, reported: &PodStatus) {
-        let pod = &self.orders.pod;
+        let pod = &self.desired.pod;
         // A final status that the API server already has stays as it is.
         if pod.status.is_terminal() && !self.status.is_terminal() {
             self.status = Arc::new(pod.status.clone());
@@ -450,7 +457,7 @@ impl Life {
                 resizing: (self.needs.is_resize && self.progress == Progress::Active)
                     .then(|| self.setbacks.obstacle(&Task::Resize)),
                 progress: self.progress,
-                is_removed: self.orders.removed,
+                is_removed: self.desired.removed,
                 failure: self.failure.as_ref(),
                 pod_ips: &self.pod_ips,
                 node_ips: &self.node_ips,
@@ -467,7 +474,7 @@ impl Life {
         let stage = if self.progress == Progress::Stopped { Stage::Stopped } else { Stage::Live };
         let presence =
             self.observed.presence(self.shared.runtime_health.borrow().sandbox_image.as_deref().unwrap_or("pause"));
-        let carrier = self.orders.api_object().map(|object| object.meta.uid.clone());
+        let carrier = self.desired.api_object().map(|object| object.meta.uid.clone());
         let is_new = self.link.view.send_if_modified(|view| {
             let is_new = view.status.as_ref() != Some(&self.status) || view.stage < stage || view.carrier != carrier;
             *view = View { status: Some(self.status.clone()), carrier, stage, presence: Arc::new(presence) };
@@ -487,7 +494,7 @@ impl Life {
     fn name_waits(&mut self) {
         let mut current = Vec::new();
         if self.progress == Progress::Active {
-            current = waits::of_active_pod(&self.orders, &self.setbacks, &self.status);
+            current = waits::of_active_pod(&self.desired, &self.setbacks, &self.status);
         }
         if self.runtime_problem.is_some() {
             current.push(("the container runtime".into(), self.runtime_problem.clone()));
@@ -516,7 +523,7 @@ impl Life {
             () = self.link.runtime_changed.notified() => return self.is_stale = true,
             () = self.watchers.verdict_changed.notified() => return,
             () = sleep(timer.unwrap_or(Duration::MAX)) => return,
-            Ok(()) = self.link.orders.changed() => return,
+            Ok(()) = self.link.desired.changed() => return,
             true = node_moves => return,
             Ok(()) = cpus.changed() => return,
             Some(()) = volume_changes, if !self.is_stale => return,
@@ -532,7 +539,7 @@ impl Life {
         }
     }
 
-    fn finish(&mut self, task: Task, outcome: Result<(), Obstacle>) {
+    fn finish(&mut self, task: Task, outcome: Result<(), WaitingReason>) {
         self.is_stale = true;
         if task == Task::Resize {
             self.sizes.finish(outcome.is_ok());
@@ -550,6 +557,6 @@ impl Life {
 
 fn infallible(
     work: impl Future<Output = ()> + Send + 'static,
-) -> futures::future::BoxFuture<'static, Result<(), Obstacle>> {
+) -> futures::future::BoxFuture<'static, Result<(), WaitingReason>> {
     Box::pin(futures::FutureExt::map(work, Ok))
 }

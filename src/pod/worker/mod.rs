@@ -19,22 +19,22 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{Pod, StatusExt};
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::error;
 
 use self::act::Job;
-use self::life::Life;
+use self::life::PodWorker;
 use super::store::{Channels, Presence};
 use super::{Failure, Shared, report};
-use crate::client::events::Recorder;
+use crate::client::events::EventRecorder;
+use crate::supervisor;
 
 /// A wipe that hangs keeps a deleted pod's object for no longer.
 const EARLY_WIPE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the manager wants of a worker.
 #[derive(Clone)]
-pub struct Orders {
+pub struct DesiredState {
     pub pod: Arc<Pod>,
     pub mirror: Option<Arc<Pod>>,
     /// Its source no longer has it.
@@ -54,7 +54,7 @@ pub enum Hold {
     Unconfirmed(String),
 }
 
-impl Orders {
+impl DesiredState {
     pub fn new(pod: Arc<Pod>) -> Self {
         Self { pod, mirror: None, removed: false, held: None, discarded: false, failure: None }
     }
@@ -70,7 +70,7 @@ impl Orders {
 
     fn is_same(&self, other: &Self) -> bool {
         let identity =
-            |orders: &Self| (Arc::as_ptr(&orders.pod), orders.mirror.as_ref().map(Arc::as_ptr), orders.removed);
+            |desired: &Self| (Arc::as_ptr(&desired.pod), desired.mirror.as_ref().map(Arc::as_ptr), desired.removed);
         identity(self) == identity(other) && (&self.failure, &self.held) == (&other.failure, &other.held)
     }
 }
@@ -100,16 +100,16 @@ pub enum Stage {
 
 /// The manager's end of a worker.
 pub struct Handle {
-    orders: watch::Sender<Orders>,
+    desired: watch::Sender<DesiredState>,
     link: Link,
 }
 
 /// The worker's end.
 #[derive(Clone)]
 struct Link {
-    orders: watch::Receiver<Orders>,
+    desired: watch::Receiver<DesiredState>,
     view: watch::Sender<View>,
-    events: Recorder,
+    events: EventRecorder,
     runtime_changed: Arc<Notify>,
     audience: Audience,
 }
@@ -123,16 +123,16 @@ pub struct Audience {
 }
 
 impl Handle {
-    pub fn orders(&self) -> Orders {
-        self.orders.borrow().clone()
+    pub fn desired(&self) -> DesiredState {
+        self.desired.borrow().clone()
     }
 
     /// Wakes the worker only if `change` changed something.
-    pub fn instruct(&self, change: impl FnOnce(&mut Orders)) {
-        self.orders.send_if_modified(|orders| {
-            let before = orders.clone();
-            change(orders);
-            !orders.is_same(&before)
+    pub fn instruct(&self, change: impl FnOnce(&mut DesiredState)) {
+        self.desired.send_if_modified(|desired| {
+            let before = desired.clone();
+            change(desired);
+            !desired.is_same(&before)
         });
     }
 
@@ -145,40 +145,40 @@ impl Handle {
     }
 
     pub fn channels(&self) -> Channels {
-        Channels { orders: self.orders.clone(), view: self.link.view.subscribe(), events: self.events().clone() }
+        Channels { desired: self.desired.clone(), view: self.link.view.subscribe(), events: self.events().clone() }
     }
 
-    pub fn events(&self) -> &Recorder {
+    pub fn events(&self) -> &EventRecorder {
         &self.link.events
     }
 }
 
 /// Returns the handle, and the task, which ends with the pod's UID.
-pub fn new(shared: Arc<Shared>, orders: Orders, audience: Audience) -> (Handle, impl Future<Output = String> + use<>) {
-    let (uid, events) = (orders.pod.meta.uid.clone(), shared.events.about_pod(&orders.pod));
-    let (orders, receiver) = watch::channel(orders);
+pub fn new(
+    shared: Arc<Shared>,
+    desired: DesiredState,
+    audience: Audience,
+) -> (Handle, impl Future<Output = String> + use<>) {
+    let uid = desired.pod.meta.uid.clone();
+    let events = shared.events.about_pod(&desired.pod);
+    let (desired, receiver) = watch::channel(desired);
     let link =
-        Link { orders: receiver, view: watch::Sender::default(), events, runtime_changed: Arc::default(), audience };
-    let handle = Handle { orders, link: link.clone() };
+        Link { desired: receiver, view: watch::Sender::default(), events, runtime_changed: Arc::default(), audience };
+    let handle = Handle { desired, link: link.clone() };
     let task = async move {
         // All that a worker knows it can observe again, so a panic costs a second.
-        while let Err(panic) = tokio::spawn(work(shared.clone(), link.clone())).await {
-            error!(uid, %panic, "a pod's worker failed; starting it again");
-            sleep(Duration::from_secs(1)).await;
-        }
+        supervisor::restart_on_panic("pod worker", || work(shared.clone(), link.clone())).await;
         uid
     };
     (handle, task)
 }
 
 async fn work(shared: Arc<Shared>, mut link: Link) {
-    let _reporter = AbortOnDropHandle::new(tokio::spawn(report::run(
-        shared.api.clone(),
-        link.orders.clone(),
-        link.view.subscribe(),
-        link.events.clone(),
-    )));
-    let job = Box::pin(Life::new(shared.clone(), link.clone()).live()).await;
+    let _reporter = AbortOnDropHandle::new(supervisor::spawn(
+        "pod status",
+        report::run(shared.api.clone(), link.desired.clone(), link.view.subscribe(), link.events.clone()),
+    ));
+    let job = Box::pin(PodWorker::new(shared.clone(), link.clone()).live()).await;
     job.release().await;
     let late_wipe = job.pod.meta.deletion_timestamp.map(|_| shared.late_wipes.try_acquire());
     if matches!(late_wipe, Some(Err(_))) {
@@ -186,18 +186,19 @@ async fn work(shared: Arc<Shared>, mut link: Link) {
     }
     link.view.send_modify(|view| view.stage = Stage::Released);
     // The containers and their logs stay for as long as someone can ask for them.
-    let is_unwanted =
-        |orders: &Orders| orders.removed || orders.discarded || orders.failure.as_ref().is_some_and(|why| why.discards);
-    if link.orders.wait_for(is_unwanted).await.is_ok() {
+    let is_unwanted = |desired: &DesiredState| {
+        desired.removed || desired.discarded || desired.failure.as_ref().is_some_and(|why| why.discards)
+    };
+    if link.desired.wait_for(is_unwanted).await.is_ok() {
         job.wipe().await;
         link.view.send_modify(|view| (view.stage, view.presence) = (Stage::Wiped, Arc::default()));
-        drop(link.orders.wait_for(|orders| orders.removed).await);
+        drop(link.desired.wait_for(|desired| desired.removed).await);
     }
 }
 
 /// Until the API server has the final status, the containers are the only record of it.
 async fn wipe_once_reported(job: &Job, link: &mut Link) {
-    if link.orders.wait_for(Orders::is_end_reported).await.is_ok() {
+    if link.desired.wait_for(DesiredState::is_end_reported).await.is_ok() {
         job.wipe().await;
     }
 }

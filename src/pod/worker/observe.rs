@@ -167,9 +167,11 @@ impl Observed {
                     }
                     _ => return None,
                 };
-                let (id, name, attempt) =
-                    (id.rsplit("://").next()?.to_owned(), container.name.clone(), attempt.try_into().ok()?);
-                let (image, image_ref) = (container.image.clone(), container.image_id.clone());
+                let id = id.rsplit("://").next()?.to_owned();
+                let name = container.name.clone();
+                let attempt = attempt.try_into().ok()?;
+                let image = container.image.clone();
+                let image_ref = container.image_id.clone();
                 Some(Run { id, name, attempt, state, removed: true, image, image_ref, ..Run::default() })
             };
             let current = run(&container.state, container.restart_count);
@@ -325,7 +327,8 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
         State::Exited => {
             let use_log = status.exit_code != 0
                 && annotation(labels::TERMINATION_MESSAGE_POLICY) == Some("FallbackToLogsOnError");
-            let (file, log) = (message_file.clone(), use_log.then(|| log.clone()));
+            let file = message_file.clone();
+            let log = use_log.then(|| log.clone());
             let parts = [status.message.clone(), blocking(move || last_words(file, log)).await];
             RunState::Exited(Exit {
                 code: status.exit_code,
@@ -343,7 +346,8 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
             annotation(labels::PORTS).and_then(|ports| serde_json::from_str(ports).ok()).unwrap_or_default();
         container
     });
-    let (name, pid) = (listed.name.clone().unwrap_or_default(), exits::pid_in(&report.info));
+    let name = listed.name.clone().unwrap_or_default();
+    let pid = exits::pid_in(&report.info);
     Ok(Some(Run {
         name: name.name,
         attempt: name.attempt,

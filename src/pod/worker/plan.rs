@@ -307,7 +307,8 @@ impl Situation<'_> {
             .iter()
             .rposition(|(role, container)| *role != Role::Ephemeral && here(container).is_some())
             .unwrap_or(0);
-        let (mut due, mut is_blocked) = (Vec::new(), false);
+        let mut due = Vec::new();
+        let mut is_blocked = false;
         for (index, (role, container)) in staged.into_iter().enumerate() {
             let latest = self.observed.latest(&container.name);
             let has_ended = latest.filter(|run| run.exit().is_some());

@@ -9,9 +9,9 @@ use keelet_model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt, amount};
 
 use super::act::Job;
 use super::observe::{Observed, RunState};
-use crate::pod::Obstacle;
+use crate::pod::WaitingReason;
 use crate::pod::admission::resize::{as_last_allocated, with_recorded};
-use crate::resources::{Limits, Sizing};
+use crate::resources::{Limits, ResourceCalculator};
 use crate::runtime::wire;
 
 /// The part of a container's resources that can change while it runs.
@@ -25,7 +25,9 @@ pub struct Size {
 
 impl Size {
     pub fn of(resources: &wire::Resources) -> Self {
-        let (shares, quota, memory) = (resources.cpu_shares, resources.cpu_quota.max(0), resources.memory_limit);
+        let shares = resources.cpu_shares;
+        let quota = resources.cpu_quota.max(0);
+        let memory = resources.memory_limit;
         Self { shares, quota, memory, cpus: resources.cpus.clone() }
     }
 
@@ -72,15 +74,23 @@ struct Update {
 }
 
 impl Sizes {
-    pub fn new(pod: &Pod, sizing: &Sizing) -> Self {
-        let of_pod = sizing.pod(as_last_allocated(pod).as_ref().unwrap_or(pod));
+    pub fn new(pod: &Pod, resource_calculator: &ResourceCalculator) -> Self {
+        let of_pod = resource_calculator.pod(as_last_allocated(pod).as_ref().unwrap_or(pod));
         Self { of_pod, given: BTreeMap::new(), actual: BTreeMap::new(), underway: None }
     }
 
     /// Of a container that is new to it, `reported` tells what it was given. Failing that, it was made from this spec.
-    pub fn needs(&mut self, pod: &Pod, observed: &Observed, reported: &PodStatus, sizing: &Sizing) -> Needs {
-        let (mut given, mut actual) = (std::mem::take(&mut self.given), std::mem::take(&mut self.actual));
-        let (mut needs, mut updates) = (Needs::default(), Vec::new());
+    pub fn needs(
+        &mut self,
+        pod: &Pod,
+        observed: &Observed,
+        reported: &PodStatus,
+        resource_calculator: &ResourceCalculator,
+    ) -> Needs {
+        let mut given = std::mem::take(&mut self.given);
+        let mut actual = std::mem::take(&mut self.actual);
+        let mut needs = Needs::default();
+        let mut updates = Vec::new();
         for (role, container) in pod.containers() {
             let Some(run) = observed.latest(&container.name) else { continue };
             let has = given.remove(&run.id).unwrap_or_else(|| {
@@ -93,17 +103,19 @@ impl Sizes {
                 }
             });
             let differs = |name: &str| amounts(&has, name) != amounts(&container.resources, name);
-            let (is_running, is_outgrown) =
-                (matches!(run.state, RunState::Running(_)), differs(CPU) || differs(MEMORY));
+            let is_running = matches!(run.state, RunState::Running(_));
+            let is_outgrown = differs(CPU) || differs(MEMORY);
             let size = actual.remove(&run.id).or(run.size.clone());
             if role != Role::Init
                 && [CPU, MEMORY].iter().any(|name| differs(name) && container.restarts_to_resize(name))
             {
                 needs.restarts.insert(run.id.clone());
             } else if is_running {
-                let resources = sizing.container(pod, role, container);
+                let resources = resource_calculator.container(pod, role, container);
                 if is_outgrown || !size.as_ref().is_some_and(|size| size.satisfies(&Size::of(&resources))) {
-                    let (id, name, cgroup) = (run.id.clone(), run.name.clone(), run.cgroup.clone());
+                    let id = run.id.clone();
+                    let name = run.name.clone();
+                    let cgroup = run.cgroup.clone();
                     updates.push(Update { id, name, cgroup, requirements: container.resources.clone(), resources });
                 }
             }
@@ -111,7 +123,7 @@ impl Sizes {
             self.given.insert(run.id.clone(), if is_outgrown { has } else { container.resources.clone() });
             self.actual.extend(size.map(|size| (run.id.clone(), size)));
         }
-        let wanted = sizing.pod(pod);
+        let wanted = resource_calculator.pod(pod);
         if observed.sandboxes.is_empty() {
             self.of_pod = wanted.clone();
         }
@@ -150,12 +162,13 @@ fn amounts(requirements: &Requirements, name: &str) -> [Option<i64>; 2] {
 }
 
 impl Job {
-    pub async fn resize(&self, change: Change) -> Result<(), Obstacle> {
-        self.try_resize(change).await.map_err(|problem| Obstacle::new("Error", problem))
+    pub async fn resize(&self, change: Change) -> Result<(), WaitingReason> {
+        self.try_resize(change).await.map_err(|problem| WaitingReason::new("Error", problem))
     }
 
     async fn try_resize(&self, Change { of_pod, updates }: Change) -> Result<(), String> {
-        let (shared, pod) = (&self.shared, &self.pod);
+        let shared = &self.shared;
+        let pod = &self.pod;
         let set = async |limits| shared.cgroups.create_for(pod, limits).await.map_err(|error| error.to_string());
         shared.cpus.save().await.map_err(|error| error.to_string())?;
         if let Some([wide, _]) = &of_pod {

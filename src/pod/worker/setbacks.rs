@@ -9,13 +9,13 @@ use super::act::CONFIG_ERROR;
 use super::plan::Task;
 use crate::flow_control::BackOff;
 use crate::images::{PULL_BACK_OFF, PULL_FAILED};
-use crate::pod::Obstacle;
+use crate::pod::WaitingReason;
 
 const RETRY: BackOff = BackOff::new(Duration::from_secs(1), Duration::from_secs(10));
 const PULL_RETRY: BackOff = BackOff::new(Duration::from_secs(10), Duration::from_secs(300));
 
 struct Setback {
-    obstacle: Obstacle,
+    obstacle: WaitingReason,
     retry_at: Instant,
     pace: BackOff,
     /// Why the last pull failed, and when the next may be tried. Tries in between only look for the image on the node.
@@ -28,7 +28,7 @@ pub struct Setbacks(BTreeMap<Task, Setback>);
 
 impl Setbacks {
     /// Without `wait`, the next try comes at the usual pace.
-    pub fn record(&mut self, task: Task, obstacle: Obstacle, wait: Option<Duration>, now: Instant) {
+    pub fn record(&mut self, task: Task, obstacle: WaitingReason, wait: Option<Duration>, now: Instant) {
         let first = || Setback {
             obstacle: obstacle.clone(),
             retry_at: now,
@@ -58,7 +58,8 @@ impl Setbacks {
             .values_mut()
             .filter(|setback| [CONFIG_ERROR, PULL_FAILED, PULL_BACK_OFF].contains(&setback.obstacle.reason))
         {
-            (setback.retry_at, setback.failed_pull) = (now, None);
+            setback.retry_at = now;
+            setback.failed_pull = None;
         }
     }
 
@@ -74,16 +75,16 @@ impl Setbacks {
         self.0.get(task)?.failed_pull.as_ref().filter(|(_, next_pull)| *next_pull > now).map(|(cause, _)| cause.clone())
     }
 
-    pub fn obstacle(&self, task: &Task) -> Option<&Obstacle> {
+    pub fn obstacle(&self, task: &Task) -> Option<&WaitingReason> {
         Some(&self.0.get(task)?.obstacle)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&Task, &Obstacle)> {
+    pub fn all(&self) -> impl Iterator<Item = (&Task, &WaitingReason)> {
         self.0.iter().map(|(task, setback)| (task, &setback.obstacle))
     }
 
     /// By container name.
-    pub fn obstacles(&self) -> BTreeMap<&str, &Obstacle> {
+    pub fn obstacles(&self) -> BTreeMap<&str, &WaitingReason> {
         let of_container = self.all().filter_map(|(task, obstacle)| match task {
             Task::Start(name) => Some((name.as_str(), obstacle)),
             _ => None,
@@ -98,14 +99,17 @@ mod tests {
 
     #[test]
     fn pulls_back_off_from_ten_seconds_to_five_minutes() {
-        let (mut setbacks, task, start) = (Setbacks::default(), Task::Start("c".into()), Instant::now());
-        let (mut now, mut pulls) = (start, Vec::new());
+        let mut setbacks = Setbacks::default();
+        let task = Task::Start("c".into());
+        let start = Instant::now();
+        let mut now = start;
+        let mut pulls = Vec::new();
         while pulls.len() < 8 {
             let is_backing_off = setbacks.pull_backing_off_from(&task, now).is_some();
             pulls.extend((!is_backing_off).then(|| (now - start).as_secs()));
             setbacks.record(
                 task.clone(),
-                Obstacle::new(if is_backing_off { PULL_BACK_OFF } else { PULL_FAILED }, ""),
+                WaitingReason::new(if is_backing_off { PULL_BACK_OFF } else { PULL_FAILED }, ""),
                 None,
                 now,
             );

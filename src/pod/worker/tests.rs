@@ -88,7 +88,8 @@ impl World {
             }
             Action::StopSandbox { id } => {
                 let sandbox = self.observed.sandboxes.iter_mut().find(|sandbox| sandbox.id == id).unwrap();
-                (sandbox.ready, sandbox.stopped) = (false, true);
+                sandbox.ready = false;
+                sandbox.stopped = true;
             }
             Action::RemoveSandbox { id } => self.observed.sandboxes.retain(|sandbox| sandbox.id != id),
             Action::Start(start) => {

@@ -7,8 +7,8 @@ use keelet_model::{Role, StatusExt};
 
 use super::plan::Task;
 use super::setbacks::Setbacks;
-use super::{Hold, Orders};
-use crate::client::events::Recorder;
+use super::{DesiredState, Hold};
+use crate::client::events::EventRecorder;
 use crate::client::events::timeline::Waiting;
 
 /// What is waited for, and why.
@@ -19,7 +19,7 @@ pub struct Waits(BTreeMap<String, Waiting>);
 
 impl Waits {
     /// A wait that goes on keeps its age.
-    pub fn replace(&mut self, current: Vec<Named>, events: &Recorder) {
+    pub fn replace(&mut self, current: Vec<Named>, events: &EventRecorder) {
         let mut old = std::mem::take(&mut self.0);
         for (what, cause) in current {
             let wait = old.remove(&what).unwrap_or_else(|| events.waiting_for(&what));
@@ -29,9 +29,10 @@ impl Waits {
     }
 }
 
-pub fn of_active_pod(orders: &Orders, setbacks: &Setbacks, status: &PodStatus) -> Vec<Named> {
-    let (pod, mut waits) = (&orders.pod, Vec::new());
-    waits.extend(orders.held.as_ref().map(|hold| match hold {
+pub fn of_active_pod(desired: &DesiredState, setbacks: &Setbacks, status: &PodStatus) -> Vec<Named> {
+    let pod = &desired.pod;
+    let mut waits = Vec::new();
+    waits.extend(desired.held.as_ref().map(|hold| match hold {
         Hold::After(uids) => ("other pods to stop".into(), Some(format!("their UIDs: {}", uids.join(", ")))),
         Hold::Unconfirmed(why) => ("the API server to confirm it".into(), Some(why.clone())),
     }));
@@ -57,7 +58,7 @@ pub fn of_active_pod(orders: &Orders, setbacks: &Setbacks, status: &PodStatus) -
         };
         waits.push((format!("{what} {}", container.name), None));
     }
-    let reported = &orders.api_object().unwrap_or(pod).status;
+    let reported = &desired.api_object().unwrap_or(pod).status;
     let closed = pod.spec.readiness_gates.iter().filter(|gate| !reported.holds(&gate.condition_type));
     waits.extend(closed.map(|gate| (format!("the readiness gate {}", gate.condition_type), None)));
     waits

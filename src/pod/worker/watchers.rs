@@ -14,6 +14,7 @@ use super::observe::{Observed, RunState};
 use super::plan::Health;
 use crate::pod::probe::{Kind, Monitor, Prober};
 use crate::runtime::exits;
+use crate::supervisor;
 
 pub struct Watchers {
     runtime_changed: Arc<Notify>,
@@ -45,8 +46,10 @@ impl Watchers {
         let mut old = std::mem::take(&mut self.exits);
         for (id, pid, is_sandbox) in sandboxes.chain(running) {
             let watcher = old.remove(id).filter(|watcher| !watcher.is_finished()).unwrap_or_else(|| {
-                let (runtime, id, listener) = (job.shared.runtime.clone(), id.clone(), self.runtime_changed.clone());
-                AbortOnDropHandle::new(tokio::spawn(async move {
+                let runtime = job.shared.runtime.clone();
+                let id = id.clone();
+                let listener = self.runtime_changed.clone();
+                AbortOnDropHandle::new(supervisor::spawn("exit watcher", async move {
                     if is_sandbox {
                         exits::of_sandbox(&runtime, &id, pid).await
                     } else {
@@ -62,7 +65,8 @@ impl Watchers {
     /// The health of each running container, by id. Until its probes have a verdict, what `reported` says of that
     /// very container holds, so that a restart of keelet changes nothing.
     pub fn health(&mut self, job: &Job, observed: &Observed, reported: &PodStatus) -> BTreeMap<String, Health> {
-        let (mut old, mut all) = (std::mem::take(&mut self.probes), BTreeMap::new());
+        let mut old = std::mem::take(&mut self.probes);
+        let mut all = BTreeMap::new();
         for (role, container) in job.pod.containers().filter(|(role, _)| *role != Role::Ephemeral) {
             let Some(run) = observed.latest(&container.name).filter(|run| run.has_started()) else { continue };
             let RunState::Running(started_at) = run.state else { continue };
@@ -75,9 +79,10 @@ impl Watchers {
                 // A pod on the node's network can get another address while it runs.
                 let known = old.remove(&run.id).filter(|monitor| monitor.pod_ip == job.pod_ips.first().copied());
                 let monitor = known.unwrap_or_else(|| {
-                    let (target, events) =
-                        (job.target(&run.id, container), job.events.about_container(role, &run.name));
-                    let (ending, listener) = (self.ending.clone(), self.verdict_changed.clone());
+                    let target = job.target(&run.id, container);
+                    let events = job.events.about_container(role, &run.name);
+                    let ending = self.ending.clone();
+                    let listener = self.verdict_changed.clone();
                     let labels = crate::pod::metrics::ProbeLabels::new(&job.pod, &run.name);
                     Prober { target, started_at, events, labels, ending, listener, verdicts: watch::Sender::default() }
                         .spawn(has_started)

@@ -12,13 +12,15 @@ use crate::runtime;
 
 impl Job {
     pub async fn release(&self) {
-        let (shared, uid) = (&self.shared, &self.pod.meta.uid);
+        let shared = &self.shared;
+        let uid = &self.pod.meta.uid;
         self.persist("the release of its volumes", || shared.volumes.tear_down(uid)).await;
         self.persist("the removal of its cgroup", || shared.cgroups.remove_for(uid)).await;
     }
 
     pub async fn wipe(&self) {
-        let (runtime, uid) = (&self.shared.runtime, &self.pod.meta.uid);
+        let runtime = &self.shared.runtime;
+        let uid = &self.pod.meta.uid;
         let empty_runtime = || async {
             for container in runtime.containers(Some(uid)).await? {
                 runtime.remove_container(&container.id).await?;
@@ -30,7 +32,8 @@ impl Job {
         };
         self.persist("RemoveContainer and RemovePodSandbox", empty_runtime).await;
         let remove_files = || {
-            let (paths, uid) = (self.shared.config.paths.clone(), uid.clone());
+            let paths = self.shared.config.paths.clone();
+            let uid = uid.clone();
             blocking(move || remove_logs(&paths, &uid).and_then(|()| tree::remove(&paths.pod(&uid))))
         };
         self.persist("the removal of its files", remove_files).await;

@@ -61,7 +61,8 @@ pub fn enter(rules: &mut Ruleset, table: Table, from: &[&str], test: &str, comme
 
 /// `first` stands before the usual rules of `KUBE-POSTROUTING` and of `KUBE-FORWARD`.
 pub fn add_masquerade_and_forwarding(rules: &mut Ruleset, site: &Site, first: [Option<String>; 2]) {
-    let (mark, [before_masquerade, before_forwarding]) = (format!("{:#x}", site.masquerade_mark), first);
+    let mark = format!("{:#x}", site.masquerade_mark);
+    let [before_masquerade, before_forwarding] = first;
     enter(rules, Nat, &["OUTPUT", "PREROUTING"], "", "kubernetes service portals", SERVICES);
     enter(rules, Nat, &["POSTROUTING"], "", "kubernetes postrouting rules", POSTROUTING);
     enter(rules, Filter, &["FORWARD"], "", "kubernetes forwarding rules", FORWARD);
@@ -126,7 +127,8 @@ impl<'a> Chains<'a> {
 
     /// Matches an address and port of this Service. The unspecified address stands for any.
     pub fn aimed_at(&self, address: SocketAddr) -> String {
-        let (protocol, label) = (self.port.protocol.lowercase(), self.port.label());
+        let protocol = self.port.protocol.lowercase();
+        let label = self.port.label();
         let ip = from(Client::Any, self.site, Some(address).filter(|address| !address.ip().is_unspecified()));
         format!("{ip}-p {protocol} -m comment --comment \"{label}\" -m {protocol} --dport {}", address.port())
     }
@@ -171,7 +173,8 @@ impl<'a> Chains<'a> {
         let name = format!("KUBE-SEP-{}", short_hash(&format!("{}{endpoint}", self.identity), 16));
         let remember = self.port.affinity_seconds.map(|_| format!("-m recent --set {} ", self.list(&name)));
         let hairpin = format!("-s {} -j {MARK_MASQ}", IpNet::from(endpoint.ip()));
-        let (protocol, remember) = (self.port.protocol.lowercase(), remember.unwrap_or_default());
+        let protocol = self.port.protocol.lowercase();
+        let remember = remember.unwrap_or_default();
         rules.chain(Nat, &name, [hairpin, format!("-p {protocol} {remember}-j DNAT --to-destination {endpoint}")]);
         name
     }

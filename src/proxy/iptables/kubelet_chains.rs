@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_host::network::iptables::{HINT_CHAIN, Iptables};
 use keelet_host::{blocking, lock};
 use tokio::time::sleep;
@@ -22,7 +22,7 @@ pub async fn keep() {
     let mut last_problems = Vec::new();
     loop {
         let outcomes = blocking(|| {
-            [ensure_firewall()].into_iter().chain(Family::of_this_kernel().map(ensure_markers)).collect::<Vec<_>>()
+            [ensure_firewall()].into_iter().chain(IpFamily::of_this_kernel().map(ensure_markers)).collect::<Vec<_>>()
         });
         let errors: Vec<_> = outcomes.await.into_iter().filter_map(Result::err).collect();
         let problems: Vec<_> = errors.iter().map(ToString::to_string).collect();
@@ -43,7 +43,8 @@ pub fn ensure_firewall() -> io::Result<()> {
     // The proxier asks too, and a jump must not be added twice.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = lock(&TURN);
-    let (iptables, mut script) = (Iptables::of_this_host(Family::V4), Script::default());
+    let iptables = Iptables::of_this_host(IpFamily::V4);
+    let mut script = Script::default();
     let lacks =
         |chain, rule| !iptables.run(&["-S", chain]).is_ok_and(|rules| rules.contains(&format!("-A {chain} {rule}\n")));
     let jump = format!("-j {FIREWALL}");
@@ -59,8 +60,9 @@ pub fn ensure_firewall() -> io::Result<()> {
 }
 
 /// Empty chains, by which network plugins tell which variant of iptables to use.
-fn ensure_markers(family: Family) -> io::Result<()> {
-    let (iptables, mut script) = (Iptables::of_this_host(family), Script::default());
+fn ensure_markers(family: IpFamily) -> io::Result<()> {
+    let iptables = Iptables::of_this_host(family);
+    let mut script = Script::default();
     for (table, chain) in Table::ALL.map(|table| (table, CANARY)).into_iter().chain([(Table::Mangle, HINT_CHAIN)]) {
         if iptables.run(&["-t", table.name(), "-S", chain]).is_err() {
             script.fill(&(table, chain.into()), []);

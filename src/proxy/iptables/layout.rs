@@ -26,7 +26,8 @@ impl Layout {
 
     pub fn whole(self, site: &Site, ports: &[&Port]) -> Ruleset {
         let mut rules = self.of_ports(site, ports);
-        let (external, services) = ("kubernetes externally-visible service portals", "kubernetes service portals");
+        let external = "kubernetes externally-visible service portals";
+        let services = "kubernetes service portals";
         enter(&mut rules, Filter, &["INPUT", "FORWARD"], IF_NEW, external, EXTERNAL_SERVICES);
         enter(&mut rules, Filter, &["INPUT"], "", "kubernetes health check service ports", NODE_PORTS);
         enter(&mut rules, Filter, &["FORWARD", "OUTPUT"], IF_NEW, services, SERVICES);
@@ -80,7 +81,8 @@ impl Layout {
     }
 
     fn add_translation(self, rules: &mut Ruleset, chains: &Chains, Frontend { address, kind }: Frontend) {
-        let (port, aimed) = (chains.port, chains.aimed_at(address));
+        let port = chains.port;
+        let aimed = chains.aimed_at(address);
         let target = match (kind, port.fate(kind)) {
             (_, Fate::Reject) | (Kind::ClusterIp, Fate::Drop) => return,
             (Kind::ClusterIp, Fate::Forward(scope)) => chains.scope(scope),

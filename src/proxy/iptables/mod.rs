@@ -10,7 +10,7 @@ use std::io;
 
 use keelet_host::kernel::sysctl;
 use keelet_host::netlink::nftables::Commits;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_host::network::iptables::Iptables;
 use tracing::debug;
 
@@ -29,14 +29,15 @@ pub struct IptablesBackend {
 }
 
 impl IptablesBackend {
-    pub fn new(family: Family) -> Self {
+    pub fn new(family: IpFamily) -> Self {
         Self { tables: Tables::of_this_host(family), layout: Layout::default(), ports: 0, commits: Commits::default() }
     }
 }
 
 impl Backend for IptablesBackend {
     fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
-        (self.ports, self.layout) = (ports.len(), Layout::for_ports(ports.len()));
+        self.layout = Layout::for_ports(ports.len());
+        self.ports = ports.len();
         self.commits.mark();
         let comparison = self.tables.reconcile(&self.layout.whole(site, ports))?;
         if site.localhost_node_ports {
@@ -61,7 +62,7 @@ impl Backend for IptablesBackend {
 pub struct Tables(pub Iptables);
 
 impl Tables {
-    pub fn of_this_host(family: Family) -> Self {
+    pub fn of_this_host(family: IpFamily) -> Self {
         Self(Iptables::of_this_host(family))
     }
 
@@ -69,7 +70,8 @@ impl Tables {
         let mut text = self.0.save()?;
         text += &hidden::read(self.0, &text, wanted)?;
         let saved = Saved::parse(&text);
-        let (script, udp_frontends) = (wanted.script_over(&saved), saved.udp_frontends(self.0.family));
+        let script = wanted.script_over(&saved);
+        let udp_frontends = saved.udp_frontends(self.0.family);
         drop(saved);
         drop(text);
         self.write(&script)?;
@@ -97,7 +99,8 @@ impl Tables {
         if script.is_empty() {
             return Ok(());
         }
-        let (text, family) = (script.text(self.0.is_nft), self.0.family.name());
+        let text = script.text(self.0.is_nft);
+        let family = self.0.family.name();
         debug!(family, "iptables-restore:\n{text:.4000}");
         self.0.restore(&text).inspect_err(|_| METRICS.iptables_failures.with_label_values(&[family]).inc())?;
         for table in [Table::Nat, Table::Filter] {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::net::SocketAddr;
 
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 
 use super::common::{is_our_chain, is_our_jump, is_portal_chain, is_shared_chain};
 use super::hidden;
@@ -49,7 +49,8 @@ pub struct Saved<'a> {
 
 impl<'a> Saved<'a> {
     pub fn parse(text: &'a str) -> Self {
-        let (mut chains, mut table) = (BTreeMap::<_, Vec<_>>::new(), None);
+        let mut chains = BTreeMap::<_, Vec<_>>::new();
+        let mut table = None;
         for line in text.lines() {
             let (first, rest) = line.split_once(' ').unwrap_or((line, ""));
             match (first.split_at_checked(1), table) {
@@ -66,7 +67,7 @@ impl<'a> Saved<'a> {
     }
 
     /// The addresses that our rules translate UDP for. A node port has the unspecified one.
-    pub fn udp_frontends(&self, family: Family) -> Vec<SocketAddr> {
+    pub fn udp_frontends(&self, family: IpFamily) -> Vec<SocketAddr> {
         let frontend = |rule: &&str| {
             let option = |name| rule.split(' ').skip_while(|word| *word != name).nth(1);
             let ip = option("-d").map_or(Some(family.unspecified()), |range| range.split('/').next()?.parse().ok());

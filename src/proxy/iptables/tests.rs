@@ -52,7 +52,8 @@ impl FakeTables {
 #[test]
 fn chains_have_the_names_that_kube_proxy_gives_them() {
     let service = "{metadata: {namespace: default, name: kubernetes}, spec: {ports: [{name: https, port: 443}]}}";
-    let (port, site) = (plan(service, "{}"), site());
+    let port = plan(service, "{}");
+    let site = site();
     assert_eq!(common::Chains::of(&port, &site).scope(Default::default()), "KUBE-SVC-NPX46M4PTMTKRN6Y");
 }
 
@@ -77,7 +78,7 @@ fn saved_rules_tell_their_udp_frontends() {
     for layout in [0, 10_000].map(Layout::for_ports) {
         let mut tables = FakeTables::default();
         tables.reconcile(&layout.whole(&site(), &[&udp, &tcp]));
-        let found = Saved::parse(&tables.save()).udp_frontends(Family::V4);
+        let found = Saved::parse(&tables.save()).udp_frontends(IpFamily::V4);
         assert_eq!(format!("{found:?}"), "[0.0.0.0:30053, 10.96.0.5:53]");
     }
 }
@@ -96,14 +97,15 @@ fn removal_spares_others_rules_and_the_chains_that_they_need() {
 #[test]
 fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
     for seed in 0..8 {
-        let (mut churn, mut tables) = (Churn::new(seed, site()), FakeTables::default());
+        let mut churn = Churn::new(seed, site());
+        let mut tables = FakeTables::default();
         let layout = Layout::for_ports(seed as usize % 2 * 10_000);
         tables.reconcile(&layout.whole(&site(), &[]));
         for _ in 0..25 {
             let changes = churn.step();
             let (old, new) = changes.borrowed();
             tables.restore(&layout.of_ports(&site(), &new).script_after(&layout.of_ports(&site(), &old)).text(false));
-            assert_eq!(tables.reconcile(&layout.whole(&site(), &churn.model.ports(Family::V4))), "", "seed {seed}");
+            assert_eq!(tables.reconcile(&layout.whole(&site(), &churn.model.ports(IpFamily::V4))), "", "seed {seed}");
         }
     }
 }

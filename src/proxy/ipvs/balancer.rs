@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use keelet_host::netlink::ipvs::{Destination, Scheduling, Virtual};
+use keelet_host::netlink::ipvs::{Destination, Scheduling, VirtualServer};
 use keelet_model::Protocol;
 use tracing::warn;
 
@@ -15,8 +15,8 @@ use crate::proxy::backend::Comparison;
 
 /// The kernel's state for one family.
 pub trait Kernel {
-    fn services(&self) -> io::Result<Vec<(Virtual, Scheduling)>>;
-    fn destinations(&self, service: Virtual) -> io::Result<Vec<Destination>>;
+    fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>>;
+    fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>>;
     fn addresses(&self) -> io::Result<BTreeSet<IpAddr>>;
     fn entries(&self) -> io::Result<BTreeSet<Entry>>;
     fn write(&mut self, write: Write) -> io::Result<()>;
@@ -24,10 +24,10 @@ pub trait Kernel {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Write<'a> {
-    PutService(Virtual, &'a Scheduling),
-    DeleteService(Virtual),
-    Weigh(Virtual, SocketAddr, u32),
-    DeleteDestination(Virtual, SocketAddr),
+    PutService(VirtualServer, &'a Scheduling),
+    DeleteService(VirtualServer),
+    Weigh(VirtualServer, SocketAddr, u32),
+    DeleteDestination(VirtualServer, SocketAddr),
     Bind(IpAddr),
     Unbind(IpAddr),
     AddEntries(&'a [Entry]),
@@ -59,8 +59,8 @@ impl<K: Kernel> Balancer<K> {
         let found: BTreeMap<_, _> = self.kernel.services()?.into_iter().collect();
         let addresses = self.addresses.reset(wanted.addresses, &self.kernel.addresses()?);
         let entries = self.entries.reset(wanted.entries, &self.kernel.entries()?);
-        let is_excluded = |key: &Virtual| self.excluded.iter().any(|range| range.contains(&key.address.ip()));
-        let stale: Vec<Virtual> =
+        let is_excluded = |key: &VirtualServer| self.excluded.iter().any(|range| range.contains(&key.address.ip()));
+        let stale: Vec<VirtualServer> =
             found.keys().filter(|key| !wanted.services.contains_key(key) && !is_excluded(key)).copied().collect();
         let services = wanted.services.iter().map(|(key, (scheduling, destinations))| {
             (*key, Some(scheduling).filter(|wanted| found.get(key) != Some(wanted)), *destinations)
@@ -100,7 +100,7 @@ impl<K: Kernel> Balancer<K> {
 
     fn put_services<'a>(
         &mut self,
-        services: impl IntoIterator<Item = (Virtual, Option<&'a Scheduling>, &'a [SocketAddr])>,
+        services: impl IntoIterator<Item = (VirtualServer, Option<&'a Scheduling>, &'a [SocketAddr])>,
     ) -> io::Result<()> {
         for (key, scheduling, destinations) in services {
             scheduling.map_or(Ok(()), |scheduling| self.write(Write::PutService(key, scheduling)))?;
@@ -110,14 +110,19 @@ impl<K: Kernel> Balancer<K> {
     }
 
     /// Packets arrive once an address is bound, so that comes last and goes first.
-    fn finish(&mut self, stale: Vec<Virtual>, addresses: Turnover<IpAddr>, entries: Turnover<Entry>) -> io::Result<()> {
+    fn finish(
+        &mut self,
+        stale: Vec<VirtualServer>,
+        addresses: Turnover<IpAddr>,
+        entries: Turnover<Entry>,
+    ) -> io::Result<()> {
         addresses.added.into_iter().try_for_each(|ip| self.write(Write::Bind(ip)))?;
         addresses.removed.into_iter().try_for_each(|ip| self.write(Write::Unbind(ip)))?;
         stale.into_iter().try_for_each(|key| self.write(Write::DeleteService(key)))?;
         if entries.removed.is_empty() { Ok(()) } else { self.write(Write::DeleteEntries(&entries.removed)) }
     }
 
-    fn converge(&mut self, key: Virtual, wanted: &[SocketAddr]) -> io::Result<()> {
+    fn converge(&mut self, key: VirtualServer, wanted: &[SocketAddr]) -> io::Result<()> {
         let found = self.kernel.destinations(key)?;
         let live: BTreeSet<_> =
             found.iter().filter(|one| one.weight == 1 && one.is_nat).map(|one| one.address).collect();

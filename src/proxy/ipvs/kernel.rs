@@ -10,10 +10,10 @@ use keelet_config::proxy::ProxyConfig;
 use keelet_host::if_present;
 use keelet_host::kernel::sysctl;
 use keelet_host::machine::Machine;
-use keelet_host::netlink::ipvs::{Destination, Ipvs, Scheduling, Virtual};
+use keelet_host::netlink::ipvs::{Destination, Ipvs, Scheduling, VirtualServer};
 use keelet_host::netlink::links::Dummy;
 use keelet_host::network::addresses;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_host::process::command::run_blocking;
 use keelet_model::Protocol;
 
@@ -28,13 +28,13 @@ pub const DEVICE: &str = "kube-ipvs0";
 const KERNELS_TCP_TIMEOUT: Duration = Duration::from_secs(900);
 
 pub struct Linux {
-    family: Family,
+    family: IpFamily,
     ipvs: Ipvs,
     device: Dummy,
 }
 
 impl Linux {
-    pub fn open(family: Family) -> io::Result<Self> {
+    pub fn open(family: IpFamily) -> io::Result<Self> {
         let ipvs = match Ipvs::open()? {
             Some(ipvs) => ipvs,
             None => {
@@ -73,11 +73,11 @@ impl Linux {
 }
 
 impl Kernel for Linux {
-    fn services(&self) -> io::Result<Vec<(Virtual, Scheduling)>> {
+    fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         self.ipvs.services(self.family)
     }
 
-    fn destinations(&self, service: Virtual) -> io::Result<Vec<Destination>> {
+    fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>> {
         self.ipvs.destinations(service)
     }
 
@@ -107,10 +107,11 @@ impl Kernel for Linux {
 pub fn remove_services(excluded: &[IpNet]) -> io::Result<()> {
     let device = Dummy::named(DEVICE)?;
     if let Some(ipvs) = Ipvs::open()? {
-        let (bound, own_ips) = (BTreeSet::from_iter(device.addresses()?), addresses::except_on(DEVICE)?);
-        for family in Family::BOTH {
+        let bound = BTreeSet::from_iter(device.addresses()?);
+        let own_ips = addresses::except_on(DEVICE)?;
+        for family in IpFamily::BOTH {
             let entries = if_present(sets::entries(family))?.unwrap_or_default();
-            let is_listed = |Virtual { address, protocol }: Virtual| {
+            let is_listed = |VirtualServer { address, protocol }: VirtualServer| {
                 let known = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].into_iter();
                 known.filter(|known| known.number() == protocol).any(|protocol| {
                     let node_ports = own_ips.contains(&address.ip()).then(|| node_port_sets(protocol).0);

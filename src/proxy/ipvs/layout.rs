@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use keelet_host::netlink::ipvs::{Scheduling, Virtual};
+use keelet_host::netlink::ipvs::{Scheduling, VirtualServer};
 use keelet_model::Protocol;
 
 use super::sets;
@@ -13,9 +13,9 @@ use crate::proxy::model::{Fate, Frontend, Kind, Port, Scope, Site};
 #[derive(Debug, Default)]
 pub struct Needs<'a> {
     /// With the destinations that take new connections.
-    pub services: BTreeMap<Virtual, (Scheduling, &'a [SocketAddr])>,
+    pub services: BTreeMap<VirtualServer, (Scheduling, &'a [SocketAddr])>,
     /// Those that source ranges apply to.
-    pub guarded: BTreeSet<Virtual>,
+    pub guarded: BTreeSet<VirtualServer>,
     /// These two have an item for each use, since Services can share one.
     pub addresses: Vec<IpAddr>,
     pub entries: Vec<Entry>,
@@ -26,7 +26,7 @@ impl<'a> Needs<'a> {
         let mut all = Self::default();
         for port in ports {
             for frontend in &port.frontends {
-                let key = Virtual { address: frontend.address, protocol: port.protocol.number() };
+                let key = VirtualServer { address: frontend.address, protocol: port.protocol.number() };
                 let destinations = match port.fate(frontend.kind) {
                     Fate::Forward(scope) => port.endpoints_in(scope),
                     Fate::Drop | Fate::Reject => &[],
@@ -43,7 +43,9 @@ impl<'a> Needs<'a> {
     }
 
     fn add_frontend(&mut self, site: &Site, port: &Port, Frontend { address, kind }: Frontend) {
-        let (ip, protocol, is_local) = (address.ip(), port.protocol, port.external == Scope::Local);
+        let ip = address.ip();
+        let protocol = port.protocol;
+        let is_local = port.external == Scope::Local;
         let (set, if_local) = match kind {
             Kind::ClusterIp => (sets::CLUSTER_IP, None),
             Kind::ExternalIp => (if is_local { sets::EXTERNAL_IP_LOCAL } else { sets::EXTERNAL_IP }, None),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use keelet_config::proxy::ProxyConfig;
 use keelet_host::machine::Machine;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 
 use self::balancer::Balancer;
 use self::kernel::Linux;
@@ -29,7 +29,7 @@ pub struct IpvsBackend {
 }
 
 impl IpvsBackend {
-    pub fn new(family: Family, config: Arc<ProxyConfig>, machine: Arc<Machine>) -> io::Result<Self> {
+    pub fn new(family: IpFamily, config: Arc<ProxyConfig>, machine: Arc<Machine>) -> io::Result<Self> {
         let balancer = Balancer::new(Linux::open(family)?, config.ipvs.excluded());
         Ok(Self { config, machine, balancer, tables: Tables::of_this_host(family) })
     }

@@ -42,7 +42,9 @@ pub fn of_ports(site: &Site, ports: &[&Port]) -> Ruleset {
             chains.add_scope(&mut rules, Scope::Cluster);
         }
         for &Frontend { address, kind } in &port.frontends {
-            let (protocol, ip, number) = (port.protocol.number(), address.ip(), address.port());
+            let protocol = port.protocol.number();
+            let ip = address.ip();
+            let number = address.port();
             let began_at = format!("-m conntrack --ctproto {protocol} --ctorigdst {ip} --ctorigdstport {number}");
             if has_insiders && kind != Kind::ClusterIp {
                 rules.portal(Nat, INSIDERS, format!("{} -j {}", chains.aimed_at(address), chains.external()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_host::process::command::run_blocking;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ sets! {
 }
 
 impl Set {
-    pub fn name(self, family: Family) -> String {
+    pub fn name(self, family: IpFamily) -> String {
         let mut name = format!("KUBE-{}{}", family.pick("", "6-"), self.name);
         name.truncate(31);
         name
@@ -54,8 +54,9 @@ impl Set {
     }
 }
 
-pub fn create_missing(family: Family) -> io::Result<()> {
-    let (present, hashed) = (present(family)?, family.pick("family inet", "family inet6"));
+pub fn create_missing(family: IpFamily) -> io::Result<()> {
+    let present = present(family)?;
+    let hashed = family.pick("family inet", "family inet6");
     let create = |set: &Set| {
         let options = if set.holds_only_ports() { "range 0-65535" } else { hashed };
         format!("create {} {} {options}\n", set.name(family), set.shape)
@@ -67,7 +68,7 @@ pub fn create_missing(family: Family) -> io::Result<()> {
     })
 }
 
-pub fn entries(family: Family) -> io::Result<BTreeSet<Entry>> {
+pub fn entries(family: IpFamily) -> io::Result<BTreeSet<Entry>> {
     let named: Vec<_> = present(family)?.into_iter().map(|set| (set.name(family), set)).collect();
     let saved = run(named.iter().map(|(name, _)| format!("save {name}\n")))?;
     let entry = |line: &str| {
@@ -77,17 +78,17 @@ pub fn entries(family: Family) -> io::Result<BTreeSet<Entry>> {
     Ok(saved.lines().filter_map(entry).collect())
 }
 
-pub fn change(family: Family, is_addition: bool, entries: &[Entry]) -> io::Result<()> {
+pub fn change(family: IpFamily, is_addition: bool, entries: &[Entry]) -> io::Result<()> {
     let verb = if is_addition { "add" } else { "del" };
     run(entries.iter().map(|(set, member)| format!("{verb} {} {member}\n", set.name(family)))).map(drop)
 }
 
 /// No rule may refer to them any more. Where they cannot be listed, for want of the program or the module, there are none.
-pub fn destroy(family: Family) -> io::Result<()> {
+pub fn destroy(family: IpFamily) -> io::Result<()> {
     run(present(family).iter().flatten().map(|set| format!("destroy {}\n", set.name(family)))).map(drop)
 }
 
-fn present(family: Family) -> io::Result<Vec<Set>> {
+fn present(family: IpFamily) -> io::Result<Vec<Set>> {
     let names = run_blocking("ipset", &["list", "-name"], "")?;
     Ok(ALL.iter().copied().filter(|set| names.lines().any(|name| name == set.name(family))).collect())
 }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use keelet_host::lock;
-use keelet_host::netlink::ipvs::{Destination, Scheduling, Virtual};
+use keelet_host::netlink::ipvs::{Destination, Scheduling, VirtualServer};
 
 use super::balancer::{Kernel, Write};
 use super::sets::Entry;
@@ -15,7 +15,7 @@ use crate::proxy::model::{Changes, Model, samples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct State {
-    services: BTreeMap<Virtual, (Scheduling, BTreeMap<SocketAddr, Destination>)>,
+    services: BTreeMap<VirtualServer, (Scheduling, BTreeMap<SocketAddr, Destination>)>,
     addresses: BTreeSet<IpAddr>,
     entries: BTreeSet<Entry>,
     /// So many more items are written, and then one write fails.
@@ -33,7 +33,7 @@ impl State {
         if before == Some(0) { Err(io::Error::other("injected")) } else { Ok(()) }
     }
 
-    fn destinations(&mut self, key: Virtual) -> &mut BTreeMap<SocketAddr, Destination> {
+    fn destinations(&mut self, key: VirtualServer) -> &mut BTreeMap<SocketAddr, Destination> {
         &mut self.services.get_mut(&key).expect("a destination needs its service").1
     }
 
@@ -43,11 +43,11 @@ impl State {
 }
 
 impl Kernel for Fake {
-    fn services(&self) -> io::Result<Vec<(Virtual, Scheduling)>> {
+    fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         Ok(lock(&self.0).services.iter().map(|(key, (scheduling, _))| (*key, scheduling.clone())).collect())
     }
 
-    fn destinations(&self, service: Virtual) -> io::Result<Vec<Destination>> {
+    fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>> {
         Ok(lock(&self.0).destinations(service).values().copied().collect())
     }
 
@@ -109,7 +109,7 @@ fn site() -> Site {
 
 fn lane_on(kernel: &Fake) -> Lane {
     let kernel = kernel.clone();
-    Lane::new(Family::V4, Duration::ZERO, Box::new(move || Ok(Box::new(Balancer::new(kernel.clone(), Vec::new())))))
+    Lane::new(IpFamily::V4, Duration::ZERO, Box::new(move || Ok(Box::new(Balancer::new(kernel.clone(), Vec::new())))))
 }
 
 fn fresh_sync(model: &Model) -> State {
@@ -122,7 +122,8 @@ fn fresh_sync(model: &Model) -> State {
 fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
     let mut failures = 0;
     for seed in 0..20 {
-        let (mut churn, kernel) = (Churn::new(seed, site()), Fake::default());
+        let mut churn = Churn::new(seed, site());
+        let kernel = Fake::default();
         let mut lane = lane_on(&kernel);
         for _ in 0..30 {
             let changes = churn.step();
@@ -153,7 +154,8 @@ fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
 
 #[test]
 fn a_draining_endpoint_that_returns_gets_its_weight_back_also_after_a_restart() {
-    let (with, without) = (plan("{}", "endpoints: [{addresses: [10.244.0.1]}]"), plan("{}", "{}"));
+    let with = plan("{}", "endpoints: [{addresses: [10.244.0.1]}]");
+    let without = plan("{}", "{}");
     let kernel = Fake::default();
     let after = |port| {
         Backend::reconcile(&mut Balancer::new(kernel.clone(), Vec::new()), &site(), &[port]).unwrap();
@@ -167,7 +169,7 @@ fn a_draining_endpoint_that_returns_gets_its_weight_back_also_after_a_restart() 
 fn only_excluded_addresses_keep_foreign_services() {
     let kernel = Fake::default();
     let foreign =
-        ["192.0.2.1:80", "198.51.100.1:80"].map(|text| Virtual { address: text.parse().unwrap(), protocol: 6 });
+        ["192.0.2.1:80", "198.51.100.1:80"].map(|text| VirtualServer { address: text.parse().unwrap(), protocol: 6 });
     let scheduling = Scheduling { scheduler: "wlc".into(), flags: 0, timeout: 0 };
     lock(&kernel.0).services = foreign.map(|key| (key, (scheduling.clone(), BTreeMap::new()))).into();
     let mut balancer = Balancer::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]);
@@ -179,7 +181,8 @@ fn only_excluded_addresses_keep_foreign_services() {
 fn nothing_that_the_rules_guard_is_reachable_before_them() {
     let service =
         "{spec: {loadBalancerSourceRanges: [198.51.100.0/24]}, status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}}";
-    let (port, kernel) = (plan(service, "endpoints: [{addresses: [10.244.0.1]}]"), Fake::default());
+    let port = plan(service, "endpoints: [{addresses: [10.244.0.1]}]");
+    let kernel = Fake::default();
     let needs = Needs::of(&site(), "rr", &[&port]);
     Balancer::new(kernel.clone(), Vec::new()).reconcile(needs, || Err(io::Error::other("no iptables"))).unwrap_err();
     let state = lock(&kernel.0);

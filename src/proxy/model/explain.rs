@@ -49,8 +49,9 @@ struct Backend {
 impl Model {
     /// `None` for a Service that is not routed.
     pub fn explain(&self, name: &Name) -> Option<Explanation> {
-        let (service, slices, plans) =
-            (self.services.get(name)?, self.slices_of(name).collect::<Vec<_>>(), self.plan(name));
+        let service = self.services.get(name)?;
+        let slices = self.slices_of(name).collect::<Vec<_>>();
+        let plans = self.plan(name);
         let mut ports = Vec::new();
         for site in &self.sites {
             let inputs = Inputs { name, service, slices: &slices, pods: &self.pods, site };
@@ -104,7 +105,8 @@ fn course(plan: &Port, kind: Kind) -> (Vec<SocketAddr>, String) {
 
 impl Backend {
     fn new(address: SocketAddr, one: &Candidate, used: &BTreeSet<SocketAddr>, internal: Scope) -> Self {
-        let (is_used, in_slice) = (used.contains(&address), one.endpoint);
+        let is_used = used.contains(&address);
+        let in_slice = one.endpoint;
         let why = match (is_used, one.ready) {
             (true, false) => "terminating, and the last resort",
             (true, true) if address.ip() != in_slice.ip => "ready, at the pod's new address",
@@ -130,7 +132,8 @@ impl fmt::Display for Explanation {
                 writeln!(out, "  {kind} {address} goes to {} of {} endpoints: {why}", goes_to.len(), endpoints.len())?;
             }
             for Backend { address, node, is_used, why } in endpoints {
-                let (usage, node) = (if *is_used { "used" } else { "unused" }, node.as_deref().unwrap_or("no node"));
+                let usage = if *is_used { "used" } else { "unused" };
+                let node = node.as_deref().unwrap_or("no node");
                 writeln!(out, "    {usage:6} {address} on {node}: {why}")?;
             }
         }

@@ -12,7 +12,7 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 
 pub use self::explain::Explanation;
@@ -21,7 +21,7 @@ pub use self::port::{Client, Endpoints, Fate, Frontend, Kind, Port, short_hash};
 pub use self::site::{PodTraffic, Site, Surroundings};
 
 /// By UID.
-pub type LocalPods = BTreeMap<String, crate::pod::Reach>;
+pub type LocalPods = BTreeMap<String, crate::pod::PodEndpoint>;
 
 #[derive(Default)]
 pub struct Model {
@@ -58,7 +58,7 @@ impl Model {
         &self.sites
     }
 
-    pub fn ports(&self, family: Family) -> Vec<&Port> {
+    pub fn ports(&self, family: IpFamily) -> Vec<&Port> {
         self.plans.values().flatten().filter(|port| port.family == family).collect()
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 use keelet_model::names::{ip_address, is_dns_label};
 use serde::Deserialize;
@@ -84,7 +84,7 @@ pub struct ServicePort {
 #[derive(Debug, PartialEq)]
 pub struct Slice {
     pub service: Name,
-    pub family: Family,
+    pub family: IpFamily,
     /// When the change happened that this version tells of.
     pub triggered: Option<Timestamp>,
     pub ports: Box<[ServicePort]>,
@@ -149,7 +149,7 @@ fn read_with<'a, W: Deserialize<'a>, T>(
 impl Service {
     /// What `loadBalancerSourceRanges` admits in one family, or `None` for all. A list that limits the other family
     /// and does not mention this one admits nobody here.
-    pub fn allowed_sources(&self, family: Family) -> Option<Vec<IpNet>> {
+    pub fn allowed_sources(&self, family: IpFamily) -> Option<Vec<IpNet>> {
         let (own, other): (Vec<_>, Vec<_>) = self.source_ranges.iter().partition(|range| family.has(range.addr()));
         limits(if own.is_empty() { &other } else { &own }).then_some(own)
     }
@@ -184,7 +184,7 @@ impl Service {
 impl Slice {
     fn from_wire(slice: wire::Slice) -> Result<Option<Self>, String> {
         let wire::Metadata { namespace, labels, annotations, .. } = slice.metadata;
-        let family = Family::BOTH.into_iter().find(|family| family.name() == slice.address_type);
+        let family = IpFamily::BOTH.into_iter().find(|family| family.name() == slice.address_type);
         let (Some(family), Some(service)) = (family, labels.service) else { return Ok(None) };
         // In a slice from anyone else, the conditions are that author's decision.
         let follows_pods = labels.manager == "endpointslice-controller.k8s.io";
@@ -219,7 +219,9 @@ fn check_names_and_ports(metadata: &wire::Metadata, ports: &[ServicePort]) -> Re
     if let Some(name) = names.find(|name| !is_dns_label(name)) {
         return Err(format!("the name {name:?} is not a DNS label"));
     }
-    let (mut names, mut numbers, mut node_ports) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let mut names = BTreeSet::new();
+    let mut numbers = BTreeSet::new();
+    let mut node_ports = BTreeSet::new();
     for ServicePort { name, protocol, port, node_port } in ports {
         let is_own = names.insert(name) && numbers.insert((protocol, port));
         if *port == 0 || !is_own || (*node_port > 0 && !node_ports.insert((protocol, node_port))) {

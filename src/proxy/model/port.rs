@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 
 use super::{Name, Scope, Site};
@@ -14,7 +14,7 @@ pub struct Port {
     pub service: Name,
     pub name: Box<str>,
     pub protocol: Protocol,
-    pub family: Family,
+    pub family: IpFamily,
     pub frontends: Box<[Frontend]>,
     pub internal: Scope,
     pub external: Scope,
@@ -131,7 +131,8 @@ impl Port {
 
     /// The scopes that some client is forwarded to.
     pub fn scopes_in_use(&self, site: &Site) -> impl Iterator<Item = Scope> {
-        let (routes, internal) = (self.external_routes(site), self.cluster_ip().map(|_| self.fate(Kind::ClusterIp)));
+        let routes = self.external_routes(site);
+        let internal = self.cluster_ip().map(|_| self.fate(Kind::ClusterIp));
         let is_used = move |scope: &Scope| {
             internal == Some(Fate::Forward(*scope)) || routes.iter().any(|route| route.to == *scope)
         };

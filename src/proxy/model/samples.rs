@@ -35,7 +35,7 @@ pub fn slice(yaml: &str) -> (Name, Result<Option<Slice>, String>) {
 
 pub fn model(services: &[&str], slices: &[&str]) -> Model {
     let mut model = Model::default();
-    model.set_sites(vec![site(), Site { family: Family::V6, pods: None, node_ip: None, ..site() }]);
+    model.set_sites(vec![site(), Site { family: IpFamily::V6, pods: None, node_ip: None, ..site() }]);
     model.set_services(
         services.iter().map(|yaml| service(yaml)).map(|(name, one)| (name, one.unwrap().unwrap())).collect(),
     );
@@ -46,7 +46,7 @@ pub fn model(services: &[&str], slices: &[&str]) -> Model {
 
 /// The first port of one Service with one slice.
 pub fn plan(service: &str, slice: &str) -> Port {
-    model(&[service], &[slice]).ports(Family::V4)[0].clone()
+    model(&[service], &[slice]).ports(IpFamily::V4)[0].clone()
 }
 
 /// A small cluster in which anything may change, and whose Services often want the same addresses and endpoints.
@@ -68,7 +68,8 @@ impl Churn {
     /// Makes a few changes.
     pub fn step(&mut self) -> Changes {
         for _ in 0..self.random.usize(1..4) {
-            let (number, stays) = (self.random.u8(1..6), self.random.u8(..5) > 0);
+            let number = self.random.u8(1..6);
+            let stays = self.random.u8(..5) > 0;
             let name = Name::new("n", &format!("s{number}"));
             if self.random.bool() {
                 let json = self.service(number).to_string();

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use keelet_config::proxy::{DetectLocalMode, Mode, NodePortAddress, ProxyConfig};
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Node;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Site {
-    pub family: Family,
+    pub family: IpFamily,
     pub node_name: String,
     pub zone: Option<String>,
     pub node_ip: Option<IpAddr>,
@@ -47,14 +47,14 @@ pub struct Surroundings {
 }
 
 impl Site {
-    pub fn new(family: Family, config: &ProxyConfig, seen: &Surroundings) -> Self {
+    pub fn new(family: IpFamily, config: &ProxyConfig, seen: &Surroundings) -> Self {
         let is_ipvs = config.mode == Mode::Ipvs;
         let bound = Some(config.bind_address).filter(|ip| !ip.is_unspecified());
         let node_ip = bound.iter().chain(&seen.node_ips).copied().find(|ip| family.has(*ip));
         let ranges = node_port_ranges(family, config, node_ip, seen.node_ips.is_empty());
         let is_listed =
             |ip: &IpAddr| ranges.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(ip)));
-        let localhost_node_ports = (config.mode, family) == (Mode::Iptables, Family::V4)
+        let localhost_node_ports = (config.mode, family) == (Mode::Iptables, IpFamily::V4)
             && config.iptables.localhost_node_ports
             && is_listed(&[127, 0, 0, 1].into());
 
@@ -79,13 +79,13 @@ impl Site {
     }
 }
 
-fn of_family(family: Family, ranges: impl Iterator<Item = IpNet>) -> Vec<IpNet> {
+fn of_family(family: IpFamily, ranges: impl Iterator<Item = IpNet>) -> Vec<IpNet> {
     ranges.filter(|range| family.has(range.addr())).collect()
 }
 
 /// `None` if there is no limit, which as upstream has it is also the case for a family that is not mentioned.
 fn node_port_ranges(
-    family: Family,
+    family: IpFamily,
     config: &ProxyConfig,
     node_ip: Option<IpAddr>,
     is_unknown: bool,
@@ -109,7 +109,7 @@ pub fn limits(ranges: &[IpNet]) -> bool {
     !ranges.is_empty() && ranges.iter().all(|range| range.prefix_len() > 0)
 }
 
-fn pod_traffic(family: Family, config: &ProxyConfig, node: &Node) -> Option<PodTraffic> {
+fn pod_traffic(family: IpFamily, config: &ProxyConfig, node: &Node) -> Option<PodTraffic> {
     let through = |interface: &String, is_prefix| Some(PodTraffic::Through { interface: interface.clone(), is_prefix });
     let ranges = match config.detect_local_mode {
         DetectLocalMode::ClusterCidr => config.cluster_cidr.0.clone(),

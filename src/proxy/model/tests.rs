@@ -16,12 +16,12 @@ fn hosts(addresses: &[SocketAddr]) -> String {
     addresses.iter().filter_map(|address| address.ip().to_string().pop()).collect()
 }
 
-fn frontends(model: &Model, family: Family) -> Vec<String> {
+fn frontends(model: &Model, family: IpFamily) -> Vec<String> {
     let of_port =
         |port: &Port| Vec::from_iter(port.frontends.iter().map(|one| format!("{} {}", port.service, one.address)));
     model.ports(family).into_iter().flat_map(of_port).collect()
 }
-use crate::pod::Reach;
+use crate::pod::PodEndpoint;
 
 #[test]
 fn terminating_endpoints_are_the_last_resort_of_each_scope() {
@@ -50,8 +50,10 @@ fn no_endpoint_rejects_and_no_local_one_drops() {
 #[test]
 fn hints_apply_only_if_every_ready_endpoint_has_one_and_one_fits() {
     let hint = |zone, node| format!("hints: {{forZones: [{{name: {zone}}}], forNodes: [{node}]}}");
-    let (north, south, mine, other) =
-        (hint("north", ""), hint("south", ""), hint("south", "{name: here}"), hint("north", "{name: there}"));
+    let mine = hint("south", "{name: here}");
+    let south = hint("south", "");
+    let other = hint("north", "{name: there}");
+    let north = hint("north", "");
     for (each, wanted) in [
         (&[&*north, &south][..], "1"),
         (&[&north, &south, ""], "123"),
@@ -70,7 +72,7 @@ fn slices_join_by_port_name_and_protocol_and_the_living_duplicate_counts() {
     let arriving = format!("{{metadata: {{name: b}}, {}}}", endpoints(&[""]));
     let other = format!("{{ports: [{{port: 1, name: x}}, {{port: 2, protocol: UDP}}, {{}}], {}}}", endpoints(&[""; 3]));
     let model = model(&["{}"], &[&leaving, &arriving, &other]);
-    assert_eq!(hosts(&model.ports(Family::V4)[0].endpoints.cluster), "12");
+    assert_eq!(hosts(&model.ports(IpFamily::V4)[0].endpoints.cluster), "12");
 }
 
 #[test]
@@ -88,10 +90,12 @@ fn the_node_knows_best_whether_its_own_pods_are_ready() {
     ] {
         let mut model = model(&[service], &[&by(manager)]);
         model.set_pods(
-            [("a", false), ("b", true)].map(|(uid, is_ready)| (uid.into(), Reach { is_ready, ips: vec![] })).into(),
+            [("a", false), ("b", true)]
+                .map(|(uid, is_ready)| (uid.into(), PodEndpoint { is_ready, ips: vec![] }))
+                .into(),
         );
         model.settle();
-        assert_eq!(hosts(&model.ports(Family::V4)[0].endpoints.cluster), wanted, "{service} by {manager}");
+        assert_eq!(hosts(&model.ports(IpFamily::V4)[0].endpoints.cluster), wanted, "{service} by {manager}");
     }
 }
 
@@ -100,9 +104,9 @@ fn each_family_takes_its_own_addresses() {
     let dual = "{spec: {clusterIPs: [10.96.0.5, 'fd96::5'], externalIPs: [192.000.002.010, '2001:db8::1']}, status:
         {loadBalancer: {ingress: [{ip: 192.0.2.7, ipMode: Proxy}, {hostname: lb}, {ip: 0.0.0.0}, {ip: '2001:db8::2'}]}}}";
     let model = model(&[dual], &["{addressType: IPv6, endpoints: [{addresses: ['fd44::2']}]}"]);
-    assert_eq!(frontends(&model, Family::V4), ["n/s 10.96.0.5:80", "n/s 192.0.2.10:80"]);
-    assert_eq!(frontends(&model, Family::V6), ["n/s [2001:db8::1]:80", "n/s [2001:db8::2]:80", "n/s [fd96::5]:80"]);
-    assert_eq!(Family::BOTH.map(|family| model.ports(family)[0].endpoints.cluster.len()), [0, 1]);
+    assert_eq!(frontends(&model, IpFamily::V4), ["n/s 10.96.0.5:80", "n/s 192.0.2.10:80"]);
+    assert_eq!(frontends(&model, IpFamily::V6), ["n/s [2001:db8::1]:80", "n/s [2001:db8::2]:80", "n/s [fd96::5]:80"]);
+    assert_eq!(IpFamily::BOTH.map(|family| model.ports(family)[0].endpoints.cluster.len()), [0, 1]);
 }
 
 #[test]
@@ -131,10 +135,10 @@ fn a_contested_address_goes_to_its_cluster_ip_or_else_to_the_older_service() {
         format!("{{metadata: {metadata}, spec: {{clusterIP: {cluster_ip}, externalIPs: [10.96.0.1, 192.0.2.1]}}}}")
     };
     let mut model = model(&[&wanting("a", 2021, "10.96.0.1"), &wanting("b", 2020, "10.96.0.2")], &[]);
-    assert_eq!(frontends(&model, Family::V4), ["n/a 10.96.0.1:80", "n/b 10.96.0.2:80", "n/b 192.0.2.1:80"]);
+    assert_eq!(frontends(&model, IpFamily::V4), ["n/a 10.96.0.1:80", "n/b 10.96.0.2:80", "n/b 192.0.2.1:80"]);
     model.set_service(Name::new("n", "b"), None);
     model.settle();
-    assert_eq!(frontends(&model, Family::V4), ["n/a 10.96.0.1:80", "n/a 192.0.2.1:80"]);
+    assert_eq!(frontends(&model, IpFamily::V4), ["n/a 10.96.0.1:80", "n/a 192.0.2.1:80"]);
 }
 
 #[test]
@@ -143,10 +147,10 @@ fn a_shared_address_follows_the_endpoints_unless_it_is_a_cluster_ip() {
         spec: {clusterIP: 10.96.0.1, externalIPs: [192.0.2.1]}}";
     let newer = "{metadata: {creationTimestamp: '2021-01-01T00:00:00Z'}, spec: {externalIPs: [10.96.0.1, 192.0.2.1]}}";
     let mut model = model(&[older, newer], &[&endpoints(&[""])]);
-    assert_eq!(frontends(&model, Family::V4), ["n/older 10.96.0.1:80", "n/s 10.96.0.5:80", "n/s 192.0.2.1:80"]);
+    assert_eq!(frontends(&model, IpFamily::V4), ["n/older 10.96.0.1:80", "n/s 10.96.0.5:80", "n/s 192.0.2.1:80"]);
     model.set_slice(Name::new("n", "s-1"), None);
     model.settle();
-    assert_eq!(frontends(&model, Family::V4), ["n/older 10.96.0.1:80", "n/older 192.0.2.1:80", "n/s 10.96.0.5:80"]);
+    assert_eq!(frontends(&model, IpFamily::V4), ["n/older 10.96.0.1:80", "n/older 192.0.2.1:80", "n/s 10.96.0.5:80"]);
 }
 
 #[test]
@@ -183,7 +187,7 @@ fn node_ports_are_served_where_the_mode_and_the_configuration_say() {
         (json!({"mode": "nftables", "nodePortAddresses": ["0.0.0.0/0"]}), Value::Null, false),
         (json!({"mode": "ipvs"}), json!(["10.0.0.1", "172.16.0.1"]), false),
     ] {
-        let site = Site::new(Family::V4, &serde_json::from_value::<ProxyConfig>(config.clone()).unwrap(), &seen);
+        let site = Site::new(IpFamily::V4, &serde_json::from_value::<ProxyConfig>(config.clone()).unwrap(), &seen);
         assert_eq!((json!(site.node_port_ips), site.localhost_node_ports), (ips, on_localhost), "{config}");
     }
 }
@@ -199,13 +203,14 @@ fn a_change_plans_only_the_service_that_it_touches() {
 #[test]
 fn any_sequence_of_changes_ends_where_a_fresh_start_does() {
     for seed in 0..15 {
-        let (mut churn, mut told) = (Churn::new(seed, site()), Vec::new());
+        let mut churn = Churn::new(seed, site());
+        let mut told = Vec::new();
         for _ in 0..30 {
             let changes = churn.step();
             told.retain(|port| !changes.old.contains(port));
             told.extend(changes.new);
             told.sort_by_key(Port::label);
-            assert_eq!(Vec::from_iter(&told), churn.fresh().ports(Family::V4), "seed {seed}");
+            assert_eq!(Vec::from_iter(&told), churn.fresh().ports(IpFamily::V4), "seed {seed}");
         }
     }
 }

@@ -35,7 +35,8 @@ type Element<'a> = (&'a [u8], Option<&'a Verdict>);
 
 impl<'a> Difference<'a> {
     pub fn between(found: &'a Found, wanted: &'a Contents) -> Self {
-        let (Snapshot { chains, sets, .. }, mut all) = (&found.objects, Self::default());
+        let Snapshot { chains, sets, .. } = &found.objects;
+        let mut all = Self::default();
         for (name, rules) in &wanted.chains {
             match chains.get(name) {
                 None => all.new_chains.push(name),

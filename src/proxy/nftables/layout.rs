@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use keelet_host::netlink::nftables::Field::{Destination, DestinationPort, Protocol, Source};
 use keelet_host::netlink::nftables::Step::*;
 use keelet_host::netlink::nftables::{Elements, Field, Hook, Rule, SetKind, Step, Verdict, key, service_in};
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 
 use crate::proxy::model::{Client, Fate, Frontend, Kind, PodTraffic, Port, Scope, Site, short_hash};
 
@@ -74,7 +74,8 @@ impl Contents {
     }
 
     fn add_base_chains(&mut self) {
-        let (destination_nat, source_nat) = (-100, 100);
+        let destination_nat = -100;
+        let source_nat = 100;
         let unserved = ["service-endpoints-check", "cluster-ips-check"];
         let chains: [(_, _, _, &[_]); 8] = [
             ("filter-prerouting-pre-dnat", Hook::PREROUTING, destination_nat - 10, &["firewall-check"]),
@@ -117,7 +118,7 @@ impl Contents {
 }
 
 /// The addresses that these maps translate UDP for. A node port has the unspecified one.
-pub fn udp_frontends(family: Family, elements: &BTreeMap<&str, Elements>) -> Vec<SocketAddr> {
+pub fn udp_frontends(family: IpFamily, elements: &BTreeMap<&str, Elements>) -> Vec<SocketAddr> {
     let maps = [SERVICE_IPS, SERVICE_NODE_PORTS].into_iter().filter_map(|map| elements.get(map));
     let services = maps.flat_map(Elements::keys).filter_map(|key| service_in(family, key));
     services
@@ -160,7 +161,8 @@ impl<'a> Chains<'a> {
             Kind::NodePort => (SERVICE_NODE_PORTS, UNSERVED_NODE_PORTS, None),
             _ => (SERVICE_IPS, UNSERVED_IPS, Some(address.ip())),
         };
-        let (fate, external) = (self.port.fate(kind), format!("external-{}", self.stem));
+        let fate = self.port.fate(kind);
+        let external = format!("external-{}", self.stem);
         let translation = match (kind, fate) {
             (_, Fate::Reject) | (Kind::ClusterIp, Fate::Drop) => None,
             (Kind::ClusterIp, Fate::Forward(scope)) => Some(self.scope(scope)),

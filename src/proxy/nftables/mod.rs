@@ -6,7 +6,7 @@ mod layout;
 use std::io;
 
 use keelet_host::netlink::nftables::{Commits, Table};
-use keelet_host::network::ip_family::Family;
+use keelet_host::network::ip_family::IpFamily;
 use tracing::debug;
 
 use self::difference::{Difference, Found};
@@ -19,12 +19,12 @@ const TABLE: &str = "kube-proxy";
 
 pub struct NftablesBackend {
     table: Table,
-    family: Family,
+    family: IpFamily,
     commits: Commits,
 }
 
 impl NftablesBackend {
-    pub fn new(family: Family) -> io::Result<Self> {
+    pub fn new(family: IpFamily) -> io::Result<Self> {
         Ok(Self { table: Table::named(family, TABLE)?, family, commits: Commits::default() })
     }
 
@@ -100,7 +100,7 @@ impl Backend for NftablesBackend {
     }
 }
 
-pub fn remove(family: Family) -> io::Result<()> {
+pub fn remove(family: IpFamily) -> io::Result<()> {
     // A kernel without nfnetlink has no table either.
     let Some(table) = Table::named(family, TABLE).ok().filter(Table::exists) else { return Ok(()) };
     let mut transaction = table.begin();

@@ -53,13 +53,15 @@ fn an_endpoint_change_writes_only_its_own_chains() {
 #[test]
 fn after_any_updates_the_table_equals_a_fresh_one() {
     for seed in 0..8 {
-        let (mut churn, mut table) = (Churn::new(seed, site()), Found::from(Contents::whole(&site(), &[])));
+        let mut churn = Churn::new(seed, site());
+        let mut table = Found::from(Contents::whole(&site(), &[]));
         for _ in 0..25 {
             let changes = churn.step();
             let (old, new) = changes.borrowed();
-            let (found, wanted) = (Contents::of_ports(&site(), &old).into(), Contents::of_ports(&site(), &new));
+            let found = Contents::of_ports(&site(), &old).into();
+            let wanted = Contents::of_ports(&site(), &new);
             apply(&mut table, &Difference::between(&found, &wanted), &wanted);
-            let fresh = Contents::whole(&site(), &churn.model.ports(Family::V4));
+            let fresh = Contents::whole(&site(), &churn.model.ports(IpFamily::V4));
             assert_targets_exist(&fresh);
             assert_eq!(table, fresh.into(), "seed {seed}");
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_config::KubeletConfig;
 use keelet_host::machine::cpus::{Cpu, CpuSet};
-use keelet_model::{Amounts, CPU, Pod, Qos, Requirements, Role};
+use keelet_model::{Amounts, CPU, Pod, QosClass, Requirements, Role};
 use serde::{Deserialize, Serialize};
 
 use super::picking::pick;
@@ -45,7 +45,8 @@ impl Ledger {
         // A pod whose CPUs have been reserved since, or are offline, gets others.
         for (uid, containers) in stored.entries {
             let sets = containers.into_iter().map(|(name, list)| Ok((name, list.parse()?)));
-            let (sets, free): (Result<BTreeMap<_, CpuSet>, String>, _) = (sets.collect(), ledger.free());
+            let sets: Result<BTreeMap<_, CpuSet>, String> = sets.collect();
+            let free: _ = ledger.free();
             ledger.assigned.extend(
                 sets.ok().filter(|sets| sets.values().all(|set| set.0.is_subset(&free))).map(|sets| (uid, sets)),
             );
@@ -69,13 +70,15 @@ impl Ledger {
 
     /// Returns whether anything was given out.
     pub fn assign(&mut self, pod: &Pod) -> Result<bool, Refusal> {
-        let is_entitled = pod.qos() == Qos::Guaranteed && pod.spec.resources == Requirements::default();
+        let is_entitled = pod.qos() == QosClass::Guaranteed && pod.spec.resources == Requirements::default();
         if !is_entitled || self.assigned.contains_key(&pod.meta.uid) {
             return Ok(false);
         }
         let threads_per_core =
             self.topology.len() / self.topology.iter().filter(|cpu| cpu.core == cpu.id).count().max(1);
-        let (mut own, mut free, mut of_init) = (BTreeMap::new(), self.free(), BTreeSet::new());
+        let mut own = BTreeMap::new();
+        let mut free = self.free();
+        let mut of_init = BTreeSet::new();
         for (role, container) in pod.containers() {
             let milli = container.resources.requested().get(CPU) as usize;
             if milli == 0 || !milli.is_multiple_of(1000) {
@@ -98,7 +101,8 @@ impl Ledger {
                 ));
             };
             let given = &reused | &new;
-            (free, of_init) = (&free - &new, if role == Role::Init { &of_init | &given } else { &of_init - &given });
+            free = &free - &new;
+            of_init = if role == Role::Init { &of_init | &given } else { &of_init - &given };
             own.insert(container.name.clone(), CpuSet(given));
         }
         Ok(!own.is_empty() && self.assigned.insert(pod.meta.uid.clone(), own).is_none())

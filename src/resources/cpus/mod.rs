@@ -16,16 +16,18 @@ use tracing::warn;
 pub use self::ledger::Refusal;
 use self::ledger::{Ledger, Stored};
 use super::checkpoint::Checkpoint;
+use crate::supervisor;
 
-pub struct Cpus {
+pub struct CpuManager {
     /// `None` under the policy `none`.
     ledger: watch::Sender<Option<Ledger>>,
     checkpoint: Checkpoint,
 }
 
-impl Cpus {
+impl CpuManager {
     pub fn new(config: &Config, machine: &Machine) -> io::Result<Arc<Self>> {
-        let (mut ledger, checkpoint) = (None, Checkpoint::new(config.paths.root.join("cpu_manager_state")));
+        let mut ledger = None;
+        let checkpoint = Checkpoint::new(config.paths.root.join("cpu_manager_state"));
         if config.kubelet.cpu_manager_policy == CpuPolicy::Static {
             let stored = checkpoint.load(Stored::is_sound)?.unwrap_or_default();
             ledger = Some(Ledger::new(&config.kubelet, machine.topology.clone(), stored).map_err(io::Error::other)?);
@@ -34,8 +36,9 @@ impl Cpus {
             checkpoint.remove()?;
         }
         let cpus = Arc::new(Self { ledger: watch::Sender::new(ledger), checkpoint });
-        let (own, mut changes) = (cpus.clone(), cpus.changes());
-        tokio::spawn(async move {
+        let own = cpus.clone();
+        let mut changes = cpus.changes();
+        supervisor::spawn_vital("CPU checkpoint", async move {
             while changes.changed().await.is_ok() {
                 own.save().await.unwrap_or_else(|error| warn!(%error, "cannot record the exclusive CPUs"));
             }

@@ -27,9 +27,9 @@ use self::ledger::Stored;
 pub use self::ledger::{Count, Grant, Ledger};
 use self::plugin::Plugin;
 use super::checkpoint::Checkpoint;
-use crate::runtime;
 use crate::runtime::{Runtime, labels};
 use crate::transport::grpc_server;
+use crate::{runtime, supervisor};
 
 /// The messages of `proto/device_plugin.proto`.
 pub mod wire {
@@ -41,7 +41,7 @@ const DIR: &str = "/var/lib/kubelet/device-plugins";
 /// How long the devices of a plugin that has gone stay in the Node's capacity.
 const GRACE: Duration = Duration::from_secs(300);
 
-pub struct Devices {
+pub struct DeviceManager {
     ledger: watch::Sender<Ledger>,
     checkpoint: Checkpoint,
     /// By resource.
@@ -54,19 +54,21 @@ struct Registered {
     _follower: AbortOnDropHandle<()>,
 }
 
-impl Devices {
+impl DeviceManager {
     pub async fn start(runtime: &Runtime) -> io::Result<Arc<Self>> {
-        let (dir, checkpoint) = (Path::new(DIR), Checkpoint::new(Path::new(DIR).join("kubelet_internal_checkpoint")));
+        let dir = Path::new(DIR);
+        let checkpoint = Checkpoint::new(Path::new(DIR).join("kubelet_internal_checkpoint"));
         let mut ledger = checkpoint.load(Stored::is_sound)?.map(Ledger::from).unwrap_or_default();
-        for container in runtime::patiently(|| runtime.containers(None)).await {
+        for container in runtime::with_retries(|| runtime.containers(None)).await {
             ledger.adopt(&container.labels, container.annotations.get(labels::DEVICES));
         }
         let awaited: Vec<String> = ledger.counts().into_keys().collect();
         let devices = Arc::new(Self { ledger: watch::Sender::new(ledger), checkpoint, plugins: Mutex::default() });
         awaited.into_iter().for_each(|resource| devices.follow(resource, None));
 
-        let (own, mut changes) = (devices.clone(), devices.ledger());
-        tokio::spawn(async move {
+        let own = devices.clone();
+        let mut changes = devices.ledger();
+        supervisor::spawn_vital("device checkpoint", async move {
             while changes.changed().await.is_ok() {
                 own.save().await.unwrap_or_else(|error| warn!(%error, "cannot record who has which devices"));
             }
@@ -126,10 +128,12 @@ impl Devices {
     }
 
     fn follow(self: &Arc<Self>, resource: String, plugin: Option<Plugin>) {
-        let (ledger, name, source) = (self.ledger.clone(), resource.clone(), plugin.clone());
+        let ledger = self.ledger.clone();
+        let name = resource.clone();
+        let source = plugin.clone();
         let mut plugins = lock(&self.plugins);
         plugins.remove(&resource);
-        let follower = tokio::spawn(async move {
+        let follower = supervisor::spawn("device plugin", async move {
             if let Some(plugin) = source {
                 let cause = plugin.watch(|devices| ledger.send_modify(|ledger| ledger.list(&name, devices))).await;
                 warn!(resource = name, cause, "lost a device plugin; its devices count as unhealthy");

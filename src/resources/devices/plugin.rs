@@ -54,8 +54,8 @@ impl Plugin {
         let follow = async {
             let mut client = tonic::client::Grpc::new(self.channel.clone());
             client.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
-            let (path, codec) =
-                (PathAndQuery::from_static(method!("ListAndWatch")), tonic_prost::ProstCodec::default());
+            let path = PathAndQuery::from_static(method!("ListAndWatch"));
+            let codec = tonic_prost::ProstCodec::default();
             let mut lists =
                 client.server_streaming(tonic::Request::new(wire::Nothing {}), path, codec).await?.into_inner();
             while let Some(wire::Devices { all }) = lists.message().await? {

@@ -18,8 +18,8 @@ use serde_json::json;
 use tracing::{debug, warn};
 
 use self::reviews::Reviews;
-use crate::client::Api;
-use crate::flow_control::Throttle;
+use crate::client::ApiClient;
+use crate::flow_control::RateLimiter;
 use crate::transport::http_server::ClientChain;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -41,9 +41,10 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(config: &Config, api: &Api) -> Result<Self, Error> {
+    pub fn new(config: &Config, api: &ApiClient) -> Result<Self, Error> {
         let kubelet = &config.kubelet;
-        let (who, what) = (&kubelet.authentication, &kubelet.authorization);
+        let who = &kubelet.authentication;
+        let what = &kubelet.authorization;
         let asks_for_access = what.mode == AuthorizationMode::Webhook;
         if api.is_standalone() && (who.webhook.enabled || asks_for_access) {
             let remedy = "set authentication.webhook.enabled: false and authorization.mode: AlwaysAllow";
@@ -53,8 +54,9 @@ impl Guard {
             warn!(port = kubelet.port, "anyone who reaches this port controls every pod; turn anonymous access off");
         }
         // Each has a rate of its own, so that a flood of bad tokens starves neither pods nor known users.
-        let own_api = || api.throttled_by(Throttle::new(kubelet.kube_api_qps, kubelet.kube_api_burst));
-        let (allowed, denied) = (what.webhook.cache_authorized_ttl.0, what.webhook.cache_unauthorized_ttl.0);
+        let own_api = || api.throttled_by(RateLimiter::new(kubelet.kube_api_qps, kubelet.kube_api_burst));
+        let allowed = what.webhook.cache_authorized_ttl.0;
+        let denied = what.webhook.cache_unauthorized_ttl.0;
         Ok(Self {
             node_name: config.node_name.clone(),
             authorities: x509::Authorities::load(&who.x509.client_ca_file)?,
@@ -89,7 +91,8 @@ impl Guard {
 
     async fn authorize(&self, user: &User, request: &Parts) -> Result<(), (StatusCode, String)> {
         let Some(reviews) = &self.access else { return Ok(()) };
-        let (verb, subresources) = (verb(&request.method), subresources(request.uri.path()));
+        let verb = verb(&request.method);
+        let subresources = subresources(request.uri.path());
         let subject =
             format!("user={}, verb={verb}, resource=nodes, subresource(s)=[{}]", user.username, subresources.join(" "));
         for subresource in subresources {

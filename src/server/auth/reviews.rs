@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::User;
-use crate::client::{Api, Error};
+use crate::client::{ApiClient, Error};
 use crate::flow_control::jittered;
 
 const MAX_KEPT: usize = 1024;
@@ -37,7 +37,7 @@ impl Answer {
 }
 
 pub struct Reviews {
-    api: Api,
+    api: ApiClient,
     path: &'static str,
     keep_yes: Duration,
     keep_no: Duration,
@@ -46,18 +46,19 @@ pub struct Reviews {
 }
 
 impl Reviews {
-    pub fn of_tokens(api: Api, keep: Duration) -> Self {
+    pub fn of_tokens(api: ApiClient, keep: Duration) -> Self {
         let path = "/apis/authentication.k8s.io/v1/tokenreviews";
         Self { api, path, keep_yes: keep, keep_no: keep, kept: Mutex::default() }
     }
 
-    pub fn of_access(api: Api, keep_yes: Duration, keep_no: Duration) -> Self {
+    pub fn of_access(api: ApiClient, keep_yes: Duration, keep_no: Duration) -> Self {
         let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
         Self { api, path, keep_yes, keep_no, kept: Mutex::default() }
     }
 
     pub async fn ask(&self, spec: Value) -> Result<Answer, Error> {
-        let (key, now) = (digest(&SHA256, spec.to_string().as_bytes()).as_ref().to_vec(), Instant::now());
+        let key = digest(&SHA256, spec.to_string().as_bytes()).as_ref().to_vec();
+        let now = Instant::now();
         if let Some((answer, _)) = lock(&self.kept).get(&key).filter(|(_, expiry)| *expiry > now) {
             return Ok(answer.clone());
         }

@@ -32,7 +32,9 @@ impl Authorities {
 
     /// The common name is the user, and the organisations are the groups. `None` for an empty chain.
     pub(super) fn identify(&self, presented: &[CertificateDer]) -> Option<Result<User, String>> {
-        let ((own, intermediates), verifier, now) = (presented.split_first()?, self.0.get(), UnixTime::now());
+        let (own, intermediates) = presented.split_first()?;
+        let verifier = self.0.get();
+        let now = UnixTime::now();
         let go_accepts = || chain::is_trusted(&Vec::from_iter(presented), &verifier.roots, Role::Client, now);
         Some(match verifier.webpki.verify_client_cert(own, intermediates, now) {
             Err(refusal) if !go_accepts() => Err(refusal.to_string()),
@@ -42,7 +44,8 @@ impl Authorities {
 }
 
 fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
-    let (roots, mut store) = (credentials::certificates(path)?, RootCertStore::empty());
+    let roots = credentials::certificates(path)?;
+    let mut store = RootCertStore::empty();
     for certificate in &roots {
         store.add(certificate.clone()).map_err(|error| Error::new(path.display(), error))?;
     }

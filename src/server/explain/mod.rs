@@ -18,10 +18,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::client::Api;
-use crate::client::events::Recorder;
-use crate::pod::{Directory, Shared};
-use crate::proxy;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::pod::{PodStore, Shared};
+use crate::{proxy, supervisor};
 
 const MAX_QUESTION: u64 = 4 << 10;
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -39,12 +39,12 @@ pub struct Explainer {
     pub config: Arc<Config>,
     /// Where `config` came from.
     pub origin: String,
-    pub proven: watch::Receiver<Arc<Config>>,
-    pub api: Api,
+    pub last_known_good: watch::Receiver<Arc<Config>>,
+    pub api: ApiClient,
     /// About the Node.
-    pub events: Recorder,
-    pub pods: Directory,
-    pub proxier: proxy::Desk,
+    pub events: EventRecorder,
+    pub pods: PodStore,
+    pub proxier: proxy::QueryHandle,
     pub proxier_health: watch::Receiver<proxy::Health>,
     /// Set once the runtime has answered.
     pub shared: OnceLock<Arc<Shared>>,
@@ -60,10 +60,13 @@ impl Explainer {
         files::remove_file(&socket)?;
         let listener = UnixListener::bind(&socket).on("listen on", &socket)?;
         files::set_mode(&socket, 0o600)?;
-        tokio::spawn(async move {
+        supervisor::spawn_vital("explain socket", async move {
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => drop(tokio::spawn(timeout(PATIENCE, self.clone().converse(stream)))),
+                    Ok((stream, _)) => drop(supervisor::spawn_isolated(
+                        "explain request",
+                        timeout(PATIENCE, self.clone().converse(stream)),
+                    )),
                     Err(_) => sleep(Duration::from_secs(1)).await,
                 }
             }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Explainer, text};
 use crate::client::contact::{Contact, Outage};
 use crate::client::events::timeline::{Entry, Wait};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 
 /// A wait without a known cause counts from this age on.
 const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(5);
@@ -53,8 +53,11 @@ struct Stuck {
 
 impl Report {
     pub fn new(node: &Explainer) -> Self {
-        let (config, trail, pods) = (&node.config, node.events.trail(), node.pods.with_leftovers());
-        let (mut runtime, mut problems) = (None, Vec::new());
+        let config = &node.config;
+        let timeline = node.events.timeline();
+        let pods = node.pods.with_leftovers();
+        let mut runtime = None;
+        let mut problems = Vec::new();
         if let Some(shared) = node.shared.get() {
             let health = shared.runtime_health.borrow().clone();
             runtime = Some(format!("{} {}", health.name, health.version));
@@ -67,7 +70,7 @@ impl Report {
             version: VERSION,
             configuration: Configuration {
                 origin: node.origin.clone(),
-                is_on_trial: !Arc::ptr_eq(config, &node.proven.borrow()),
+                is_on_trial: !Arc::ptr_eq(config, &node.last_known_good.borrow()),
                 offline_start: config.options.offline_start,
                 warnings: config.warnings.clone(),
             },
@@ -78,17 +81,18 @@ impl Report {
             proxier_problem: node.proxier.problem().or(is_behind.then(|| "its rules are behind".into())),
             pods: pods.len(),
             stuck: pods.iter().filter_map(Stuck::among).collect(),
-            waiting_for: trail.waits.into_values().collect(),
-            history: trail.history.into(),
+            waiting_for: timeline.waits.into_values().collect(),
+            history: timeline.history.into(),
         }
     }
 }
 
 impl Stuck {
-    fn among(listing: &Listing) -> Option<Self> {
+    fn among(listing: &PodSnapshot) -> Option<Self> {
         let counts = |wait: &Wait| wait.cause.is_some() || Timestamp::now().duration_since(wait.since) >= STUCK_AFTER;
-        let waiting_for: Vec<_> = listing.events().trail().waits.into_values().filter(counts).collect();
-        let (pod, uid) = (listing.pod.to_string(), listing.pod.meta.uid.clone());
+        let waiting_for: Vec<_> = listing.events().timeline().waits.into_values().filter(counts).collect();
+        let pod = listing.pod.to_string();
+        let uid = listing.pod.meta.uid.clone();
         (!waiting_for.is_empty()).then_some(Self { pod, uid, waiting_for })
     }
 }
@@ -96,8 +100,8 @@ impl Stuck {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Configuration { origin, is_on_trial, offline_start, warnings } = &self.configuration;
-        let (trial, offline) =
-            (if *is_on_trial { ", on trial" } else { "" }, if *offline_start { ", with --offline-start" } else { "" });
+        let trial = if *is_on_trial { ", on trial" } else { "" };
+        let offline = if *offline_start { ", with --offline-start" } else { "" };
         let api = match &self.api_outage {
             Some(Outage { since, cause }) => format!("unreachable for {}: {cause}", text::age(*since)),
             None => if self.is_standalone { "none, without --kubeconfig" } else { "answers" }.into(),

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::text;
 use crate::client::events::timeline::{Entry, StartUp, Step, Wait};
-use crate::pod::Listing;
+use crate::pod::PodSnapshot;
 
 /// Shorter steps are left out of the text.
 const NOTABLE_SECONDS: f64 = 0.001;
@@ -37,8 +37,9 @@ struct Container {
 }
 
 impl Report {
-    pub fn new(listing: &Listing) -> Self {
-        let (Listing { pod, status, .. }, trail) = (listing, listing.events().trail());
+    pub fn new(listing: &PodSnapshot) -> Self {
+        let PodSnapshot { pod, status, .. } = listing;
+        let timeline = listing.events().timeline();
         Self {
             pod: pod.to_string(),
             uid: pod.meta.uid.clone(),
@@ -47,9 +48,9 @@ impl Report {
             failure: status.reason.as_ref().zip(status.message.as_ref()).map(|(why, text)| format!("{why}: {text}")),
             is_ready: status.holds("Ready"),
             containers: status.containers().map(Container::new).collect(),
-            waiting_for: trail.waits.into_values().collect(),
-            history: trail.history.into(),
-            start_up: trail.start_up,
+            waiting_for: timeline.waits.into_values().collect(),
+            history: timeline.history.into(),
+            start_up: timeline.start_up,
         }
     }
 }

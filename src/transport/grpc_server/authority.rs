@@ -65,11 +65,13 @@ impl<R: AsyncRead + Unpin> Mender<R> {
 
     /// The whole block that begins in `first`, mended and encoded anew.
     async fn headers(&mut self, first: &Frame) -> io::Result<Vec<u8>> {
-        let (is_padded, size) = (first.flags & PADDED != 0, first.payload.len());
+        let is_padded = first.flags & PADDED != 0;
+        let size = first.payload.len();
         let start = usize::from(is_padded) + if first.flags & PRIORITY == 0 { 0 } else { 5 };
         let padding = first.payload.first().filter(|_| is_padded).map_or(0, |count| usize::from(*count));
         let block = first.payload.get(start..size.saturating_sub(padding)).ok_or(io::ErrorKind::InvalidData)?;
-        let (mut block, mut flags) = (block.to_vec(), first.flags);
+        let mut block = block.to_vec();
+        let mut flags = first.flags;
         while flags & END_HEADERS == 0 && block.len() <= MAX_FRAME {
             let more = self.frame().await?;
             block.extend(more.payload);
@@ -83,8 +85,9 @@ impl<R: AsyncRead + Unpin> Mender<R> {
     }
 
     async fn frame(&mut self) -> io::Result<Frame> {
-        let (head, flags, stream) =
-            (self.client.read_u32().await?, self.client.read_u8().await?, self.client.read_u32().await?);
+        let head = self.client.read_u32().await?;
+        let flags = self.client.read_u8().await?;
+        let stream = self.client.read_u32().await?;
         Ok(Frame { kind: head as u8, flags, stream, payload: self.take(head as usize >> 8).await? })
     }
 

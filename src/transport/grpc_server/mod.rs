@@ -18,13 +18,15 @@ use tokio::net::UnixListener;
 use tonic::Status;
 use tracing::{debug, warn};
 
+use crate::supervisor;
+
 /// Replaces whatever socket is there. Only root can reach it.
 pub fn serve(socket: &Path, routes: Router) -> io::Result<()> {
     files::make_dirs(&socket.with_file_name(""), 0o750)?;
     files::remove_file(socket)?;
     let listener = UnixListener::bind(socket).on("listen on", socket)?;
     let routes = routes.fallback(async || Status::unimplemented("unknown method").into_http::<axum::body::Body>());
-    tokio::spawn(async move {
+    supervisor::spawn_vital("gRPC listener", async move {
         loop {
             let (from_client, to_client) = match listener.accept().await {
                 Ok((stream, _)) => stream.into_split(),
@@ -36,7 +38,7 @@ pub fn serve(socket: &Path, routes: Router) -> io::Result<()> {
             };
             let stream = TokioIo::new(tokio::io::join(authority::mended(from_client), to_client));
             let service = TowerToHyperService::new(routes.clone());
-            tokio::spawn(async move {
+            supervisor::spawn_isolated("gRPC connection", async move {
                 if let Err(error) = http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service).await {
                     debug!(%error, "a gRPC connection ended badly");
                 }

@@ -23,6 +23,7 @@ use url::Url;
 use self::dialer::{Proxies, bare_host, dial_directly};
 use self::forgiving::Forgiving;
 use super::tls;
+use crate::supervisor;
 
 pub const MAX_REDIRECTS: usize = 10;
 /// Go limits only the size of a reply's headers. hyper needs a number as well.
@@ -122,7 +123,7 @@ where
         .handshake(TokioIo::new(Forgiving::new(stream)))
         .await;
     let (mut sender, connection) = handshake.map_err(flatten)?;
-    tokio::spawn(connection.with_upgrades());
+    supervisor::spawn_isolated("HTTP client connection", connection.with_upgrades());
     sender.send_request(request).await.map_err(flatten)
 }
 

@@ -24,6 +24,8 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
+use crate::supervisor;
+
 const BACKLOG: u32 = 1024;
 /// Go's values, which notice a dead peer after 150 s.
 pub const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
@@ -80,8 +82,9 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
                 continue;
             }
         };
-        let (tls, routes) = (tls.clone(), routes.clone());
-        tokio::spawn(async move {
+        let tls = tls.clone();
+        let routes = routes.clone();
+        supervisor::spawn_isolated("HTTP connection", async move {
             stream.set_nodelay(true).ok();
             keep_alive(&stream).ok();
             let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
@@ -98,7 +101,8 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
     let Ok(Ok((stream, long_query))) = timeout(SILENCE, long_query::take_from(stream)).await else { return };
-    let (requests, long_query) = (watch::Sender::new(0), Mutex::new(long_query));
+    let requests = watch::Sender::new(0);
+    let long_query = Mutex::new(long_query);
     let service = service_fn(|mut request: http::Request<_>| {
         request.extensions_mut().insert(chain.clone());
         if let Some(query) = lock(&long_query).take() {

@@ -26,7 +26,8 @@ pub fn suites() -> impl Iterator<Item = SupportedCipherSuite> {
     static SHORT: Cbc = Cbc { aes: &AES_128, key_len: 16 };
     static LONG: Cbc = Cbc { aes: &AES_256, key_len: 32 };
     static SUITES: LazyLock<Vec<Tls12CipherSuite>> = LazyLock::new(|| {
-        let (ecdsa, rsa) = (TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256, TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256);
+        let ecdsa = TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256;
+        let rsa = TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256;
         let suites = [
             like(ecdsa, CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA, &SHORT),
             like(rsa, CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA, &SHORT),

@@ -131,7 +131,8 @@ mod tests {
 
     /// Every party is marked as an authority, unless `change` says otherwise.
     fn party(name: &str, issuer: Option<&Party>, change: Change) -> Party {
-        let (mut fields, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        let mut fields = CertificateParams::default();
+        let key = KeyPair::generate().unwrap();
         fields.distinguished_name.push(DnType::CommonName, name);
         fields.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         change(&mut fields);
@@ -156,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_chain_needs_every_link_and_the_real_authority() {
-        let (root, namesake) = (party("root", None, AS_IT_IS), party("root", None, AS_IT_IS));
+        let namesake = party("root", None, AS_IT_IS);
+        let root = party("root", None, AS_IT_IS);
         let middle = party("middle", Some(&root), AS_IT_IS);
         let peer = party("peer", Some(&middle), AS_IT_IS);
         assert!(passes(&[&peer, &namesake, &middle], &root));

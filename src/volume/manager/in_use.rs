@@ -52,7 +52,8 @@ pub struct Claims {
 
 impl Claims {
     pub fn new() -> (Self, NodeLink) {
-        let ((in_use, wanted), (answer, answers)) = (watch::channel(None), watch::channel(None));
+        let (in_use, wanted) = watch::channel(None);
+        let (answer, answers) = watch::channel(None);
         (Self { names: Default::default(), in_use, answers }, NodeLink { in_use: wanted, answers: answer })
     }
 

@@ -25,6 +25,7 @@ use super::record::Notes;
 use super::spec::{Request, Seat};
 use super::{Error, Mounted};
 use crate::flow_control::BackOff;
+use crate::supervisor;
 
 const STRANGER_CHECK: Duration = Duration::from_secs(10);
 
@@ -56,10 +57,11 @@ impl Volume {
 
 impl Manager {
     pub fn start(plugins: Plugins) -> (Arc<Self>, NodeLink) {
-        let ((claims, link), plugins) = (Claims::new(), Arc::new(plugins));
+        let (claims, link) = Claims::new();
+        let plugins = Arc::new(plugins);
         let manager = Arc::new(Self { plugins, claims, volumes: Mutex::default(), is_rebuilt: Default::default() });
-        tokio::spawn(manager.clone().rebuild());
-        tokio::spawn(manager.clone().follow_csi_drivers());
+        supervisor::spawn("volume reconstruction", manager.clone().rebuild());
+        supervisor::spawn("CSI driver changes", manager.clone().follow_csi_drivers());
         (manager, link)
     }
 
@@ -70,7 +72,8 @@ impl Manager {
     /// Asks for a volume, or renews the request. It stays wanted until [`Self::leave`].
     pub async fn want(self: &Arc<Self>, request: Request) -> Result<Arc<Volume>, Error> {
         self.rebuilt().await;
-        let (key, mut volumes) = (request.spec.key(), lock(&self.volumes));
+        let key = request.spec.key();
+        let mut volumes = lock(&self.volumes);
         if !volumes.contains_key(&key)
             && let Some(other) = volumes.values().find(|other| other.ledger.borrow().spec.overlaps(&request.spec))
         {
@@ -102,7 +105,7 @@ impl Manager {
         let site = Site::new(self.plugins.clone(), ledger.spec.clone(), notes);
         let volume =
             Arc::new(Volume { key: ledger.spec.key(), ledger: watch::Sender::new(ledger), wake_owner: Notify::new() });
-        tokio::spawn(owner::run(self.clone(), volume.clone(), site));
+        supervisor::spawn("volume", owner::run(self.clone(), volume.clone(), site));
         volume
     }
 
@@ -155,7 +158,8 @@ impl Manager {
     async fn survey(&self, node: &Answer) -> Survey {
         let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(30));
         loop {
-            let (config, node) = (self.plugins.config.clone(), node.clone());
+            let config = self.plugins.config.clone();
+            let node = node.clone();
             let survey = move || rebuild::survey(&config.paths.root, &config.kubelet.volume_plugin_dir, &node);
             match on_host(survey).await {
                 Ok(survey) => return survey,

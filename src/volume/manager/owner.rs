@@ -13,6 +13,7 @@ use tracing::{debug, warn};
 
 use super::ledger::{Level, Next, Step};
 use super::{Manager, Volume};
+use crate::supervisor;
 use crate::volume::plugins::Site;
 use crate::volume::record::Notes;
 use crate::volume::spec::Spec;
@@ -29,7 +30,7 @@ pub async fn run(manager: Arc<Manager>, volume: Arc<Volume>, site: Site) {
         volume.ledger.send_modify(|ledger| next = ledger.begin(Instant::now()));
         match next {
             Next::Do(step) if volume.ledger.borrow().runs_aside(&step) => {
-                tokio::spawn(take_aside(manager.clone(), volume.clone(), step));
+                supervisor::spawn("volume operation", take_aside(manager.clone(), volume.clone(), step));
             }
             Next::Do(step) => Box::pin(owner.take(&step)).await,
             Next::Wait(until) => tokio::select! {
@@ -56,8 +57,11 @@ struct Owner<'a> {
 
 impl Owner<'_> {
     async fn take(&mut self, step: &Step) {
-        let (volume, spec, started) = (self.volume, self.volume.ledger.borrow().spec.clone(), Instant::now());
-        let (lease, only_waits) = (self.site.lease.clone(), self.only_waits(step, &spec));
+        let volume = self.volume;
+        let spec = self.volume.ledger.borrow().spec.clone();
+        let started = Instant::now();
+        let lease = self.site.lease.clone();
+        let only_waits = self.only_waits(step, &spec);
         debug!(volume = volume.key, step = names(step, &spec).0, "taking a step");
         let mut work = pin!(AssertUnwindSafe(self.perform(step, &spec)).catch_unwind());
         let outcome = loop {
@@ -105,7 +109,8 @@ impl Owner<'_> {
         while self.site.lease.holder()?.is_some() {
             sleep(LEASE_CHECK).await;
         }
-        let (claims, by_controller) = (&self.manager.claims, self.controller_attaches(spec));
+        let claims = &self.manager.claims;
+        let by_controller = self.controller_attaches(spec);
         let site = &mut self.site;
         match step {
             Step::Record(request) => {

@@ -43,7 +43,8 @@ enum Verdict {
 
 /// Mounts the site's device for the node.
 pub async fn mount(site: &Site, fs_type: &str, request: &Request) -> Result<(), Error> {
-    let (device, fs_type) = (&site.device, if fs_type.is_empty() { "ext4" } else { fs_type });
+    let device = &site.device;
+    let fs_type = if fs_type.is_empty() { "ext4" } else { fs_type };
     if !fs_type.chars().all(|c| c.is_ascii_alphanumeric()) {
         return Err(Error::Invalid(format!("fsType {fs_type:?} is not the name of a filesystem")));
     }
@@ -69,7 +70,8 @@ pub async fn mount(site: &Site, fs_type: &str, request: &Request) -> Result<(), 
 
 /// Gives a pod the node's mount.
 pub(super) async fn bind(site: &Site, request: &Request) -> Result<Traits, Error> {
-    let (source, dir) = (site.node_dir(), site.seat_path(&request.seat()));
+    let source = site.node_dir();
+    let dir = site.seat_path(&request.seat());
     match points::mount_at(&source).await? {
         _ if points::mount_at(&dir).await?.is_some() => {}
         // The pod would write to the node's own disk.
@@ -174,7 +176,8 @@ mod tests {
 
     #[test]
     fn only_a_blank_device_or_our_own_unused_draft_is_formatted() {
-        let (own, other) = (Uuid::from_u128(1), Uuid::from_u128(2));
+        let own = Uuid::from_u128(1);
+        let other = Uuid::from_u128(2);
         let trace = |uuid, is_unused| Trace { kind: "a copy", offset: 0, uuid, is_unused };
         let ext4 = |uuid| format!("TYPE=ext4\nUSAGE=filesystem\nUUID={uuid}");
         let verdict = |export: &str, traces: &[Trace], intent| match judge(Signature::parse(export), traces, intent) {

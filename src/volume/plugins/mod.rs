@@ -21,25 +21,25 @@ use keelet_model::{SecretRef, Storage};
 pub use self::site::Site;
 use super::Error;
 use super::spec::Request;
-use crate::client::Api;
-use crate::client::objects::{Content, Kind, Objects};
+use crate::client::ApiClient;
+use crate::client::objects::{Content, Kind, ObjectCache};
 
 /// What all volumes share.
 pub struct Plugins {
     pub config: Arc<Config>,
-    pub api: Api,
+    pub api: ApiClient,
     pub selinux: bool,
     pub flex: flex::Drivers,
     pub csi: Arc<csi::Registry>,
-    objects: Objects,
+    objects: ObjectCache,
     iscsi: iscsi::Turns,
 }
 
 impl Plugins {
     pub fn start(
         config: Arc<Config>,
-        api: Api,
-        objects: Objects,
+        api: ApiClient,
+        objects: ObjectCache,
         selinux: bool,
         device_plugins: super::DevicePlugins,
     ) -> Self {
@@ -66,7 +66,8 @@ pub fn check(request: &Request) -> Result<(), Error> {
         Storage::Local(_) => Ok(true),
         Storage::Nfs(nfs) => nfs::check(nfs).map(|()| true),
     }?;
-    let (spec, plugin) = (&request.spec, request.spec.plugin());
+    let spec = &request.spec;
+    let plugin = request.spec.plugin();
     if spec.is_block && matches!(spec.storage, Storage::Flex(_) | Storage::Nfs(_)) {
         return Err(Error::Invalid(format!("{plugin} has no volumeMode Block")));
     }

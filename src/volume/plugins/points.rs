@@ -33,7 +33,8 @@ pub async fn make(dir: &Path) -> io::Result<()> {
 
 /// Fails while the host has another mount of what is staged on `dir`, which a driver would leave in place.
 pub async fn ensure_sole_mount(root: &Path, dir: &Path) -> io::Result<()> {
-    let (root, dir) = (root.to_owned(), dir.to_owned());
+    let root = root.to_owned();
+    let dir = dir.to_owned();
     on_host(move || {
         let Some(staged) = mounts::at(&dir)? else { return Ok(()) };
         let root = std::fs::canonicalize(&root).on("resolve", &root)?;
@@ -100,7 +101,8 @@ pub async fn mount(lease: &Lease, source: &Path, dir: &Path, fs_type: &str, opti
 pub async fn bind(lease: &Lease, source: &Path, dir: &Path, options: &[String]) -> io::Result<()> {
     if mount_at(dir).await?.is_none() {
         make(dir).await?;
-        let (source, dir) = (source.to_owned(), dir.to_owned());
+        let source = source.to_owned();
+        let dir = dir.to_owned();
         on_host(move || mounts::bind(&source, &dir)).await?;
     }
     if !options.is_empty() {

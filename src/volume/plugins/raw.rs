@@ -18,9 +18,13 @@ pub fn handle(site: &Site, seat: &Seat) -> PathBuf {
 }
 
 pub async fn map(site: &Site, device: &Path, request: &Request) -> Result<(), Error> {
-    let (seat, read_only) = (request.seat(), request.read_only);
+    let seat = request.seat();
+    let read_only = request.read_only;
     let needs_to_write = !read_only && !request.tolerates_read_only();
-    let (handle, link, dir, device) = (handle(site, &seat), site.seat_path(&seat), site.node_dir(), device.to_owned());
+    let handle = handle(site, &seat);
+    let link = site.seat_path(&seat);
+    let dir = site.node_dir();
+    let device = device.to_owned();
     let is_held = on_host({
         let handle = handle.clone();
         move || {

@@ -71,7 +71,8 @@ impl Site {
 
     /// The pod's directory comes first, since it is what makes the node ask for the seat's removal one day.
     pub async fn record(&mut self, spec: &Spec, seats: BTreeSet<Seat>, newcomer: &Seat) -> io::Result<()> {
-        (self.record.spec, self.record.seats) = (spec.clone(), seats);
+        self.record.spec = spec.clone();
+        self.record.seats = seats;
         points::make(&spec.plugin_dir(self.root(), &newcomer.pod)).await?;
         self.save().await
     }
@@ -83,12 +84,14 @@ impl Site {
     }
 
     async fn save(&self) -> io::Result<()> {
-        let (path, record) = (self.file("json"), self.record.clone());
+        let path = self.file("json");
+        let record = self.record.clone();
         blocking(move || record::save(&path, &record)).await
     }
 
     pub async fn forget(&mut self) -> io::Result<()> {
-        (self.record.notes, self.grown_to) = (Notes::default(), 0);
+        self.record.notes = Notes::default();
+        self.grown_to = 0;
         let paths = ["lease", "json.damaged", "json"].map(|extension| self.file(extension));
         blocking(move || paths.iter().try_for_each(|path| record::remove(path))).await
     }
@@ -112,7 +115,8 @@ impl Site {
     }
 
     pub async fn stage(&mut self, request: &Request) -> Result<(), Error> {
-        let (dir, is_block) = (self.node_dir(), request.spec.is_block);
+        let dir = self.node_dir();
+        let is_block = request.spec.is_block;
         let fs_type = match &request.spec.storage {
             _ if request.spec.sole_pod.is_some() => return Ok(()),
             Storage::Flex(source) => return flex::stage(self, source, request).await,
@@ -179,7 +183,8 @@ impl Site {
     }
 
     async fn provide(&mut self, request: &Request, is_repeat: bool) -> Result<Mounted, Error> {
-        let (seat, read_only) = (request.seat(), request.read_only);
+        let seat = request.seat();
+        let read_only = request.read_only;
         let path = self.seat_path(&seat);
         let point = if request.spec.is_block { raw::handle(self, &seat) } else { path.clone() };
         let is_new = points::mount_at(&point).await?.is_none();
@@ -220,7 +225,8 @@ impl Site {
     }
 
     pub async fn unpublish(&mut self, seat: &Seat) -> Result<(), Error> {
-        let (spec, path) = (self.record.spec.clone(), self.seat_path(seat));
+        let spec = self.record.spec.clone();
+        let path = self.seat_path(seat);
         if spec.is_block {
             raw::unmap(self, seat).await?;
         }
@@ -236,7 +242,8 @@ impl Site {
     /// A volume that cannot grow is still of use, so a failure is only an event. It is tried again at the next sync.
     async fn grow(&mut self, request: &Request) {
         let Some(growth) = request.growth.as_ref().filter(|growth| growth.to.value() > self.grown_to) else { return };
-        let (name, started) = (&request.spec.name, Instant::now());
+        let name = &request.spec.name;
+        let started = Instant::now();
         let outcome = match request.read_only {
             true => Err(Error::Invalid("this pod has it read-only".into())),
             false => growth.carry_out(&self.plugins.api, self.resize(request, growth)).await,

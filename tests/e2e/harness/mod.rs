@@ -143,7 +143,8 @@ pub fn in_namespaces_of_its_own(body: fn()) {
     }
     // A second cluster takes all the CPU that the guest leaves.
     let _turn = turns::Turn::take(turns::WHOLE_HOST);
-    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    let program = std::env::current_exe().unwrap();
+    let thread = std::thread::current();
     let test = thread.name().unwrap();
     let settings = format!("KEELET_NESTED=1 KEELET_LOGS=$KEELET_LOGS/{}", test.replace("::", "-"));
     let report = sh(&format!("{settings} scripts/isolate {} --exact {test} --nocapture", program.display()));

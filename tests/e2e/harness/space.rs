@@ -1,6 +1,7 @@
 //! A namespace for one test, with its share of a node.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::turns::*;
 use super::*;
@@ -43,7 +44,8 @@ impl Space {
     fn on(node: &'static str, seats: Seats) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         agent::ensure_cluster();
-        let (turn, is_alone) = (Turn::take(seats), ![SHARE_OF_HOST, SHARE_OF_GUEST].contains(&seats));
+        let turn = Turn::take(seats);
+        let is_alone = ![SHARE_OF_HOST, SHARE_OF_GUEST].contains(&seats);
         if node == guest::NAME {
             guest::ensure_booted();
         }

@@ -27,7 +27,8 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let ([a, b], mut free) = (self.0, FREE.lock().unwrap_or_else(PoisonError::into_inner));
+        let [a, b] = self.0;
+        let mut free = FREE.lock().unwrap_or_else(PoisonError::into_inner);
         *free = [free[0] + a, free[1] + b];
         FREED.notify_all();
     }

@@ -59,7 +59,8 @@ pub fn damage_is_repaired(rig: &Rig) {
 
 pub fn restarts_and_handovers_cost_no_connection(rig: &Rig) {
     let ip = elaborate_service(rig);
-    let (target, flow) = (at("TCP", &ip, 80), format!("{},sourceport=4000", at("UDP", &ip, 80)));
+    let target = at("TCP", &ip, 80);
+    let flow = format!("{},sourceport=4000", at("UDP", &ip, 80));
     rig.expect("client", &flow, "a");
     let flow_id = || rig.run(&format!("conntrack -L -p udp -d {ip} -o id 2>/dev/null | grep -o 'id=.*'"));
     let id = flow_id();

@@ -10,7 +10,8 @@ use crate::harness::*;
 fn settings_reach_the_kernel_and_removal_is_graceful() {
     let rig = Rig::in_guest("ipvs");
     let spec = rig.service("type: NodePort");
-    let (ip, echo_port) = (text(&spec["clusterIP"]), &spec["ports"][3]["nodePort"]);
+    let ip = text(&spec["clusterIP"]);
+    let echo_port = &spec["ports"][3]["nodePort"];
     rig.serve_from(&["a"]);
     rig.expect("client", &at("TCP", ip, 80), "a");
     assert_eq!(rig.probe("client", &at("TCP", ip, 10250)), "refused", "a bound address leads to the node's daemons");

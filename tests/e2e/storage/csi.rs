@@ -153,8 +153,11 @@ fn an_uncertain_stage_is_undone() {
 fn a_crash_in_any_call_loses_no_claim_even_with_damaged_records() {
     let ns = Space::alone();
     let driver = Driver::start(&ns);
-    let (seen, unclaimed) = (Arc::new(Mutex::new(BTreeSet::new())), Arc::new(Mutex::new(Vec::new())));
-    let (crashes, mistakes, name) = (seen.clone(), unclaimed.clone(), driver.name.clone());
+    let seen = Arc::new(Mutex::new(BTreeSet::new()));
+    let unclaimed = Arc::new(Mutex::new(Vec::new()));
+    let crashes = seen.clone();
+    let mistakes = unclaimed.clone();
+    let name = driver.name.clone();
     driver.inject(move |method| {
         if method.ends_with("Volume") && !api::node()["status"]["volumesInUse"].to_string().contains(&name) {
             mistakes.lock().unwrap().push(method.to_owned());
@@ -215,7 +218,8 @@ fn a_volume_is_released_only_after_its_other_mounts_and_a_successful_unstage() {
     let ns = Space::new();
     let driver = Driver::start(&ns);
     describe(&driver, "attachRequired: true");
-    let (disk, backup) = (format!("{}/h", driver.home), sh("mktemp -d"));
+    let disk = format!("{}/h", driver.home);
+    let backup = sh("mktemp -d");
     sh(&format!("mkdir {disk}; mount -t tmpfs disk {disk}"));
     claim(&ns, &source(&driver, ""));
     ns.pod("p", &mounting(CLAIM, IDLE, ""));

@@ -31,7 +31,8 @@ impl Message {
 
     /// Each value of a field. Numbers come as text.
     fn all(&self, field: u64) -> Vec<Self> {
-        let (mut rest, mut found) = (&self.0[..], Vec::new());
+        let mut rest = &self.0[..];
+        let mut found = Vec::new();
         while let (Ok(tag), Ok(number)) = (decode_varint(&mut rest), decode_varint(&mut rest)) {
             let value = if tag & 7 == 0 {
                 number.to_string().into()
@@ -73,7 +74,8 @@ pub struct Driver {
 impl Driver {
     /// It serves until the tests end. Returns once the CSINode lists it.
     pub fn start(ns: &Space) -> Arc<Self> {
-        let (name, home) = (format!("{}.example.com", ns.name), sh("mktemp -d"));
+        let name = format!("{}.example.com", ns.name);
+        let home = sh("mktemp -d");
         let driver = Arc::new(Self { name, home, calls: Mutex::default(), fault: Mutex::new(Box::new(|_| 0)) });
         let serving = driver.clone();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -136,7 +138,8 @@ impl Driver {
     }
 
     fn answer(&self, method: &str, question: &Message) -> Message {
-        let (new, field) = (Message::default, |number| question.text(&[number]));
+        let new = Message::default;
+        let field = |number| question.text(&[number]);
         let volume = || format!("{}/{}", self.home, field(1));
         let bind = |from: String, to: String| {
             format!(

@@ -72,7 +72,8 @@ impl Target {
 
 #[test]
 fn the_example_uses_both_portals_and_luns_share_their_sessions() {
-    let (ns, target) = (Space::in_guest(), Target::new(1));
+    let ns = Space::in_guest();
+    let target = Target::new(1);
     let second_portal = format!("{HOST_IP}:3261");
     let replacements =
         [("192.0.2.1", HOST_IP), ("192.0.2.2:3260", &second_portal), ("iqn.2025-01.com.example:disks", &target.iqn)];
@@ -97,7 +98,8 @@ fn the_example_uses_both_portals_and_luns_share_their_sessions() {
 
 #[test]
 fn the_hosts_own_session_stays() {
-    let (ns, target) = (Space::in_guest(), Target::new(3));
+    let ns = Space::in_guest();
+    let target = Target::new(3);
     ns.create("secrets", "chap", CHAP);
     let node = format!("iscsiadm -m node -T {} -p {HOST_IP}:3260,1", target.iqn);
     let auth = "-n node.session.auth";
@@ -114,7 +116,8 @@ fn the_hosts_own_session_stays() {
 
 #[test]
 fn failures_name_their_cause_and_leave_nothing() {
-    let (ns, target) = (Space::in_guest(), Target::new(4));
+    let ns = Space::in_guest();
+    let target = Target::new(4);
     ns.create("secrets", "chap", CHAP);
     ns.create("secrets", "wrong", &CHAP.replace("user-password", "not-the-password"));
     let cases = [
@@ -137,7 +140,8 @@ fn failures_name_their_cause_and_leave_nothing() {
 
 #[test]
 fn a_volume_that_starts_on_one_portal_gets_the_other_and_shows_no_password() {
-    let (ns, target) = (Space::alone_in_guest(), Target::new(5));
+    let ns = Space::alone_in_guest();
+    let target = Target::new(5);
     ns.create("secrets", "chap", CHAP);
     guest::write(
         "/usr/local/sbin/iscsiadm",
@@ -163,7 +167,8 @@ fn a_volume_that_starts_on_one_portal_gets_the_other_and_shows_no_password() {
 
 #[test]
 fn a_lun_is_released_though_its_partitions_are_mapped() {
-    let (ns, target) = (Space::alone_in_guest(), Target::new(6));
+    let ns = Space::alone_in_guest();
+    let target = Target::new(6);
     ns.create("secrets", "chap", CHAP);
     let lun = target.lun(1, &format!("portals: ['{HOST_IP}:3261'], secretRef: {{name: chap, namespace: {}}}", ns.name));
     claim(&ns, &format!("{lun}, volumeMode: Block"));

@@ -29,14 +29,16 @@ impl Disk {
 
 #[test]
 fn the_example_binds_a_directory() {
-    let (ns, dir) = (Space::new(), sh("mktemp -d"));
+    let ns = Space::new();
+    let dir = sh("mktemp -d");
     assert_example_works(&ns, "local", &[("/mnt/example", &dir)]);
     assert_eq!(sh(&format!("cat {dir}/log")), "hello");
 }
 
 #[test]
 fn a_blank_disk_is_formatted_once_and_takes_groups_and_options() {
-    let (ns, disk) = (Space::new(), Disk::new(":"));
+    let ns = Space::new();
+    let disk = Disk::new(":");
     claim(&ns, &format!("{}, mountOptions: [noexec]", disk.source()));
     api::patch(
         &format!("/api/v1/persistentvolumes/{}", ns.name),
@@ -67,7 +69,8 @@ fn a_disk_with_any_trace_is_left_alone() {
     ];
     let _unmount = Afterwards("umount /run/occupied".into());
     for (prepare, cause) in cases {
-        let (ns, disk) = (Space::new(), Disk::new(prepare));
+        let ns = Space::new();
+        let disk = Disk::new(prepare);
         let checksum = || sh(&format!("sha256sum {}", disk.device));
         let before = checksum();
         claim(&ns, &disk.source());
@@ -84,7 +87,9 @@ fn a_disk_with_any_trace_is_left_alone() {
 
 #[test]
 fn a_format_that_outlives_keelet_is_awaited_and_one_that_broke_off_is_redone() {
-    let (ns, disk, dir) = (Space::alone(), Disk::new(":"), sh("mktemp -d"));
+    let ns = Space::alone();
+    let disk = Disk::new(":");
+    let dir = sh("mktemp -d");
     let first_breaks_off = format!(
         "#!/bin/sh\necho start >>{dir}/log; /usr/sbin/mkfs.ext4 \"$@\"; [ ! -e {dir}/go ] || exit 0
          wipefs -qa {}; touch {dir}/stuck; until [ -e {dir}/go ]; do sleep 0.1; done; echo end >>{dir}/log",
@@ -107,7 +112,8 @@ fn a_format_that_outlives_keelet_is_awaited_and_one_that_broke_off_is_redone() {
 
 #[test]
 fn a_raw_device_is_held_and_let_go() {
-    let (ns, disk) = (Space::new(), Disk::new(":"));
+    let ns = Space::new();
+    let disk = Disk::new(":");
     claim(&ns, &format!("{}, volumeMode: Block", disk.source()));
     ns.pod("confused", &mounting(CLAIM, IDLE, ""));
     ns.event("FailedMount", "volumeMode Block, but is in volumeMounts");
@@ -200,7 +206,9 @@ fn a_label_admits_a_volume_and_its_loss_takes_none_from_a_running_pod() {
 
 #[test]
 fn a_raw_device_is_let_go_after_its_node_has_vanished() {
-    let (ns, disk, dir) = (Space::new(), Disk::new(":"), sh("mktemp -d"));
+    let ns = Space::new();
+    let disk = Disk::new(":");
+    let dir = sh("mktemp -d");
     sh(&format!("cp -a {} {dir}/disk", disk.device));
     claim(&ns, &format!("local: {{path: {dir}/disk}}, volumeMode: Block"));
     let uid = ns.run("p", &mounting(CLAIM, IDLE, AS_DEVICE))["metadata"]["uid"].take();

@@ -86,7 +86,9 @@ fn the_example_keeps_its_data_and_a_reader_maps_read_only() {
     let ns = Space::in_guest();
     let image = Image::blank(&ns);
     ns.kubectl("delete secret ceph");
-    let (dead, live, name) = (format!("{HOST_IP}:6788"), format!("{HOST_IP}:6789"), format!("image: {}", ns.name));
+    let dead = format!("{HOST_IP}:6788");
+    let live = format!("{HOST_IP}:6789");
+    let name = format!("image: {}", ns.name);
     let replacements =
         [("CEPH_KEY", KEY.as_str()), ("192.0.2.1:6789", &dead), ("192.0.2.2:6789", &live), ("image: example", &name)];
     assert_example_works(&ns, "rbd", &replacements);

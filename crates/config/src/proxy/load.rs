@@ -78,7 +78,9 @@ impl ProxyConfig {
     }
 
     fn first_fault(&self) -> Option<(String, &'static str)> {
-        let (of_mode, addresses, detect) = (self.of_mode(), &self.node_port_addresses, &self.detect_local);
+        let of_mode = self.of_mode();
+        let addresses = &self.node_port_addresses;
+        let detect = &self.detect_local;
         // These names go into rules and into the name of a kernel module.
         let is_name = |text: &str| {
             (1..16).contains(&text.len())
@@ -86,7 +88,8 @@ impl ProxyConfig {
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         let is_interface = |mode, name| self.detect_local_mode != mode || is_name(name);
-        let (bit, name) = ("must be from 0 to 31", "must be 1 to 15 letters, digits, dots, dashes or underscores");
+        let bit = "must be from 0 to 31";
+        let name = "must be 1 to 15 letters, digits, dots, dashes or underscores";
 
         #[rustfmt::skip]
         let rules = [

@@ -34,9 +34,12 @@ pub fn search(device: &Path) -> io::Result<Vec<Trace>> {
     if size == 0 {
         return Err(io::Error::other("its size is zero")).on("read", device);
     }
-    let (mut traces, mut buffer, mut done) = (Vec::new(), vec![0; WINDOW as usize], 0);
+    let mut traces = Vec::new();
+    let mut buffer = vec![0; WINDOW as usize];
+    let mut done = 0;
     for (start, length) in places(size) {
-        let (start, end) = (start.max(done), (start + length).min(size));
+        let end = (start + length).min(size);
+        let start = start.max(done);
         if start >= end {
             continue;
         }

@@ -13,13 +13,13 @@ use tokio::io::unix::AsyncFd;
 use crate::IoContext;
 
 /// Rings once. Dropping it takes it back.
-pub struct Alarm(AsyncFd<OwnedFd>, Interest);
+pub struct MemoryNotifier(AsyncFd<OwnedFd>, Interest);
 
-impl Alarm {
+impl MemoryNotifier {
     /// For cgroup v1: when the figure in a `memory.usage_in_bytes` crosses `bytes`.
     pub fn at_usage(file: &Path, bytes: i64) -> io::Result<Self> {
-        let (bell, usage) =
-            (eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, File::open(file).on("open", file)?);
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let usage = File::open(file).on("open", file)?;
         let control = file.with_file_name("cgroup.event_control");
         fs::write(&control, format!("{} {} {bytes}", bell.as_raw_fd(), usage.as_raw_fd())).on("write", &control)?;
         Self::new(bell, Interest::READABLE)

@@ -25,7 +25,8 @@ pub fn is_shared(root: &Path, group: u32) -> io::Result<bool> {
 /// Lets `group` read and write all of a tree. The root comes last. A file that refuses, as on NFS, is passed over.
 pub fn share(root: &Path, group: u32) -> io::Result<()> {
     let top = openat(CWD, root, LISTING, Mode::empty()).on("open", root)?;
-    let (mut open_dirs, mut refusal) = (vec![Dir::new(top)?], None);
+    let mut open_dirs = vec![Dir::new(top)?];
+    let mut refusal = None;
     while let Some(dir) = open_dirs.last_mut() {
         let outcome = match dir.read() {
             Some(entry) => {

@@ -110,7 +110,8 @@ mod tests {
 
     #[test]
     fn removes_a_very_deep_tree_and_spares_what_links_point_at() {
-        let (scratch, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let scratch = tempfile::tempdir().unwrap();
+        let outside = tempfile::tempdir().unwrap();
         fs::write(outside.path().join("data"), "kept").unwrap();
         let top = scratch.path().join("top");
         fs::create_dir(&top).unwrap();
@@ -126,7 +127,8 @@ mod tests {
 
     #[test]
     fn opens_and_creates_only_inside() {
-        let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let root = tempfile::tempdir().unwrap();
+        let outside = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("real")).unwrap();
         symlink("real", root.path().join("inner")).unwrap();
         symlink(outside.path(), root.path().join("out")).unwrap();

@@ -42,7 +42,8 @@ impl Machine {
         let os_image = os_release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Unknown");
         let cpu_dir = Path::new("/sys/devices/system/cpu");
         let thermal_paths = names_in(cpu_dir)?.into_iter().map(|cpu| cpu_dir.join(cpu).join("thermal_throttle"));
-        let (topology, memory) = (cpus::online()?, memory()?);
+        let topology = cpus::online()?;
+        let memory = memory()?;
         let booted_at =
             procfs::boot_time_secs().ok().and_then(|second| jiff::Timestamp::from_second(second.cast_signed()).ok());
         Ok(Self {

@@ -20,7 +20,8 @@ pub async fn reach_through(rootfs: &Path, state_dir: &Path) -> io::Result<()> {
     let namespace = File::open(&path).on("open", &path)?;
     HOST.get_or_init(|| namespace);
     let identity = |dir: &Path| dir.metadata().ok().map(|facts| (facts.dev(), facts.ino()));
-    let (own_dir, state_dir) = (identity(state_dir), state_dir.to_owned());
+    let own_dir = identity(state_dir);
+    let state_dir = state_dir.to_owned();
     on_host(move || {
         if std::fs::read_link("/proc/self").ok() != Some(std::process::id().to_string().into()) {
             return Err(io::Error::other("the container must share the host's PID namespace"));

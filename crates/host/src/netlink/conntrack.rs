@@ -9,7 +9,7 @@ use rustix::net::netlink::NETFILTER;
 use super::message::{Request, Value, number_of};
 use super::{DUMP, Socket, unless};
 use crate::IoContext;
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
@@ -53,7 +53,7 @@ impl Among {
 }
 
 /// Deletes the flows for which `is_stale` holds, and counts them. With `port`, the kernel lists only those to it.
-pub fn forget(family: Family, among: Among, port: Option<u16>, is_stale: impl Fn(Flow) -> bool) -> io::Result<usize> {
+pub fn forget(family: IpFamily, among: Among, port: Option<u16>, is_stale: impl Fn(Flow) -> bool) -> io::Result<usize> {
     let socket = Socket::open(Some(NETFILTER)).on("open", "nfnetlink")?;
     let header = [number_of(family), 0, 0, 0];
     let mut query = Request::default();
@@ -89,7 +89,7 @@ pub fn forget(family: Family, among: Among, port: Option<u16>, is_stale: impl Fn
 }
 
 /// Older kernels ignore the filters: by protocol before 5.8, and by status before 5.15.
-fn flow(family: Family, among: Among, entry: Value) -> Option<Flow> {
+fn flow(family: IpFamily, among: Among, entry: Value) -> Option<Flow> {
     let (source_ip, destination_ip) = family.pick((1, 2), (3, 4));
     let end = |direction, ip, port| {
         let tuple = entry.get(direction);

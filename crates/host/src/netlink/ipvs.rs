@@ -10,7 +10,7 @@ use rustix::net::netlink::GENERIC;
 use super::message::{Request, Value, number_of, octets};
 use super::{DUMP, Socket, unless};
 use crate::IoContext;
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 const CONTROLLER: u16 = 0x10;
 const GET_FAMILY: u8 = 3;
@@ -61,7 +61,7 @@ const NAT: u32 = 0;
 const HASHED: u32 = 0x2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Virtual {
+pub struct VirtualServer {
     pub address: SocketAddr,
     pub protocol: u8,
 }
@@ -98,7 +98,8 @@ pub struct Ipvs {
 impl Ipvs {
     /// `None` if the module is not loaded.
     pub fn open() -> io::Result<Option<Self>> {
-        let (socket, mut family_id) = (Socket::open(Some(GENERIC)).on("open", "generic netlink")?, None);
+        let socket = Socket::open(Some(GENERIC)).on("open", "generic netlink")?;
+        let mut family_id = None;
         let mut query = Request::default();
         query.message(CONTROLLER, 0, &[GET_FAMILY, 1, 0, 0], |query| query.text(FAMILY_NAME, "IPVS"));
         let asked = socket.ask(&query, |family| family_id = Some(family.get(FAMILY_ID).ne16()));
@@ -107,28 +108,29 @@ impl Ipvs {
     }
 
     /// Those that match by firewall mark are left out.
-    pub fn services(&self, family: Family) -> io::Result<Vec<(Virtual, Scheduling)>> {
+    pub fn services(&self, family: IpFamily) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         use service::*;
         let mut all = Vec::new();
         let listed = self.socket.ask(&self.request(GET_SERVICE, DUMP, |query| query), |reply| {
             let one = reply.get(SERVICE);
             if one.get(FAMILY).ne16() == u16::from(number_of(family)) && one.get(FIREWALL_MARK).ne32() == 0 {
                 let address = SocketAddr::new(one.get(ADDRESS).ip(family), one.get(PORT).be16());
-                let (scheduler, flags) = (one.get(SCHEDULER).text().into(), one.get(FLAGS).ne32() & !HASHED);
+                let scheduler = one.get(SCHEDULER).text().into();
+                let flags = one.get(FLAGS).ne32() & !HASHED;
                 let scheduling = Scheduling { scheduler, flags, timeout: one.get(TIMEOUT).ne32() };
-                all.push((Virtual { address, protocol: one.get(PROTOCOL).ne16() as u8 }, scheduling));
+                all.push((VirtualServer { address, protocol: one.get(PROTOCOL).ne16() as u8 }, scheduling));
             }
         });
         listed.on("list", "IPVS services").map(|()| all)
     }
 
-    pub fn put_service(&self, key: Virtual, scheduling: &Scheduling) -> io::Result<()> {
+    pub fn put_service(&self, key: VirtualServer, scheduling: &Scheduling) -> io::Result<()> {
         use service::*;
         let Scheduling { scheduler, flags, timeout } = scheduling;
         let outcome = self.create_or_change([NEW_SERVICE, SET_SERVICE], |request| {
             request.nest(SERVICE, |one| {
                 key.write(one).text(SCHEDULER, scheduler).bytes(FLAGS, &[flags.to_ne_bytes(), [0xff; 4]].concat());
-                one.ne32(TIMEOUT, *timeout).ne32(NETMASK, Family::of(key.address.ip()).pick(u32::MAX, 128))
+                one.ne32(TIMEOUT, *timeout).ne32(NETMASK, IpFamily::of(key.address.ip()).pick(u32::MAX, 128))
             })
         });
         let outcome = outcome.map_err(|error| match error {
@@ -140,15 +142,16 @@ impl Ipvs {
         outcome.on("write", key.to_string())
     }
 
-    pub fn delete_service(&self, key: Virtual) -> io::Result<()> {
+    pub fn delete_service(&self, key: VirtualServer) -> io::Result<()> {
         let request = self.request(DELETE_SERVICE, 0, |request| request.nest(SERVICE, |one| key.write(one)));
         unless(&[Errno::SRCH], self.socket.tell(&request)).on("delete", key.to_string())
     }
 
-    pub fn destinations(&self, key: Virtual) -> io::Result<Vec<Destination>> {
+    pub fn destinations(&self, key: VirtualServer) -> io::Result<Vec<Destination>> {
         use destination::*;
         let query = self.request(GET_DESTINATION, DUMP, |query| query.nest(SERVICE, |one| key.write(one)));
-        let (family, mut all) = (Family::of(key.address.ip()), Vec::new());
+        let family = IpFamily::of(key.address.ip());
+        let mut all = Vec::new();
         let read = |one: Value| Destination {
             address: SocketAddr::new(one.get(ADDRESS).ip(family), one.get(PORT).be16()),
             weight: one.get(WEIGHT).ne32(),
@@ -160,19 +163,20 @@ impl Ipvs {
     }
 
     /// Fails with `InvalidInput` if the address is none that the kernel would send to.
-    pub fn put_destination(&self, key: Virtual, address: SocketAddr, weight: u32) -> io::Result<()> {
+    pub fn put_destination(&self, key: VirtualServer, address: SocketAddr, weight: u32) -> io::Result<()> {
         let outcome = self
             .create_or_change([NEW_DESTINATION, SET_DESTINATION], |request| key.write_with(request, address, weight));
         outcome.on(&format!("add {address} to"), key.to_string())
     }
 
-    pub fn delete_destination(&self, key: Virtual, address: SocketAddr) -> io::Result<()> {
+    pub fn delete_destination(&self, key: VirtualServer, address: SocketAddr) -> io::Result<()> {
         let request = self.request(DELETE_DESTINATION, 0, |request| key.write_with(request, address, 0));
         unless(&[Errno::NOENT], self.socket.tell(&request)).on(&format!("take {address} from"), key.to_string())
     }
 
     pub fn tcp_timeout(&self) -> io::Result<Duration> {
-        let (query, mut seconds) = (self.request(GET_CONFIG, 0, |query| query), 0);
+        let query = self.request(GET_CONFIG, 0, |query| query);
+        let mut seconds = 0;
         self.socket.ask(&query, |reply| seconds = reply.get(TIMEOUTS[0]).ne32()).on("read", "the IPVS timeouts")?;
         Ok(Duration::from_secs(seconds.into()))
     }
@@ -200,10 +204,10 @@ impl Ipvs {
     }
 }
 
-impl Virtual {
+impl VirtualServer {
     fn write(self, out: &mut Request) -> &mut Request {
         use service::*;
-        out.bytes(FAMILY, &u16::from(number_of(Family::of(self.address.ip()))).to_ne_bytes());
+        out.bytes(FAMILY, &u16::from(number_of(IpFamily::of(self.address.ip()))).to_ne_bytes());
         out.bytes(PROTOCOL, &u16::from(self.protocol).to_ne_bytes());
         out.bytes(ADDRESS, &octets(self.address.ip())).bytes(PORT, &self.address.port().to_be_bytes())
     }
@@ -217,7 +221,7 @@ impl Virtual {
     }
 }
 
-impl fmt::Display for Virtual {
+impl fmt::Display for VirtualServer {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "the IPVS service {} (protocol {})", self.address, self.protocol)
     }

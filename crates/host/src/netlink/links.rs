@@ -9,7 +9,7 @@ use rustix::net::netdevice::name_to_index;
 use super::message::{Request, number_of, octets};
 use super::{CREATE, Socket, unless};
 use crate::IoContext;
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 const NEW_LINK: u16 = 16;
 const DELETE_LINK: u16 = 17;
@@ -74,7 +74,7 @@ impl Dummy {
     }
 
     fn address(&self, kind: u16, flags: u16, ip: IpAddr) -> Result<(), Errno> {
-        let family = Family::of(ip);
+        let family = IpFamily::of(ip);
         let settings = [number_of(family), family.pick(32, 128), family.pick(0, NO_DUPLICATE_DETECTION), 0];
         let header = [settings, self.index()?.to_ne_bytes()].concat();
         self.socket.tell(Request::default().message(kind, flags, &header, |all| all.bytes(ADDRESS_LOCAL, &octets(ip))))

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 pub const HEADER_BYTES: usize = 16;
 const REQUEST: u16 = 1;
@@ -121,7 +121,7 @@ impl<'a> Value<'a> {
         str::from_utf8(self.0).unwrap_or_default().trim_end_matches('\0')
     }
 
-    pub fn ip(self, family: Family) -> IpAddr {
+    pub fn ip(self, family: IpFamily) -> IpAddr {
         family.pick(self.array::<4>().into(), self.array::<16>().into())
     }
 }
@@ -134,7 +134,7 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
 }
 
 /// `AF_INET` or `AF_INET6`, which are netfilter's numbers too.
-pub fn number_of(family: Family) -> u8 {
+pub fn number_of(family: IpFamily) -> u8 {
     family.pick(2, 10)
 }
 

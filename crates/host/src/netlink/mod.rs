@@ -43,7 +43,9 @@ impl Socket {
             sockopt::set_socket_send_buffer_size_force(&self.0, request.0.len())?;
         }
         net::send(&self.0, &request.0, SendFlags::empty())?;
-        let (mut buffer, mut refusal, mut overflow) = (vec![0; DATAGRAM_BYTES], None, None);
+        let mut buffer = vec![0; DATAGRAM_BYTES];
+        let mut refusal = None;
+        let mut overflow = None;
         loop {
             let mut rest = match net::recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((length, _)) => &buffer[..length],

@@ -4,13 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Family {
+pub enum IpFamily {
     #[default]
     V4,
     V6,
 }
 
-impl Family {
+impl IpFamily {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
     pub fn of(ip: IpAddr) -> Self {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::LazyLock;
 
-use super::ip_family::Family;
+use super::ip_family::IpFamily;
 use crate::files::read_text;
 use crate::netlink::nftables;
 use crate::netlink::nftables::Commits;
@@ -14,7 +14,7 @@ pub const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Iptables {
-    pub family: Family,
+    pub family: IpFamily,
     /// What follows `iptables` in the programs' names.
     variant: &'static str,
     pub is_nft: bool,
@@ -22,24 +22,24 @@ pub struct Iptables {
 
 impl Iptables {
     /// The variant that alone has the hint, or else the one that `iptables` stands for.
-    pub fn of_this_host(family: Family) -> Self {
+    pub fn of_this_host(family: IpFamily) -> Self {
         static CHOSEN: LazyLock<Iptables> = LazyLock::new(|| {
             let has_hint = |one: &Iptables| one.run(&["-t", "mangle", "-S", HINT_CHAIN]).is_ok();
-            match Iptables::in_use(Family::V4).filter(has_hint).collect::<Vec<_>>()[..] {
+            match Iptables::in_use(IpFamily::V4).filter(has_hint).collect::<Vec<_>>()[..] {
                 [hinted] => hinted,
-                _ => Iptables::usual(Family::V4),
+                _ => Iptables::usual(IpFamily::V4),
             }
         });
         Self { family, ..*CHOSEN }
     }
 
-    pub fn usual(family: Family) -> Self {
+    pub fn usual(family: IpFamily) -> Self {
         let usual = Self { family, variant: "", is_nft: false };
         Self { is_nft: usual.run(&["--version"]).is_ok_and(|version| version.contains("nf_tables")), ..usual }
     }
 
     /// The variants that may hold rules. Merely asking the legacy one would load its modules.
-    pub fn in_use(family: Family) -> impl Iterator<Item = Self> {
+    pub fn in_use(family: IpFamily) -> impl Iterator<Item = Self> {
         let tables = read_text(family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"));
         let legacy = Self { family, variant: "-legacy", is_nft: false };
         let legacy = tables.is_ok_and(|tables| !tables.is_empty()).then_some(legacy);

@@ -30,7 +30,9 @@ async fn exchange(command: &mut Command, input: &[u8], timeout: Duration, limit:
     let program = command.as_std().get_program().to_owned();
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.kill_on_drop(true).spawn().on("run", &program)?;
-    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let stdin = child.stdin.take();
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
     let feed = async {
         if let Some(mut stdin) = stdin {
             // A program that does not read its input is judged by its exit code.

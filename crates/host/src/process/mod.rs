@@ -62,7 +62,8 @@ pub struct OwnUsage {
 
 pub fn own_usage() -> procfs::ProcResult<OwnUsage> {
     let process = procfs::process::Process::myself()?;
-    let (stat, ticks) = (process.stat()?, procfs::ticks_per_second());
+    let stat = process.stat()?;
+    let ticks = procfs::ticks_per_second();
     Ok(OwnUsage {
         cpu_seconds: (stat.utime + stat.stime) as f64 / ticks as f64,
         resident_bytes: stat.rss * procfs::page_size(),

@@ -101,10 +101,12 @@ impl Tool {
 
     async fn wait(&mut self) -> io::Result<(Option<i32>, [String; 2])> {
         // Files, not pipes: a tool would die of a broken pipe when keelet ends, and its daemons would keep one open.
-        let (mut stdin, outputs) = (memory_file()?, [memory_file()?, memory_file()?]);
+        let mut stdin = memory_file()?;
+        let outputs = [memory_file()?, memory_file()?];
         stdin.write_all(&self.input).and_then(|()| stdin.rewind())?;
         self.command.stdin(stdin).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
-        let (mut child, started) = (self.spawn()?, Instant::now());
+        let mut child = self.spawn()?;
+        let started = Instant::now();
         let mut is_killed = false;
         let status = loop {
             if let Ok(status) = timeout(CHECK_PERIOD, child.wait()).await {
@@ -210,7 +212,8 @@ mod tests {
     #[tokio::test]
     async fn a_tool_holds_its_lease_and_its_daemon_does_not() {
         let dir = tempfile::tempdir().unwrap();
-        let (lease, gate) = (Lease(dir.path().join("lease")), dir.path().join("gate"));
+        let lease = Lease(dir.path().join("lease"));
+        let gate = dir.path().join("gate");
         let script = "sleep 999 & echo $$ $!; until [ -e \"$0\" ]; do sleep 0.01; done";
         let watch = async {
             let holder = lease.holder().unwrap();

@@ -65,7 +65,8 @@ impl Logind {
             files::write_durably(DROP_IN.as_ref(), text.as_bytes(), 0o644)
         })
         .await?;
-        let (service, manager) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.systemd1.Manager"));
+        let service = Some("org.freedesktop.systemd1");
+        let manager = Some("org.freedesktop.systemd1.Manager");
         let hang_up = ("systemd-logind.service", "all", rustix::process::Signal::HUP.as_raw());
         self.0.call_method(service, "/org/freedesktop/systemd1", manager, "KillUnit", &hang_up).await.map(drop)
     }

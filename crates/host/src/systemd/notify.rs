@@ -10,9 +10,9 @@ const BEAT_PERIOD: Duration = Duration::from_secs(1);
 
 /// The sign of progress. A loop that all pods depend on awaits [`Self::beat`] beside its work, so a stuck one gives none.
 #[derive(Default)]
-pub struct Pulse(watch::Sender<Option<Instant>>);
+pub struct Watchdog(watch::Sender<Option<Instant>>);
 
-impl Pulse {
+impl Watchdog {
     pub async fn beat(&mut self) {
         let last = *self.0.borrow();
         if let Some(last) = last {

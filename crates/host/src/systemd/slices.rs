@@ -45,7 +45,8 @@ impl Systemd {
     where
         B: serde::Serialize + DynamicType,
     {
-        let (service, manager) = ("org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager");
+        let service = "org.freedesktop.systemd1";
+        let manager = "org.freedesktop.systemd1.Manager";
         let attempt = async {
             self.connect()
                 .await?

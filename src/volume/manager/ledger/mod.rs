@@ -146,7 +146,8 @@ impl Retry {
     }
 
     fn fail(&mut self, problem: String, now: Instant) {
-        (self.not_before, self.problem) = (Some(now + self.delays.step()), Some(problem));
+        self.not_before = Some(now + self.delays.step());
+        self.problem = Some(problem);
     }
 }
 
@@ -164,7 +165,9 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(spec: Spec) -> Self {
-        let (reached, touched, lowering) = (Level::Nothing, Level::Nothing, Retry::new(TEAR_DOWN_DELAYS));
+        let reached = Level::Nothing;
+        let touched = Level::Nothing;
+        let lowering = Retry::new(TEAR_DOWN_DELAYS);
         Self { spec, reached, touched, users: BTreeMap::new(), must_roll_back: false, lowering }
     }
 
@@ -195,7 +198,9 @@ impl Ledger {
         let mut had_seat = false;
         self.users.retain(|seat, user| {
             if seat.pod == pod && !matches!(user.wish, Wish::Gone) {
-                (user.wish, user.retry, had_seat) = (Wish::Gone, Retry::new(TEAR_DOWN_DELAYS), true);
+                user.wish = Wish::Gone;
+                user.retry = Retry::new(TEAR_DOWN_DELAYS);
+                had_seat = true;
             }
             seat.pod != pod || user.may_be_mounted()
         });
@@ -257,7 +262,8 @@ impl Ledger {
                 self.touched = self.touched.max(Level::Recorded);
             }
             (Step::Raise(level, _), _) => {
-                (self.touched, self.lowering) = (self.touched.max(*level), Retry::new(TEAR_DOWN_DELAYS));
+                self.touched = self.touched.max(*level);
+                self.lowering = Retry::new(TEAR_DOWN_DELAYS);
             }
             (Step::Publish(_), Some(user)) if user.phase == Phase::Reserved => user.phase = Phase::Tried,
             (Step::Refresh(_), Some(user)) => user.is_stale = false,
@@ -276,7 +282,8 @@ impl Ledger {
         let seat = seat_of(step);
         match (step, seat.as_ref().and_then(|seat| self.users.get_mut(seat))) {
             (Step::Record(_), Some(user)) if user.phase != Phase::Outside => {
-                (user.is_recorded, self.reached) = (true, self.reached.max(Level::Recorded));
+                user.is_recorded = true;
+                self.reached = self.reached.max(Level::Recorded);
             }
             (Step::Raise(level, _), _) => self.reached = *level,
             (Step::Publish(request), Some(user)) => {
@@ -294,7 +301,8 @@ impl Ledger {
                 user.is_unpublishing = false;
             }
             (Step::Lower(level), _) => {
-                (self.touched, self.must_roll_back) = (level.below(), false);
+                self.touched = level.below();
+                self.must_roll_back = false;
                 self.lowering = Retry::new(TEAR_DOWN_DELAYS);
             }
             _ => {}
@@ -305,7 +313,8 @@ impl Ledger {
         match step {
             // A CSI driver may still be at work after its failure, so its volume stays for as long as it is wanted.
             Step::Raise(Level::Staged, _) | Step::Publish(_) if !self.spec.is_csi() => {
-                (self.must_roll_back, self.reached) = (true, self.reached.min(Level::Attached));
+                self.must_roll_back = true;
+                self.reached = self.reached.min(Level::Attached);
             }
             Step::Unpublish(_) | Step::Lower(_) => self.must_roll_back = false,
             _ => {}

@@ -4,9 +4,9 @@ use futures::FutureExt;
 use keelet_model::{CsiDriver, Pod};
 
 use super::*;
-use crate::client::Api;
-use crate::client::events::Recorder;
-use crate::flow_control::Throttle;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::flow_control::RateLimiter;
 
 /// All that outlives a crash.
 #[derive(Debug, Default, PartialEq)]
@@ -32,7 +32,7 @@ struct World {
     now: Instant,
     spec: Spec,
     is_exclusive: bool,
-    events: Recorder,
+    events: EventRecorder,
     node: Node,
     pods: BTreeMap<Seat, (Arc<Request>, Stage)>,
     pod_count: usize,
@@ -47,14 +47,14 @@ impl World {
         let mut random = fastrand::Rng::with_seed(seed);
         let spec =
             Spec::sample("v", if random.bool() { "rbd: {image: a}" } else { "csi: {driver: d, volumeHandle: h}" });
-        let api = Api::new(None, Throttle::new(0, 0)).now_or_never().unwrap().unwrap();
+        let api = ApiClient::new(None, RateLimiter::new(0, 0)).now_or_never().unwrap().unwrap();
         Self {
             is_exclusive: random.u8(..4) == 0,
             random,
             now: Instant::now(),
             ledger: Ledger::new(spec.clone()),
             spec,
-            events: Recorder::start(api, "node"),
+            events: EventRecorder::start(api, "node"),
             node: Node::default(),
             pods: BTreeMap::new(),
             pod_count: 0,

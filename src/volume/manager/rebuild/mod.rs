@@ -161,7 +161,8 @@ impl<'a> Surveyor<'a> {
     }
 
     fn add(&mut self, spec: Spec) -> String {
-        let (key, spec) = (spec.key(), Spec { is_partial: true, ..spec });
+        let key = spec.key();
+        let spec = Spec { is_partial: true, ..spec };
         let new = || Finding { spec, seats: BTreeMap::new(), notes: Notes::default() };
         self.survey.volumes.entry(key.clone()).or_insert_with(new);
         key
@@ -232,7 +233,8 @@ impl<'a> Surveyor<'a> {
 
     /// Each pod that has a raw device has a file named by its UID, and a link named by the volume.
     fn read_handles(&mut self, spec: &Spec) -> io::Result<()> {
-        let (dir, key) = (spec.node_dir(self.root), spec.key());
+        let dir = spec.node_dir(self.root);
+        let key = spec.key();
         let device = |path: &Path| path.metadata().ok().map(|facts| facts.rdev()).filter(|number| *number != 0);
         for pod in names_in(&dir)?.into_iter().filter(|name| !name.contains(".json")) {
             if self.survey.volumes.get(&key).is_some_and(|found| found.seats.keys().any(|seat| seat.pod == pod)) {
@@ -247,7 +249,8 @@ impl<'a> Surveyor<'a> {
     }
 
     fn strangers(&self) -> Vec<PathBuf> {
-        let (pods, plugins) = (self.root.join("pods"), self.root.join("plugins/kubernetes.io"));
+        let pods = self.root.join("pods");
+        let plugins = self.root.join("plugins/kubernetes.io");
         let mut known = vec![plugins.join("csi/volumeDevices/staging"), plugins.join("csi/volumeDevices/publish")];
         for Finding { spec, seats, .. } in self.survey.volumes.values() {
             known.push(spec.node_dir(self.root));

@@ -5,7 +5,8 @@ use crate::volume::spec::digest;
 
 /// Surveys a root that has these directories, files (`PATH=TEXT`) and mounts (`PATH@DEVICE`).
 fn survey_of(entries: &[&str], in_use: &[&str], record: Option<Record>) -> (Vec<String>, usize) {
-    let (scratch, mut mounts) = (tempfile::tempdir().unwrap(), Vec::new());
+    let scratch = tempfile::tempdir().unwrap();
+    let mut mounts = Vec::new();
     let root = scratch.path();
     for entry in entries {
         let path = root.join(entry.split(['=', '@']).next().unwrap());

@@ -64,7 +64,8 @@ pub async fn secrets(site: &Site, reference: &Option<SecretRef>, request: &Reque
 
 /// The volume's attributes, with what the CSIDriver asks to know of the pod.
 pub async fn attributes(site: &mut Site, source: &Csi, request: &Request) -> Result<Map, Error> {
-    let (pod, driver) = (&request.pod, &request.csi_driver);
+    let pod = &request.pod;
+    let driver = &request.csi_driver;
     let mut added = Vec::new();
     if driver.pod_info_on_mount {
         added.extend([

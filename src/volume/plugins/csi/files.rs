@@ -77,7 +77,8 @@ pub fn recognise(dir: &Path) -> Option<(Csi, Lifecycle)> {
 
 /// From a directory `DRIVER/HASH`, by finding the handle with that hash among the Node's unique names.
 pub fn recognise_staged(dir: &Path, listed: &BTreeSet<&str>) -> Option<Csi> {
-    let (driver, hash) = (dir.parent()?.file_name()?.to_str()?, dir.file_name()?.to_str()?);
+    let driver = dir.parent()?.file_name()?.to_str()?;
+    let hash = dir.file_name()?.to_str()?;
     let prefix = format!("{CSI}/{driver}^");
     let handle = listed.iter().filter_map(|name| name.strip_prefix(&prefix)).find(|handle| digest(handle) == hash)?;
     Some(Csi { driver: driver.into(), volume_handle: handle.into(), ..Csi::default() })

@@ -48,7 +48,8 @@ struct Place {
 
 impl Place {
     fn of_node(site: &Site) -> Self {
-        let (dir, spec) = (site.node_dir(), &site.record.spec);
+        let dir = site.node_dir();
+        let spec = &site.record.spec;
         match spec.is_block {
             true => Self { path: block_dir(site, "staging"), data_dir: dir.with_file_name("data") },
             false => Self { data_dir: dir.with_file_name(""), path: dir },
@@ -84,7 +85,8 @@ fn staging_path(site: &Site, abilities: &[Ability]) -> String {
 }
 
 pub async fn stage(site: &Site, source: &Csi, request: &Request) -> Result<(), Error> {
-    let ((client, abilities), place) = (connect(site, source).await?, Place::of_node(site));
+    let (client, abilities) = connect(site, source).await?;
+    let place = Place::of_node(site);
     if !abilities.contains(&Ability::Stage) {
         return Ok(());
     }
@@ -153,7 +155,8 @@ pub async fn publish_block(site: &mut Site, source: &Csi, request: &Request) -> 
 }
 
 async fn call_publish(site: &mut Site, source: &Csi, request: &Request) -> Result<(Place, Vec<Ability>), Error> {
-    let ((client, abilities), place) = (connect(site, source).await?, Place::of_pod(site, &request.seat()));
+    let (client, abilities) = connect(site, source).await?;
+    let place = Place::of_pod(site, &request.seat());
     let question = wire::Publish {
         handle: source.volume_handle.clone(),
         attachment: arguments::attachment(site, source, request).await?,

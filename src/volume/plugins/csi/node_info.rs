@@ -9,7 +9,7 @@ use tracing::debug;
 
 use super::client::wire::NodeFacts;
 use crate::client;
-use crate::client::{Api, Receipt};
+use crate::client::{ApiClient, Receipt};
 use crate::flow_control::BackOff;
 use crate::volume::Error;
 
@@ -18,7 +18,7 @@ const IDS_ANNOTATION: &str = "csi.volume.kubernetes.io/nodeid";
 
 #[derive(Clone)]
 pub struct NodeInfo {
-    pub api: Api,
+    pub api: ApiClient,
     pub name: String,
 }
 

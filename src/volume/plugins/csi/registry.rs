@@ -18,8 +18,9 @@ use tracing::{info, warn};
 
 use super::client::{Client, call, wire};
 use super::node_info::NodeInfo;
-use crate::client::Api;
+use crate::client::ApiClient;
 use crate::flow_control::BackOff;
+use crate::supervisor;
 use crate::volume::{DevicePlugins, Error};
 
 /// For a driver that is about to register, as all are just after a start.
@@ -38,13 +39,14 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn start(config: Arc<Config>, api: Api, device_plugins: DevicePlugins) -> Arc<Self> {
-        let (dir, is_standalone) = (config.paths.plugin_registry(), api.is_standalone());
+    pub fn start(config: Arc<Config>, api: ApiClient, device_plugins: DevicePlugins) -> Arc<Self> {
+        let dir = config.paths.plugin_registry();
+        let is_standalone = api.is_standalone();
         let node = NodeInfo { api, name: config.node_name.clone() };
         let registry = Arc::new(Self { drivers: Default::default(), node: Mutex::new(node.clone()), device_plugins });
         if !is_standalone {
-            tokio::spawn(async move { node.create_csi_node().await });
-            tokio::spawn(registry.clone().follow(dir));
+            supervisor::spawn("CSINode creation", async move { node.create_csi_node().await });
+            supervisor::spawn("plugin watcher", registry.clone().follow(dir));
         }
         registry
     }
@@ -74,14 +76,15 @@ impl Registry {
     async fn watch(self: &Arc<Self>, dir: &Path, tasks: &mut BTreeMap<Socket, DropGuard>) -> io::Result<()> {
         let mut events = Inotify::init().and_then(|it| it.into_event_stream([0; 1024])).on("watch", dir)?;
         loop {
-            let (dir, mut watches) = (dir.to_owned(), events.watches());
+            let dir = dir.to_owned();
+            let mut watches = events.watches();
             let found =
                 blocking(move || files::make_dirs(&dir, 0o750).and_then(|()| sockets(&dir, &mut watches))).await?;
             tasks.retain(|socket, _| found.contains(socket));
             for socket in found {
                 tasks.entry(socket.clone()).or_insert_with(|| {
                     let gone = CancellationToken::new();
-                    tokio::spawn(self.clone().serve(socket, gone.clone()));
+                    supervisor::spawn("plugin registration", self.clone().serve(socket, gone.clone()));
                     gone.drop_guard()
                 });
             }
@@ -92,7 +95,8 @@ impl Registry {
     async fn serve(self: Arc<Self>, socket: Socket, gone: CancellationToken) {
         let mut name = None;
         gone.run_until_cancelled(async {
-            let (mut back_off, mut told) = (BackOff::new(Duration::from_millis(50), Duration::from_secs(30)), None);
+            let mut back_off = BackOff::new(Duration::from_millis(50), Duration::from_secs(30));
+            let mut told = None;
             while let Err(problem) = self.register(&socket, &mut name).await {
                 if told.replace(problem.clone()).as_ref() != Some(&problem) {
                     warn!(socket = %socket.0.display(), problem, "cannot register a plugin");

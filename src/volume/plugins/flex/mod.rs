@@ -35,7 +35,8 @@ pub fn check(Flex { driver, .. }: &Flex) -> Result<(), Error> {
 }
 
 pub async fn attach(site: &mut Site, source: &Flex, request: &Request) -> Result<(), Error> {
-    let (calls, node) = (Calls::new(site, source).await?, site.plugins.config.node_name.clone());
+    let calls = Calls::new(site, source).await?;
+    let node = site.plugins.config.node_name.clone();
     let arguments = [&*options(source, request, []), &node];
     if let Some(device) = &site.record.notes.attached_device
         && calls.ask("isattached", &arguments, QUERY_DEADLINE).await?.is_some_and(|reply| reply.is_true("attached"))
@@ -56,7 +57,9 @@ pub async fn detach(site: &mut Site, source: &Flex) -> Result<(), Error> {
 }
 
 pub async fn stage(site: &mut Site, source: &Flex, request: &Request) -> Result<(), Error> {
-    let (calls, options, dir) = (Calls::new(site, source).await?, options(source, request, []), site.node_dir());
+    let calls = Calls::new(site, source).await?;
+    let options = options(source, request, []);
+    let dir = site.node_dir();
     // As upstream, this heeds only a failure: the controller has to arrive at the same name.
     calls.ask("getvolumename", &[&options], QUERY_DEADLINE).await?;
     if let Some(reply) = calls.ask("waitforattach", &[&text(&site.device), &options], ATTACH_DEADLINE).await? {
@@ -84,7 +87,8 @@ pub async fn unstage(site: &Site, source: &Flex) -> Result<(), Error> {
 }
 
 pub(super) async fn publish(site: &Site, source: &Flex, request: &Request) -> Result<Traits, Error> {
-    let (calls, dir) = (Calls::new(site, source).await?, site.seat_path(&request.seat()));
+    let calls = Calls::new(site, source).await?;
+    let dir = site.seat_path(&request.seat());
     let abilities = calls.driver.abilities;
     if points::mount_at(&dir).await?.is_none() {
         let is_new = !points::exists(&dir).await?;
@@ -101,7 +105,8 @@ pub(super) async fn publish(site: &Site, source: &Flex, request: &Request) -> Re
 }
 
 async fn mount(site: &Site, mut calls: Calls, source: &Flex, request: &Request) -> Result<(), Error> {
-    let (secret, pod) = (site.plugins.secret(source.secret_ref.as_ref(), request).await?, &request.pod);
+    let secret = site.plugins.secret(source.secret_ref.as_ref(), request).await?;
+    let pod = &request.pod;
     if let Some(reference) = source.secret_ref.as_ref().filter(|_| secret.secret_type != source.driver) {
         return Err(Error::Invalid(format!("secret {:?} must have the type {}", reference.name, source.driver)));
     }
@@ -116,7 +121,8 @@ async fn mount(site: &Site, mut calls: Calls, source: &Flex, request: &Request) 
         ("mounterArgs.FsGroup", pod.spec.security_context.fs_group.map(|group| group.to_string())),
     ];
     let of_pod = of_pod.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-    let (options, dir) = (options(source, request, of_pod.chain(encoded)), site.seat_path(&request.seat()));
+    let options = options(source, request, of_pod.chain(encoded));
+    let dir = site.seat_path(&request.seat());
     points::make(&dir).await?;
     match calls.act("mount", &[&text(&dir), &options]).await? {
         Some(_) => Ok(()),
@@ -129,7 +135,8 @@ pub async fn unpublish(site: &Site, source: &Flex, dir: &Path) -> Result<(), Err
 }
 
 pub async fn expand(site: &Site, source: &Flex, request: &Request, growth: &Growth) -> Result<(), Error> {
-    let (dir, options) = (site.seat_path(&request.seat()), options(source, request, []));
+    let dir = site.seat_path(&request.seat());
+    let options = options(source, request, []);
     let [to, from] = [&growth.to, &growth.from].map(|size| size.value().to_string());
     match Calls::new(site, source)
         .await?

@@ -18,7 +18,8 @@ pub async fn everywhere(
     portals: &[String],
     chap: &Chap,
 ) -> io::Result<(Vec<Session>, Vec<String>)> {
-    let (admin, plugins) = (Admin { lease: site.lease.clone(), iqn: &source.iqn }, site.plugins.clone());
+    let admin = Admin { lease: site.lease.clone(), iqn: &source.iqn };
+    let plugins = site.plugins.clone();
     discard_drafts(site, &admin).await?;
     let existing = usable(source, portals).await?;
     let missing: Vec<&String> =
@@ -27,7 +28,9 @@ pub async fn everywhere(
         return Ok((existing, Vec::new()));
     }
 
-    let (records, base, own) = (admin.node_records().await?, spec::iface(source), own_iface(source));
+    let records = admin.node_records().await?;
+    let base = spec::iface(source);
+    let own = own_iface(source);
     let is_the_hosts = |portal: &str| records.iter().any(|it| !it.is_marked && it.portal == portal && it.iface == base);
     let iface_at = |portal: &str| if source.initiator_name.is_empty() && !is_the_hosts(portal) { base } else { &own };
     if missing.iter().any(|portal| iface_at(portal) == own) && existing.iter().all(|session| session.iface != own) {

@@ -83,10 +83,13 @@ pub fn recognise(dir: &Path, listed: &BTreeSet<&str>) -> Option<Storage> {
     // A host's name may have dashes, but none follows the first colon.
     let colon = rest.find(':')?;
     let (portal, iqn) = rest.split_at(colon + rest[colon..].find('-')?);
-    let (iqn, lun) = (&iqn[1..], lun.parse().ok()?);
+    let iqn = &iqn[1..];
+    let lun = lun.parse().ok()?;
     let bare =
         portal.strip_suffix(":3260").filter(|bare| listed.contains(format!("{ISCSI}/{bare}:{iqn}:{lun}").as_str()));
-    let (target_portal, iqn, iscsi_interface) = (bare.unwrap_or(portal).into(), iqn.into(), iface.into());
+    let target_portal = bare.unwrap_or(portal).into();
+    let iqn = iqn.into();
+    let iscsi_interface = iface.into();
     Some(Storage::Iscsi(Iscsi { target_portal, iqn, lun, iscsi_interface, ..Iscsi::default() }))
 }
 
@@ -304,18 +307,16 @@ async fn remove_lun(site: &Site, paths: &[Session], lun: u32, pathless: Option<M
 
 /// Its directory is also the sign that a session of ours may exist.
 async fn write_upstream_record(site: &Site, source: &Iscsi, iface: &str) -> io::Result<()> {
-    let (path, content) = (
-        site.node_dir().join(UPSTREAM_RECORD),
-        json!({
-            "VolName": site.record.spec.name,
-            "Portals": spec::portals(source),
-            "Iqn": source.iqn,
-            "Lun": source.lun.to_string(),
-            "InitIface": spec::iface(source),
-            "Iface": iface,
-            "InitiatorName": source.initiator_name,
-        }),
-    );
+    let path = site.node_dir().join(UPSTREAM_RECORD);
+    let content = json!({
+        "VolName": site.record.spec.name,
+        "Portals": spec::portals(source),
+        "Iqn": source.iqn,
+        "Lun": source.lun.to_string(),
+        "InitIface": spec::iface(source),
+        "Iface": iface,
+        "InitiatorName": source.initiator_name,
+    });
     on_host(move || record::save_json(&path, &content)).await
 }
 

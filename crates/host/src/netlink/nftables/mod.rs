@@ -15,7 +15,7 @@ pub use self::transaction::{Hook, SetKind, Transaction};
 use super::message::{Request, Value, number_of};
 use super::{DUMP, Socket, unless};
 use crate::IoContext;
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 const SUBSYSTEM: u16 = 10;
 const GET_GENERATION: u16 = SUBSYSTEM << 8 | 16;
@@ -90,12 +90,12 @@ pub struct Snapshot {
 
 pub struct Table {
     socket: Socket,
-    family: Family,
+    family: IpFamily,
     name: &'static str,
 }
 
 impl Table {
-    pub fn named(family: Family, name: &'static str) -> io::Result<Self> {
+    pub fn named(family: IpFamily, name: &'static str) -> io::Result<Self> {
         Ok(Self { socket: Socket::open(Some(NETFILTER)).on("open", "nfnetlink")?, family, name })
     }
 
@@ -121,10 +121,12 @@ impl Table {
             flags => found.is_sound = flags.map_err(|error| self.explain("read", error))? == 0,
         }
         self.list(Object::Chain, None, |chain| {
-            let (name, hook) = (chain.get(CHAIN_NAME).text(), chain.get(CHAIN_HOOK));
+            let name = chain.get(CHAIN_NAME).text();
+            let hook = chain.get(CHAIN_HOOK);
             found.chains.insert(name.into(), Vec::new());
             if !hook.0.is_empty() {
-                let (number, priority) = (hook.get(HOOK_NUMBER).be32(), hook.get(HOOK_PRIORITY).be32().cast_signed());
+                let number = hook.get(HOOK_NUMBER).be32();
+                let priority = hook.get(HOOK_PRIORITY).be32().cast_signed();
                 found
                     .hooks
                     .insert(name.into(), Hook { number, priority, is_nat: chain.get(CHAIN_TYPE).text() == "nat" });
@@ -180,7 +182,8 @@ impl Table {
     }
 
     fn explain(&self, action: &str, error: Errno) -> io::Error {
-        let (table, cause) = (format!("{} {}", self.family.pick("ip", "ip6"), self.name), io::Error::from(error));
+        let table = format!("{} {}", self.family.pick("ip", "ip6"), self.name);
+        let cause = io::Error::from(error);
         let remedy = match error {
             Errno::NOENT | Errno::OPNOTSUPP | Errno::INVAL => {
                 "; if this lasts, check for the kernel modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct, \
@@ -226,7 +229,8 @@ impl Commits {
     fn foreign(&mut self) -> Option<u32> {
         // Closing a socket waits for the kernel to free the last commit's garbage, so it is kept.
         self.socket = self.socket.take().or_else(|| Socket::open(Some(NETFILTER)).ok());
-        let (mut query, mut generation) = (Request::default(), 0);
+        let mut query = Request::default();
+        let mut generation = 0;
         query.message(GET_GENERATION, 0, &[0; 4], |query| query);
         self.socket.as_ref()?.ask(&query, |reply| generation = reply.get(1).be32()).ok()?;
         Some(generation.wrapping_sub(OWN_COMMITS.load(Ordering::SeqCst)))

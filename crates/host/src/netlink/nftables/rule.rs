@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::attribute::{DATA_VALUE, DATA_VERDICT, LIST_ITEM};
 use super::transaction::ANONYMOUS_NAME;
 use crate::netlink::message::{Request, Value, number_of, octets};
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 /// A packet takes the steps in order, until a test fails.
 pub type Rule = Vec<Step>;
@@ -94,7 +94,7 @@ pub fn key(ip: Option<IpAddr>, service: Option<(u8, u16)>) -> Vec<u8> {
 }
 
 /// The protocol, address and port in a [`key`]. Without an address, it has the unspecified one.
-pub fn service_in(family: Family, key: &[u8]) -> Option<(u8, SocketAddr)> {
+pub fn service_in(family: IpFamily, key: &[u8]) -> Option<(u8, SocketAddr)> {
     let (ip, &[protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
     let ip = if ip.is_empty() { family.unspecified() } else { Value(ip).ip(family) };
     Some((protocol, SocketAddr::new(ip, u16::from_be_bytes([high, low]))))
@@ -105,7 +105,7 @@ pub(super) fn milliseconds(seconds: u32) -> [u8; 8] {
 }
 
 impl Field {
-    pub(super) fn length(self, family: Family) -> u32 {
+    pub(super) fn length(self, family: IpFamily) -> u32 {
         match self {
             Self::Source | Self::Destination => family.pick(4, 16),
             Self::Protocol => 1,
@@ -114,7 +114,7 @@ impl Field {
     }
 
     /// What `nft` calls its type, to list a set by.
-    pub(super) fn type_number(self, family: Family) -> u32 {
+    pub(super) fn type_number(self, family: IpFamily) -> u32 {
         match self {
             Self::Source | Self::Destination => family.pick(7, 8),
             Self::Protocol => 12,
@@ -151,7 +151,7 @@ impl Verdict {
 
 impl Step {
     /// `latest_set` is the number of the anonymous map that was made for this step, if it needs one.
-    pub(super) fn write<'a>(&self, out: &'a mut Request, family: Family, latest_set: u32) -> &'a mut Request {
+    pub(super) fn write<'a>(&self, out: &'a mut Request, family: IpFamily, latest_set: u32) -> &'a mut Request {
         let mut code = Code { out, family };
         match self {
             Self::Within(field, range) | Self::Outside(field, range) => {
@@ -203,7 +203,7 @@ impl Step {
 /// Writes expressions. Each numbers its attributes on its own, as `linux/netfilter/nf_tables.h` lists them.
 struct Code<'a> {
     out: &'a mut Request,
-    family: Family,
+    family: IpFamily,
 }
 
 impl Code<'_> {
@@ -213,7 +213,9 @@ impl Code<'_> {
     }
 
     fn load(&mut self, field: Field, register: u32) -> &mut Self {
-        let (network_header, transport_header, length) = (1, 2, field.length(self.family));
+        let network_header = 1;
+        let transport_header = 2;
+        let length = field.length(self.family);
         let (header, offset) = match field {
             Field::Source => (network_header, self.family.pick(12, 8)),
             Field::Destination => (network_header, self.family.pick(16, 24)),
@@ -232,7 +234,8 @@ impl Code<'_> {
     }
 
     fn route_type(&mut self, field: Field) -> &mut Self {
-        let (address_type, of_field) = (3, if field == Field::Source { 1 } else { 2 });
+        let address_type = 3;
+        let of_field = if field == Field::Source { 1 } else { 2 };
         self.add("fib", |out| out.be32(1, REGISTER).be32(2, address_type).be32(3, of_field))
     }
 
@@ -271,7 +274,9 @@ impl Code<'_> {
     }
 
     fn dnat(&mut self, target: SocketAddr) -> &mut Self {
-        let (of_destination, family, port_register) = (1, number_of(self.family).into(), REGISTER + 4);
+        let of_destination = 1;
+        let family = number_of(self.family).into();
+        let port_register = REGISTER + 4;
         for (register, value) in [(REGISTER, octets(target.ip())), (port_register, target.port().to_be_bytes().into())]
         {
             self.add("immediate", |out| out.be32(1, register).nest(2, |data| data.bytes(DATA_VALUE, &value)));
@@ -280,7 +285,8 @@ impl Code<'_> {
     }
 
     fn reject(&mut self) -> &mut Self {
-        let (with_icmp, port_unreachable) = (0, self.family.pick(3, 4));
+        let with_icmp = 0;
+        let port_unreachable = self.family.pick(3, 4);
         self.add("reject", |out| out.be32(1, with_icmp).bytes(2, &[port_unreachable]))
     }
 }

@@ -5,7 +5,7 @@ use super::rule::{Field, Rule, Step, Verdict};
 use super::{ANONYMOUS, Object, SUBSYSTEM, Verb, kind, rule};
 use crate::netlink::CREATE;
 use crate::netlink::message::{Request, number_of};
-use crate::network::ip_family::Family;
+use crate::network::ip_family::IpFamily;
 
 const BATCH_BEGIN: u16 = 0x10;
 const BATCH_END: u16 = 0x11;
@@ -48,14 +48,14 @@ pub enum SetKind {
 
 pub struct Transaction {
     request: Request,
-    family: Family,
+    family: IpFamily,
     table: &'static str,
     /// Numbers the new sets, which is how a rule finds an anonymous one.
     sets: u32,
 }
 
 impl Transaction {
-    pub(super) fn new(family: Family, table: &'static str) -> Self {
+    pub(super) fn new(family: IpFamily, table: &'static str) -> Self {
         Self { request: Request::default(), family, table, sets: 0 }.bounded(BATCH_BEGIN)
     }
 
@@ -99,7 +99,8 @@ impl Transaction {
                 self.add_numbered_verdicts(targets);
             }
         }
-        let (family, latest_set) = (self.family, self.sets);
+        let family = self.family;
+        let latest_set = self.sets;
         self.write(Verb::New, Object::Rule, CREATE | APPEND, |out| {
             out.text(RULE_CHAIN, chain).bytes(RULE_NOTES, &rule::notes(rule));
             out.nest(RULE_EXPRESSIONS, |out| rule.iter().fold(out, |out, step| step.write(out, family, latest_set)))
