@@ -10,8 +10,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         // These hold passwords and Secrets, which `Debug` would print.
         .skip_debug([
-            ".runtime.v1.Credentials",
-            ".runtime.v1.Variable",
+            ".runtime.v1.AuthConfig",
+            ".runtime.v1.KeyValue",
             ".csi.v1.Stage",
             ".csi.v1.Publish",
             ".csi.v1.Expand",

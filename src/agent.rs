@@ -9,7 +9,7 @@ use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace;
 use keelet_host::systemd::notify;
 use keelet_host::{files, machine, mounts, process};
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use crate::client::ApiClient;
@@ -21,7 +21,7 @@ use crate::dynamic_config::Links;
 use crate::eviction::pressure::Monitor;
 use crate::flow_control::RateLimiter;
 use crate::resources::devices::DeviceManager;
-use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, kernel};
+use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, ResourceManagers, kernel};
 use crate::runtime::Runtime;
 use crate::server::explain::Explainer;
 use crate::stats::Stats;
@@ -49,7 +49,7 @@ pub async fn run(
         info!("without --kubeconfig, only static pods run");
     }
     let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;
-    let images = crate::images::Images::new(config.clone(), runtime.clone(), api.clone())?;
+    let images = Arc::new(crate::images::Images::new(config.clone(), runtime.clone(), api.clone())?);
     ensure!(
         !(kubelet.fail_swap_on && machine::swap_is_on()?),
         "the node has swap on; turn it off, or set failSwapOn: false"
@@ -94,7 +94,7 @@ pub async fn run(
         pods: pods.clone(),
         proxier: query_handle,
         proxier_health: proxier_health.clone(),
-        shared: OnceLock::new(),
+        runtime_and_node: OnceLock::new(),
     });
     explainer.clone().serve().unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
 
@@ -141,41 +141,58 @@ pub async fn run(
     })
     .await;
 
-    let shared = Arc::new(pod::Shared {
-        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, cpus.clone()),
-        new_sandboxes: pod::sandbox_queue(&machine),
-        late_wipes: Semaphore::new(pod::LATE_WIPES),
-        user_ids: pod::UserIds::new(config.clone()),
-        services: Services::watch(
-            &api,
-            config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::HEAD_START),
-        ),
+    let services_delay = config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::HEAD_START);
+    let generator = Arc::new(pod::ConfigGenerator {
         config: config.clone(),
-        runtime: runtime.clone(),
-        machine,
-        node,
-        api,
-        events,
-        objects,
-        runtime_health,
-        images,
-        volumes,
-        cgroups,
-        cpus,
-        devices,
+        machine: machine.clone(),
+        node: node.clone(),
+        api: api.clone(),
+        services: Services::watch(&api, services_delay),
+        runtime_health: runtime_health.clone(),
+        cgroups: cgroups.clone(),
+        devices: devices.clone(),
+        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, cpus.clone()),
+        user_ids: pod::UserIds::new(config.clone()),
     });
-    explainer.shared.get_or_init(|| shared.clone());
-    let stats = Stats::new(shared.clone(), pods.clone());
-    server::pod_resources::serve(shared.clone(), pods.clone())?;
-    listeners.serve(server::Backend { config: config.clone(), pods: pods.clone(), runtime, stats: stats.clone() });
+    let resource_managers = ResourceManagers(vec![cpus.clone(), devices.clone()]);
+    let pod_runtime = pod::PodRuntime::new(
+        runtime.clone(),
+        generator.clone(),
+        images.clone(),
+        volumes.clone(),
+        resource_managers.clone(),
+    );
+    let pod_manager = pod::ManagerTask {
+        config: config.clone(),
+        machine: machine.clone(),
+        node: node.clone(),
+        api: api.clone(),
+        events: events.clone(),
+        runtime: runtime.clone(),
+        runtime_health: runtime_health.clone(),
+        cgroups: cgroups.clone(),
+        resource_managers,
+        workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone()),
+        store: pods.clone(),
+    };
+    explainer.runtime_and_node.get_or_init(|| (runtime_health.clone(), node));
+    let stats = Stats::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
+    server::pod_resources::serve(&config.paths, cpus, devices, pods.clone())?;
+    listeners.serve(server::Backend {
+        config: config.clone(),
+        pods: pods.clone(),
+        runtime: runtime.clone(),
+        stats: stats.clone(),
+    });
     let links = Links {
-        api: shared.api.clone(),
-        events: shared.events.clone(),
+        api: api.clone(),
+        events: events.clone(),
         node: node_watch,
         pressure,
-        runtime_health: shared.runtime_health.clone(),
+        runtime_health: runtime_health.clone(),
         proxier_health,
-        shared: shared.clone(),
+        runtime: runtime.clone(),
+        trial_sandbox: pod::TrialSandbox { generator, runtime: runtime.clone() },
     };
     let watchdog = notify::Watchdog::default();
     supervisor::spawn(
@@ -186,21 +203,35 @@ pub async fn run(
         }),
     );
 
-    let images = gc::images::Collector::new(shared.clone(), pods.clone(), last_known_good.clone());
-    let evictor =
-        eviction::Evictor { stats, monitor, images: images.clone(), last_known_good: last_known_good.clone() };
-    supervisor::spawn_vital("pod manager", pod::run(shared.clone(), pods.clone(), watchdog));
+    let images = gc::images::Collector::new(
+        runtime.clone(),
+        runtime_health,
+        images,
+        events.clone(),
+        pods.clone(),
+        last_known_good.clone(),
+    );
+    let evictor = eviction::Evictor {
+        config: config.clone(),
+        cgroups,
+        events,
+        stats,
+        monitor,
+        images: images.clone(),
+        last_known_good: last_known_good.clone(),
+    };
+    supervisor::spawn_vital("pod manager", pod_manager.run(watchdog));
     supervisor::spawn_vital("node status", node_upkeep);
     supervisor::spawn_vital("node maintenance", async move {
         tokio::join!(
             evictor.run(),
             images.run(),
-            gc::container_logs::rotate(&pods, &shared.runtime, &last_known_good),
-            gc::container_logs::sweep_links(&shared.config.paths.container_logs),
-            pod::kubelet_checkpoints::keep_checkpoints(&shared.config.paths, &pods),
-            gc::offline_cache::sweep(&shared.api, &pods),
+            gc::container_logs::rotate(&pods, &runtime, &last_known_good),
+            gc::container_logs::sweep_links(&config.paths.container_logs),
+            pod::kubelet_checkpoints::keep_checkpoints(&config.paths, &pods),
+            gc::offline_cache::sweep(&api, &pods),
             gc::heap::trim_periodically(),
-            shutdown::run(&shared, &pods, is_shutting_down),
+            shutdown::run(&config, &pods, is_shutting_down),
         );
     });
     std::future::pending().await

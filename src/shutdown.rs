@@ -1,6 +1,5 @@
 //! Ends the pods in good order when the machine shuts down, while logind holds the shutdown back.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -13,7 +12,6 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::flow_control::BackOff;
-use crate::pod;
 use crate::pod::{Failure, PodSnapshot, PodStore, Stage};
 
 const MESSAGE: &str = "Pod was terminated in response to imminent node shutdown.";
@@ -46,8 +44,8 @@ fn turn_of(priority: i32, turns: &[Turn]) -> usize {
     turns.iter().rposition(|turn| turn.priority <= priority).unwrap_or(0)
 }
 
-pub async fn run(shared: &Arc<pod::Shared>, pods: &PodStore, is_shutting_down: watch::Sender<bool>) {
-    let turns = turns(&shared.config.kubelet);
+pub async fn run(config: &keelet_config::Config, pods: &PodStore, is_shutting_down: watch::Sender<bool>) {
+    let turns = turns(&config.kubelet);
     let mut told = None;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(60));
     while !turns.is_empty() {

@@ -40,7 +40,8 @@ pub struct Links {
     pub events: EventRecorder,
     pub node: watch::Receiver<Option<Node>>,
     pub pressure: watch::Receiver<Pressure>,
-    pub shared: Arc<pod::Shared>,
+    pub runtime: crate::runtime::Runtime,
+    pub trial_sandbox: pod::TrialSandbox,
     pub runtime_health: watch::Receiver<runtime::Health>,
     pub proxier_health: watch::Receiver<proxy::Health>,
 }
@@ -144,13 +145,14 @@ async fn steer(keeper: &mut Keeper, last_known_good: &watch::Sender<Arc<Config>>
     let mut source = source::follow(links.api.clone(), links.node.clone());
     supervisor::spawn("config status", status::publish(links.api.clone(), links.node.clone(), published.subscribe()));
     let (outcome, mut sandbox) = watch::channel(None);
-    let mut late_starts = links.shared.runtime.late_starts();
+    let mut late_starts = links.runtime.late_starts();
     let timeout = |config: &Config| config.kubelet.runtime_request_timeout;
     let is_impatient = timeout(&keeper.active.config) < timeout(&last_known_good.borrow());
     if let Some(fallback) = keeper.active.fallback.clone() {
-        let shared = links.shared.clone();
+        let trial_sandbox = links.trial_sandbox.clone();
+        let active = keeper.active.config.clone();
         supervisor::spawn_isolated("trial sandbox", async move {
-            outcome.send_replace(Some(trial::start_a_sandbox(&shared, &fallback).await))
+            outcome.send_replace(Some(trial::start_a_sandbox(&trial_sandbox, &active, &fallback).await))
         });
     }
     loop {

@@ -80,11 +80,11 @@ impl Trial {
 }
 
 /// Goes on until a sandbox has started under the active configuration, or it is clear that only `fallback` can do that.
-pub async fn start_a_sandbox(shared: &pod::Shared, fallback: &Config) -> Result<(), String> {
+pub async fn start_a_sandbox(sandbox: &pod::TrialSandbox, active: &Config, fallback: &Config) -> Result<(), String> {
     let mut failures = 0;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(30));
-    while let Err(error) = pod::rehearse(shared, &shared.config.kubelet).await {
-        if pod::rehearse(shared, &fallback.kubelet).await.is_ok() {
+    while let Err(error) = sandbox.run(&active.kubelet).await {
+        if sandbox.run(&fallback.kubelet).await.is_ok() {
             failures += 1;
         } else {
             warn!(%error, "the trial waits until the node can start a sandbox");

@@ -13,7 +13,7 @@ use crate::stats::disks::{Freshness, PodDisks};
 const PERIOD: Duration = Duration::from_secs(10);
 
 pub async fn enforce(evictor: &Evictor) {
-    if !evictor.stats.shared.config.kubelet.local_storage_capacity_isolation {
+    if !evictor.config.kubelet.local_storage_capacity_isolation {
         return;
     }
     loop {

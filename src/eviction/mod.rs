@@ -34,6 +34,9 @@ static EVICTIONS: LazyLock<IntCounterVec> =
     LazyLock::new(|| metrics::counter("kubelet_evictions", "Evicted pods", &["eviction_signal"]));
 
 pub struct Evictor {
+    pub config: Arc<Config>,
+    pub cgroups: Arc<crate::resources::CgroupManager>,
+    pub events: crate::client::events::EventRecorder,
     pub stats: Arc<Stats>,
     pub monitor: Monitor,
     pub images: Arc<Collector>,
@@ -51,10 +54,7 @@ impl Evictor {
         let worst = |all: &[Shortage]| all.iter().find(|one| one.resource() == resource).copied();
         while news.wait_for(|all| worst(all).is_some()).await.is_ok() {
             let Some(mut shortage) = worst(&self.monitor.measure().await) else { continue };
-            self.stats
-                .shared
-                .events
-                .warning("EvictionThresholdMet", format!("Attempting to reclaim {}", name_of(shortage.signal)));
+            self.events.warning("EvictionThresholdMet", format!("Attempting to reclaim {}", name_of(shortage.signal)));
             if resource == Resource::Disk {
                 self.reclaim(shortage.signal).await;
                 let Some(remaining) = worst(&self.monitor.measure().await) else { continue };
@@ -77,7 +77,7 @@ impl Evictor {
 
             let turns_hard = news.wait_for(|all| !shortage.is_hard && worst(all).is_some_and(|one| one.is_hard));
             tokio::select! {
-                _ = timeout(grace + CLEAN_UP, victim.listing.reaches(Stage::Wiped)) => {}
+                _ = timeout(grace + CLEAN_UP, victim.listing.reaches(Stage::Removed)) => {}
                 true = async { turns_hard.await.is_ok() } => {}
             }
         }
@@ -87,8 +87,11 @@ impl Evictor {
     async fn reclaim(&self, signal: Signal) {
         let ended: Vec<PodSnapshot> = self.stats.pods.all().into_iter().filter(PodSnapshot::discard_if_ended).collect();
         drop(
-            timeout(CLEAN_UP, join_all(ended.iter().map(|listing| listing.reaches(Stage::Wiped)).collect::<Vec<_>>()))
-                .await,
+            timeout(
+                CLEAN_UP,
+                join_all(ended.iter().map(|listing| listing.reaches(Stage::Removed)).collect::<Vec<_>>()),
+            )
+            .await,
         );
         if self.disks_behind(signal).await.holds_images {
             drop(timeout(4 * CLEAN_UP, self.images.remove_unused()).await);
@@ -100,7 +103,7 @@ impl Evictor {
         let wanted = fresh();
         let device = async |path: Option<std::path::PathBuf>| Some(disks.filesystem(path?, wanted).await?.device);
         let store = disks.image_store(wanted).await;
-        let root = device(Some(self.stats.shared.config.paths.root.clone())).await;
+        let root = device(Some(self.config.paths.root.clone())).await;
         let images = device(store.as_ref().map(|store| store.images.clone())).await.or(root.clone());
         let layers = device(store.map(|store| store.layers)).await.or(root.clone());
         let short = if matches!(signal, Signal::ImageFsBytes | Signal::ImageFsInodes) { &images } else { &root };
@@ -114,7 +117,7 @@ impl Evictor {
         if !matches!(signal, Signal::Memory | Signal::AllocatableMemory | Signal::Pids) {
             return self.candidates_on_disk(pods, signal).await;
         }
-        let cgroups = self.stats.shared.cgroups.clone();
+        let cgroups = self.cgroups.clone();
         blocking(move || {
             let of_cgroup = |cgroup: &std::path::Path| match signal {
                 Signal::Pids => cgroups.gauge(cgroup).threads(),
@@ -122,7 +125,7 @@ impl Evictor {
             };
             let measure = |listing: PodSnapshot| {
                 let of_containers =
-                    || listing.presence.containers.iter().filter_map(|one| of_cgroup(one.cgroup.as_ref()?)).sum();
+                    || listing.running.containers.iter().filter_map(|one| of_cgroup(one.cgroup.as_ref()?)).sum();
                 let used = of_cgroup(&cgroups.path_of(&listing.pod)).unwrap_or_else(of_containers);
                 Candidate::new(listing, name_of(signal), used)
             };

@@ -40,10 +40,10 @@ pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch:
         let config = last_known_good.borrow().clone();
         let max_size =
             config.kubelet.container_log_max_size.0.as_ref().map_or(u64::MAX, |size| size.value().unsigned_abs());
-        let presences: Vec<_> = pods.all().into_iter().map(|listing| listing.presence).collect();
+        let presences: Vec<_> = pods.all().into_iter().map(|listing| listing.running).collect();
         let logs = blocking(move || {
             let size = |log: &Path| if_present(log.metadata()).map_or(Some(0), |found| found.map(|file| file.len()));
-            let running = presences.iter().flat_map(|presence| &presence.containers);
+            let running = presences.iter().flat_map(|running| &running.containers);
             running.map(|one| (one.id.clone(), one.log.clone(), size(&one.log))).collect::<Vec<_>>()
         });
         let logs = logs.await;

@@ -12,9 +12,11 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
+use crate::client::events::EventRecorder;
+use crate::images::Images;
 use crate::pod::{PodStore, Stage};
-use crate::runtime::wire;
-use crate::{metrics, pod, runtime};
+use crate::runtime::{Health, Runtime, wire};
+use crate::{metrics, runtime};
 
 const PERIOD: Duration = Duration::from_secs(300);
 
@@ -22,7 +24,10 @@ static REMOVED: LazyLock<IntCounterVec> =
     LazyLock::new(|| metrics::counter("kubelet_image_garbage_collected_total", "Removed images", &["reason"]));
 
 pub struct Collector {
-    shared: Arc<pod::Shared>,
+    runtime: Runtime,
+    runtime_health: watch::Receiver<Health>,
+    images: Arc<Images>,
+    events: EventRecorder,
     pods: PodStore,
     last_known_good: watch::Receiver<Arc<Config>>,
     /// By image id. The lock also keeps two collections apart.
@@ -43,8 +48,15 @@ struct Unused {
 }
 
 impl Collector {
-    pub fn new(shared: Arc<pod::Shared>, pods: PodStore, last_known_good: watch::Receiver<Arc<Config>>) -> Arc<Self> {
-        Arc::new(Self { shared, pods, last_known_good, records: Mutex::default() })
+    pub fn new(
+        runtime: Runtime,
+        runtime_health: watch::Receiver<Health>,
+        images: Arc<Images>,
+        events: EventRecorder,
+        pods: PodStore,
+        last_known_good: watch::Receiver<Arc<Config>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { runtime, runtime_health, images, events, pods, last_known_good, records: Mutex::default() })
     }
 
     pub async fn run(&self) {
@@ -52,9 +64,9 @@ impl Collector {
         loop {
             let config = self.last_known_good.borrow().clone();
             if let Err(problem) = self.keep_within(&config.kubelet).await {
-                self.shared.events.warning("ImageGCFailed", problem);
+                self.events.warning("ImageGCFailed", problem);
             }
-            self.shared.images.prune_records().await;
+            self.images.prune_records().await;
             // A short minimum age would mean little if nobody looked.
             sleep(PERIOD.min(config.kubelet.image_minimum_gc_age.0 * 5 / 2).max(Duration::from_secs(1))).await;
         }
@@ -69,7 +81,7 @@ impl Collector {
     }
 
     async fn keep_within(&self, config: &KubeletConfig) -> Result<(), String> {
-        let path = self.shared.runtime.image_store().await.map_err(|error| error.to_string())?.images;
+        let path = self.runtime.image_store().await.map_err(|error| error.to_string())?.images;
         let disk = blocking(move || machine::filesystem(&path)).await.map_err(|error| error.to_string())?;
         let excess = excess(disk.bytes, config);
         match self.collect(config, excess).await.map_err(|error| error.to_string())? {
@@ -90,7 +102,7 @@ impl Collector {
             if freed > 0 && self.unused(&mut records).await?.iter().all(|still| still.id != image.id) {
                 continue;
             }
-            match self.shared.runtime.remove_image(&image.id).await {
+            match self.runtime.remove_image(&image.id).await {
                 Ok(()) => {
                     info!(image.id, image.size, reason, "removed an unused image");
                     REMOVED.with_label_values(&[reason]).inc();
@@ -104,18 +116,18 @@ impl Collector {
 
     /// An image is in use if a container was made from it, a pod is going to need it, or the runtime itself does.
     async fn unused(&self, records: &mut BTreeMap<String, Record>) -> Result<Vec<Unused>, runtime::Error> {
-        let runtime = &self.shared.runtime;
+        let runtime = &self.runtime;
         let now = Instant::now();
         let images = runtime.images().await?;
-        let containers = runtime.containers(None).await?;
+        let containers = runtime.list_containers(None).await?;
         let mut used: BTreeSet<String> = containers.into_iter().flat_map(|one| [one.image_ref, one.image_id]).collect();
-        let mut named = BTreeSet::from_iter(self.shared.runtime_health.borrow().sandbox_image.clone());
+        let mut named = BTreeSet::from_iter(self.runtime_health.borrow().sandbox_image.clone());
         for listing in self.pods.all().iter().filter(|listing| listing.stage == Stage::Live) {
             named.extend(listing.pod.containers().map(|(_, container)| container.image.clone()));
         }
         // Only the runtime knows what a short name stands for.
         for image in named {
-            match runtime.image(wire::ImageName { image, ..Default::default() }).await {
+            match runtime.image_status(wire::ImageSpec { image, ..Default::default() }).await {
                 Ok(found) => used.extend(found.map(|image| image.id)),
                 Err(error) if [tonic::Code::Unknown, tonic::Code::InvalidArgument].contains(&error.code) => {}
                 Err(error) => return Err(error),
@@ -125,7 +137,7 @@ impl Collector {
         records.retain(|id, _| images.iter().any(|image| image.id == *id));
         let unused = images.into_iter().filter_map(|image| {
             let record = records.entry(image.id.clone()).or_insert(Record { first_seen: now, last_used: None });
-            if image.pinned || image.digests.iter().chain([&image.id]).any(|name| used.contains(name)) {
+            if image.pinned || image.repo_digests.iter().chain([&image.id]).any(|name| used.contains(name)) {
                 record.last_used = Some(now);
                 return None;
             }

@@ -14,7 +14,7 @@ use wildmatch::WildMatch;
 
 use super::records::{Coordinates, CredentialSource, PullSecret};
 use crate::client::objects::{Content, Kind, Reader};
-use crate::runtime::wire::Credentials;
+use crate::runtime::wire::AuthConfig;
 
 /// Docker's own key for Docker Hub.
 const DOCKER_HUB: &str = "index.docker.io";
@@ -53,7 +53,7 @@ pub enum Owner {
 
 #[derive(Clone)]
 pub struct TrackedCredentials {
-    pub credentials: Credentials,
+    pub credentials: AuthConfig,
     pub source: CredentialSource,
 }
 
@@ -161,7 +161,7 @@ impl Keyring {
                     CredentialSource::Secret(PullSecret { secret: secret.clone(), credential_hash: login.hash() })
                 }
             };
-            let credentials = Credentials { username: login.username, password: login.password };
+            let credentials = AuthConfig { username: login.username, password: login.password };
             self.0.push((pattern_of(&location), TrackedCredentials { credentials, source }));
         }
         // Longer paths come before their prefixes, and names before wildcards.
@@ -247,7 +247,7 @@ mod tests {
             let mut keyring = Keyring::default();
             keyring.add_file(config.as_bytes(), Format::Current, &Owner::Node).unwrap();
             let found = keyring.lookup("R.example/app").remove(0).credentials;
-            assert_eq!(found, Credentials { username: "u".into(), password: "p/😀".into() }, "{config}");
+            assert_eq!(found, AuthConfig { username: "u".into(), password: "p/😀".into() }, "{config}");
         }
     }
 

@@ -57,7 +57,7 @@ pub struct Images {
 pub struct Request<'a> {
     pub pod: &'a Pod,
     pub container: &'a Container,
-    pub sandbox: &'a wire::SandboxConfig,
+    pub sandbox: &'a wire::PodSandboxConfig,
     pub secrets: &'a Reader,
     pub events: &'a EventRecorder,
     /// Why the last pull failed, for as long as the next has to wait.
@@ -97,7 +97,7 @@ impl Images {
         let reference = Reference::parse(image).map_err(|problem| {
             refuse("InspectFailed", "InvalidImageName", format!("Failed to parse image name {image:?}: {problem}"))
         })?;
-        let name = |image: String| wire::ImageName {
+        let name = |image: String| wire::ImageSpec {
             image,
             annotations: request.pod.meta.annotations.clone(),
             ..Default::default()
@@ -105,7 +105,7 @@ impl Images {
         let uninspectable = |error: &dyn std::error::Error| {
             refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {image:?}: {error}"))
         };
-        let inspect = async |name| self.runtime.image(name).await.map_err(|error| uninspectable(&error));
+        let inspect = async |name| self.runtime.image_status(name).await.map_err(|error| uninspectable(&error));
 
         let policy = request.container.image_pull_policy;
         if policy != PullPolicy::Always && !(policy == PullPolicy::ByTag && reference.is_latest) {
@@ -163,13 +163,13 @@ impl Images {
         &self,
         request: &Request<'_>,
         reference: &Reference,
-        name: impl Fn(String) -> wire::ImageName,
+        name: impl Fn(String) -> wire::ImageSpec,
     ) -> Result<(wire::Image, Duration), String> {
         // Pulls are recorded under every policy, so that a stricter one later finds them.
         let _pulling = self.pull_manager.begin_pull(&reference.pullable).await.map_err(|error| error.to_string())?;
         let Pulled { image_ref, source, took } =
             self.pull(request, &reference.repository, name(reference.pullable.clone())).await?;
-        let image = self.runtime.image(name(image_ref)).await.map_err(|error| error.to_string())?;
+        let image = self.runtime.image_status(name(image_ref)).await.map_err(|error| error.to_string())?;
         let image = image.ok_or("the image was removed right after its pull")?;
         self.pull_manager.add(&image.id, &reference.repository, source).await.map_err(|error| error.to_string())?;
         Ok((image, took))
@@ -177,7 +177,7 @@ impl Images {
 
     /// Tries the pod's Secrets, then the node's Docker config, then the provider plugins. Those can be slow, so they
     /// are asked only if the others have failed.
-    async fn pull(&self, request: &Request<'_>, repository: &str, name: wire::ImageName) -> Result<Pulled, String> {
+    async fn pull(&self, request: &Request<'_>, repository: &str, name: wire::ImageSpec) -> Result<Pulled, String> {
         let root = self.config.paths.root.clone();
         let mut stored = self.secrets_of(request).await.lookup(repository);
         stored.extend(blocking(move || Keyring::of_node(&root)).await.lookup(repository));
@@ -199,7 +199,7 @@ impl Images {
     async fn pull_with(
         &self,
         request: &Request<'_>,
-        name: &wire::ImageName,
+        name: &wire::ImageSpec,
         logins: Vec<Option<TrackedCredentials>>,
         problems: &mut Vec<String>,
     ) -> Option<Pulled> {
@@ -211,9 +211,12 @@ impl Images {
         let started = Instant::now();
         for login in logins {
             let (credentials, source) = login.map(|login| (login.credentials, login.source)).unzip();
-            let pull =
-                wire::Pull { name: Some(name.clone()), credentials, sandbox_config: Some(request.sandbox.clone()) };
-            match self.runtime.pull(pull).await {
+            let pull = wire::PullImageRequest {
+                image: Some(name.clone()),
+                auth: credentials,
+                sandbox_config: Some(request.sandbox.clone()),
+            };
+            match self.runtime.pull_image(pull).await {
                 Ok(image_ref) => {
                     let source = source.unwrap_or(CredentialSource::Node);
                     return Some(Pulled { image_ref, source, took: started.elapsed() });

@@ -140,7 +140,7 @@ impl PullManager {
     }
 
     async fn id_of(&self, name: &str) -> Result<Option<String>, runtime::Error> {
-        let found = self.runtime.image(wire::ImageName { image: name.into(), ..Default::default() }).await?;
+        let found = self.runtime.image_status(wire::ImageSpec { image: name.into(), ..Default::default() }).await?;
         Ok(found.map(|image| image.id))
     }
 

@@ -70,8 +70,8 @@ impl Images {
     /// A pod that has a container of the image learns nothing from another. So its containers can restart after its
     /// Secret was deleted, or while the API server is away.
     async fn has_run(&self, pod: &Pod, image: &wire::Image) -> Result<bool, Error> {
-        let containers = self.runtime.containers(Some(&pod.meta.uid)).await?;
-        let is_image = |name: &String| *name == image.id || image.digests.contains(name);
+        let containers = self.runtime.list_containers(Some(&pod.meta.uid)).await?;
+        let is_image = |name: &String| *name == image.id || image.repo_digests.contains(name);
         Ok(containers.iter().any(|container| is_image(&container.image_ref) || is_image(&container.image_id)))
     }
 
@@ -94,7 +94,8 @@ fn is_exempt(config: &KubeletConfig, image: &wire::Image) -> bool {
     match config.image_verification_policy() {
         None | Some(VerificationPolicy::NeverVerify) => true,
         Some(VerificationPolicy::NeverVerifyAllowlistedImages) => {
-            let mut names = image.tags.iter().chain(&image.digests).filter_map(|name| Reference::parse(name).ok());
+            let mut names =
+                image.repo_tags.iter().chain(&image.repo_digests).filter_map(|name| Reference::parse(name).ok());
             names.any(|name| config.is_allowlisted_image(&name.repository))
         }
         Some(VerificationPolicy::NeverVerifyPreloadedImages | VerificationPolicy::AlwaysVerify) => false,

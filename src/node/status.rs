@@ -205,9 +205,9 @@ pub fn image_list(mut images: Vec<wire::Image>, limit: i32) -> Value {
     images.sort_by(|a, b| b.size.cmp(&a.size).then_with(|| a.id.cmp(&b.id)));
     images.truncate(limit.try_into().unwrap_or(usize::MAX));
     let entries = images.into_iter().map(|mut image| {
-        image.digests.sort();
-        image.tags.sort();
-        let names: Value = image.digests.into_iter().chain(image.tags).take(NAMES_PER_IMAGE).collect();
+        image.repo_digests.sort();
+        image.repo_tags.sort();
+        let names: Value = image.repo_digests.into_iter().chain(image.repo_tags).take(NAMES_PER_IMAGE).collect();
         json!({"names": names, "sizeBytes": image.size})
     });
     entries.collect()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use keelet_model::Pod;
 use prometheus::{DEFAULT_BUCKETS, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
 
-use super::probe::Kind;
+use super::probe::ProbeKind;
 use crate::metrics::histogram;
 
 const START_BUCKETS: [f64; 25] = [
@@ -20,9 +20,9 @@ pub(super) static START: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub(super) static PASS: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("kubelet_pod_worker_duration_seconds", "One pass of a pod's worker", &["operation_type"], DEFAULT_BUCKETS)
 });
-pub(super) static SURVEY: LazyLock<HistogramVec> =
+pub(super) static RELIST_DURATION: LazyLock<HistogramVec> =
     LazyLock::new(|| histogram("kubelet_pleg_relist_duration_seconds", "One look at all pods", &[], DEFAULT_BUCKETS));
-pub(super) static SURVEY_INTERVAL: LazyLock<HistogramVec> = LazyLock::new(|| {
+pub(super) static RELIST_INTERVAL: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("kubelet_pleg_relist_interval_seconds", "Between two looks at all pods", &[], &START_BUCKETS)
 });
 
@@ -66,7 +66,7 @@ impl ProbeLabels {
         [kind, container, pod, namespace, uid, result]
     }
 
-    pub fn record(&self, kind: Kind, passed: Option<bool>, took: Duration) {
+    pub fn record(&self, kind: ProbeKind, passed: Option<bool>, took: Duration) {
         let kind = format!("{kind:?}");
         let labels = self.with(&kind, RESULTS[passed.map_or(2, |passed| usize::from(!passed))]);
         PROBES.results.with_label_values(&labels).inc();
@@ -77,7 +77,7 @@ impl ProbeLabels {
 pub(super) fn forget_probes(pod: &Pod) {
     for (_, container) in pod.containers() {
         let own = ProbeLabels::new(pod, &container.name);
-        for kind in Kind::ALL.iter().filter(|kind| kind.of(container).is_some()).map(|kind| format!("{kind:?}")) {
+        for kind in ProbeKind::ALL.iter().filter(|kind| kind.of(container).is_some()).map(|kind| format!("{kind:?}")) {
             RESULTS.iter().for_each(|result| drop(PROBES.results.remove_label_values(&own.with(&kind, result))));
             drop(PROBES.durations.remove_label_values(&own.with(&kind, "")[..4]));
         }

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use http::StatusCode;
-use keelet_model::{MIRROR_ANNOTATION, Pod};
+use keelet_model::{MIRROR_ANNOTATION, NodeFacts, Pod};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::Shared;
-use crate::client::{Error, Receipt};
+use crate::client::{ApiClient, Error, Receipt};
 use crate::flow_control::BackOff;
 
 /// A mirror pod that the watch has not shown by then is created again. A restore of etcd may have undone it unseen.
@@ -34,15 +33,15 @@ impl PartialEq for Mirrors {
     }
 }
 
-pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
+pub async fn keep(api: ApiClient, node: watch::Receiver<NodeFacts>, mut work: watch::Receiver<Mirrors>) {
     let mut back_off = BackOff::for_api();
     let mut reported = Vec::new();
     loop {
         let Mirrors { missing, stale } = work.borrow_and_update().clone();
         // Side by side, because a slow webhook holds up each request.
-        let deletions = stale.iter().map(async |mirror| shared.api.delete(&mirror.api_path(), &mirror.meta.uid).await);
+        let deletions = stale.iter().map(async |mirror| api.delete(&mirror.api_path(), &mirror.meta.uid).await);
         let mut outcomes = join_all(deletions.collect::<Vec<_>>()).await;
-        outcomes.extend(join_all(missing.iter().map(|pod| create(&shared, pod)).collect::<Vec<_>>()).await);
+        outcomes.extend(join_all(missing.iter().map(|pod| create(&api, &node, pod)).collect::<Vec<_>>()).await);
         let outcomes = stale.iter().chain(&missing).zip(outcomes);
         let problems: Vec<_> = outcomes.filter_map(|(pod, outcome)| Some((pod.to_string(), outcome.err()?))).collect();
         for (pod, error) in problems.iter().filter(|problem| !reported.contains(*problem)) {
@@ -63,15 +62,15 @@ pub async fn keep(shared: Arc<Shared>, mut work: watch::Receiver<Mirrors>) {
     }
 }
 
-async fn create(shared: &Shared, pod: &Pod) -> Result<(), Error> {
-    let node = shared.node.borrow().clone();
+async fn create(api: &ApiClient, node: &watch::Receiver<NodeFacts>, pod: &Pod) -> Result<(), Error> {
+    let node = node.borrow().clone();
     let source = pod.to_json();
     let mut annotations = pod.meta.annotations.clone();
     annotations.insert(MIRROR_ANNOTATION.into(), pod.meta.uid.clone());
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": true});
     let metadata = json!({"name": pod.meta.name, "labels": pod.meta.labels, "annotations": annotations, "ownerReferences": [owner]});
     let path = format!("/api/v1/namespaces/{}/pods", pod.meta.namespace);
-    match shared.api.create::<Receipt>(&path, &json!({"metadata": metadata, "spec": source["spec"]})).await {
+    match api.create::<Receipt>(&path, &json!({"metadata": metadata, "spec": source["spec"]})).await {
         // The watch will show the pod that has the name, and if that one is stale, the work changes.
         Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
         other => other.map(drop),

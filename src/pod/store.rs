@@ -2,27 +2,38 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{Pod, StatusExt};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
-use super::worker::{DesiredState, Stage, View};
+use super::desired_state::DesiredState;
+use super::worker_view::{RunningProcesses, Stage, WorkerView};
 use crate::client::events::EventRecorder;
 
 /// Longer than the longest back-off of a watch.
 const SOURCE_PATIENCE: Duration = Duration::from_secs(15);
 
+/// What the pod manager is told about a worker, with its pod's UID. One queue keeps the three in order.
+pub(super) enum WorkerNotice {
+    /// Eviction or shutdown has given the pod a failure.
+    Evicted(String),
+    /// Nothing of the pod runs any more.
+    Stopped(String),
+    /// Nothing of the pod is left, and its worker has ended.
+    Finished(String),
+}
+
+/// The ways to one worker.
 #[derive(Clone)]
 pub(super) struct Channels {
+    pub notices: mpsc::UnboundedSender<WorkerNotice>,
     pub desired: watch::Sender<DesiredState>,
-    pub view: watch::Receiver<View>,
+    pub view: watch::Receiver<WorkerView>,
     pub events: EventRecorder,
 }
 
@@ -64,7 +75,7 @@ pub struct PodSnapshot {
     pub mirror: Option<Arc<Pod>>,
     pub status: Arc<PodStatus>,
     pub stage: Stage,
-    pub presence: Arc<Presence>,
+    pub running: Arc<RunningProcesses>,
     channels: Channels,
 }
 
@@ -75,33 +86,11 @@ pub struct PodEndpoint {
     pub ips: Vec<IpAddr>,
 }
 
-/// What runs of a pod.
-#[derive(Default, PartialEq)]
-pub struct Presence {
-    pub sandbox: Option<Process>,
-    pub containers: Vec<Process>,
-    /// How many containers that have ended the runtime still has.
-    pub exited: usize,
-}
-
-/// A running container, or without a name a sandbox.
-#[derive(Default, PartialEq)]
-pub struct Process {
-    pub name: String,
-    pub id: String,
-    pub image: String,
-    pub started_at: Timestamp,
-    /// This and the next are unknown for what runs in a virtual machine.
-    pub pid: Option<i32>,
-    pub cgroup: Option<PathBuf>,
-    pub log: PathBuf,
-}
-
 impl PodStore {
     /// Every pod that a source wants, or that has yet to stop.
     pub fn all(&self) -> Vec<PodSnapshot> {
         let is_current = |Channels { desired, view, .. }: &&Channels| {
-            !desired.borrow().removed || view.borrow().presence.sandbox.is_some()
+            !desired.borrow().removed || view.borrow().running.sandbox.is_some()
         };
         self.pods.borrow().values().filter(is_current).map(listing).collect()
     }
@@ -147,8 +136,8 @@ impl PodStore {
     /// By the UID that EndpointSlices know, which for a static pod is its mirror's. A pod without a status is left out.
     pub fn reach(&self) -> BTreeMap<String, PodEndpoint> {
         let of = |Channels { view, .. }: &Channels| {
-            let View { status, carrier, .. } = view.borrow().clone();
-            let (status, uid) = status.zip(carrier)?;
+            let WorkerView { status, status_object_uid, .. } = view.borrow().clone();
+            let (status, uid) = status.zip(status_object_uid)?;
             let ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
             Some((uid, PodEndpoint { is_ready: status.holds("Ready"), ips }))
         };
@@ -182,6 +171,10 @@ impl PodStore {
         self.pods.send_modify(|all| drop(all.insert(uid.to_owned(), channels)));
     }
 
+    pub(super) fn channels(&self, uid: &str) -> Option<Channels> {
+        self.pods.borrow().get(uid).cloned()
+    }
+
     pub(super) fn remove(&self, uid: &str) {
         self.pods.send_modify(|all| drop(all.remove(uid)));
         self.changes.send_replace(());
@@ -196,9 +189,9 @@ impl Channels {
 
 fn listing(channels: &Channels) -> PodSnapshot {
     let DesiredState { pod, mirror, .. } = channels.desired.borrow().clone();
-    let View { status, stage, presence, .. } = channels.view.borrow().clone();
+    let WorkerView { status, stage, running, .. } = channels.view.borrow().clone();
     let status = status.unwrap_or_else(|| Arc::new(pod.status.clone()));
-    PodSnapshot { pod, mirror, status, stage, presence, channels: channels.clone() }
+    PodSnapshot { pod, mirror, status, stage, running, channels: channels.clone() }
 }
 
 impl PodSnapshot {
@@ -209,6 +202,7 @@ impl PodSnapshot {
     /// The pod ends Failed. If it is already ending, only a shorter grace period counts.
     pub fn end(&self, failure: Failure) {
         self.channels.desired.send_modify(|desired| desired.failure = Some(failure));
+        self.channels.notices.send(WorkerNotice::Evicted(self.pod.meta.uid.clone())).ok();
     }
 
     pub fn is_ending(&self) -> bool {
@@ -217,7 +211,7 @@ impl PodSnapshot {
 
     /// Has the containers and logs removed, if the API server knows that the pod has ended. Says whether it does.
     pub fn discard_if_ended(&self) -> bool {
-        let is_due = self.stage < Stage::Wiped && self.pod.status.is_terminal();
+        let is_due = self.stage < Stage::Removed && self.pod.status.is_terminal();
         self.channels.desired.send_if_modified(|desired| is_due && !std::mem::replace(&mut desired.discarded, true))
     }
 

@@ -8,8 +8,7 @@ use keelet_model::{Amounts, CPU, Container, MEMORY, Pod, QosClass, Role};
 
 use super::limits::{Quota, page_size_name, shares};
 use super::{CgroupManager, CpuManager, Limits};
-use crate::runtime::wire::Resources;
-use crate::runtime::wire::resources::HugePages;
+use crate::runtime::wire::{HugepageLimit, LinuxContainerResources};
 
 const PROTECTED_SCORE: i64 = -997;
 const FIRST_TO_DIE_SCORE: i64 = 1000;
@@ -58,57 +57,60 @@ impl ResourceCalculator {
         }
     }
 
-    pub fn container(&self, pod: &Pod, role: Role, container: &Container) -> Resources {
+    pub fn container(&self, pod: &Pod, role: Role, container: &Container) -> LinuxContainerResources {
         let cpu_limit = pod.limit_of(container, CPU);
         let cpu_request = container.resources.requested().0.get(CPU).copied().or(cpu_limit);
         let mut resources = self.basic(cpu_request.unwrap_or(0), cpu_limit, pod.limit_of(container, MEMORY));
         resources.oom_score_adj = self.oom_score(pod, role, container);
         if let Some(cpus) = &self.cpus {
             let own = cpus.exclusive(&pod.meta.uid, &container.name).inspect(|_| resources.cpu_quota = -1);
-            resources.cpus = own.unwrap_or_else(|| cpus.shared()).to_string();
+            resources.cpuset_cpus = own.unwrap_or_else(|| cpus.shared()).to_string();
         }
 
         let mut pages = pod.spec.resources.limited().huge_pages();
         pages.extend(container.resources.limited().huge_pages());
         let limit = |size: &i64| pages.get(size).map_or(0, |bytes| bytes.unsigned_abs());
-        resources.huge_pages = self
+        resources.hugepage_limits = self
             .page_sizes
             .iter()
-            .map(|size| HugePages { page_size: page_size_name(*size), limit: limit(size) })
+            .map(|size| HugepageLimit { page_size: page_size_name(*size), limit: limit(size) })
             .collect();
 
         match (self.can_limit_swap, self.cgroup_v2) {
             (true, true) => {
                 drop(resources.unified.insert("memory.swap.max".into(), self.swap_of(pod, container).to_string()))
             }
-            (true, false) => resources.memory_and_swap_limit = resources.memory_limit,
+            (true, false) => resources.memory_swap_limit_in_bytes = resources.memory_limit_in_bytes,
             (false, _) => {}
         }
         resources
     }
 
     /// What the containers need together, and the overhead. Runtimes size virtual machines by these.
-    pub fn sandbox(&self, pod: &Pod) -> (Resources, Resources) {
+    pub fn sandbox(&self, pod: &Pod) -> (LinuxContainerResources, LinuxContainerResources) {
         let overhead = Amounts::of(&pod.spec.overhead);
         let cpu = overhead.0.get(CPU).copied();
         let memory = overhead.0.get(MEMORY).copied();
-        let overhead =
-            if overhead.0.is_empty() { Resources::default() } else { self.basic(cpu.unwrap_or(0), cpu, memory) };
+        let overhead = if overhead.0.is_empty() {
+            LinuxContainerResources::default()
+        } else {
+            self.basic(cpu.unwrap_or(0), cpu, memory)
+        };
         (self.basic(pod.own_requests().get(CPU), pod.own_limit(CPU), pod.own_limit(MEMORY)), overhead)
     }
 
-    fn basic(&self, cpu_request: i64, cpu_limit: Option<i64>, memory_limit: Option<i64>) -> Resources {
-        Resources {
+    fn basic(&self, cpu_request: i64, cpu_limit: Option<i64>, memory_limit: Option<i64>) -> LinuxContainerResources {
+        LinuxContainerResources {
             cpu_shares: shares(cpu_request),
             cpu_period: self.quota_period.unwrap_or(0),
             cpu_quota: cpu_limit.zip(self.quota_period).map_or(0, |(limit, period)| Quota::new(limit, period).time),
-            memory_limit: memory_limit.unwrap_or(0),
+            memory_limit_in_bytes: memory_limit.unwrap_or(0),
             unified: self
                 .oom_kills_whole_container
                 .then(|| ("memory.oom.group".into(), "1".into()))
                 .into_iter()
                 .collect(),
-            ..Resources::default()
+            ..LinuxContainerResources::default()
         }
     }
 
@@ -150,7 +152,7 @@ fn share_of_pod_request(pod: &Pod) -> i64 {
 mod tests {
     use super::*;
 
-    fn sized(resource_calculator: &ResourceCalculator, spec: &str) -> Vec<Resources> {
+    fn sized(resource_calculator: &ResourceCalculator, spec: &str) -> Vec<LinuxContainerResources> {
         let pod = Pod::sample(spec);
         pod.containers().map(|(role, container)| resource_calculator.container(&pod, role, container)).collect()
     }

@@ -9,6 +9,7 @@ mod cpus;
 pub mod devices;
 pub mod kernel;
 mod limits;
+mod manager;
 
 pub use self::capacity::Capacity;
 pub use self::cgroup_stats::CgroupStats;
@@ -16,3 +17,4 @@ pub use self::cgroups::CgroupManager;
 pub use self::container::ResourceCalculator;
 pub use self::cpus::CpuManager;
 pub use self::limits::Limits;
+pub use self::manager::{AllocationError, ResourceManager, ResourceManagers};

@@ -12,13 +12,15 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Status};
+use tonic::{Code, Request, Response, Status};
 
-use super::detached_connection::Custody;
+use super::detached_connection::DetachedConnection;
 use super::labels::POD_UID;
 use super::relists::Relists;
 use super::wire;
-use super::wire::{Nothing, Text};
+use super::wire::image_service_client::ImageServiceClient;
+use super::wire::runtime_service_client::RuntimeServiceClient;
+use crate::transport::grpc_client;
 
 /// gRPC has only eight digits for a deadline.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(99_999_999);
@@ -41,7 +43,7 @@ pub struct Error {
 pub struct Runtime {
     containers: Channel,
     images: Channel,
-    custody: Arc<Custody>,
+    detached: Arc<DetachedConnection>,
     timeout: Duration,
     late_starts: watch::Sender<u32>,
     pub relists: Arc<Relists>,
@@ -79,20 +81,25 @@ where
     }
 }
 
-macro_rules! runtime {
-    ($method:literal) => {
-        concat!("/runtime.v1.RuntimeService/", $method)
-    };
+/// Which connection a call takes.
+#[derive(Clone, Copy)]
+enum Route {
+    Runtime,
+    Images,
+    /// For the calls that must outlive keelet. All others can simply be made again.
+    Detached,
 }
 
-macro_rules! images {
-    ($method:literal) => {
-        concat!("/runtime.v1.ImageService/", $method)
+/// `call!(runtime, Route, "Method", method, timeout, request)` calls a method of the generated client for that route.
+macro_rules! call {
+    ($runtime:expr, Images, $($rest:tt)*) => { call!(@ ImageServiceClient, $runtime, Images, $($rest)*) };
+    ($runtime:expr, $route:ident, $($rest:tt)*) => { call!(@ RuntimeServiceClient, $runtime, $route, $($rest)*) };
+    (@ $client:ident, $runtime:expr, $route:ident, $name:literal, $method:ident, $timeout:expr, $request:expr) => {
+        $runtime.call(Route::$route, $name, $timeout, $request, |channel, request| async move {
+            $client::new(channel).max_decoding_message_size(MAX_MESSAGE).$method(request).await
+        })
     };
 }
-
-/// All other calls can simply be made again.
-const MUST_OUTLIVE_US: [&str; 3] = [runtime!("RunPodSandbox"), runtime!("CreateContainer"), runtime!("StartContainer")];
 
 impl Runtime {
     /// Connects on first use, and again after the runtime has restarted.
@@ -106,11 +113,12 @@ impl Runtime {
             "" => containers.clone(),
             endpoint => channel(endpoint)?,
         };
-        let custody = Arc::new(Custody::new(config.container_runtime_endpoint.trim_start_matches("unix://").into()));
+        let detached =
+            Arc::new(DetachedConnection::new(config.container_runtime_endpoint.trim_start_matches("unix://").into()));
         Ok(Self {
             containers,
             images,
-            custody,
+            detached,
             timeout: config.runtime_request_timeout.0,
             relists: Arc::default(),
             late_starts: watch::Sender::default(),
@@ -127,184 +135,210 @@ impl Runtime {
         self.late_starts.subscribe()
     }
 
-    async fn call<A: Message + Default + 'static>(
+    async fn call<Q, A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
-        path: &'static str,
-        question: impl Message + 'static,
-    ) -> Result<A, Error> {
-        self.call_within(self.timeout, path, question).await
-    }
-
-    async fn call_within<A: Message + Default + 'static>(
-        &self,
+        route: Route,
+        method: &'static str,
         timeout: Duration,
-        path: &'static str,
-        question: impl Message + 'static,
+        request: Q,
+        send: impl FnOnce(Channel, Request<Q>) -> F,
     ) -> Result<A, Error> {
-        let method = path.rsplit('/').next().unwrap_or(path);
         let began = std::time::Instant::now();
-        let ask = |channel| unary(channel, path, question, timeout);
-        let answer = if MUST_OUTLIVE_US.contains(&path) {
-            let answer = self.custody.guard(ask).await;
-            if answer.as_ref().is_err_and(|status| status.code() == Code::DeadlineExceeded) {
-                self.late_starts.send_modify(|count| *count = count.saturating_add(1));
+        let call_on = |channel| grpc_client::call_within(timeout, request, |request| send(channel, request));
+        let response = match route {
+            Route::Runtime => call_on(self.containers.clone()).await,
+            Route::Images => call_on(self.images.clone()).await,
+            Route::Detached => {
+                let response = self.detached.call(call_on).await;
+                if response.as_ref().is_err_and(|status| status.code() == Code::DeadlineExceeded) {
+                    self.late_starts.send_modify(|count| *count = count.saturating_add(1));
+                }
+                response
             }
-            answer
-        } else {
-            ask(if path.starts_with(images!("")) { &self.images } else { &self.containers }.clone()).await
         };
-        super::metrics::record(method, began.elapsed(), answer.is_err());
-        answer.map_err(|status| Error { method, code: status.code(), message: status.message().to_owned() })
+        super::metrics::record(method, began.elapsed(), response.is_err());
+        response.map_err(|status| Error { method, code: status.code(), message: status.message().to_owned() })
     }
 
-    /// A call that takes only an id, and whose aim is reached if the thing is gone.
-    async fn dispose(&self, path: &'static str, id: &str) -> Result<(), Error> {
-        unless_gone(self.call::<Nothing>(path, Text { value: id.into() }).await).map(drop)
+    pub async fn version(&self) -> Result<wire::VersionResponse, Error> {
+        let request = wire::VersionRequest { version: "0.1.0".into() };
+        call!(self, Runtime, "Version", version, self.timeout.min(HEALTH_TIMEOUT), request).await
     }
 
-    pub async fn version(&self) -> Result<wire::Version, Error> {
-        self.call_within(self.timeout.min(HEALTH_TIMEOUT), runtime!("Version"), Text { value: "0.1.0".into() }).await
-    }
-
-    pub(super) async fn health(&self, verbose: bool) -> Result<wire::Health, Error> {
-        self.call_within(HEALTH_TIMEOUT, runtime!("Status"), wire::HealthQuery { verbose }).await
+    pub(super) async fn status(&self, verbose: bool) -> Result<wire::StatusResponse, Error> {
+        call!(self, Runtime, "Status", status, HEALTH_TIMEOUT, wire::StatusRequest { verbose }).await
     }
 
     /// `None` if the runtime is too old to tell.
     pub async fn cgroup_driver(&self) -> Result<Option<CgroupDriver>, Error> {
-        let settings: wire::Settings = match self.call(runtime!("RuntimeConfig"), Nothing {}).await {
+        let request = wire::RuntimeConfigRequest {};
+        let response = match call!(self, Runtime, "RuntimeConfig", runtime_config, self.timeout, request).await {
             Err(error) if error.code == Code::Unimplemented => return Ok(None),
             other => other?,
         };
-        Ok(settings.linux.map(|linux| match linux.cgroup_driver() {
-            wire::settings::Driver::Systemd => CgroupDriver::Systemd,
-            wire::settings::Driver::Cgroupfs => CgroupDriver::Cgroupfs,
+        Ok(response.linux.map(|linux| match linux.cgroup_driver() {
+            wire::CgroupDriver::Systemd => CgroupDriver::Systemd,
+            wire::CgroupDriver::Cgroupfs => CgroupDriver::Cgroupfs,
         }))
     }
 
     pub async fn set_pod_cidr(&self, cidrs: &str) -> Result<(), Error> {
-        let config = Some(wire::network_update::Config { pod_cidr: Some(Text { value: cidrs.into() }) });
-        self.call::<Nothing>(runtime!("UpdateRuntimeConfig"), wire::NetworkUpdate { config }).await.map(drop)
+        let network_config = Some(wire::NetworkConfig { pod_cidr: cidrs.into() });
+        let request = wire::UpdateRuntimeConfigRequest { runtime_config: Some(wire::RuntimeConfig { network_config }) };
+        call!(self, Runtime, "UpdateRuntimeConfig", update_runtime_config, self.timeout, request).await.map(drop)
     }
 
-    pub async fn run_sandbox(&self, config: wire::SandboxConfig, handler: String) -> Result<(), Error> {
-        let sandbox = wire::NewSandbox { config: Some(config), handler };
-        self.call_within::<Nothing>(2 * self.timeout, runtime!("RunPodSandbox"), sandbox).await.map(drop)
+    pub async fn run_sandbox(&self, config: wire::PodSandboxConfig, runtime_handler: String) -> Result<(), Error> {
+        let request = wire::RunPodSandboxRequest { config: Some(config), runtime_handler };
+        call!(self, Detached, "RunPodSandbox", run_pod_sandbox, 2 * self.timeout, request).await.map(drop)
     }
 
+    /// A sandbox that is gone is no error.
     pub async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
-        self.dispose(runtime!("StopPodSandbox"), id).await
+        let request = wire::StopPodSandboxRequest { pod_sandbox_id: id.into() };
+        unless_gone(call!(self, Runtime, "StopPodSandbox", stop_pod_sandbox, self.timeout, request).await).map(drop)
     }
 
+    /// A sandbox that is gone is no error.
     pub async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
-        self.dispose(runtime!("RemovePodSandbox"), id).await
+        let request = wire::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
+        unless_gone(call!(self, Runtime, "RemovePodSandbox", remove_pod_sandbox, self.timeout, request).await).map(drop)
     }
 
     /// The sandboxes of one pod, or of all.
-    pub async fn sandboxes(&self, pod_uid: Option<&str>) -> Result<Vec<wire::Sandbox>, Error> {
-        let filter = Some(wire::sandbox_query::Filter { labels: selector(pod_uid) });
-        Ok(self.call::<wire::Sandboxes>(runtime!("ListPodSandbox"), wire::SandboxQuery { filter }).await?.all)
+    pub async fn list_sandboxes(&self, pod_uid: Option<&str>) -> Result<Vec<wire::PodSandbox>, Error> {
+        let filter = Some(wire::PodSandboxFilter { label_selector: selector(pod_uid) });
+        let request = wire::ListPodSandboxRequest { filter };
+        Ok(call!(self, Runtime, "ListPodSandbox", list_pod_sandbox, self.timeout, request).await?.items)
     }
 
-    pub async fn sandbox(&self, id: &str, verbose: bool) -> Result<Option<wire::SandboxReport>, Error> {
-        unless_gone(self.call(runtime!("PodSandboxStatus"), wire::Lookup { id: id.into(), verbose }).await)
+    /// `None` if the sandbox is gone.
+    pub async fn sandbox_status(
+        &self,
+        id: &str,
+        verbose: bool,
+    ) -> Result<Option<wire::PodSandboxStatusResponse>, Error> {
+        let request = wire::PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose };
+        unless_gone(call!(self, Runtime, "PodSandboxStatus", pod_sandbox_status, self.timeout, request).await)
     }
 
-    pub async fn create_container(&self, container: wire::NewContainer) -> Result<String, Error> {
-        Ok(self.call::<Text>(runtime!("CreateContainer"), container).await?.value)
+    /// Returns the container's id.
+    pub async fn create_container(&self, request: wire::CreateContainerRequest) -> Result<String, Error> {
+        Ok(call!(self, Detached, "CreateContainer", create_container, self.timeout, request).await?.container_id)
     }
 
     pub async fn start_container(&self, id: &str) -> Result<(), Error> {
-        self.call::<Nothing>(runtime!("StartContainer"), Text { value: id.into() }).await.map(drop)
+        let request = wire::StartContainerRequest { container_id: id.into() };
+        call!(self, Detached, "StartContainer", start_container, self.timeout, request).await.map(drop)
     }
 
+    /// A container that is gone is no error.
     pub async fn stop_container(&self, id: &str, grace_seconds: u32) -> Result<(), Error> {
         let timeout = self.timeout + Duration::from_secs(grace_seconds.into());
-        let stop = wire::Stop { id: id.into(), grace_seconds: grace_seconds.into() };
-        unless_gone(self.call_within::<Nothing>(timeout, runtime!("StopContainer"), stop).await).map(drop)
+        let request = wire::StopContainerRequest { container_id: id.into(), timeout: grace_seconds.into() };
+        unless_gone(call!(self, Runtime, "StopContainer", stop_container, timeout, request).await).map(drop)
     }
 
     /// A container that has ended meanwhile is no error.
-    pub async fn update_container(&self, id: &str, resources: wire::Resources) -> Result<(), Error> {
-        let update = wire::Update { id: id.into(), resources: Some(resources) };
-        unless_gone(self.call::<Nothing>(runtime!("UpdateContainerResources"), update).await).map(drop)
+    pub async fn update_container(&self, id: &str, resources: wire::LinuxContainerResources) -> Result<(), Error> {
+        let request = wire::UpdateContainerResourcesRequest { container_id: id.into(), linux: Some(resources) };
+        let update =
+            call!(self, Runtime, "UpdateContainerResources", update_container_resources, self.timeout, request);
+        unless_gone(update.await).map(drop)
     }
 
     pub async fn reopen_log(&self, id: &str) -> Result<(), Error> {
-        self.call::<Nothing>(runtime!("ReopenContainerLog"), Text { value: id.into() }).await.map(drop)
+        let request = wire::ReopenContainerLogRequest { container_id: id.into() };
+        call!(self, Runtime, "ReopenContainerLog", reopen_container_log, self.timeout, request).await.map(drop)
     }
 
-    /// Of the containers of one pod, or of all.
-    pub async fn container_usage(&self, pod_uid: Option<&str>) -> Result<Vec<wire::ContainerUsage>, Error> {
-        let filter = Some(wire::usage_query::Filter { labels: selector(pod_uid) });
-        Ok(self.call::<wire::ContainerUsages>(runtime!("ListContainerStats"), wire::UsageQuery { filter }).await?.all)
+    /// The statistics of the containers of one pod, or of all.
+    pub async fn list_container_stats(&self, pod_uid: Option<&str>) -> Result<Vec<wire::ContainerStats>, Error> {
+        let filter = Some(wire::ContainerStatsFilter { label_selector: selector(pod_uid) });
+        let request = wire::ListContainerStatsRequest { filter };
+        Ok(call!(self, Runtime, "ListContainerStats", list_container_stats, self.timeout, request).await?.stats)
     }
 
+    /// A container that is gone is no error.
     pub async fn remove_container(&self, id: &str) -> Result<(), Error> {
-        self.dispose(runtime!("RemoveContainer"), id).await
+        let request = wire::RemoveContainerRequest { container_id: id.into() };
+        unless_gone(call!(self, Runtime, "RemoveContainer", remove_container, self.timeout, request).await).map(drop)
     }
 
     /// The containers of one pod, or of all.
-    pub async fn containers(&self, pod_uid: Option<&str>) -> Result<Vec<wire::Container>, Error> {
-        let filter = Some(wire::container_query::Filter { labels: selector(pod_uid) });
-        Ok(self.call::<wire::Containers>(runtime!("ListContainers"), wire::ContainerQuery { filter }).await?.all)
+    pub async fn list_containers(&self, pod_uid: Option<&str>) -> Result<Vec<wire::Container>, Error> {
+        let filter = Some(wire::ContainerFilter { label_selector: selector(pod_uid) });
+        let request = wire::ListContainersRequest { filter };
+        Ok(call!(self, Runtime, "ListContainers", list_containers, self.timeout, request).await?.containers)
     }
 
-    pub async fn container(&self, id: &str, verbose: bool) -> Result<Option<wire::ContainerReport>, Error> {
-        unless_gone(self.call(runtime!("ContainerStatus"), wire::Lookup { id: id.into(), verbose }).await)
+    /// `None` if the container is gone.
+    pub async fn container_status(
+        &self,
+        id: &str,
+        verbose: bool,
+    ) -> Result<Option<wire::ContainerStatusResponse>, Error> {
+        let request = wire::ContainerStatusRequest { container_id: id.into(), verbose };
+        unless_gone(call!(self, Runtime, "ContainerStatus", container_status, self.timeout, request).await)
     }
 
     /// Without `timeout_seconds`, the command may run until the caller gives up.
-    pub async fn run_command(
+    pub async fn exec_sync(
         &self,
         id: &str,
-        argv: Vec<String>,
+        cmd: Vec<String>,
         timeout_seconds: Option<u32>,
-    ) -> Result<wire::CommandResult, Error> {
+    ) -> Result<wire::ExecSyncResponse, Error> {
         let timeout =
             timeout_seconds.map_or(Duration::MAX, |seconds| self.timeout + Duration::from_secs(seconds.into()));
-        let command =
-            wire::Command { container_id: id.into(), argv, timeout_seconds: timeout_seconds.unwrap_or(0).into() };
-        self.call_within(timeout, runtime!("ExecSync"), command).await
+        let request =
+            wire::ExecSyncRequest { container_id: id.into(), cmd, timeout: timeout_seconds.unwrap_or(0).into() };
+        call!(self, Runtime, "ExecSync", exec_sync, timeout, request).await
     }
 
-    /// This and the next two return a URL that is good for one stream.
-    pub async fn exec(&self, exec: wire::Exec) -> Result<String, Error> {
-        Ok(self.call::<Text>(runtime!("Exec"), exec).await?.value)
+    /// Returns a URL that is good for one stream.
+    pub async fn exec(&self, request: wire::ExecRequest) -> Result<String, Error> {
+        Ok(call!(self, Runtime, "Exec", exec, self.timeout, request).await?.url)
     }
 
-    pub async fn attach(&self, attach: wire::Attach) -> Result<String, Error> {
-        Ok(self.call::<Text>(runtime!("Attach"), attach).await?.value)
+    /// Returns a URL that is good for one stream.
+    pub async fn attach(&self, request: wire::AttachRequest) -> Result<String, Error> {
+        Ok(call!(self, Runtime, "Attach", attach, self.timeout, request).await?.url)
     }
 
-    pub async fn port_forward(&self, forward: wire::PortForward) -> Result<String, Error> {
-        Ok(self.call::<Text>(runtime!("PortForward"), forward).await?.value)
+    /// Returns a URL that is good for one stream.
+    pub async fn port_forward(&self, request: wire::PortForwardRequest) -> Result<String, Error> {
+        Ok(call!(self, Runtime, "PortForward", port_forward, self.timeout, request).await?.url)
     }
 
     pub async fn images(&self) -> Result<Vec<wire::Image>, Error> {
-        Ok(self.call::<wire::Images>(images!("ListImages"), Nothing {}).await?.all)
+        Ok(call!(self, Images, "ListImages", list_images, self.timeout, wire::ListImagesRequest {}).await?.images)
     }
 
-    pub async fn image(&self, name: wire::ImageName) -> Result<Option<wire::Image>, Error> {
-        Ok(self.call::<wire::ImageReport>(images!("ImageStatus"), wire::ImageQuery { name: Some(name) }).await?.image)
+    /// `None` if the node does not have the image.
+    pub async fn image_status(&self, image: wire::ImageSpec) -> Result<Option<wire::Image>, Error> {
+        let request = wire::ImageStatusRequest { image: Some(image) };
+        Ok(call!(self, Images, "ImageStatus", image_status, self.timeout, request).await?.image)
     }
 
     /// Returns the image's id.
-    pub async fn pull(&self, pull: wire::Pull) -> Result<String, Error> {
-        Ok(self.call_within::<Text>(PULL_TIMEOUT, images!("PullImage"), pull).await?.value)
+    pub async fn pull_image(&self, request: wire::PullImageRequest) -> Result<String, Error> {
+        Ok(call!(self, Images, "PullImage", pull_image, PULL_TIMEOUT, request).await?.image_ref)
     }
 
     pub async fn remove_image(&self, id: &str) -> Result<(), Error> {
-        let name = Some(wire::ImageName { image: id.into(), ..Default::default() });
-        self.call::<Nothing>(images!("RemoveImage"), wire::ImageQuery { name }).await.map(drop)
+        let request =
+            wire::RemoveImageRequest { image: Some(wire::ImageSpec { image: id.into(), ..Default::default() }) };
+        call!(self, Images, "RemoveImage", remove_image, self.timeout, request).await.map(drop)
     }
 
     pub async fn image_store(&self) -> Result<ImageStore, Error> {
-        let found: wire::ImageFilesystems = self.call(images!("ImageFsInfo"), Nothing {}).await?;
+        let found =
+            call!(self, Images, "ImageFsInfo", image_fs_info, self.timeout, wire::ImageFsInfoRequest {}).await?;
         let missing = || Error { method: "ImageFsInfo", code: Code::Unknown, message: "it names no filesystem".into() };
-        let images = found.images.first().ok_or_else(missing)?;
-        let layers = found.layers.first().unwrap_or(images);
-        let path = |disk: &wire::DiskUsage| disk.mount_point.clone().unwrap_or_default().value.into();
+        let images = found.image_filesystems.first().ok_or_else(missing)?;
+        let layers = found.container_filesystems.first().unwrap_or(images);
+        let path = |usage: &wire::FilesystemUsage| usage.fs_id.clone().unwrap_or_default().mountpoint.into();
         Ok(ImageStore {
             images: path(images),
             layers: path(layers),

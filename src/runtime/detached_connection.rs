@@ -21,18 +21,18 @@ use crate::supervisor;
 /// Bridges the gaps between the calls of one pod's start, so that one holder serves them all.
 const LINGER: Duration = Duration::from_millis(250);
 
-pub struct Custody {
+pub struct DetachedConnection {
     socket: PathBuf,
     current: Mutex<Weak<Channel>>,
 }
 
-impl Custody {
+impl DetachedConnection {
     pub fn new(socket: PathBuf) -> Self {
         Self { socket, current: Mutex::default() }
     }
 
     /// Calls share one connection. It closes, and its holder ends, a moment after the last of them.
-    pub async fn guard<F: Future>(&self, call: impl FnOnce(Channel) -> F) -> F::Output {
+    pub async fn call<F: Future>(&self, call: impl FnOnce(Channel) -> F) -> F::Output {
         let channel = self.channel();
         let answer = call(Channel::clone(&channel)).await;
         supervisor::spawn("connection linger", sleep(LINGER).map(|()| drop(channel)));

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::Runtime;
-use super::wire::{ContainerState, SandboxState};
+use super::wire::{ContainerState, PodSandboxState};
 
 /// The pid in a verbose status, where the runtime gives one.
 pub fn pid_in(info: &BTreeMap<String, String>) -> Option<i32> {
@@ -24,8 +24,10 @@ pub async fn of_container(runtime: &Runtime, id: &str, pid: Option<i32>) {
     let mut pace = Pace::after_end_of(id, pid).await;
     loop {
         pace.wait().await;
-        if let Ok(report) = runtime.container(id, false).await
-            && report.and_then(|report| report.status).is_none_or(|status| status.state() != ContainerState::Running)
+        if let Ok(report) = runtime.container_status(id, false).await
+            && report
+                .and_then(|report| report.status)
+                .is_none_or(|status| status.state() != ContainerState::ContainerRunning)
         {
             return;
         }
@@ -37,8 +39,10 @@ pub async fn of_sandbox(runtime: &Runtime, id: &str, pid: Option<i32>) {
     let mut pace = Pace::after_end_of(id, pid).await;
     loop {
         pace.wait().await;
-        if let Ok(report) = runtime.sandbox(id, false).await
-            && report.and_then(|report| report.status).is_none_or(|status| status.state() != SandboxState::Ready)
+        if let Ok(report) = runtime.sandbox_status(id, false).await
+            && report
+                .and_then(|report| report.status)
+                .is_none_or(|status| status.state() != PodSandboxState::SandboxReady)
         {
             return;
         }

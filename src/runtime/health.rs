@@ -22,7 +22,7 @@ pub struct Health {
     pub version: String,
     pub runtime_problem: Option<String>,
     pub network_problem: Option<String>,
-    pub handlers: Vec<wire::Handler>,
+    pub handlers: Vec<wire::RuntimeHandler>,
     pub strict_groups: bool,
     /// Set if the runtime says that it drops SELinux labels.
     pub ignores_selinux: bool,
@@ -33,7 +33,7 @@ pub struct Health {
     pub uses_systemd: Option<bool>,
 }
 
-pub use wire::handler::Features;
+pub use wire::RuntimeHandlerFeatures as Features;
 
 impl Health {
     /// Waits for the runtime's first answer, and keeps asking from then on.
@@ -89,8 +89,8 @@ impl Health {
     /// `fully` also asks for what changes only when the runtime restarts.
     async fn refresh(&mut self, runtime: &Runtime, fully: bool) -> Result<(), Error> {
         let version = runtime.version().await?;
-        let report = runtime.health(fully).await?;
-        let conditions = report.conditions.unwrap_or_default().all;
+        let report = runtime.status(fully).await?;
+        let conditions = report.status.unwrap_or_default().conditions;
         let problem = |kind: &str, what: &str| match conditions.iter().find(|condition| condition.r#type == kind) {
             Some(found) if found.status => None,
             Some(found) => {
@@ -102,7 +102,7 @@ impl Health {
         self.network_problem = problem("NetworkReady", "container runtime network");
         self.name = version.runtime_name;
         self.version = version.runtime_version;
-        self.handlers = report.handlers;
+        self.handlers = report.runtime_handlers;
         self.handlers.sort_by(|a, b| a.name.cmp(&b.name));
         self.strict_groups = report.features.is_some_and(|features| features.supplemental_groups_policy);
         if let Some(Ok(config)) = report.info.get("config").map(|text| text.parse::<Value>()) {

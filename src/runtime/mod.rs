@@ -15,27 +15,28 @@ pub use self::health::{Features, Health};
 pub use self::relists::RELIST_THRESHOLD;
 
 /// The messages of `proto/cri.proto`.
+#[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
 pub mod wire {
     use std::fmt;
 
     include!(concat!(env!("OUT_DIR"), "/runtime.v1.rs"));
 
-    impl DiskUsage {
+    impl FilesystemUsage {
         pub fn used(&self) -> keelet_host::files::disk_usage::Used {
-            let [bytes, inodes] = [self.bytes, self.inodes].map(|number| number.unwrap_or_default().value);
+            let [bytes, inodes] = [self.used_bytes, self.inodes_used].map(|number| number.unwrap_or_default().value);
             keelet_host::files::disk_usage::Used { bytes, inodes }
         }
     }
 
-    impl fmt::Debug for Credentials {
+    impl fmt::Debug for AuthConfig {
         fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-            out.debug_struct("Credentials").finish_non_exhaustive()
+            out.debug_struct("AuthConfig").finish_non_exhaustive()
         }
     }
 
-    impl fmt::Debug for Variable {
+    impl fmt::Debug for KeyValue {
         fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-            out.debug_struct("Variable").field("name", &self.name).finish_non_exhaustive()
+            out.debug_struct("KeyValue").field("key", &self.key).finish_non_exhaustive()
         }
     }
 }

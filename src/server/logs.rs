@@ -87,10 +87,10 @@ pub async fn get(
     let id = id.map_err(|problem| (StatusCode::BAD_REQUEST, problem))?;
 
     let unreadable = |cause: String| (StatusCode::BAD_REQUEST, format!("cannot read the log of {subject}: {cause}"));
-    let report = backend.runtime.container(&id, wishes.follow).await.map_err(runtime_failed)?;
+    let report = backend.runtime.container_status(&id, wishes.follow).await.map_err(runtime_failed)?;
     let report = report.ok_or_else(|| unreadable("the container was removed".into()))?;
     let status = report.status.unwrap_or_default();
-    let is_followed = wishes.follow && status.state() == wire::ContainerState::Running;
+    let is_followed = wishes.follow && status.state() == wire::ContainerState::ContainerRunning;
     let reader = blocking(move || logs::Reader::open(status.log_path.as_ref(), options)).await;
     let reader = reader.map_err(|error| unreadable(error.to_string()))?;
 

@@ -10,7 +10,9 @@ use keelet_host::machine::cpus::CpuSet;
 use keelet_model::{Pod, Role};
 use tonic::Status;
 
-use crate::pod::{PodStore, Shared, Stage};
+use crate::pod::{PodStore, Stage};
+use crate::resources::CpuManager;
+use crate::resources::devices::DeviceManager;
 use crate::transport::grpc_server;
 use crate::transport::grpc_server::method;
 
@@ -18,9 +20,14 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/podresources.rs"));
 }
 
-pub fn serve(shared: Arc<Shared>, pods: PodStore) -> io::Result<()> {
-    let socket = shared.config.paths.root.join("pod-resources/kubelet.sock");
-    let lister = Arc::new(Lister { shared, pods });
+pub fn serve(
+    paths: &keelet_config::Paths,
+    cpus: Arc<CpuManager>,
+    devices: Arc<DeviceManager>,
+    pods: PodStore,
+) -> io::Result<()> {
+    let socket = paths.root.join("pod-resources/kubelet.sock");
+    let lister = Arc::new(Lister { cpus, devices, pods });
     let for_list = lister.clone();
     let for_get = lister.clone();
     let routes = Router::new()
@@ -34,7 +41,8 @@ pub fn serve(shared: Arc<Shared>, pods: PodStore) -> io::Result<()> {
 }
 
 struct Lister {
-    shared: Arc<Shared>,
+    cpus: Arc<CpuManager>,
+    devices: Arc<DeviceManager>,
     pods: PodStore,
 }
 
@@ -55,17 +63,17 @@ impl Lister {
     }
 
     fn allocatable(&self) -> wire::Allocatable {
-        let ledger = self.shared.devices.ledger();
+        let ledger = self.devices.ledger();
         let mut devices = Vec::new();
         for (resource, all) in &ledger.borrow().devices {
             let healthy = all.iter().filter(|(_, device)| device.is_healthy);
             devices.extend(healthy.map(|(id, device)| entry(resource, id, &device.numa_nodes)));
         }
-        wire::Allocatable { devices, cpus: ids(self.shared.cpus.allocatable()) }
+        wire::Allocatable { devices, cpus: ids(self.cpus.allocatable()) }
     }
 
     fn describe(&self, pod: &Pod) -> wire::Pod {
-        let ledger = self.shared.devices.ledger();
+        let ledger = self.devices.ledger();
         let uid = &pod.meta.uid;
         let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Main | Role::Sidecar));
         let containers = lasting.map(|(_, container)| {
@@ -81,7 +89,7 @@ impl Lister {
             wire::Container {
                 name: container.name.clone(),
                 devices: nodes.iter().map(|((resource, id), nodes)| entry(resource, id, nodes)).collect(),
-                cpus: ids(self.shared.cpus.exclusive(uid, &container.name).unwrap_or_default()),
+                cpus: ids(self.cpus.exclusive(uid, &container.name).unwrap_or_default()),
             }
         });
         wire::Pod {

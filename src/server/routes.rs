@@ -74,13 +74,10 @@ async fn pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
 /// Only names and containers, as they run.
 async fn running_pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
     let all = all_pods(&backend).await?;
-    let items = all.into_iter().filter(|listing| listing.presence.sandbox.is_some()).map(|listing| {
+    let items = all.into_iter().filter(|listing| listing.running.sandbox.is_some()).map(|listing| {
         let meta = &listing.pod.meta;
-        let containers = listing
-            .presence
-            .containers
-            .iter()
-            .map(|one| json!({"name": one.name, "image": one.image, "resources": {}}));
+        let containers =
+            listing.running.containers.iter().map(|one| json!({"name": one.name, "image": one.image, "resources": {}}));
         let metadata = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
         json!({"metadata": metadata, "spec": {"containers": containers.collect::<Value>()}, "status": {}})
     });

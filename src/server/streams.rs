@@ -14,7 +14,7 @@ use super::Backend;
 use super::routes::{Refusal, runtime_failed};
 use crate::pod::PodSnapshot;
 use crate::runtime::wire;
-use crate::runtime::wire::{ContainerState, SandboxState};
+use crate::runtime::wire::{ContainerState, PodSandboxState};
 use crate::supervisor;
 use crate::transport::http_client::Client;
 use crate::transport::http_server::long_query;
@@ -33,8 +33,8 @@ pub async fn exec(
     Path(target): Path<Target>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    let wire::Attach { container_id, stdin, tty, stdout, stderr } = streams(&backend, &target, &request).await?;
-    let exec = wire::Exec { container_id, argv: values(&request, "command"), tty, stdin, stdout, stderr };
+    let wire::AttachRequest { container_id, stdin, tty, stdout, stderr } = streams(&backend, &target, &request).await?;
+    let exec = wire::ExecRequest { container_id, cmd: values(&request, "command"), tty, stdin, stdout, stderr };
     relay(&backend.runtime.exec(exec).await.map_err(runtime_failed)?, request).await
 }
 
@@ -62,7 +62,7 @@ pub async fn run(
     let (_, line) = form_urlencoded::parse(fields.as_bytes()).find(|(name, _)| name == "cmd").unwrap_or_default();
     let id = target.running_container(&backend).await?;
     let argv = line.split(' ').map(Into::into).collect();
-    let result = backend.runtime.run_command(&id, argv, None).await.map_err(runtime_failed)?;
+    let result = backend.runtime.exec_sync(&id, argv, None).await.map_err(runtime_failed)?;
     let output = [result.stdout, result.stderr].concat();
     match result.exit_code {
         0 => Ok(output),
@@ -84,11 +84,15 @@ pub async fn port_forward(
     };
     let ports = values(&request, "port").iter().flat_map(|list| list.split(',')).map(port).collect::<Result<_, _>>()?;
     let uid = &target.find(&backend).await?.pod.meta.uid;
-    let sandboxes = backend.runtime.sandboxes(Some(uid)).await.map_err(runtime_failed)?;
-    let sandbox = sandboxes.into_iter().find(|sandbox| sandbox.state() == SandboxState::Ready);
+    let sandboxes = backend.runtime.list_sandboxes(Some(uid)).await.map_err(runtime_failed)?;
+    let sandbox = sandboxes.into_iter().find(|sandbox| sandbox.state() == PodSandboxState::SandboxReady);
     let sandbox_id = sandbox.ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {:?} is not running", target.pod)))?.id;
     relay(
-        &backend.runtime.port_forward(wire::PortForward { sandbox_id, ports }).await.map_err(runtime_failed)?,
+        &backend
+            .runtime
+            .port_forward(wire::PortForwardRequest { pod_sandbox_id: sandbox_id, port: ports })
+            .await
+            .map_err(runtime_failed)?,
         request,
     )
     .await
@@ -97,10 +101,14 @@ pub async fn port_forward(
 impl Target {
     /// The runtime is asked, not the pod's status, so that a container whose postStart hook hangs can be looked into.
     async fn running_container(&self, backend: &Backend) -> Result<String, Refusal> {
-        let containers =
-            backend.runtime.containers(Some(&self.find(backend).await?.pod.meta.uid)).await.map_err(runtime_failed)?;
+        let containers = backend
+            .runtime
+            .list_containers(Some(&self.find(backend).await?.pod.meta.uid))
+            .await
+            .map_err(runtime_failed)?;
         let running = containers.into_iter().find(|one| {
-            one.state() == ContainerState::Running && one.name.as_ref().is_some_and(|name| name.name == self.container)
+            one.state() == ContainerState::ContainerRunning
+                && one.metadata.as_ref().is_some_and(|name| name.name == self.container)
         });
         running
             .map(|one| one.id)
@@ -127,14 +135,14 @@ fn streams<'a>(
     backend: &'a Backend,
     target: &'a Target,
     request: &Request,
-) -> impl Future<Output = Result<wire::Attach, Refusal>> + use<'a> {
+) -> impl Future<Output = Result<wire::AttachRequest, Refusal>> + use<'a> {
     let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|name| values(request, name) == ["1"]);
     async move {
         let stderr = stderr && !tty;
         if !(stdin || stdout || stderr) {
             return Err((StatusCode::BAD_REQUEST, "you must specify at least 1 of stdin, stdout, stderr".into()));
         }
-        Ok(wire::Attach { container_id: target.running_container(backend).await?, stdin, tty, stdout, stderr })
+        Ok(wire::AttachRequest { container_id: target.running_container(backend).await?, stdin, tty, stdout, stderr })
     }
 }
 

@@ -11,13 +11,13 @@ use keelet_host::{blocking, machine};
 
 use super::Stats;
 use super::exposition::{Exposition, Labels, seconds};
-use crate::pod::{PodSnapshot, Process};
+use crate::pod::{PodSnapshot, RunningContainer};
 use crate::resources::CgroupStats;
 
 impl Stats {
     pub async fn cadvisor_metrics(self: Arc<Self>) -> String {
         let wanted = self.disks.for_a_scrape();
-        let mut paths = vec![PathBuf::from("/"), self.shared.config.paths.root.clone()];
+        let mut paths = vec![PathBuf::from("/"), self.config.paths.root.clone()];
         paths.extend(self.disks.image_store(wanted).await.map(|store| store.images));
         let mut disks = Vec::new();
         for path in paths {
@@ -27,8 +27,8 @@ impl Stats {
     }
 
     fn scrape(&self, disks: &[Filesystem]) -> String {
-        let cgroups = &self.shared.cgroups;
-        let machine = &self.shared.machine;
+        let cgroups = &self.cgroups;
+        let machine = &self.machine;
         let mut scrape = Scrape { text: Exposition::default(), devices: BTreeMap::new(), now: Timestamp::now() };
         scrape.machine(machine);
 
@@ -42,10 +42,10 @@ impl Stats {
         }
 
         for listing in self.running_pods() {
-            let Some(sandbox) = &listing.presence.sandbox else { continue };
+            let Some(sandbox) = &listing.running.sandbox else { continue };
             let of_pod = cgroups.path_of(&listing.pod);
             scrape.cgroup(cgroups.gauge(&of_pod), &labels(&of_pod, Some(&listing), None), sandbox.started_at, None);
-            for process in listing.presence.containers.iter().chain([sandbox]) {
+            for process in listing.running.containers.iter().chain([sandbox]) {
                 let Some(cgroup) = &process.cgroup else { continue };
                 let labels = labels(cgroup, Some(&listing), Some(process));
                 scrape.cgroup(cgroups.gauge(cgroup), &labels, process.started_at, None);
@@ -58,7 +58,7 @@ impl Stats {
     }
 }
 
-fn labels(cgroup: &Path, listing: Option<&PodSnapshot>, process: Option<&Process>) -> Labels {
+fn labels(cgroup: &Path, listing: Option<&PodSnapshot>, process: Option<&RunningContainer>) -> Labels {
     let [namespace, pod] = listing.map_or(["", ""], |listing| listing.pod.full_name().into());
     let [container, image, name] = process.map_or([""; 3], |one| [&one.name, &one.image, &one.id].map(String::as_str));
     let id = format!("/{}", cgroup.display());

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelet_config::Config;
 use keelet_host::files::disk_usage;
 use keelet_host::files::disk_usage::Used;
 use keelet_host::machine::Filesystem;
@@ -18,7 +19,8 @@ pub use super::cached::Freshness;
 use super::sandbox_files;
 use crate::pod;
 use crate::pod::PodSnapshot;
-use crate::runtime::{ImageStore, wire};
+use crate::runtime::{ImageStore, Runtime, wire};
+use crate::volume::Volumes;
 use crate::volume::stats::{Counts, Measure, VolumeStats};
 
 const WALKS_AT_ONCE: usize = 2;
@@ -32,7 +34,9 @@ const MOUNTS_PERIOD: Duration = Duration::from_secs(600);
 const SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Disks {
-    shared: Arc<pod::Shared>,
+    config: Arc<Config>,
+    runtime: Runtime,
+    volumes: Arc<Volumes>,
     walkers: Arc<Semaphore>,
     trees: Cached<PathBuf, Used>,
     filesystems: Cached<PathBuf, Filesystem>,
@@ -101,11 +105,13 @@ impl Space {
 }
 
 impl Disks {
-    pub(super) fn new(shared: Arc<pod::Shared>) -> Self {
+    pub(super) fn new(config: Arc<Config>, runtime: Runtime, volumes: Arc<Volumes>) -> Self {
         let walkers = Arc::new(Semaphore::new(WALKS_AT_ONCE));
         let (trees, filesystems, volume_lists, layers, images) = Default::default();
         Self {
-            shared,
+            config,
+            runtime,
+            volumes,
             walkers,
             trees,
             filesystems,
@@ -118,7 +124,7 @@ impl Disks {
     }
 
     pub(super) fn for_a_scrape(&self) -> Freshness {
-        let period = self.shared.config.kubelet.volume_stats_agg_period.0;
+        let period = self.config.kubelet.volume_stats_agg_period.0;
         Freshness {
             max_age: if period.is_zero() { UNASKED_PERIOD } else { period },
             deadline: Instant::now() + SCRAPE_PATIENCE,
@@ -127,18 +133,20 @@ impl Disks {
 
     /// Of one pod, or of all.
     pub async fn layers(&self, uid: Option<&str>, wanted: Freshness) -> Arc<Layers> {
-        let runtime = self.shared.runtime.clone();
+        let runtime = self.runtime.clone();
         let uid = uid.map(str::to_owned);
         let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
         let layers = self.layers.get(uid.clone(), wanted, async move {
-            let by_id = |one: wire::ContainerUsage| Some((one.id?.value, one.layer?.used()));
-            Some(Arc::new(runtime.container_usage(uid.as_deref()).await.ok()?.into_iter().filter_map(by_id).collect()))
+            let by_id = |one: wire::ContainerStats| Some((one.attributes?.id, one.writable_layer?.used()));
+            Some(Arc::new(
+                runtime.list_container_stats(uid.as_deref()).await.ok()?.into_iter().filter_map(by_id).collect(),
+            ))
         });
         layers.await.unwrap_or_default()
     }
 
     pub async fn image_store(&self, wanted: Freshness) -> Option<ImageStore> {
-        let runtime = self.shared.runtime.clone();
+        let runtime = self.runtime.clone();
         let wanted = Freshness { max_age: RUNTIME_PERIOD, ..wanted };
         self.images.get((), wanted, async move { runtime.image_store().await.ok() }).await
     }
@@ -149,13 +157,13 @@ impl Disks {
     }
 
     pub async fn of_pod(&self, listing: &PodSnapshot, layers: &Layers, wanted: Freshness) -> PodDisks {
-        let running = &listing.presence.containers;
-        let log_dir = pod::log_dir(&self.shared.config.paths, &listing.pod);
+        let running = &listing.running.containers;
+        let log_dir = pod::log_dir(&self.config.paths, &listing.pod);
         let logs = listing.pod.containers().map(async |(_, container)| {
             let wanted = Freshness { max_age: wanted.max_age.min(RUNTIME_PERIOD), ..wanted };
             Some((container.name.clone(), self.tree(log_dir.join(&container.name), wanted).await?))
         });
-        let measures_volumes = !self.shared.config.kubelet.volume_stats_agg_period.0.is_zero();
+        let measures_volumes = !self.config.kubelet.volume_stats_agg_period.0.is_zero();
         let (logs, volumes, files) = tokio::join!(
             join_all(logs.collect::<Vec<_>>()),
             self.volumes(listing, wanted, |volume| measures_volumes || volume.claim.is_none()),
@@ -171,12 +179,12 @@ impl Disks {
 
     async fn files(&self, listing: &PodSnapshot, wanted: Freshness) -> Option<Used> {
         let uid = &listing.pod.meta.uid;
-        let pod_dir = self.shared.config.paths.pod(uid);
+        let pod_dir = self.config.paths.pod(uid);
         let mut paths = BTreeSet::from([pod_dir.join("etc-hosts"), pod_dir.join("containers")]);
-        for container in &listing.presence.containers {
-            let runtime = self.shared.runtime.clone();
+        for container in &listing.running.containers {
+            let runtime = self.runtime.clone();
             let id = container.id.clone();
-            let ask = async move { Some(sandbox_files::of(&runtime.container(&id, true).await.ok()??).into()) };
+            let ask = async move { Some(sandbox_files::of(&runtime.container_status(&id, true).await.ok()??).into()) };
             let wanted = Freshness { max_age: MOUNTS_PERIOD, ..wanted };
             paths.extend(self.sandbox_files.get(container.id.clone(), wanted, ask).await.unwrap_or_default().to_vec());
         }
@@ -190,7 +198,7 @@ impl Disks {
         wanted: Freshness,
         is_wanted: impl Fn(&VolumeStats) -> bool,
     ) -> Vec<Volume> {
-        let volumes = self.shared.volumes.clone();
+        let volumes = self.volumes.clone();
         let uid = listing.pod.meta.uid.clone();
         let listed =
             self.volume_lists.get(uid.clone(), wanted, async move { Some(volumes.stats(&uid).await.into()) }).await;
@@ -205,10 +213,7 @@ impl Disks {
             Measure::Filesystem => (Space::on(Some(self.filesystem(volume.path.clone(), wanted).await?), None), None),
             Measure::Walk => {
                 let used = self.tree(volume.path.clone(), wanted).await?;
-                (
-                    Space::on(self.filesystem(self.shared.config.paths.root.clone(), wanted).await, Some(used)),
-                    Some(used),
-                )
+                (Space::on(self.filesystem(self.config.paths.root.clone(), wanted).await, Some(used)), Some(used))
             }
         };
         Some(Volume { name: volume.name.clone(), claim: volume.claim.clone(), space, local })

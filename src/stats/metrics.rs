@@ -21,7 +21,7 @@ impl Stats {
     /// What metrics-server reads.
     pub async fn resource_metrics(self: Arc<Self>) -> String {
         blocking(move || {
-            let cgroups = &self.shared.cgroups;
+            let cgroups = &self.cgroups;
             let mut text = Exposition::stamped(Timestamp::now());
             let add =
                 |text: &mut Exposition, [cpu, working_set, swap]: [&'static str; 3], labels: &Labels, cgroup: &Path| {
@@ -37,7 +37,7 @@ impl Stats {
             for listing in self.running_pods() {
                 let pod = [("namespace", listing.pod.meta.namespace.as_str()), ("pod", &listing.pod.meta.name)];
                 add(&mut text, POD, &Labels::of(pod), &cgroups.path_of(&listing.pod));
-                for container in &listing.presence.containers {
+                for container in &listing.running.containers {
                     let labels = Labels::of([("container", &container.name), pod[0], pod[1]]);
                     let Some(cgroup) =
                         container.cgroup.as_ref().filter(|cgroup| add(&mut text, CONTAINER, &labels, cgroup))
@@ -49,7 +49,7 @@ impl Stats {
                         &labels,
                         Some(container.started_at.as_duration().as_secs_f64()),
                     );
-                    if self.shared.machine.swap_bytes > 0 {
+                    if self.machine.swap_bytes > 0 {
                         text.add("container_swap_limit_bytes", &labels, cgroups.gauge(cgroup).swap_limit());
                     }
                 }
@@ -62,19 +62,19 @@ impl Stats {
     pub async fn own_metrics(self: Arc<Self>) -> String {
         let mut text = Exposition::default();
         let none = Labels::default();
-        let config = &self.shared.config;
+        let config = &self.config;
         let platform = format!("linux/{}", machine::architecture());
         let build =
             [("compiler", "rustc"), ("git_version", VERSION), ("major", "1"), ("minor", "34"), ("platform", &platform)];
         text.add("kubernetes_build_info", &Labels::of(build), Some(1));
         text.add("kubelet_node_name", &Labels::of([("node", &config.node_name)]), Some(1));
-        text.add("kubelet_cgroup_version", &none, Some(if self.shared.cgroups.is_v2() { 2 } else { 1 }));
+        text.add("kubelet_cgroup_version", &none, Some(if self.cgroups.is_v2() { 2 } else { 1 }));
 
         let all = self.pods.all();
         let running = self.running_pods();
         text.add("kubelet_running_pods", &none, Some(running.len()));
         let in_state = |state| Labels::of([("container_state", state)]);
-        let presences = || all.iter().map(|listing| &listing.presence);
+        let presences = || all.iter().map(|listing| &listing.running);
         text.add(
             "kubelet_running_containers",
             &in_state("running"),

@@ -14,18 +14,23 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keelet_config::Config;
 use keelet_host::lock;
+use keelet_host::machine::Machine;
 
-use crate::pod;
 use crate::pod::{PodSnapshot, PodStore};
-use crate::resources::CgroupStats;
+use crate::resources::{CgroupManager, CgroupStats};
+use crate::runtime::Runtime;
+use crate::volume::Volumes;
 
 /// A rate over less than this would be noise.
 const SHORTEST_SPAN: Duration = Duration::from_secs(1);
 const SAMPLES_KEPT_FOR: Duration = Duration::from_secs(600);
 
 pub struct Stats {
-    pub(super) shared: Arc<pod::Shared>,
+    config: Arc<Config>,
+    machine: Arc<Machine>,
+    cgroups: Arc<CgroupManager>,
     pub(super) pods: PodStore,
     pub(super) disks: disks::Disks,
     cpu_samples: Mutex<HashMap<PathBuf, CpuSample>>,
@@ -39,13 +44,27 @@ struct CpuSample {
 }
 
 impl Stats {
-    pub fn new(shared: Arc<pod::Shared>, pods: PodStore) -> Arc<Self> {
-        Arc::new(Self { disks: disks::Disks::new(shared.clone()), cpu_samples: Mutex::default(), shared, pods })
+    pub fn new(
+        config: Arc<Config>,
+        machine: Arc<Machine>,
+        cgroups: Arc<CgroupManager>,
+        runtime: Runtime,
+        volumes: Arc<Volumes>,
+        pods: PodStore,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            disks: disks::Disks::new(config.clone(), runtime, volumes),
+            cpu_samples: Mutex::default(),
+            config,
+            machine,
+            cgroups,
+            pods,
+        })
     }
 
     /// The pods that have a sandbox.
     pub(super) fn running_pods(&self) -> Vec<PodSnapshot> {
-        self.pods.all().into_iter().filter(|listing| listing.presence.sandbox.is_some()).collect()
+        self.pods.all().into_iter().filter(|listing| listing.running.sandbox.is_some()).collect()
     }
 
     /// The CPU time so far, and its rate since the last question. The first answer is the mean since `start`.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::runtime::wire::ContainerReport;
+use crate::runtime::wire::ContainerStatusResponse;
 
 const DESTINATIONS: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
 
@@ -28,7 +28,7 @@ struct Mount {
 }
 
 /// Their paths on the node. A volume that is mounted in the place of one is not among them.
-pub fn of(report: &ContainerReport) -> Vec<PathBuf> {
+pub fn of(report: &ContainerStatusResponse) -> Vec<PathBuf> {
     let info = report.info.get("info").and_then(|text| serde_json::from_str::<Info>(text).ok());
     let volumes = || report.status.iter().flat_map(|status| &status.mounts);
     let is_sandboxs = |mount: &Mount| {
@@ -48,11 +48,11 @@ mod tests {
         let mount = |destination, source| serde_json::json!({"destination": destination, "source": source});
         let mounts = [mount("/proc", "proc"), mount("/etc/hostname", "/s/hostname"), mount("/etc/resolv.conf", "/v")];
         let volume = wire::Mount { container_path: "/etc/resolv.conf".into(), ..Default::default() };
-        let report = ContainerReport {
+        let report = ContainerStatusResponse {
             status: Some(wire::ContainerStatus { mounts: vec![volume], ..Default::default() }),
             info: [("info".into(), serde_json::json!({"runtimeSpec": {"mounts": mounts}}).to_string())].into(),
         };
         assert_eq!(of(&report), [PathBuf::from("/s/hostname")]);
-        assert!(of(&ContainerReport::default()).is_empty());
+        assert!(of(&ContainerStatusResponse::default()).is_empty());
     }
 }

@@ -48,7 +48,7 @@ impl Stats {
 
     async fn all_disks(&self, pods: &[PodSnapshot]) -> (NodeDisks, Vec<PodDisks>) {
         let disks = &self.disks;
-        let paths = &self.shared.config.paths;
+        let paths = &self.config.paths;
         let wanted = self.disks.for_a_scrape();
         let (layers, store) = tokio::join!(disks.layers(None, wanted), disks.image_store(wanted));
         let wanted = disks.for_a_scrape();
@@ -73,7 +73,7 @@ struct Summary<'a> {
 
 impl Summary<'_> {
     fn node(&self) -> Value {
-        let crate::pod::Shared { config, machine, cgroups, .. } = &*self.stats.shared;
+        let Stats { config, machine, cgroups, .. } = self.stats;
         let own = process::own_usage().ok().and_then(|own| Some(("kubelet", own.cgroup?, own.started_at)));
         let system = [("pods", cgroups.shared_paths().swap_remove(0), machine.booted_at)].into_iter().chain(own);
         let system =
@@ -99,10 +99,10 @@ impl Summary<'_> {
 
     fn pod(&self, listing: &PodSnapshot, disks: Option<&PodDisks>) -> Option<Value> {
         let meta = &listing.pod.meta;
-        let presence = &listing.presence;
-        let cgroups = &self.stats.shared.cgroups;
-        let sandbox = presence.sandbox.as_ref()?;
-        let containers = presence.containers.iter().filter_map(|one| {
+        let running = &listing.running;
+        let cgroups = &self.stats.cgroups;
+        let sandbox = running.sandbox.as_ref()?;
+        let containers = running.containers.iter().filter_map(|one| {
             let on =
                 |disk: &Option<Filesystem>, used: Option<&_>| Some(self.space(Space::on(disk.clone(), Some(*used?))));
             let rootfs = on(&self.disks.layers, disks.and_then(|disks| disks.layers.get(&one.name)));
@@ -121,7 +121,7 @@ impl Summary<'_> {
             let claim = volume.claim.as_ref().map(|(namespace, name)| json!({"name": name, "namespace": namespace}));
             with(self.space(volume.space), json!({"name": volume.name, "pvcRef": claim}))
         });
-        let processes = presence.containers.iter().filter_map(|one| cgroups.gauge(one.cgroup.as_ref()?).processes());
+        let processes = running.containers.iter().filter_map(|one| cgroups.gauge(one.cgroup.as_ref()?).processes());
         let rest = json!({
             "network": sandbox.pid.and_then(|pid| self.network(Some(pid))),
             "volume": volumes.collect::<Value>(),
@@ -132,10 +132,9 @@ impl Summary<'_> {
     }
 
     fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<Value> {
-        let shared = &self.stats.shared;
         let time = self.time();
-        let gauge = shared.cgroups.gauge(cgroup);
-        let machine = &shared.machine;
+        let gauge = self.stats.cgroups.gauge(cgroup);
+        let machine = &self.stats.machine;
         let memory = gauge.memory()?;
         let (nanos, nano_cores) = self.stats.cpu_of(gauge, started_at, self.now)?;
         let (limit, swap_limit) = match cgroup.as_os_str().is_empty() {

@@ -53,7 +53,7 @@ impl Doctor {
         }
         // A sandbox under the UID that keelet derives is one that keelet has started.
         for pod in pods.iter().filter(|pod| pod.has_derived_uid) {
-            if runtime.sandboxes(Some(&pod.meta.uid)).await.is_ok_and(|found| !found.is_empty()) {
+            if runtime.list_sandboxes(Some(&pod.meta.uid)).await.is_ok_and(|found| !found.is_empty()) {
                 let problem = format!("the kubelet would restart {pod}, which keelet started without a metadata.uid");
                 let remedy = format!("add `uid: {}` to its manifest's metadata", pod.meta.uid);
                 self.findings.add(Level::OneWay, "static pods", problem, remedy);

@@ -18,6 +18,7 @@ use crate::client::objects::Reader;
 use crate::pod::spec::expand;
 use crate::runtime;
 use crate::runtime::Runtime;
+use crate::transport::grpc_client;
 use crate::transport::http_client::{Client, read_start};
 
 #[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
@@ -39,7 +40,7 @@ pub enum Outcome {
 }
 
 /// A running container.
-pub struct Target {
+pub struct HandlerTarget {
     pub runtime: Runtime,
     pub objects: Arc<Reader>,
     pub id: String,
@@ -49,7 +50,7 @@ pub struct Target {
     pub slow_commands_fail: bool,
 }
 
-impl Target {
+impl HandlerTarget {
     pub async fn probe(&self, probe: &Probe) -> Outcome {
         let limit = Duration::from_secs(probe.timeout_seconds().into());
         let over_the_network = async {
@@ -73,7 +74,7 @@ impl Target {
     /// Any HTTP reply counts as success, whatever its status.
     pub async fn hook(&self, hook: &Handler) -> Result<(), String> {
         match hook {
-            Handler::Exec { command } => match self.runtime.run_command(&self.id, command.clone(), None).await {
+            Handler::Exec { command } => match self.runtime.exec_sync(&self.id, command.clone(), None).await {
                 Ok(result) if result.exit_code == 0 => Ok(()),
                 Ok(result) => {
                     Err(format!("the command {command:?} exited with {}: {}", result.exit_code, output(&result)))
@@ -106,7 +107,7 @@ impl Target {
             self.container.env.iter().rfind(|variable| variable.name == name).map(|variable| variable.value.clone())
         };
         let argv: Vec<String> = command.iter().map(|word| expand(word, literal)).collect();
-        match self.runtime.run_command(&self.id, argv, Some(timeout_seconds)).await {
+        match self.runtime.exec_sync(&self.id, argv, Some(timeout_seconds)).await {
             Ok(result) if result.exit_code == 0 => Outcome::Passed,
             Ok(result) => Outcome::Failed(output(&result)),
             Err(error) if error.code == Code::DeadlineExceeded && self.slow_commands_fail => Outcome::Failed(format!(
@@ -152,18 +153,17 @@ impl Target {
                 return Ok(Outcome::Failed(format!("failed to connect service at {address}: {}", with_causes(&error))));
             }
         };
-        let question = health::Question { service: service.into() };
-        Ok(
-            match runtime::unary::<_, health::Answer>(channel, "/grpc.health.v1.Health/Check", question, Duration::MAX)
-                .await
-            {
-                Ok(answer) if answer.status() == health::Serving::Serving => Outcome::Passed,
-                Ok(answer) => {
-                    Outcome::Failed(format!("service unhealthy (responded with {:?})", answer.status().as_str_name()))
-                }
-                Err(status) => Outcome::Failed(format!("health rpc failed: {:?}: {}", status.code(), status.message())),
-            },
-        )
+        let request = health::HealthCheckRequest { service: service.into() };
+        let check = |request| async { health::health_client::HealthClient::new(channel).check(request).await };
+        Ok(match grpc_client::call_within(Duration::MAX, request, check).await {
+            Ok(response) if response.status() == health::health_check_response::ServingStatus::Serving => {
+                Outcome::Passed
+            }
+            Ok(response) => {
+                Outcome::Failed(format!("service unhealthy (responded with {:?})", response.status().as_str_name()))
+            }
+            Err(status) => Outcome::Failed(format!("health rpc failed: {:?}: {}", status.code(), status.message())),
+        })
     }
 
     /// `host:port`, where the host defaults to the pod.
@@ -197,7 +197,7 @@ impl Target {
     }
 }
 
-fn output(result: &runtime::wire::CommandResult) -> String {
+fn output(result: &runtime::wire::ExecSyncResponse) -> String {
     String::from_utf8_lossy(&result.stdout.iter().chain(&result.stderr).copied().take(MAX_OUTPUT).collect::<Vec<_>>())
         .into_owned()
 }

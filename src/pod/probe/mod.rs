@@ -2,19 +2,21 @@
 
 pub mod handler;
 mod request_target;
+mod results;
 mod schedule;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelet_model::{Container, Probe};
+use keelet_model::Probe;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::handler::{Outcome, Target};
+use self::handler::{HandlerTarget, Outcome};
+pub use self::results::{ProbeKind, ProbeResults, ProbeStatus};
 use self::schedule::Schedule;
 use crate::client::events::EventRecorder;
 use crate::supervisor;
@@ -24,35 +26,8 @@ const TRIES: usize = 3;
 /// A failure this soon after the start is no news, so it gets no event.
 const QUIET_START: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Startup,
-    Liveness,
-    Readiness,
-}
-
-impl Kind {
-    pub const ALL: [Self; 3] = [Self::Startup, Self::Liveness, Self::Readiness];
-
-    pub fn of(self, container: &Container) -> Option<&Probe> {
-        match self {
-            Self::Startup => container.startup_probe.as_deref(),
-            Self::Liveness => container.liveness_probe.as_deref(),
-            Self::Readiness => container.readiness_probe.as_deref(),
-        }
-    }
-}
-
-/// `None` until a probe has reached its threshold.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Verdicts {
-    pub started: Option<bool>,
-    pub alive: Option<bool>,
-    pub ready: Option<bool>,
-}
-
 pub struct Prober {
-    pub target: Target,
+    pub target: HandlerTarget,
     pub started_at: Timestamp,
     pub events: EventRecorder,
     pub labels: super::metrics::ProbeLabels,
@@ -60,37 +35,40 @@ pub struct Prober {
     pub ending: CancellationToken,
     /// Told of each change of a verdict.
     pub listener: Arc<Notify>,
-    pub verdicts: watch::Sender<Verdicts>,
+    pub results: watch::Sender<ProbeResults>,
 }
 
 /// Probes its container until it is dropped.
-pub struct Monitor {
-    pub pod_ip: Option<std::net::IpAddr>,
-    verdicts: watch::Receiver<Verdicts>,
+pub struct ProberHandle {
+    results: watch::Receiver<ProbeResults>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Monitor {
-    pub fn verdicts(&self) -> Verdicts {
-        *self.verdicts.borrow()
+impl ProberHandle {
+    pub fn results(&self) -> ProbeResults {
+        *self.results.borrow()
     }
 }
 
 impl Prober {
-    pub fn spawn(self, has_started_before: bool) -> Monitor {
-        let verdicts = self.verdicts.subscribe();
-        let pod_ip = self.target.pod_ip;
+    pub fn spawn(self, has_started_before: bool) -> ProberHandle {
+        let results = self.results.subscribe();
         let task = supervisor::spawn("prober", async move {
-            if !has_started_before && self.ending.run_until_cancelled(self.repeat(Kind::Startup)).await != Some(true) {
+            if !has_started_before
+                && self.ending.run_until_cancelled(self.repeat(ProbeKind::Startup)).await != Some(true)
+            {
                 return;
             }
-            tokio::join!(self.ending.run_until_cancelled(self.repeat(Kind::Liveness)), self.repeat(Kind::Readiness));
+            tokio::join!(
+                self.ending.run_until_cancelled(self.repeat(ProbeKind::Liveness)),
+                self.repeat(ProbeKind::Readiness)
+            );
         });
-        Monitor { pod_ip, verdicts, _task: AbortOnDropHandle::new(task) }
+        ProberHandle { results, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Probes until a verdict is final, and returns it. A container passes a probe that it does not have.
-    async fn repeat(&self, kind: Kind) -> bool {
+    async fn repeat(&self, kind: ProbeKind) -> bool {
         let Some(probe) = kind.of(&self.target.container) else { return true };
         let began = Instant::now();
         let age_then = Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default();
@@ -103,25 +81,25 @@ impl Prober {
             let passed = self.once(kind, probe, is_worth_telling).await;
             self.labels.record(kind, passed, asked.elapsed());
             let Some(verdict) = schedule.record(passed, age()) else { continue };
-            let is_new = self.verdicts.send_if_modified(|verdicts| {
+            let is_new = self.results.send_if_modified(|results| {
                 let slot = match kind {
-                    Kind::Startup => &mut verdicts.started,
-                    Kind::Liveness => &mut verdicts.alive,
-                    Kind::Readiness => &mut verdicts.ready,
+                    ProbeKind::Startup => &mut results.started,
+                    ProbeKind::Liveness => &mut results.alive,
+                    ProbeKind::Readiness => &mut results.ready,
                 };
                 slot.replace(verdict) != Some(verdict)
             });
             if is_new {
                 self.listener.notify_one();
             }
-            if kind == Kind::Startup || (kind == Kind::Liveness && !verdict) {
+            if kind == ProbeKind::Startup || (kind == ProbeKind::Liveness && !verdict) {
                 return verdict;
             }
         }
     }
 
     /// `None` if the probe could not be carried out.
-    async fn once(&self, kind: Kind, probe: &Probe, is_worth_telling: bool) -> Option<bool> {
+    async fn once(&self, kind: ProbeKind, probe: &Probe, is_worth_telling: bool) -> Option<bool> {
         let mut outcome = Outcome::Passed;
         for _ in 0..TRIES {
             outcome = self.target.probe(probe).await;

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use keelet_model::Probe;
 
-use super::Kind;
+use super::ProbeKind;
 
 const FIRST_EXTRA: Duration = Duration::from_millis(250);
 
 pub struct Schedule<'a> {
-    kind: Kind,
+    kind: ProbeKind,
     probe: &'a Probe,
     period: Duration,
     pub next: Duration,
@@ -19,7 +19,7 @@ pub struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(kind: Kind, probe: &'a Probe, age: Duration) -> Self {
+    pub fn new(kind: ProbeKind, probe: &'a Probe, age: Duration) -> Self {
         let next = age.max(Duration::from_secs(probe.initial_delay_seconds.into()));
         Self {
             kind,
@@ -45,7 +45,7 @@ impl<'a> Schedule<'a> {
         if self.is_regular() || passed == Some(true) {
             self.next_regular = (self.next + self.period).max(age);
         }
-        let extra = (is_early_failure && self.kind == Kind::Readiness).then(|| (2 * age).max(FIRST_EXTRA));
+        let extra = (is_early_failure && self.kind == ProbeKind::Readiness).then(|| (2 * age).max(FIRST_EXTRA));
         self.next = extra.filter(|age| *age < self.period).unwrap_or(Duration::MAX).min(self.next_regular);
 
         let passed = passed?;
@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     /// Plays results (`+`, `-`, or `?` for an error), and returns each probe's time in ms with its verdict.
-    fn play(kind: Kind, settings: &str, results: &str) -> String {
+    fn play(kind: ProbeKind, settings: &str, results: &str) -> String {
         let probe = serde_json::from_value(
             keelet_model::document::parse(format!("{{exec: {{}}, {settings}}}").as_bytes()).unwrap(),
         )
@@ -77,19 +77,19 @@ mod tests {
     #[test]
     fn thresholds_count_results_in_a_row_and_skip_errors() {
         let settings = "initialDelaySeconds: 2, periodSeconds: 1, successThreshold: 2, failureThreshold: 2";
-        assert_eq!(play(Kind::Readiness, settings, "+-++-?-"), "2000 3000 4000 5000+ 6000 7000 8000-");
+        assert_eq!(play(ProbeKind::Readiness, settings, "+-++-?-"), "2000 3000 4000 5000+ 6000 7000 8000-");
     }
 
     #[test]
     fn the_first_probe_comes_at_once_but_cannot_kill() {
-        assert_eq!(play(Kind::Liveness, "failureThreshold: 1", "--"), "0 10000-");
-        assert_eq!(play(Kind::Startup, "periodSeconds: 5", "----"), "0 5000 10000 15000-");
-        assert_eq!(play(Kind::Startup, "periodSeconds: 5", "+"), "0+");
+        assert_eq!(play(ProbeKind::Liveness, "failureThreshold: 1", "--"), "0 10000-");
+        assert_eq!(play(ProbeKind::Startup, "periodSeconds: 5", "----"), "0 5000 10000 15000-");
+        assert_eq!(play(ProbeKind::Startup, "periodSeconds: 5", "+"), "0+");
     }
 
     #[test]
     fn early_readiness_is_tried_again_soon() {
-        assert_eq!(play(Kind::Readiness, "periodSeconds: 3", "-------"), "0 250 500 1000 2000 3000 6000");
-        assert_eq!(play(Kind::Readiness, "periodSeconds: 3", "--++"), "0 250 500+ 3500+");
+        assert_eq!(play(ProbeKind::Readiness, "periodSeconds: 3", "-------"), "0 250 500 1000 2000 3000 6000");
+        assert_eq!(play(ProbeKind::Readiness, "periodSeconds: 3", "--++"), "0 250 500+ 3500+");
     }
 }

@@ -14,8 +14,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
 
 use self::stored::{Stored, WATCH_LAG, owned_conditions};
+use super::desired_state::DesiredState;
 use super::status::OWNED_CONDITIONS;
-use super::worker::{DesiredState, Stage, View};
+use super::worker_view::{Stage, WorkerView};
 use crate::client::events::EventRecorder;
 use crate::client::{ApiClient, Error, Receipt};
 use crate::flow_control::BackOff;
@@ -26,7 +27,7 @@ const QUICK_START: Duration = Duration::from_secs(1);
 pub async fn run(
     api: ApiClient,
     mut desired: watch::Receiver<DesiredState>,
-    mut view: watch::Receiver<View>,
+    mut view: watch::Receiver<WorkerView>,
     events: EventRecorder,
 ) {
     let mut reporter = Reporter { api, stored: Stored::default(), deletion: None, has_written: false };
@@ -102,11 +103,11 @@ struct Deletion {
 }
 
 impl Reporter {
-    async fn report(&mut self, object: &Pod, view: &View) -> Result<(), Error> {
+    async fn report(&mut self, object: &Pod, view: &WorkerView) -> Result<(), Error> {
         let uid = &object.meta.uid;
         let Some(status) = &view.status else { return Ok(()) };
         // A status that does not yet carry on from a mirror pod's would reset its readiness and its times.
-        if view.stage == Stage::Live && view.carrier.as_ref() != Some(uid) {
+        if view.stage == Stage::Live && view.status_object_uid.as_ref() != Some(uid) {
             return Ok(());
         }
         // The mirror pod of an earlier life of this static pod cannot leave its final phase. It gets replaced.

@@ -10,44 +10,44 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tracing::error;
 
-use super::{Shared, Update, recalled, stamp};
+use super::{SourceInputs, Update, recalled, stamp};
 use crate::client::events::EventRecorder;
 use crate::client::watch::{Change, Watch};
 
-pub async fn follow(shared: Arc<Shared>, updates: mpsc::Sender<Update>) {
-    let selector = format!("spec.nodeName={}", shared.config.node_name);
-    let mut watch = Watch::<Box<RawValue>>::new(shared.api.clone(), "/api/v1/pods", &selector).remembered();
+pub async fn follow(inputs: Arc<SourceInputs>, updates: mpsc::Sender<Update>) {
+    let selector = format!("spec.nodeName={}", inputs.config.node_name);
+    let mut watch = Watch::<Box<RawValue>>::new(inputs.api.clone(), "/api/v1/pods", &selector).remembered();
     let mut seen = HashMap::new();
-    let mut wait = Some(shared.events.waiting_for("the API server's list of pods"));
+    let mut wait = Some(inputs.events.waiting_for("the API server's list of pods"));
     loop {
         let update = match watch.next().await {
             Change::Listed(all) => {
                 let mut pods = Vec::new();
                 let mut unreadable = BTreeSet::new();
                 for object in all {
-                    match read(&object, &mut seen, &shared.events) {
+                    match read(&object, &mut seen, &inputs.events) {
                         (_, Some(pod)) => pods.push(pod),
                         (uid, None) => drop(unreadable.insert(uid)),
                     }
                 }
                 seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
                 if watch.is_recalled() {
-                    recalled::update(&shared.api, pods).await
+                    recalled::update(&inputs.api, pods).await
                 } else {
                     // Admission needs the Node's labels and taints, and its refusals are final.
                     if wait.take().is_some() {
-                        let mut node = shared.node.clone();
-                        drop(shared.events.during("the Node", node.wait_for(|node| node.uid.is_some())).await);
+                        let mut node = inputs.node.clone();
+                        drop(inputs.events.during("the Node", node.wait_for(|node| node.uid.is_some())).await);
                     }
                     Update::All { source: Source::Api, pods, unreadable }
                 }
             }
-            Change::Applied(object) => match read(&object, &mut seen, &shared.events) {
+            Change::Applied(object) => match read(&object, &mut seen, &inputs.events) {
                 (_, Some(pod)) => Update::Applied(pod),
                 (_, None) => continue,
             },
             Change::Deleted(object) => {
-                let (uid, _) = read(&object, &mut seen, &shared.events);
+                let (uid, _) = read(&object, &mut seen, &inputs.events);
                 seen.remove(&uid);
                 Update::Deleted(uid)
             }

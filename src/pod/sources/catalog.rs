@@ -11,7 +11,7 @@ use keelet_model::{Pod, Source, document};
 
 use super::manifest::{NodeRules, Origin};
 use super::{Update, manifest};
-use crate::pod::relist::Survey;
+use crate::pod::relist::Relist;
 
 pub enum Content {
     Read(io::Result<Vec<u8>>),
@@ -37,10 +37,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(node: NodeRules, running: &Survey) -> Self {
-        let owners = running
-            .values()
-            .filter_map(|trace| Some((format!("{}/{}", trace.namespace, trace.name), trace.manifest.clone()?)));
+    pub fn new(node: NodeRules, running: &Relist) -> Self {
+        let owners = running.values().filter_map(|runtime_pod| {
+            Some((format!("{}/{}", runtime_pod.namespace, runtime_pod.name), runtime_pod.manifest.clone()?))
+        });
         Self {
             node,
             hasher: RandomState::new(),
@@ -118,7 +118,7 @@ impl Catalog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pod::relist::Trace;
+    use crate::pod::relist::RuntimePod;
     use crate::pod::sources::manifest::tests::{manifest, node};
 
     /// A file's text is an image name that stands for a whole manifest, or `!` for rubbish.
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_bad_file_is_told_once_and_keeps_its_pod() {
-        let mut catalog = Catalog::new(node(), &Survey::new());
+        let mut catalog = Catalog::new(node(), &Relist::new());
         update(&mut catalog, &[("p.yaml", "one")]);
         let (images, warnings) = update(&mut catalog, &[("p.yaml", "!")]);
         assert!(images == ["one"] && warnings.len() == 1 && warnings[0].starts_with("p.yaml is not a usable manifest"));
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn of_two_files_the_running_one_stays() {
-        let mut catalog = Catalog::new(node(), &Survey::new());
+        let mut catalog = Catalog::new(node(), &Relist::new());
         assert_eq!(update(&mut catalog, &[("p.bak", "copy"), ("p.yaml", "real")]).0, ["real"]);
         let (images, warnings) = update(&mut catalog, &[("a.yaml", "late"), ("p.yaml", "edited")]);
         assert!(images == ["edited"] && warnings[0].starts_with("p.yaml and a.yaml both"), "{warnings:?}");
@@ -157,11 +157,11 @@ mod tests {
 
     #[test]
     fn the_running_one_also_stays_across_a_restart_while_its_file_is_bad() {
-        let mut trace = Trace::default();
-        trace.namespace = "default".into();
-        trace.name = "p-n".into();
-        trace.manifest = Some("z.yaml".into());
-        let mut catalog = Catalog::new(node(), &[("uid".into(), trace)].into());
+        let mut runtime_pod = RuntimePod::default();
+        runtime_pod.namespace = "default".into();
+        runtime_pod.name = "p-n".into();
+        runtime_pod.manifest = Some("z.yaml".into());
+        let mut catalog = Catalog::new(node(), &[("uid".into(), runtime_pod)].into());
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "!")]).0, [""; 0]);
         assert_eq!(update(&mut catalog, &[("a.yaml", "copy"), ("z.yaml", "real")]).0, ["real"]);
     }

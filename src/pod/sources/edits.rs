@@ -15,10 +15,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::MANIFEST_ANNOTATION;
+use super::{MANIFEST_ANNOTATION, SourceInputs};
 use crate::client::ApiClient;
 use crate::flow_control::BackOff;
-use crate::pod::Shared;
 use crate::{client, runtime};
 
 /// A static pod as the kubelet has started it.
@@ -36,20 +35,20 @@ enum FileState {
 }
 
 /// Without evidence by `deadline`, a newer file counts as edited: a needless restart does less harm than a lost edit.
-pub async fn is_edited(shared: &Shared, pod: &Pod, started: &Started, deadline: Instant) -> bool {
+pub async fn is_edited(inputs: &SourceInputs, pod: &Pod, started: &Started, deadline: Instant) -> bool {
     let file = pod.meta.annotations.get(MANIFEST_ANNOTATION).filter(|_| pod.source == Source::File).map(PathBuf::from);
     let since = started.at;
     let state = blocking(move || state_of(&file?, since)).await.unwrap_or(FileState::Newer);
     if state == FileState::Older {
         return false;
     }
-    let sandboxes = runtime::with_retries(|| shared.runtime.sandboxes(Some(&started.uid))).await;
+    let sandboxes = runtime::with_retries(|| inputs.runtime.list_sandboxes(Some(&started.uid))).await;
     if let Some(sandbox) = sandboxes.iter().max_by_key(|sandbox| sandbox.created_at)
         && !(are_same(&sandbox.labels, &pod.meta.labels) && are_same(&sandbox.annotations, &pod.meta.annotations))
     {
         return true;
     }
-    let compared = timeout_at(deadline, differs_from_mirror(&shared.api, pod, &started.uid)).await;
+    let compared = timeout_at(deadline, differs_from_mirror(&inputs.api, pod, &started.uid)).await;
     compared.ok().flatten().unwrap_or_else(|| {
         warn!(%pod, "there is no mirror pod to compare a manifest with, so the time of its file decides");
         state == FileState::Newer

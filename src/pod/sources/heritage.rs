@@ -13,9 +13,8 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::edits::Started;
-use super::{Update, edits, manifest};
-use crate::pod::Shared;
-use crate::pod::relist::Survey;
+use super::{SourceInputs, Update, edits, manifest};
+use crate::pod::relist::Relist;
 use crate::resources::checkpoint::Checkpoint;
 use crate::supervisor;
 
@@ -31,7 +30,7 @@ struct Record {
 }
 
 struct Heritage {
-    shared: Arc<Shared>,
+    inputs: Arc<SourceInputs>,
     file: Checkpoint,
     record: Record,
     /// The kubelet's pods that no manifest has been matched with, by namespace and name.
@@ -41,17 +40,17 @@ struct Heritage {
 }
 
 /// Returns the way to `updates` for the sources of static pods.
-pub fn before(updates: mpsc::Sender<Update>, shared: Arc<Shared>, found: &Survey) -> mpsc::Sender<Update> {
-    let mut kubelets: Vec<_> = found.iter().filter(|(_, trace)| trace.manifest.is_none()).collect();
-    kubelets.retain(|(_, trace)| matches!(trace.source, Some(Source::File | Source::Http)));
-    kubelets.sort_by_key(|(_, trace)| (trace.is_running, trace.created_at));
+pub fn before(updates: mpsc::Sender<Update>, inputs: Arc<SourceInputs>, found: &Relist) -> mpsc::Sender<Update> {
+    let mut kubelets: Vec<_> = found.iter().filter(|(_, runtime_pod)| runtime_pod.manifest.is_none()).collect();
+    kubelets.retain(|(_, runtime_pod)| matches!(runtime_pod.source, Some(Source::File | Source::Http)));
+    kubelets.sort_by_key(|(_, runtime_pod)| (runtime_pod.is_running, runtime_pod.created_at));
     let named = kubelets
         .into_iter()
         .map(|(uid, it)| (format!("{}/{}", it.namespace, it.name), Started { uid: uid.clone(), at: it.created_at }));
     let unclaimed = named.collect();
     let (sender, mut incoming) = mpsc::channel(1);
     supervisor::spawn("static pod UIDs", async move {
-        let mut heritage = Heritage::load(shared, unclaimed).await;
+        let mut heritage = Heritage::load(inputs, unclaimed).await;
         while let Some(mut update) = incoming.recv().await {
             if let Update::All { pods, .. } = &mut update {
                 let deadline = Instant::now() + API_PATIENCE;
@@ -66,20 +65,20 @@ pub fn before(updates: mpsc::Sender<Update>, shared: Arc<Shared>, found: &Survey
 }
 
 impl Heritage {
-    async fn load(shared: Arc<Shared>, mut unclaimed: BTreeMap<String, Started>) -> Self {
-        let file = Checkpoint::new(shared.config.paths.own().join("static-pod-uids.json"));
+    async fn load(inputs: Arc<SourceInputs>, mut unclaimed: BTreeMap<String, Started>) -> Self {
+        let file = Checkpoint::new(inputs.config.paths.own().join("static-pod-uids.json"));
         let (record, file) = blocking(|| (file.load(|record: &Record| record.version == FORMAT_VERSION), file)).await;
         let record = record.inspect_err(|error| warn!(%error, "cannot read the inherited UIDs of static pods"));
         let record = Record { version: FORMAT_VERSION, ..record.ok().flatten().unwrap_or_default() };
         unclaimed.retain(|_, started| !record.uids.values().any(|claimed| *claimed == started.uid));
-        Self { shared, file, record, unclaimed, heirs: BTreeMap::new() }
+        Self { inputs, file, record, unclaimed, heirs: BTreeMap::new() }
     }
 
     /// The pod under its inherited UID, if it has one.
     async fn settle(&mut self, pod: &Pod, deadline: Instant) -> Option<Arc<Pod>> {
         let derived = &pod.meta.uid;
         if let Some(started) = self.unclaimed.remove(&pod.to_string()) {
-            if edits::is_edited(&self.shared, pod, &started, deadline).await {
+            if edits::is_edited(&self.inputs, pod, &started, deadline).await {
                 info!(%pod, "a manifest has changed since the kubelet started its pod, which is replaced");
             } else {
                 info!(%pod, uid = started.uid, "taking a static pod over from the kubelet");

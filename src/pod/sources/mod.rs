@@ -5,6 +5,7 @@ mod catalog;
 mod edits;
 mod files;
 mod heritage;
+mod inputs;
 mod manifest;
 mod recalled;
 mod url;
@@ -20,10 +21,10 @@ use tokio::sync::mpsc;
 
 use self::catalog::Catalog;
 pub use self::files::read_once;
+pub use self::inputs::SourceInputs;
 use self::manifest::NodeRules;
 pub use self::validate::is_usable_uid;
-use super::Shared;
-use super::relist::Survey;
+use super::relist::Relist;
 use crate::supervisor;
 
 /// Ours: the file that a static pod came from. On its sandbox, it outlives a restart, and tells it from the kubelet's.
@@ -44,15 +45,15 @@ pub enum Update {
 }
 
 /// Starts every source. One that is not configured reports once that it has no pods.
-pub fn start(shared: &Arc<Shared>, running: &Survey) -> mpsc::Receiver<Update> {
+pub fn start(inputs: &Arc<SourceInputs>, running: &Relist) -> mpsc::Receiver<Update> {
     let (updates, receiver) = mpsc::channel(64);
-    let config = &shared.config;
-    let of_static_pods = heritage::before(updates.clone(), shared.clone(), running);
+    let config = &inputs.config;
+    let of_static_pods = heritage::before(updates.clone(), inputs.clone(), running);
     for source in Source::ALL {
         let updates = if source == Source::Api { updates.clone() } else { of_static_pods.clone() };
         match source {
-            Source::Api if !shared.api.is_standalone() => {
-                supervisor::spawn("API pod source", api::follow(shared.clone(), updates))
+            Source::Api if !inputs.api.is_standalone() => {
+                supervisor::spawn("API pod source", api::follow(inputs.clone(), updates))
             }
             Source::File if !config.kubelet.static_pod_path.as_os_str().is_empty() => supervisor::spawn(
                 "file pod source",

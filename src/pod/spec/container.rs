@@ -7,22 +7,21 @@ use std::time::Duration;
 use keelet_model::{Container, Pod, Role};
 use serde_json::json;
 
-use super::{Error, environment, expand, mounts, sandbox, security};
+use super::{ConfigGenerator, Error, environment, expand, mounts, sandbox, security};
 use crate::client::objects::Reader;
-use crate::pod::Shared;
 use crate::runtime::{Features, labels, wire};
 use crate::volume::MountedVolumes;
 
 /// Everything that goes into one container.
 pub struct Recipe<'a> {
-    pub shared: &'a Shared,
+    pub generator: &'a ConfigGenerator,
     pub pod: &'a Pod,
     pub role: Role,
     pub container: &'a Container,
     pub attempt: u32,
     pub back_off: Duration,
     pub image: &'a wire::Image,
-    pub sandbox: &'a wire::SandboxConfig,
+    pub sandbox: &'a wire::PodSandboxConfig,
     pub features: Features,
     pub pod_ips: &'a [IpAddr],
     pub volumes: &'a MountedVolumes,
@@ -42,12 +41,12 @@ impl Recipe<'_> {
         let expanded = |words: &[String]| {
             words.iter().map(|word| expand(word, |name| environment::text(&variables, name))).collect()
         };
-        let resources = self.shared.resource_calculator.container(self.pod, self.role, container);
+        let resources = self.generator.resource_calculator.container(self.pod, self.role, container);
         let mut config = wire::ContainerConfig {
-            name: Some(wire::ContainerName { name: container.name.clone(), attempt: self.attempt }),
-            image: Some(wire::ImageName {
+            metadata: Some(wire::ContainerMetadata { name: container.name.clone(), attempt: self.attempt }),
+            image: Some(wire::ImageSpec {
                 image: self.image.id.clone(),
-                as_in_spec: container.image.clone(),
+                user_specified_image: container.image.clone(),
                 ..Default::default()
             }),
             command: expanded(&container.command),
@@ -55,7 +54,7 @@ impl Recipe<'_> {
             working_dir: container.working_dir.clone(),
             mounts: mounts::prepare(self, &variables).await?,
             devices: mounts::devices(self)?,
-            environment: variables.into_iter().map(|(name, value)| wire::Variable { name, value }).collect(),
+            envs: variables.into_iter().map(|(name, value)| wire::KeyValue { key: name, value }).collect(),
             labels: sandbox::identity(self.pod)
                 .into_iter()
                 .chain([(labels::CONTAINER_NAME.into(), container.name.clone())])
@@ -65,7 +64,7 @@ impl Recipe<'_> {
             stdin: container.stdin,
             stdin_once: container.stdin_once,
             tty: container.tty,
-            linux: Some(wire::container_config::Linux { resources: Some(resources), security: Some(security) }),
+            linux: Some(wire::LinuxContainerConfig { resources: Some(resources), security_context: Some(security) }),
             ..Default::default()
         };
         super::devices::add(self, &mut config).await?;
@@ -73,8 +72,12 @@ impl Recipe<'_> {
     }
 
     /// The sandbox's namespaces, which its containers have to ask for in the same words.
-    pub(super) fn namespaces(&self) -> wire::Namespaces {
-        self.sandbox.linux.as_ref().and_then(|linux| linux.security.as_ref()?.namespaces.clone()).unwrap_or_default()
+    pub(super) fn namespaces(&self) -> wire::NamespaceOption {
+        self.sandbox
+            .linux
+            .as_ref()
+            .and_then(|linux| linux.security_context.as_ref()?.namespace_options.clone())
+            .unwrap_or_default()
     }
 
     /// They let either agent judge the container and stop it, even when its spec is gone.

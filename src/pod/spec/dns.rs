@@ -9,7 +9,7 @@ use keelet_config::KubeletConfig;
 use keelet_host::{IoContext, blocking};
 use keelet_model::{DnsPolicy, Pod};
 
-use crate::runtime::wire::Dns;
+use crate::runtime::wire::DnsConfig;
 
 /// What the C library reads at most.
 const MAX_SERVERS: usize = 3;
@@ -18,7 +18,7 @@ const MAX_SEARCH_LINE: usize = 2048;
 const MAX_DOMAIN: usize = 253;
 
 /// `None` if `resolvConf` is empty.
-pub async fn of_host(path: &Path) -> io::Result<Option<Dns>> {
+pub async fn of_host(path: &Path) -> io::Result<Option<DnsConfig>> {
     if path.as_os_str().is_empty() {
         return Ok(None);
     }
@@ -27,8 +27,8 @@ pub async fn of_host(path: &Path) -> io::Result<Option<Dns>> {
     Ok(Some(parse(&String::from_utf8_lossy(&bytes))))
 }
 
-fn parse(text: &str) -> Dns {
-    let mut dns = Dns::default();
+fn parse(text: &str) -> DnsConfig {
+    let mut dns = DnsConfig::default();
     for line in text.trim_start_matches('\u{feff}').lines() {
         let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
         match words.next() {
@@ -43,7 +43,7 @@ fn parse(text: &str) -> Dns {
     dns
 }
 
-fn set_option(dns: &mut Dns, option: String) {
+fn set_option(dns: &mut DnsConfig, option: String) {
     dns.options.retain(|old| old.split(':').next() != option.split(':').next());
     dns.options.push(option);
 }
@@ -52,20 +52,20 @@ fn set_option(dns: &mut Dns, option: String) {
 pub fn of_pod(
     pod: &Pod,
     config: &KubeletConfig,
-    host: Option<Dns>,
+    host: Option<DnsConfig>,
     node_ips: &[IpAddr],
-) -> (Dns, Vec<(&'static str, String)>) {
+) -> (DnsConfig, Vec<(&'static str, String)>) {
     let mut warnings = Vec::new();
     let wants_cluster = match pod.spec.dns_policy {
         DnsPolicy::ClusterFirst => !pod.spec.host_network,
         policy => policy == DnsPolicy::ClusterFirstWithHostNet,
     };
     let mut dns = if pod.spec.dns_policy == DnsPolicy::None {
-        Dns::default()
+        DnsConfig::default()
     } else if wants_cluster && !config.cluster_dns.is_empty() {
         let domain = &config.cluster_domain;
         let own = [format!("{}.svc.{domain}", pod.meta.namespace), format!("svc.{domain}"), domain.clone()];
-        Dns {
+        DnsConfig {
             servers: config.cluster_dns.iter().map(ToString::to_string).collect(),
             searches: own.into_iter().filter(|_| !domain.is_empty()).chain(host.unwrap_or_default().searches).collect(),
             options: vec!["ndots:5".into()],
@@ -78,7 +78,7 @@ pub fn of_pod(
             ));
         }
         let loopback = |ip: &IpAddr| if ip.is_ipv6() { "::1" } else { "127.0.0.1" }.to_owned();
-        host.unwrap_or_else(|| Dns {
+        host.unwrap_or_else(|| DnsConfig {
             servers: node_ips.iter().map(loopback).collect(),
             searches: vec![".".into()],
             options: Vec::new(),
@@ -101,7 +101,7 @@ pub fn of_pod(
     (dns, warnings)
 }
 
-fn cut_to_limits(dns: &mut Dns) -> Vec<String> {
+fn cut_to_limits(dns: &mut DnsConfig) -> Vec<String> {
     let servers = dns.servers.len();
     let searches = dns.searches.len();
     dns.servers.truncate(MAX_SERVERS);

@@ -14,10 +14,10 @@ pub type Variables = BTreeMap<String, Vec<u8>>;
 
 /// Services come first, then `envFrom`, then `env`. The later wins, and sees the earlier.
 pub async fn of(recipe: &Recipe<'_>) -> Result<Variables, Error> {
-    let Recipe { shared, pod, container, objects, .. } = recipe;
+    let Recipe { generator, pod, container, objects, .. } = recipe;
     let linked = (pod.spec.enable_service_links != Some(false)).then_some(pod.meta.namespace.as_str());
     let mut variables: Variables =
-        shared.services.variables(linked).into_iter().map(|(name, value)| (name, value.into())).collect();
+        generator.services.variables(linked).into_iter().map(|(name, value)| (name, value.into())).collect();
 
     for from in &container.env_from {
         for (kind, reference) in [(Kind::ConfigMap, &from.config_map_ref), (Kind::Secret, &from.secret_ref)] {
@@ -68,13 +68,13 @@ async fn resolve(recipe: &Recipe<'_>, source: &EnvSource) -> Result<Option<Vec<u
         EnvSource::ConfigMapKey(key) => return value_of(recipe, Kind::ConfigMap, key).await,
         EnvSource::SecretKey(key) => return value_of(recipe, Kind::Secret, key).await,
         EnvSource::Resource(field) => {
-            field.resolve(recipe.pod, Some(recipe.container), &recipe.shared.node.borrow().allocatable)
+            field.resolve(recipe.pod, Some(recipe.container), &recipe.generator.node.borrow().allocatable)
         }
         EnvSource::Field(field) => match field.field_path.as_str() {
             "status.podIP" => list(recipe.pod_ips, 1),
             "status.podIPs" => list(recipe.pod_ips, 2),
-            "status.hostIP" => list(&recipe.shared.node.borrow().ips, 1),
-            "status.hostIPs" => list(&recipe.shared.node.borrow().ips, 2),
+            "status.hostIP" => list(&recipe.generator.node.borrow().ips, 1),
+            "status.hostIPs" => list(&recipe.generator.node.borrow().ips, 2),
             _ => field.resolve(recipe.pod),
         },
         EnvSource::FileKey(_) => Err("keelet does not support fileKeyRef".into()),

@@ -4,6 +4,7 @@ pub mod container;
 mod devices;
 mod dns;
 mod environment;
+mod generator;
 mod hosts;
 mod mounts;
 pub mod sandbox;
@@ -13,6 +14,7 @@ mod user_ids;
 use std::io;
 
 pub use self::environment::{expand, follow_references};
+pub use self::generator::ConfigGenerator;
 pub use self::mounts::is_recursively_read_only;
 pub use self::user_ids::UserIds;
 use crate::client::objects;

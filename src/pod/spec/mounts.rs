@@ -11,14 +11,14 @@ use super::container::Recipe;
 use super::environment::Variables;
 use super::{Error, environment, expand, hosts};
 use crate::runtime::Features;
-use crate::runtime::wire::{Device, Mount, mount};
+use crate::runtime::wire::{Device, Mount, MountPropagation};
 use crate::volume::sub_path;
 
 const HOSTS: &str = "/etc/hosts";
 
 pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<Mount>, Error> {
-    let Recipe { shared, pod, container, .. } = recipe;
-    let pod_dir = shared.config.paths.pod(&pod.meta.uid);
+    let Recipe { generator, pod, container, .. } = recipe;
+    let pod_dir = generator.config.paths.pod(&pod.meta.uid);
     let mut mounts = Vec::new();
     for (index, mount) in container.volume_mounts.iter().enumerate() {
         let place = sub_path::Place::new(&pod_dir, &mount.name, &container.name, index);
@@ -27,7 +27,7 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
 
     let hosts_path = pod_dir.join("etc-hosts");
     let message_path = pod_dir.join(format!("containers/{}/{:08x}", container.name, fastrand::u32(..)));
-    let hosts = hosts::file(pod, &shared.config.kubelet.cluster_domain, recipe.pod_ips).await?;
+    let hosts = hosts::file(pod, &generator.config.kubelet.cluster_domain, recipe.pod_ips).await?;
     let own = |inside: &str, outside: &Path| Mount { selinux_relabel: true, ..bind(inside, outside) };
     if mounts.iter().all(|mount| mount.container_path != HOSTS) {
         mounts.push(own(HOSTS, &hosts_path));
@@ -40,11 +40,11 @@ pub async fn prepare(recipe: &Recipe<'_>, variables: &Variables) -> Result<Vec<M
     })
     .await?;
 
-    let ids = recipe.namespaces().user.unwrap_or_default();
+    let ids = recipe.namespaces().userns_options.unwrap_or_default();
     let finish = |mount: Mount| Mount {
-        selinux_relabel: mount.selinux_relabel && shared.machine.selinux,
-        uids: ids.uids.clone(),
-        gids: ids.gids.clone(),
+        selinux_relabel: mount.selinux_relabel && generator.machine.selinux,
+        uid_mappings: ids.uids.clone(),
+        gid_mappings: ids.gids.clone(),
         ..mount
     };
     Ok(mounts.into_iter().map(finish).collect())
@@ -106,12 +106,12 @@ async fn of_volume(
         bound.map_err(|error| invalid(format!("failed to prepare subPath: {error}")))?;
     }
     let propagation = match mount.mount_propagation {
-        Propagation::None => mount::Propagation::Private,
-        Propagation::HostToContainer => mount::Propagation::HostToContainer,
-        Propagation::Bidirectional => mount::Propagation::Bidirectional,
+        Propagation::None => MountPropagation::PropagationPrivate,
+        Propagation::HostToContainer => MountPropagation::PropagationHostToContainer,
+        Propagation::Bidirectional => MountPropagation::PropagationBidirectional,
     };
     Ok(Mount {
-        read_only: mount.read_only || volume.read_only,
+        readonly: mount.read_only || volume.read_only,
         selinux_relabel: volume.relabel,
         propagation: propagation.into(),
         recursive_read_only,

@@ -7,20 +7,18 @@ use keelet_config::Paths;
 use keelet_model::{Pod, Protocol, Role};
 use serde::Deserialize;
 
-use super::{Error, dns, hosts, security};
-use crate::pod::Shared;
+use super::{ConfigGenerator, Error, dns, hosts, security};
 use crate::runtime::labels::{POD_NAME, POD_NAMESPACE, POD_UID};
 use crate::runtime::wire;
-use crate::runtime::wire::port_mapping;
 
 pub struct Sandbox {
-    pub config: wire::SandboxConfig,
+    pub config: wire::PodSandboxConfig,
     /// Event reasons and messages, for whoever runs the sandbox to record.
     pub warnings: Vec<(&'static str, String)>,
 }
 
 /// The runtime's handler for the pod's RuntimeClass. The default one has no name.
-pub async fn handler(shared: &Shared, pod: &Pod) -> Result<String, Error> {
+pub async fn handler(generator: &ConfigGenerator, pod: &Pod) -> Result<String, Error> {
     #[derive(Deserialize)]
     struct RuntimeClass {
         handler: String,
@@ -29,52 +27,52 @@ pub async fn handler(shared: &Shared, pod: &Pod) -> Result<String, Error> {
     if name.is_empty() {
         return Ok(String::new());
     }
-    let class = shared.api.get::<RuntimeClass>(&format!("/apis/node.k8s.io/v1/runtimeclasses/{name}")).await;
+    let class = generator.api.get::<RuntimeClass>(&format!("/apis/node.k8s.io/v1/runtimeclasses/{name}")).await;
     Ok(class.map_err(|error| Error::Invalid(format!("cannot read RuntimeClass {name:?}: {error}")))?.handler)
 }
 
-pub async fn build(shared: &Shared, pod: &Pod, attempt: u32, handler: &str) -> Result<Sandbox, Error> {
+pub async fn build(generator: &ConfigGenerator, pod: &Pod, attempt: u32, handler: &str) -> Result<Sandbox, Error> {
     let meta = &pod.meta;
-    let kubelet = &shared.config.kubelet;
+    let kubelet = &generator.config.kubelet;
     let own_ids = match pod.has_own_users() {
-        true if !shared.runtime_health.borrow().features_of(handler).user_namespaces => {
+        true if !generator.runtime_health.borrow().features_of(handler).user_namespaces => {
             return Err(Error::Invalid(
                 "hostUsers: false needs a runtime that supports user namespaces, such as containerd 2".into(),
             ));
         }
-        true => Some(shared.user_ids.of(&meta.uid).await?),
+        true => Some(generator.user_ids.of(&meta.uid).await?),
         false => None,
     };
     let host_dns = dns::of_host(&kubelet.resolv_conf).await?;
-    let (dns, mut warnings) = dns::of_pod(pod, kubelet, host_dns, &shared.node.borrow().ips);
+    let (dns, mut warnings) = dns::of_pod(pod, kubelet, host_dns, &generator.node.borrow().ips);
     let is_labelled =
         |(_, container)| pod.security_of(container).se_linux_options.is_some_and(|label| label.confines());
-    if !shared.machine.selinux && pod.containers().any(is_labelled) {
+    if !generator.machine.selinux && pod.containers().any(is_labelled) {
         warnings
             .push(("SELinuxNotEnabled", "seLinuxOptions have no effect, because the node does not run SELinux".into()));
     }
-    let (resources, overhead) = shared.resource_calculator.sandbox(pod);
+    let (resources, overhead) = generator.resource_calculator.sandbox(pod);
     let sysctls = pod.spec.security_context.sysctls.iter();
-    let linux = wire::sandbox_config::Linux {
-        cgroup_parent: shared.cgroups.parent_for(pod),
-        security: Some(security::of_sandbox(pod, own_ids)),
+    let linux = wire::LinuxPodSandboxConfig {
+        cgroup_parent: generator.cgroups.parent_for(pod),
+        security_context: Some(security::of_sandbox(pod, own_ids)),
         sysctls: sysctls
             .map(|sysctl| (keelet_model::names::dotted_sysctl(&sysctl.name), sysctl.value.clone()))
             .collect(),
         overhead: Some(overhead),
         resources: Some(resources),
     };
-    let config = wire::SandboxConfig {
-        name: Some(wire::SandboxName {
+    let config = wire::PodSandboxConfig {
+        metadata: Some(wire::PodSandboxMetadata {
             name: meta.name.clone(),
             uid: meta.uid.clone(),
             namespace: meta.namespace.clone(),
             attempt,
         }),
         hostname: hosts::kernel_hostname(pod, &kubelet.cluster_domain)?,
-        log_directory: log_dir(&shared.config.paths, pod).display().to_string(),
-        dns: Some(dns),
-        ports: port_mappings(pod),
+        log_directory: log_dir(&generator.config.paths, pod).display().to_string(),
+        dns_config: Some(dns),
+        port_mappings: port_mappings(pod),
         labels: meta.labels.clone().into_iter().chain(identity(pod)).collect(),
         annotations: meta.annotations.clone(),
         linux: Some(linux),
@@ -100,9 +98,9 @@ fn port_mappings(pod: &Pod) -> Vec<wire::PortMapping> {
         .flat_map(|(_, container)| &container.ports)
     {
         let protocol = match port.protocol {
-            Protocol::Tcp => port_mapping::Protocol::Tcp,
-            Protocol::Udp => port_mapping::Protocol::Udp,
-            Protocol::Sctp => port_mapping::Protocol::Sctp,
+            Protocol::Tcp => wire::Protocol::Tcp,
+            Protocol::Udp => wire::Protocol::Udp,
+            Protocol::Sctp => wire::Protocol::Sctp,
         };
         let container_port = port.container_port.into();
         let host_port = port.host_port.into();

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
-use crate::runtime::wire::IdRange;
+use crate::runtime::wire::IdMapping;
 
 const RECORD: &str = "userns";
 /// Everything but the node's own users, and the ID that means "none".
@@ -46,7 +46,7 @@ impl UserIds {
         Self { config, pool: Arc::default() }
     }
 
-    pub(super) async fn of(&self, uid: &str) -> io::Result<Vec<IdRange>> {
+    pub(super) async fn of(&self, uid: &str) -> io::Result<Vec<IdMapping>> {
         let mut guard = self.pool.clone().lock_owned().await;
         let pool = match &*guard {
             Some(pool) => pool.clone(),
@@ -57,7 +57,7 @@ impl UserIds {
         let length = self.config.kubelet.user_namespaces.ids_per_pod;
         let Mapping { host_id, container_id, length } =
             blocking(move || (assign(&pods, &uid, pool, length), guard).0).await?;
-        Ok(vec![IdRange { host_id, container_id, length }])
+        Ok(vec![IdMapping { host_id, container_id, length }])
     }
 }
 

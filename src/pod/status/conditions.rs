@@ -49,8 +49,9 @@ pub fn all(facts: &Facts) -> Vec<PodCondition> {
         let reason = if pending.is_infeasible { "Infeasible" } else { "Deferred" };
         findings.push(("PodResizePending", Finding::because(true, reason, &pending.message)));
     }
-    if let Some(obstacle) = facts.resizing {
-        let finding = obstacle.map_or(Finding::plain(true), |why| Finding::because(true, why.reason, &why.message));
+    if let Some(waiting_reason) = facts.resizing {
+        let finding =
+            waiting_reason.map_or(Finding::plain(true), |why| Finding::because(true, why.reason, &why.message));
         findings.push(("PodResizeInProgress", finding));
     }
     if let Some(message) = facts.failure.and_then(|failure| failure.disruption.as_ref()) {
@@ -95,7 +96,7 @@ fn initialized(facts: &Facts) -> Finding {
 fn containers_ready(facts: &Facts) -> Finding {
     let lasting = facts.pod.containers().filter(|(role, _)| matches!(role, Role::Sidecar | Role::Main));
     let unready: Vec<&str> =
-        lasting.filter(|(_, one)| !facts.health_of(one).ready).map(|(_, one)| one.name.as_str()).collect();
+        lasting.filter(|(_, one)| !facts.probe_status_of(one).ready).map(|(_, one)| one.name.as_str()).collect();
     let finding = match facts.outcome() {
         Some(Phase::Succeeded) => Finding::because(false, "PodCompleted", ""),
         Some(_) => Finding::because(false, "PodFailed", ""),

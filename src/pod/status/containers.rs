@@ -11,10 +11,10 @@ use keelet_model::{Container, MEMORY, ResourceList, Role};
 
 use super::transitions::is_final;
 use super::{Facts, time, unless_empty};
+use crate::pod::observed_state::{Exit, Instance, InstanceState};
+use crate::pod::restart_policy::{SyncPhase, is_restarted};
 use crate::pod::spec::is_recursively_read_only;
-use crate::pod::worker::observe::{Exit, Run, RunState};
-use crate::pod::worker::plan::{Progress, is_restarted};
-use crate::runtime::wire::container_status::LinuxUser;
+use crate::runtime::wire;
 
 /// All termination messages of a pod share this.
 const MAX_MESSAGES: usize = 12 << 10;
@@ -23,45 +23,48 @@ const MAX_WAITING_MESSAGE: usize = 10 << 10;
 
 pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStatus {
     // A container that was only created has not run, and does not count as a restart.
-    let mut runs = facts.observed.runs_of(&container.name).iter().filter(|run| run.has_started());
-    let latest = runs.next();
-    let earlier = runs.next();
-    let obstacle = facts.obstacles.get(container.name.as_str()).filter(|_| facts.progress == Progress::Active);
-    let of = |run: &Run| state_of(facts, run);
+    let mut instances = facts.observed.instances_of(&container.name).iter().filter(|instance| instance.has_started());
+    let latest = instances.next();
+    let earlier = instances.next();
+    let waiting_reason =
+        facts.waiting_reasons.get(container.name.as_str()).filter(|_| facts.sync_phase == SyncPhase::Active);
+    let of = |instance: &Instance| state_of(facts, instance);
     let creating = if facts.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
-    let (state, last_state) = match (latest, obstacle) {
-        (Some(run), Some(obstacle)) if has_successor(facts, role, run) => {
-            (waiting(obstacle.reason, &obstacle.message), Some(of(run)))
+    let (state, last_state) = match (latest, waiting_reason) {
+        (Some(instance), Some(waiting_reason)) if has_successor(facts, role, instance) => {
+            (waiting(waiting_reason.reason, &waiting_reason.message), Some(of(instance)))
         }
-        (Some(run), None) if has_successor(facts, role, run) && would_seem_final(facts, role, run) => {
-            (waiting(creating, ""), Some(of(run)))
+        (Some(instance), None) if has_successor(facts, role, instance) && would_seem_final(facts, role, instance) => {
+            (waiting(creating, ""), Some(of(instance)))
         }
-        (Some(run), _) => (of(run), earlier.map(of)),
-        (None, Some(obstacle)) => (waiting(obstacle.reason, &obstacle.message), None),
+        (Some(instance), _) => (of(instance), earlier.map(of)),
+        (None, Some(waiting_reason)) => (waiting(waiting_reason.reason, &waiting_reason.message), None),
         (None, None) if was_cut_short(facts, role, container) => (terminated(facts, &Exit::unseen(), None), None),
         (None, None) => (waiting(creating, ""), None),
     };
-    let health = facts.health_of(container);
-    let given =
-        latest.filter(|run| run.is_alive()).and_then(|run| facts.given.get(&run.id)).unwrap_or(&container.resources);
+    let probe_status = facts.probe_status_of(container);
+    let given = latest
+        .filter(|instance| instance.is_alive())
+        .and_then(|instance| facts.given.get(&instance.id))
+        .unwrap_or(&container.resources);
     let requests = quantities(&given.requests);
     let mut limits = given.limits.clone();
     // A running container shows the limit that its cgroup has, which is in whole bytes.
-    if let Some(memory) = limits.get_mut(MEMORY).filter(|_| latest.is_some_and(Run::is_alive)) {
+    if let Some(memory) = limits.get_mut(MEMORY).filter(|_| latest.is_some_and(Instance::is_alive)) {
         *memory = memory.in_whole_bytes();
     }
     let limits = quantities(&limits);
-    let user = latest.and_then(|run| run.user.clone()).filter(is_valid_user);
+    let user = latest.and_then(|instance| instance.user.clone()).filter(is_valid_user);
     ContainerStatus {
         name: container.name.clone(),
         state: Some(state),
         last_state: Some(last_state.unwrap_or_default()),
-        ready: if role == Role::Init { latest.is_some_and(Run::has_succeeded) } else { health.ready },
-        started: (role != Role::Ephemeral).then_some(health.started),
-        restart_count: latest.map_or(0, |run| run.attempt.try_into().unwrap_or(i32::MAX)),
-        image: latest.map_or(&container.image, |run| &run.image).clone(),
-        image_id: latest.map(|run| run.image_ref.clone()).unwrap_or_default(),
-        container_id: latest.map(|run| id_of(facts, run)),
+        ready: if role == Role::Init { latest.is_some_and(Instance::has_succeeded) } else { probe_status.ready },
+        started: (role != Role::Ephemeral).then_some(probe_status.started),
+        restart_count: latest.map_or(0, |instance| instance.attempt.try_into().unwrap_or(i32::MAX)),
+        image: latest.map_or(&container.image, |instance| &instance.image).clone(),
+        image_id: latest.map(|instance| instance.image_ref.clone()).unwrap_or_default(),
+        container_id: latest.map(|instance| id_of(facts, instance)),
         allocated_resources: latest.and(quantities(&container.resources.requests)),
         resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
         volume_mounts: unless_empty(volume_mounts(facts, container)),
@@ -77,22 +80,22 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
 }
 
 /// Whether this run has ended, and another is to follow or has been created.
-fn has_successor(facts: &Facts, role: Role, run: &Run) -> bool {
-    let is_created = facts.observed.latest(&run.name).is_some_and(|newest| newest.id != run.id);
-    facts.progress == Progress::Active
-        && run.exit().is_some()
-        && (is_created || is_restarted(facts.pod, facts.observed, role, run))
+fn has_successor(facts: &Facts, role: Role, instance: &Instance) -> bool {
+    let is_created = facts.observed.latest(&instance.name).is_some_and(|newest| newest.id != instance.id);
+    facts.sync_phase == SyncPhase::Active
+        && instance.exit().is_some()
+        && (is_created || is_restarted(facts.pod, facts.observed, role, instance))
 }
 
 /// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is
 /// shown so all the same, though a new sandbox runs it again.
-fn would_seem_final(facts: &Facts, role: Role, run: &Run) -> bool {
-    let has_initialized = role == Role::Init && run.has_succeeded();
-    !has_initialized && run.exit().is_some_and(|exit| is_final(facts.pod.spec.restart_policy, role, exit.code))
+fn would_seem_final(facts: &Facts, role: Role, instance: &Instance) -> bool {
+    let has_initialized = role == Role::Init && instance.has_succeeded();
+    !has_initialized && instance.exit().is_some_and(|exit| is_final(facts.pod.spec.restart_policy, role, exit.code))
 }
 
 /// An image may name ids up to 2^32 - 1, and the API server takes only those below 2^31.
-fn is_valid_user(user: &LinuxUser) -> bool {
+fn is_valid_user(user: &wire::LinuxContainerUser) -> bool {
     let mut ids = [&user.uid, &user.gid].into_iter().chain(&user.supplemental_groups);
     ids.all(|id| (0..=i64::from(i32::MAX)).contains(id))
 }
@@ -100,21 +103,21 @@ fn is_valid_user(user: &LinuxUser) -> bool {
 /// Whether the pod has ended while this container was next to start. Those further back keep waiting.
 fn was_cut_short(facts: &Facts, role: Role, container: &Container) -> bool {
     let next_init = facts.incomplete_init().first().copied();
-    facts.progress == Progress::Stopped && next_init.map_or(role == Role::Main, |name| name == container.name)
+    facts.sync_phase == SyncPhase::Terminated && next_init.map_or(role == Role::Main, |name| name == container.name)
 }
 
-fn id_of(facts: &Facts, run: &Run) -> String {
-    format!("{}://{}", facts.runtime.name, run.id)
+fn id_of(facts: &Facts, instance: &Instance) -> String {
+    format!("{}://{}", facts.runtime.name, instance.id)
 }
 
-fn state_of(facts: &Facts, run: &Run) -> ContainerState {
-    match &run.state {
-        RunState::Running(since) => ContainerState {
+fn state_of(facts: &Facts, instance: &Instance) -> ContainerState {
+    match &instance.state {
+        InstanceState::Running(since) => ContainerState {
             running: Some(ContainerStateRunning { started_at: Some(time(*since)) }),
             ..ContainerState::default()
         },
-        RunState::Exited(exit) => terminated(facts, exit, Some(id_of(facts, run))),
-        RunState::Created | RunState::Unknown => {
+        InstanceState::Exited(exit) => terminated(facts, exit, Some(id_of(facts, instance))),
+        InstanceState::Created | InstanceState::Unknown => {
             waiting("ContainerStatusUnknown", "the runtime has lost track of the container")
         }
     }

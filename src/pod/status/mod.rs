@@ -16,23 +16,24 @@ use keelet_model::{Container, Pod, RestartPolicy, Role, one_of_each_family};
 
 pub use self::conditions::OWNED_CONDITIONS;
 pub use self::transitions::next_step;
-use super::worker::observe::{Observed, Run};
-use super::worker::plan::{Health, Progress};
+use super::observed_state::{Instance, ObservedState};
+use super::probe::ProbeStatus;
+use super::restart_policy::SyncPhase;
 use super::{Failure, WaitingReason};
 use crate::runtime;
 
 pub struct Facts<'a> {
     pub pod: &'a Pod,
-    pub observed: &'a Observed,
+    pub observed: &'a ObservedState,
     /// Of running containers, by id.
-    pub health: &'a BTreeMap<String, Health>,
+    pub probe_status: &'a BTreeMap<String, ProbeStatus>,
     /// By container name.
-    pub(super) obstacles: &'a BTreeMap<&'a str, &'a WaitingReason>,
+    pub(super) waiting_reasons: &'a BTreeMap<&'a str, &'a WaitingReason>,
     /// What containers have been given, by id.
     pub given: &'a BTreeMap<String, keelet_model::Requirements>,
     /// Set while a resize is being carried out, with what stands in its way.
     pub(super) resizing: Option<Option<&'a WaitingReason>>,
-    pub progress: Progress,
+    pub sync_phase: SyncPhase,
     pub is_removed: bool,
     pub(super) failure: Option<&'a Failure>,
     pub pod_ips: &'a [IpAddr],
@@ -54,7 +55,7 @@ enum Phase {
 }
 
 pub fn compute(facts: &Facts) -> PodStatus {
-    let is_stopped = facts.progress == Progress::Stopped;
+    let is_stopped = facts.sync_phase == SyncPhase::Terminated;
     // A final phase frees the pod's resources for the scheduler, so it waits until nothing runs.
     let phase = facts.outcome().filter(|_| is_stopped).unwrap_or_else(|| facts.phase_so_far());
     let failure = facts.failure.filter(|_| is_stopped);
@@ -69,7 +70,7 @@ pub fn compute(facts: &Facts) -> PodStatus {
         ..PodStatus::default()
     };
     let was_refused =
-        failure.is_some() && facts.previous.start_time.is_none() && facts.observed.all_runs().next().is_none();
+        failure.is_some() && facts.previous.start_time.is_none() && facts.observed.all_instances().next().is_none();
     if was_refused {
         return status;
     }
@@ -108,9 +109,9 @@ impl Facts<'_> {
             self.pod.is_static() && self.is_removed && self.pod.spec.restart_policy == RestartPolicy::Always;
         if self.failure.is_some() {
             Some(Phase::Failed)
-        } else if self.progress == Progress::Active || may_return || latest().flatten().any(Run::is_alive) {
+        } else if self.sync_phase == SyncPhase::Active || may_return || latest().flatten().any(Instance::is_alive) {
             None
-        } else if latest().all(|run| run.and_then(Run::exit).is_some_and(|exit| exit.code == 0)) {
+        } else if latest().all(|instance| instance.and_then(Instance::exit).is_some_and(|exit| exit.code == 0)) {
             Some(Phase::Succeeded)
         } else {
             Some(Phase::Failed)
@@ -127,18 +128,22 @@ impl Facts<'_> {
     }
 
     fn has_run(&self, container: &Container) -> bool {
-        self.observed.runs_of(&container.name).iter().any(Run::has_started)
+        self.observed.instances_of(&container.name).iter().any(Instance::has_started)
     }
 
-    fn health_of(&self, container: &Container) -> Health {
-        self.observed.latest(&container.name).and_then(|run| self.health.get(&run.id)).copied().unwrap_or_default()
+    fn probe_status_of(&self, container: &Container) -> ProbeStatus {
+        self.observed
+            .latest(&container.name)
+            .and_then(|instance| self.probe_status.get(&instance.id))
+            .copied()
+            .unwrap_or_default()
     }
 
     /// The init containers that the main ones still wait for.
     fn incomplete_init(&self) -> Vec<&str> {
         let is_incomplete = |(role, container): &(Role, &Container)| match role {
-            Role::Init => !self.observed.latest(&container.name).is_some_and(Run::has_succeeded),
-            Role::Sidecar => !self.health_of(container).started,
+            Role::Init => !self.observed.latest(&container.name).is_some_and(Instance::has_succeeded),
+            Role::Sidecar => !self.probe_status_of(container).started,
             Role::Main | Role::Ephemeral => false,
         };
         let is_past_init = self.pod.spec.containers.iter().any(|container| self.has_run(container));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::plan::Task;
+use super::plan::ActionKey;
 use crate::flow_control::BackOff;
 
 const PACE: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
@@ -14,14 +14,14 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 
 /// When each task last began, and the pace of its repeats.
 #[derive(Default)]
-pub struct Repeats(BTreeMap<Task, (Instant, BackOff)>);
+pub struct Repeats(BTreeMap<ActionKey, (Instant, BackOff)>);
 
 impl Repeats {
     /// How long a task that begins now has to wait. The first time, it does not.
-    pub fn delay(&mut self, task: &Task, now: Instant) -> Option<Duration> {
+    pub fn delay(&mut self, key: &ActionKey, now: Instant) -> Option<Duration> {
         self.0.retain(|_, (began, _)| now.duration_since(*began) < FORGOTTEN_AFTER);
-        let Some((began, pace)) = self.0.get_mut(task) else {
-            self.0.insert(task.clone(), (now, PACE));
+        let Some((began, pace)) = self.0.get_mut(key) else {
+            self.0.insert(key.clone(), (now, PACE));
             return None;
         };
         *began = now;
@@ -29,8 +29,8 @@ impl Repeats {
     }
 
     /// For a task that has failed, and so has a back-off of its own.
-    pub fn forget(&mut self, task: &Task) {
-        self.0.remove(task);
+    pub fn forget(&mut self, key: &ActionKey) {
+        self.0.remove(key);
     }
 }
 
@@ -43,7 +43,7 @@ mod tests {
         let mut repeats = Repeats::default();
         let start = Instant::now();
         let mut millis = |id: &str, second| {
-            let delay = repeats.delay(&Task::Stop(id.into()), start + Duration::from_secs(second));
+            let delay = repeats.delay(&ActionKey::Stop(id.into()), start + Duration::from_secs(second));
             delay.map(|delay| delay.as_millis())
         };
         let delays = [millis("a", 0), millis("a", 1), millis("b", 1), millis("a", 2), millis("a", 62)];

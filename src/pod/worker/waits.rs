@@ -1,35 +1,16 @@
-//! The waits that no action stands for, named for `keelet explain`. Actions name their own.
-
-use std::collections::BTreeMap;
+//! Names what a pod waits for between its actions, for `keelet explain`. An action under way names its own waits.
 
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{Role, StatusExt};
 
-use super::plan::Task;
-use super::setbacks::Setbacks;
-use super::{DesiredState, Hold};
-use crate::client::events::EventRecorder;
-use crate::client::events::timeline::Waiting;
+use super::back_off::BackOffs;
+use super::plan::ActionKey;
+use crate::pod::desired_state::{DesiredState, Hold};
 
 /// What is waited for, and why.
-pub type Named = (String, Option<String>);
+pub type NamedWait = (String, Option<String>);
 
-#[derive(Default)]
-pub struct Waits(BTreeMap<String, Waiting>);
-
-impl Waits {
-    /// A wait that goes on keeps its age.
-    pub fn replace(&mut self, current: Vec<Named>, events: &EventRecorder) {
-        let mut old = std::mem::take(&mut self.0);
-        for (what, cause) in current {
-            let wait = old.remove(&what).unwrap_or_else(|| events.waiting_for(&what));
-            wait.because(cause.as_deref());
-            self.0.insert(what, wait);
-        }
-    }
-}
-
-pub fn of_active_pod(desired: &DesiredState, setbacks: &Setbacks, status: &PodStatus) -> Vec<Named> {
+pub fn of_active_pod(desired: &DesiredState, back_offs: &BackOffs, status: &PodStatus) -> Vec<NamedWait> {
     let pod = &desired.pod;
     let mut waits = Vec::new();
     waits.extend(desired.held.as_ref().map(|hold| match hold {
@@ -37,13 +18,13 @@ pub fn of_active_pod(desired: &DesiredState, setbacks: &Setbacks, status: &PodSt
         Hold::Unconfirmed(why) => ("the API server to confirm it".into(), Some(why.clone())),
     }));
     waits.extend(pod.pending_resize.as_ref().map(|resize| ("room to resize".into(), Some(resize.message.clone()))));
-    waits.extend(setbacks.all().map(|(task, obstacle)| {
-        let what = match task {
-            Task::Start(name) => format!("container {name}"),
-            Task::Resize => "its resize".into(),
+    waits.extend(back_offs.all().map(|(key, waiting_reason)| {
+        let what = match key {
+            ActionKey::Start(name) => format!("container {name}"),
+            ActionKey::Resize => "its resize".into(),
             _ => "its sandbox".into(),
         };
-        (format!("the next try at {what}"), Some(format!("{}: {}", obstacle.reason, obstacle.message)))
+        (format!("the next try at {what}"), Some(format!("{}: {}", waiting_reason.reason, waiting_reason.message)))
     }));
     for (role, container) in pod.containers() {
         let found = status.container(&container.name);

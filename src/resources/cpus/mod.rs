@@ -107,3 +107,23 @@ impl CpuManager {
         self.ledger.borrow().as_ref().map(look).unwrap_or_default()
     }
 }
+
+impl super::ResourceManager for CpuManager {
+    fn allocate(&self, pod: &Pod) -> Result<(), super::AllocationError> {
+        self.assign(pod).map_err(|(reason, message)| super::AllocationError { reason, message })
+    }
+
+    fn restore(&self, pod: &Pod) {
+        if let Err((_, problem)) = self.assign(pod) {
+            warn!(%pod, problem, "a pod stays on the shared CPUs");
+        }
+    }
+
+    fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
+        self.keep_only(is_kept);
+    }
+
+    fn checkpoint(&self) -> futures::future::BoxFuture<'_, io::Result<()>> {
+        Box::pin(self.save())
+    }
+}

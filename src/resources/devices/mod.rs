@@ -59,7 +59,7 @@ impl DeviceManager {
         let dir = Path::new(DIR);
         let checkpoint = Checkpoint::new(Path::new(DIR).join("kubelet_internal_checkpoint"));
         let mut ledger = checkpoint.load(Stored::is_sound)?.map(Ledger::from).unwrap_or_default();
-        for container in runtime::with_retries(|| runtime.containers(None)).await {
+        for container in runtime::with_retries(|| runtime.list_containers(None)).await {
             ledger.adopt(&container.labels, container.annotations.get(labels::DEVICES));
         }
         let awaited: Vec<String> = ledger.counts().into_keys().collect();
@@ -195,5 +195,22 @@ impl DeviceManager {
 
     async fn save(&self) -> io::Result<()> {
         self.checkpoint.save(|| self.ledger.borrow().to_json()).await
+    }
+}
+
+/// Admission only counts devices. They are chosen and recorded when a container is created.
+impl super::ResourceManager for DeviceManager {
+    fn allocate(&self, _: &Pod) -> Result<(), super::AllocationError> {
+        Ok(())
+    }
+
+    fn restore(&self, _: &Pod) {}
+
+    fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
+        self.keep_only(is_kept);
+    }
+
+    fn checkpoint(&self) -> futures::future::BoxFuture<'_, io::Result<()>> {
+        Box::pin(std::future::ready(Ok(())))
     }
 }

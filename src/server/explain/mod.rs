@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
-use crate::pod::{PodStore, Shared};
+use crate::pod::PodStore;
 use crate::{proxy, supervisor};
 
 const MAX_QUESTION: u64 = 4 << 10;
@@ -47,7 +47,7 @@ pub struct Explainer {
     pub proxier: proxy::QueryHandle,
     pub proxier_health: watch::Receiver<proxy::Health>,
     /// Set once the runtime has answered.
-    pub shared: OnceLock<Arc<Shared>>,
+    pub runtime_and_node: OnceLock<(watch::Receiver<crate::runtime::Health>, watch::Receiver<keelet_model::NodeFacts>)>,
 }
 
 pub fn socket_in(root: &Path) -> PathBuf {

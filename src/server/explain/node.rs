@@ -58,11 +58,11 @@ impl Report {
         let pods = node.pods.with_leftovers();
         let mut runtime = None;
         let mut problems = Vec::new();
-        if let Some(shared) = node.shared.get() {
-            let health = shared.runtime_health.borrow().clone();
+        if let Some((runtime_health, facts)) = node.runtime_and_node.get() {
+            let health = runtime_health.borrow().clone();
             runtime = Some(format!("{} {}", health.name, health.version));
             problems.extend(health.runtime_problem.into_iter().chain(health.network_problem));
-            problems.extend(shared.node.borrow().pressures.iter().map(ToString::to_string));
+            problems.extend(facts.borrow().pressures.iter().map(ToString::to_string));
         }
         let is_behind = !node.proxier_health.borrow().takes_traffic(Instant::now());
         Self {

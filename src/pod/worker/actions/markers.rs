@@ -4,28 +4,14 @@
 //! the kubelet or an earlier keelet started are left alone. The files are not synced, as no container outlasts a power
 //! cut.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use keelet_host::{blocking, files};
 use tracing::warn;
 
-use super::act::Job;
-
-/// Of several for one container, the greatest counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Marker {
-    /// Its postStart hook has not finished.
-    PostStart,
-    /// It has to stop.
-    Stop,
-    /// It has to stop, and then to start again whatever its exit code.
-    Restart,
-}
-
-/// Keyed by container id.
-pub type Markers = BTreeMap<String, Marker>;
+use super::ActionRunner;
+use crate::pod::observed_state::{Marker, Markers};
 
 impl Marker {
     const ALL: [Self; 3] = [Self::PostStart, Self::Stop, Self::Restart];
@@ -62,9 +48,9 @@ fn write(dir: &Path, id: &str, marker: Marker) -> io::Result<()> {
     files::write(&marker.path(dir, id), b"", 0o600).map(drop)
 }
 
-impl Job {
+impl ActionRunner {
     fn marker_dir(&self) -> PathBuf {
-        self.shared.config.paths.pod(&self.pod.meta.uid).join("pending")
+        self.runtime.generator.config.paths.pod(&self.pod.meta.uid).join("pending")
     }
 
     pub async fn markers(&self) -> io::Result<Markers> {
@@ -86,7 +72,7 @@ impl Job {
         blocking(move || files::remove_file(&path)).await
     }
 
-    /// All that a container may have.
+    /// The paths of all the markers that a container may have.
     pub fn marker_files(&self, id: &str) -> [PathBuf; 3] {
         Marker::ALL.map(|marker| marker.path(&self.marker_dir(), id))
     }

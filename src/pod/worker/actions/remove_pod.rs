@@ -1,4 +1,4 @@
-//! Removing what a stopped pod leaves on the node.
+//! Removes what a terminated pod leaves on the node.
 
 use std::io;
 use std::path::Path;
@@ -7,36 +7,38 @@ use keelet_config::Paths;
 use keelet_host::files::tree;
 use keelet_host::{blocking, files};
 
-use super::act::Job;
+use super::ActionRunner;
 use crate::runtime;
 
-impl Job {
-    pub async fn release(&self) {
-        let shared = &self.shared;
+impl ActionRunner {
+    /// Tears down the pod's volumes and its cgroup.
+    pub async fn release_resources(&self) {
+        let runtime = &self.runtime;
         let uid = &self.pod.meta.uid;
-        self.persist("the release of its volumes", || shared.volumes.tear_down(uid)).await;
-        self.persist("the removal of its cgroup", || shared.cgroups.remove_for(uid)).await;
+        self.retry_until_done("the release of its volumes", || runtime.volumes.tear_down(uid)).await;
+        self.retry_until_done("the removal of its cgroup", || runtime.generator.cgroups.remove_for(uid)).await;
     }
 
-    pub async fn wipe(&self) {
-        let runtime = &self.shared.runtime;
+    /// Removes the pod's containers, sandboxes, logs and directory.
+    pub async fn remove_pod(&self) {
+        let runtime = &self.runtime.cri;
         let uid = &self.pod.meta.uid;
         let empty_runtime = || async {
-            for container in runtime.containers(Some(uid)).await? {
+            for container in runtime.list_containers(Some(uid)).await? {
                 runtime.remove_container(&container.id).await?;
             }
-            for sandbox in runtime.sandboxes(Some(uid)).await? {
+            for sandbox in runtime.list_sandboxes(Some(uid)).await? {
                 runtime.remove_sandbox(&sandbox.id).await?;
             }
             Ok::<_, runtime::Error>(())
         };
-        self.persist("RemoveContainer and RemovePodSandbox", empty_runtime).await;
+        self.retry_until_done("RemoveContainer and RemovePodSandbox", empty_runtime).await;
         let remove_files = || {
-            let paths = self.shared.config.paths.clone();
+            let paths = self.runtime.generator.config.paths.clone();
             let uid = uid.clone();
             blocking(move || remove_logs(&paths, &uid).and_then(|()| tree::remove(&paths.pod(&uid))))
         };
-        self.persist("the removal of its files", remove_files).await;
+        self.retry_until_done("the removal of its files", remove_files).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! The plan and the status, played against a runtime that exists only as [`Observed`].
+//! The plan and the status, played against a runtime that exists only as [`ObservedState`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,25 +7,27 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{Pod, RestartPolicy, Role, StatusExt};
 
-use super::observe::{Exit, Observed, Run, RunState, Sandbox};
-use super::plan::{Action, Health, Progress, Situation, Task, plan};
+use super::plan::{Action, ActionKey, PlanInputs, plan};
+use crate::pod::observed_state::{Exit, Instance, InstanceState, ObservedState, Sandbox};
+use crate::pod::probe::ProbeStatus;
+use crate::pod::restart_policy::SyncPhase;
 use crate::pod::status;
 
 #[derive(Default)]
 struct World {
     pod: Pod,
-    observed: Observed,
+    observed: ObservedState,
     /// Actions that have been planned and have yet to take effect.
     pending: Vec<Action>,
-    must_end: bool,
-    progress: Progress,
+    must_terminate: bool,
+    sync_phase: SyncPhase,
     status: PodStatus,
     /// What the API server holds.
     stored: PodStatus,
     now: Timestamp,
     ids: u32,
     /// What has happened, as in `start a`.
-    diary: Vec<String>,
+    history: Vec<String>,
 }
 
 impl World {
@@ -34,32 +36,34 @@ impl World {
     }
 
     fn plan(&mut self) {
-        let running = self.observed.all_runs().filter(|run| run.is_alive());
-        let health = running.map(|run| (run.id.clone(), Health { started: true, ready: true, failed: None })).collect();
-        let (progress, actions) = plan(&Situation {
+        let running = self.observed.all_instances().filter(|instance| instance.is_alive());
+        let probe_status = running
+            .map(|instance| (instance.id.clone(), ProbeStatus { started: true, ready: true, failed: None }))
+            .collect();
+        let (sync_phase, actions) = plan(&PlanInputs {
             pod: &self.pod,
             observed: &self.observed,
-            health: &health,
-            busy: &self.pending.iter().map(Action::task).collect::<BTreeSet<Task>>(),
-            resting: &BTreeSet::new(),
+            probe_status: &probe_status,
+            in_flight: &self.pending.iter().map(Action::key).collect::<BTreeSet<ActionKey>>(),
+            backing_off: &BTreeSet::new(),
             backed_off: &BTreeSet::new(),
             volumes: &BTreeMap::new(),
             sizes: &Default::default(),
-            must_end: self.must_end || self.progress > Progress::Active,
+            must_terminate: self.must_terminate || self.sync_phase > SyncPhase::Active,
             may_begin: true,
             max_back_off: Duration::from_secs(300),
             now: self.now,
         });
-        self.progress = progress;
+        self.sync_phase = sync_phase;
         self.pending.extend(actions.into_iter().filter(|action| !matches!(action, Action::BackOff { .. })));
         self.status = status::compute(&status::Facts {
             pod: &self.pod,
             observed: &self.observed,
-            health: &health,
-            obstacles: &BTreeMap::new(),
+            probe_status: &probe_status,
+            waiting_reasons: &BTreeMap::new(),
             given: &BTreeMap::new(),
             resizing: None,
-            progress,
+            sync_phase,
             is_removed: false,
             failure: None,
             pod_ips: &[],
@@ -74,7 +78,7 @@ impl World {
     /// Returns false for a stop whose turn has not come.
     fn carry_out(&mut self, index: usize) -> bool {
         if let Action::Stop { after, .. } = &self.pending[index]
-            && self.observed.all_runs().any(|run| run.is_alive() && after.contains(&run.id))
+            && self.observed.all_instances().any(|instance| instance.is_alive() && after.contains(&instance.id))
         {
             return false;
         }
@@ -82,7 +86,10 @@ impl World {
         let id = self.ids.to_string();
         match self.pending.remove(index) {
             Action::RunSandbox { attempt } => {
-                assert!(self.observed.all_runs().all(|run| !run.is_alive()), "a new sandbox beside running containers");
+                assert!(
+                    self.observed.all_instances().all(|instance| !instance.is_alive()),
+                    "a new sandbox beside running containers"
+                );
                 let sandbox = Sandbox { id, attempt, ready: true, host_network: true, ..Sandbox::default() };
                 self.observed.sandboxes.insert(0, sandbox);
             }
@@ -93,35 +100,48 @@ impl World {
             }
             Action::RemoveSandbox { id } => self.observed.sandboxes.retain(|sandbox| sandbox.id != id),
             Action::Start(start) => {
-                assert!(!self.observed.runs_of(&start.name).iter().any(Run::is_alive), "{} runs twice", start.name);
-                self.diary.push(format!("start {}", start.name));
-                let run = Run {
+                assert!(
+                    !self.observed.instances_of(&start.name).iter().any(Instance::is_alive),
+                    "{} runs twice",
+                    start.name
+                );
+                self.history.push(format!("start {}", start.name));
+                let instance = Instance {
                     id,
                     name: start.name.clone(),
                     sandbox_id: self.observed.sandboxes[0].id.clone(),
                     attempt: start.attempt.unwrap_or(0),
-                    state: RunState::Running(self.now),
+                    state: InstanceState::Running(self.now),
                     back_off: start.back_off,
                     created_at: self.now,
-                    ..Run::default()
+                    ..Instance::default()
                 };
-                self.observed.runs.entry(start.name).or_default().insert(0, run);
+                self.observed.instances.entry(start.name).or_default().insert(0, instance);
             }
             Action::Stop { id, .. } => {
-                let name =
-                    self.observed.all_runs().find(|run| run.id == id && run.is_alive()).map(|run| run.name.clone());
-                self.diary.extend(name.iter().map(|name| format!("stop {name}")));
+                let name = self
+                    .observed
+                    .all_instances()
+                    .find(|instance| instance.id == id && instance.is_alive())
+                    .map(|instance| instance.name.clone());
+                self.history.extend(name.iter().map(|name| format!("stop {name}")));
                 name.inspect(|name| self.exit(name, 143));
             }
-            Action::Remove { id } => self.observed.runs.values_mut().for_each(|runs| runs.retain(|run| run.id != id)),
+            Action::Remove { id } => self
+                .observed
+                .instances
+                .values_mut()
+                .for_each(|instances| instances.retain(|instance| instance.id != id)),
             Action::BackOff { .. } | Action::Resize => {}
         }
         true
     }
 
     fn exit(&mut self, name: &str, code: i32) {
-        for run in self.observed.runs.get_mut(name).into_iter().flatten().filter(|run| run.is_alive()) {
-            run.state = RunState::Exited(Exit { code, finished_at: Some(self.now), ..Exit::default() });
+        for instance in
+            self.observed.instances.get_mut(name).into_iter().flatten().filter(|instance| instance.is_alive())
+        {
+            instance.state = InstanceState::Exited(Exit { code, finished_at: Some(self.now), ..Exit::default() });
         }
     }
 
@@ -131,7 +151,7 @@ impl World {
             self.plan();
             if !(0..self.pending.len()).any(|index| self.carry_out(index)) {
                 assert_eq!(self.pending, [], "stops wait for each other");
-                return std::mem::take(&mut self.diary).join(", ");
+                return std::mem::take(&mut self.history).join(", ");
             }
         }
         panic!("the plan does not come to rest");
@@ -164,7 +184,7 @@ fn containers_start_in_order_and_sidecars_stop_last_in_reverse() {
     assert_eq!((world.settle(), world.phase()), ("start s1, start i".into(), "Pending"));
     assert_eq!((world.after_exit("i", 0), world.phase()), ("start s2, start a, start b".into(), "Running"));
     assert_eq!(world.after_exit("s1", 0), "start s1");
-    world.must_end = true;
+    world.must_terminate = true;
     assert_eq!((world.settle(), world.phase()), ("stop a, stop b, stop s2, stop s1".into(), "Failed"));
 }
 
@@ -199,7 +219,7 @@ fn crashes_back_off_and_a_long_run_is_forgiven() {
         waited.unwrap()
     };
     assert_eq!([1, 1, 1, 1, 1, 1, 1, 600, 601, 1].map(&mut wait_after), [0, 10, 20, 40, 80, 160, 300, 300, 0, 10]);
-    assert_eq!((world.observed.runs_of("a").len(), world.status.container("a").unwrap().restart_count), (2, 10));
+    assert_eq!((world.observed.instances_of("a").len(), world.status.container("a").unwrap().restart_count), (2, 10));
 }
 
 #[test]
@@ -223,7 +243,7 @@ fn any_sequence_of_events_keeps_the_promises() {
         for _ in 0..150 {
             let before = world.status.clone();
             match random.u8(..100) {
-                0 => world.must_end = true,
+                0 => world.must_terminate = true,
                 1..3 => world.observed.sandboxes.iter_mut().for_each(|sandbox| sandbox.ready = false),
                 // A restart of keelet, which forgets all that is under way.
                 3..6 => world.pending.clear(),
@@ -241,7 +261,7 @@ fn any_sequence_of_events_keeps_the_promises() {
                 world.stored = sent;
             }
         }
-        world.must_end = true;
+        world.must_terminate = true;
         world.settle();
         assert!(world.status.is_terminal() && world.observed.sandboxes.iter().all(|one| one.stopped), "seed {seed}");
     }
@@ -250,7 +270,7 @@ fn any_sequence_of_events_keeps_the_promises() {
 fn check_promises(world: &World, before: &PodStatus, seed: u64) {
     assert!(!before.is_terminal() || before.phase == world.status.phase, "seed {seed}: a final phase changed");
     assert!(
-        !world.status.is_terminal() || !world.observed.all_runs().any(Run::is_alive),
+        !world.status.is_terminal() || !world.observed.all_instances().any(Instance::is_alive),
         "seed {seed}: ended, yet runs"
     );
     assert!(before.phase.as_deref() != Some("Running") || world.phase() != "Pending", "seed {seed}: Pending again");
@@ -258,12 +278,21 @@ fn check_promises(world: &World, before: &PodStatus, seed: u64) {
         assert!(world.status.container(&old.name).unwrap().restart_count >= old.restart_count, "seed {seed}");
     }
     for (role, container) in world.pod.containers() {
-        let starts = world.diary.iter().filter(|entry| **entry == format!("start {}", container.name)).count();
+        let starts = world.history.iter().filter(|entry| **entry == format!("start {}", container.name)).count();
         let may_restart = role == Role::Sidecar || world.pod.spec.restart_policy != RestartPolicy::Never;
         assert!(may_restart || starts <= 1, "seed {seed}: {} ran twice", container.name);
-        for run in world.observed.runs_of(&container.name).iter().filter(|run| role == Role::Main && run.is_alive()) {
-            let init = world.observed.latest("i").filter(|init| init.sandbox_id == run.sandbox_id);
-            assert!(init.is_some_and(Run::has_succeeded), "seed {seed}: {} runs before its init container", run.name);
+        for instance in world
+            .observed
+            .instances_of(&container.name)
+            .iter()
+            .filter(|instance| role == Role::Main && instance.is_alive())
+        {
+            let init = world.observed.latest("i").filter(|init| init.sandbox_id == instance.sandbox_id);
+            assert!(
+                init.is_some_and(Instance::has_succeeded),
+                "seed {seed}: {} runs before its init container",
+                instance.name
+            );
         }
     }
 }

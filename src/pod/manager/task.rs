@@ -1,0 +1,181 @@
+//! Feeds [`PodManager`] with events, and performs its effects.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use keelet_config::Config;
+use keelet_host::machine::Machine;
+use keelet_host::systemd::notify::Watchdog;
+use keelet_model::NodeFacts;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+use tracing::warn;
+
+use super::event::{Effect, Event, Inputs};
+use super::machine::PodManager;
+use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
+use crate::flow_control::Queue;
+use crate::pod::desired_state::DesiredState;
+use crate::pod::mirror::{self, Mirrors};
+use crate::pod::sources::{self, SourceInputs};
+use crate::pod::store::{Channels, PodStore, WorkerNotice};
+use crate::pod::worker::{WorkerFactory, WorkerLink};
+use crate::pod::{admission, relist};
+use crate::resources::{CgroupManager, ResourceManagers};
+use crate::runtime::{self, Runtime};
+use crate::supervisor;
+
+/// The removal of one leftover holds up that of the next for no longer than this.
+const LEFTOVER_TURN: Duration = Duration::from_millis(250);
+
+/// What the pod manager and the tasks that feed it use.
+pub struct ManagerTask {
+    pub config: Arc<Config>,
+    pub machine: Arc<Machine>,
+    pub node: watch::Receiver<NodeFacts>,
+    pub api: ApiClient,
+    /// Records events about the Node.
+    pub events: EventRecorder,
+    pub runtime: Runtime,
+    pub runtime_health: watch::Receiver<runtime::Health>,
+    pub cgroups: Arc<CgroupManager>,
+    pub resource_managers: ResourceManagers,
+    pub workers: Arc<WorkerFactory>,
+    pub store: PodStore,
+}
+
+/// Where the effects go.
+struct Outputs {
+    notices: mpsc::UnboundedSender<WorkerNotice>,
+    /// Makes each worker observe the runtime again. Keyed by pod UID.
+    resyncs: BTreeMap<String, Arc<Notify>>,
+    /// A start may find hundreds of leftovers. They go one at a time, so that Services and live pods get the CPUs.
+    leftovers: Queue,
+    mirrors: watch::Sender<Mirrors>,
+    burstable_cpu: watch::Sender<i64>,
+}
+
+impl ManagerTask {
+    /// Runs the node's pods, for as long as keelet runs. It feeds the watchdog, so a stuck manager leads to a restart.
+    pub async fn run(self, mut watchdog: Watchdog) {
+        let found = relist::take(&self.config, &self.runtime).await;
+        let source_inputs = SourceInputs {
+            config: self.config.clone(),
+            api: self.api.clone(),
+            events: self.events.clone(),
+            node: self.node.clone(),
+            runtime: self.runtime.clone(),
+        };
+        let mut updates = sources::start(&Arc::new(source_inputs), &found);
+        let (relist_sender, mut relists) = mpsc::channel(1);
+        let (notice_sender, mut notices) = mpsc::unbounded_channel();
+        let mut outputs = Outputs {
+            notices: notice_sender,
+            resyncs: BTreeMap::new(),
+            leftovers: Queue::new(1, LEFTOVER_TURN),
+            mirrors: watch::Sender::default(),
+            burstable_cpu: watch::Sender::default(),
+        };
+        supervisor::spawn_vital("relist", relist::repeat(self.config.clone(), self.runtime.clone(), relist_sender));
+        let keep_mirrors = mirror::keep(self.api.clone(), self.node.clone(), outputs.mirrors.subscribe());
+        supervisor::spawn_vital("mirror pods", keep_mirrors);
+        let weigh = weigh_burstable(self.cgroups.clone(), outputs.burstable_cpu.subscribe());
+        supervisor::spawn_vital("Burstable CPU weight", weigh);
+
+        let mut node = self.node.clone();
+        let mut manager = PodManager::new(found);
+        loop {
+            let event = tokio::select! {
+                // A pod that has stopped gives up its resources before a new pod is judged.
+                biased;
+                () = watchdog.beat() => continue,
+                Some(notice) = notices.recv() => Event::Worker(notice),
+                Ok(()) = node.changed() => Event::InputsChanged,
+                Some(relist) = relists.recv() => Event::Relisted(relist),
+                Some(update) = updates.recv() => Event::Source(update),
+                Some(()) = OptionFuture::from(manager.next_timer().map(sleep_until)) => Event::InputsChanged,
+            };
+            for effect in self.handle(&mut manager, event) {
+                self.perform(effect, &mut outputs);
+            }
+        }
+    }
+
+    fn handle(&self, manager: &mut PodManager, event: Event) -> Vec<Effect> {
+        // Copies, because the resource managers take locks of their own while the machine holds these.
+        let facts = self.node.borrow().clone();
+        let runtime = self.runtime_health.borrow().clone();
+        let node =
+            admission::Node { facts: &facts, config: &self.config.kubelet, machine: &self.machine, runtime: &runtime };
+        manager.handle(event, &Inputs { node, resources: &self.resource_managers }, Instant::now())
+    }
+
+    fn perform(&self, effect: Effect, outputs: &mut Outputs) {
+        match effect {
+            Effect::StartWorker { desired, is_leftover } => self.start_worker(desired, is_leftover, outputs),
+            Effect::UpdateWorker(update) => {
+                if let Some(channels) = self.store.channels(&update.pod.meta.uid) {
+                    channels.desired.send_modify(|desired| desired.merge(update));
+                }
+            }
+            Effect::Resync(uid) => outputs.resyncs.get(&uid).into_iter().for_each(|resync| resync.notify_one()),
+            Effect::Forget(uid) => {
+                outputs.resyncs.remove(&uid);
+                self.store.remove(&uid);
+            }
+            Effect::RecordRejection { pod, reason, message } => self.events.about_pod(&pod).warning(&reason, message),
+            Effect::RecordPreemption { uid, message } => {
+                if let Some(channels) = self.store.channels(&uid) {
+                    channels.events.warning("Preempting", message);
+                }
+            }
+            Effect::SetMirrors(mirrors) => send_if_different(&outputs.mirrors, mirrors),
+            Effect::SetCoverage(coverage) => self.store.set_coverage(coverage),
+            Effect::SetBurstableCpu(milli_cpus) => send_if_different(&outputs.burstable_cpu, milli_cpus),
+        }
+    }
+
+    fn start_worker(&self, desired: DesiredState, is_leftover: bool, outputs: &mut Outputs) {
+        let uid = desired.pod.meta.uid.clone();
+        let events = self.events.about_pod(&desired.pod);
+        let desired = watch::Sender::new(desired);
+        let link = WorkerLink {
+            desired: desired.subscribe(),
+            view: watch::Sender::default(),
+            events: events.clone(),
+            runtime_changed: Arc::default(),
+            notices: outputs.notices.clone(),
+            store_changed: self.store.changes.clone(),
+        };
+        self.store
+            .add(&uid, Channels { desired, view: link.view.subscribe(), events, notices: outputs.notices.clone() });
+        outputs.resyncs.insert(uid, link.runtime_changed.clone());
+        let worker = self.workers.clone().run_worker(link);
+        if is_leftover {
+            supervisor::spawn("pod worker", outputs.leftovers.clone().join(worker));
+        } else {
+            supervisor::spawn("pod worker", worker);
+        }
+    }
+}
+
+/// The receivers always get the new value, but are woken only if it differs.
+fn send_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    sender.send_if_modified(|current| {
+        let differs = *current != value;
+        *current = value;
+        differs
+    });
+}
+
+async fn weigh_burstable(cgroups: Arc<CgroupManager>, mut milli_cpus: watch::Receiver<i64>) {
+    while milli_cpus.changed().await.is_ok() {
+        let requested = *milli_cpus.borrow_and_update();
+        if let Err(error) = cgroups.weigh_burstable(requested).await {
+            warn!(%error, "cannot set the CPU weight of Burstable pods");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What the pod manager knows of each worker, and which pods hold the node's resources.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use keelet_model::{Amounts, CPU, Pod, QosClass};
+
+use crate::pod::admission::{Resident, resize};
+use crate::pod::desired_state::DesiredState;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum WorkerState {
+    Admitted,
+    /// The pod is being evicted. It holds its resources until it has stopped, and new pods may wait for them.
+    Evicted,
+    /// The pod holds no resources: it was refused, had ended before, or has stopped.
+    Inactive,
+}
+
+pub struct Worker {
+    pub state: WorkerState,
+    /// The pod as its source has it. The worker's differs while a resize is pending.
+    pub wanted: Arc<Pod>,
+    /// The version from the source that the desired state was last made from.
+    pub judged: Arc<Pod>,
+    /// Whether the desired state has other sizes than that version asks for.
+    pub is_resize_pending: bool,
+    pub requests: Amounts,
+    qos: QosClass,
+    desired: DesiredState,
+    has_unsent_change: bool,
+}
+
+impl Worker {
+    /// A pod that was being resized when keelet stopped begins with the sizes that its status records as allocated.
+    pub fn new(mut desired: DesiredState, state: WorkerState) -> Self {
+        let wanted = desired.pod.clone();
+        let allocated = resize::as_last_allocated(&wanted);
+        let is_resize_pending = allocated.is_some();
+        desired.pod = allocated.map_or(desired.pod, Arc::new);
+        Self {
+            state,
+            judged: wanted.clone(),
+            wanted,
+            is_resize_pending,
+            requests: desired.pod.requests(),
+            qos: desired.pod.qos(),
+            desired,
+            has_unsent_change: false,
+        }
+    }
+
+    pub fn desired(&self) -> &DesiredState {
+        &self.desired
+    }
+
+    /// The worker is woken only if `change` changes something.
+    pub fn change_desired(&mut self, change: impl FnOnce(&mut DesiredState)) {
+        let before = self.desired.clone();
+        change(&mut self.desired);
+        self.has_unsent_change |= !self.desired.is_same(&before);
+    }
+
+    pub fn take_change(&mut self) -> Option<DesiredState> {
+        let change = self.has_unsent_change.then(|| self.desired.clone());
+        self.has_unsent_change = false;
+        change
+    }
+
+    pub fn holds_resources(&self) -> bool {
+        self.state != WorkerState::Inactive
+    }
+}
+
+/// Keyed by pod UID.
+pub type Workers = BTreeMap<String, Worker>;
+
+/// The pods that hold resources, without the one whose UID is `except`.
+pub fn residents<'a>(workers: &'a Workers, except: &str) -> Vec<Resident<'a>> {
+    let others = workers.iter().filter(|(uid, worker)| *uid != except && worker.holds_resources());
+    let resident = |(_, worker): (_, &'a Worker)| Resident {
+        is_leaving: worker.desired.removed || worker.desired.failure.is_some() || worker.state == WorkerState::Evicted,
+        pod: worker.desired.pod.clone(),
+        requests: &worker.requests,
+    };
+    others.map(resident).collect()
+}
+
+pub fn burstable_cpu(workers: &Workers) -> i64 {
+    let burstable = workers.values().filter(|worker| worker.qos == QosClass::Burstable && worker.holds_resources());
+    burstable.fold(0, |sum, worker| sum.saturating_add(worker.requests.get(CPU)))
+}

@@ -1,0 +1,63 @@
+//! Changes the resources of running containers and of their pod's cgroup.
+
+use std::io;
+use std::path::PathBuf;
+
+use keelet_host::blocking;
+
+use super::ActionRunner;
+use crate::pod::WaitingReason;
+use crate::pod::worker::resize::ResizeChange;
+use crate::resources::ResourceManager;
+use crate::runtime;
+
+#[derive(Debug, thiserror::Error)]
+enum ResizeError {
+    #[error(transparent)]
+    Host(#[from] io::Error),
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+    #[error("cannot lower the memory limit of {what} to {limit} bytes, as it uses {used}")]
+    MemoryInUse { what: String, limit: i64, used: i64 },
+}
+
+impl ActionRunner {
+    pub async fn resize(&self, change: ResizeChange) -> Result<(), WaitingReason> {
+        self.try_resize(change).await.map_err(|error| WaitingReason::new("Error", error))
+    }
+
+    /// The pod's cgroup is widened first and narrowed last, so that it never holds a container below its own limit.
+    async fn try_resize(&self, ResizeChange { of_pod, updates }: ResizeChange) -> Result<(), ResizeError> {
+        let cgroups = &self.runtime.generator.cgroups;
+        self.runtime.resource_managers.checkpoint().await?;
+        if let Some([wide, _]) = &of_pod {
+            cgroups.create_for(&self.pod, wide.clone()).await?;
+        }
+        for update in updates {
+            let limit = Some(update.resources.memory_limit_in_bytes).filter(|limit| *limit > 0);
+            self.check_memory_fits(format!("container {:?}", update.name), update.cgroup, limit).await?;
+            self.runtime.cri.update_container(&update.id, update.resources).await?;
+        }
+        let Some([_, wanted]) = of_pod else { return Ok(()) };
+        self.check_memory_fits("the pod".into(), Some(cgroups.path_of(&self.pod)), wanted.memory).await?;
+        Ok(cgroups.create_for(&self.pod, wanted).await?)
+    }
+
+    /// The kernel would kill a process to get below a new memory limit.
+    async fn check_memory_fits(
+        &self,
+        what: String,
+        cgroup: Option<PathBuf>,
+        limit: Option<i64>,
+    ) -> Result<(), ResizeError> {
+        let Some((cgroup, limit)) = cgroup.zip(limit) else { return Ok(()) };
+        let cgroups = self.runtime.generator.cgroups.clone();
+        let read = move || (cgroups.gauge(&cgroup).memory_limit(), cgroups.gauge(&cgroup).memory());
+        let (old_limit, memory) = blocking(read).await;
+        let is_lowered = old_limit.is_none_or(|old_limit| limit < old_limit);
+        match memory.map(|memory| memory.working_set) {
+            Some(used) if is_lowered && used >= limit => Err(ResizeError::MemoryInUse { what, limit, used }),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Feeds [`PodCleanup`] with events, and performs its effects.
+
+use std::sync::Arc;
+
+use futures::future::OptionFuture;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
+
+use super::actions::ActionRunner;
+use super::cleanup::{CleanupEffect, CleanupEvent, PodCleanup};
+use super::link::WorkerLink;
+use crate::pod::worker_view::Stage;
+
+/// Returns once nothing of the pod is left, and its source no longer has it.
+pub async fn run(runner: &ActionRunner, link: &mut WorkerLink, late_removals: &Semaphore) {
+    let mut machine = PodCleanup::Releasing;
+    Box::pin(runner.release_resources()).await;
+    let permit = runner.pod.meta.deletion_timestamp.map(|_| late_removals.try_acquire());
+    let mut event = CleanupEvent::Released { must_remove_first: matches!(permit, Some(Err(_))) };
+    let mut removal = None;
+    loop {
+        let effects = machine.handle(event, &link.desired.borrow_and_update(), Instant::now());
+        for effect in effects {
+            match effect {
+                CleanupEffect::Remove => removal = Some(Box::pin(runner.remove_pod())),
+                CleanupEffect::CancelRemoval => removal = None,
+                CleanupEffect::Publish(stage) => link.view.send_modify(|view| {
+                    view.stage = stage;
+                    if stage == Stage::Removed {
+                        view.running = Arc::default();
+                    }
+                }),
+            }
+        }
+        if machine == PodCleanup::Finished {
+            return;
+        }
+        event = tokio::select! {
+            Some(()) = OptionFuture::from(removal.as_mut()) => CleanupEvent::Removed,
+            Some(()) = OptionFuture::from(machine.next_timer().map(sleep_until)) => CleanupEvent::InputsChanged,
+            Ok(()) = link.desired.changed() => CleanupEvent::InputsChanged,
+            else => return,
+        };
+        if matches!(event, CleanupEvent::Removed) {
+            removal = None;
+        }
+    }
+}

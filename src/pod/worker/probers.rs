@@ -1,0 +1,60 @@
+//! Decides which containers are probed, and turns the probes' results into each container's [`ProbeStatus`].
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::{Role, StatusExt};
+
+use super::effect::Effect;
+use super::event::Inputs;
+use crate::pod::observed_state::{InstanceState, ObservedState};
+use crate::pod::probe::{ProbeKind, ProbeResults, ProbeStatus};
+
+/// The address that each container's prober was started with, keyed by container id.
+#[derive(Default)]
+pub struct Probers(BTreeMap<String, Option<IpAddr>>);
+
+impl Probers {
+    /// Returns the status of each running container, keyed by its id.
+    pub fn update(
+        &mut self,
+        inputs: &Inputs,
+        observed: &ObservedState,
+        pod_ip: Option<IpAddr>,
+        reported: &PodStatus,
+        effects: &mut Vec<Effect>,
+    ) -> BTreeMap<String, ProbeStatus> {
+        let mut previous = std::mem::take(&mut self.0);
+        let mut statuses = BTreeMap::new();
+        for (_, container) in inputs.desired.pod.containers().filter(|(role, _)| *role != Role::Ephemeral) {
+            let Some(instance) = observed.latest(&container.name).filter(|instance| instance.has_started()) else {
+                continue;
+            };
+            let InstanceState::Running(started_at) = instance.state else { continue };
+            let id = &instance.id;
+            let reported = reported.container(&container.name);
+            let reported =
+                reported.filter(|status| status.container_id.as_ref().is_some_and(|full| full.ends_with(id)));
+            let mut results = ProbeResults::default();
+            if ProbeKind::ALL.iter().any(|kind| kind.of(container).is_some()) {
+                // A pod on the node's network can get another address while it runs.
+                if previous.remove(id) == Some(pod_ip) {
+                    results = inputs.probe_results.get(id).copied().unwrap_or_default();
+                } else {
+                    let has_started = ProbeStatus::new(container, results, reported).started;
+                    effects.push(Effect::StartProber {
+                        id: id.clone(),
+                        name: container.name.clone(),
+                        started_at,
+                        has_started,
+                    });
+                }
+                self.0.insert(id.clone(), pod_ip);
+            }
+            statuses.insert(id.clone(), ProbeStatus::new(container, results, reported));
+        }
+        effects.extend(previous.into_keys().map(|id| Effect::StopProber { id }));
+        statuses
+    }
+}

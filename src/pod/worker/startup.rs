@@ -1,0 +1,34 @@
+//! Follows a pod's first start, for its metric and for `keelet explain`.
+
+use k8s_openapi::api::core::v1::PodStatus;
+use keelet_model::StatusExt;
+use tokio::time::Instant;
+
+use super::effect::Effect;
+use crate::pod::restart_policy::SyncPhase;
+
+/// A pod that had a sandbox before keelet started is never timed.
+#[derive(Default)]
+pub struct Startup {
+    /// When the start began, until the pod runs.
+    began: Option<Instant>,
+    awaits_readiness: bool,
+}
+
+impl Startup {
+    pub fn begin(&mut self, now: Instant) -> Effect {
+        *self = Self { began: Some(now), awaits_readiness: true };
+        Effect::StartupBegan
+    }
+
+    pub fn update(&mut self, status: &PodStatus, phase: SyncPhase, now: Instant, effects: &mut Vec<Effect>) {
+        if let Some(began) = self.began.filter(|_| status.phase.as_deref() == Some("Running")) {
+            self.began = None;
+            effects.push(Effect::StartupTook(now - began));
+        }
+        if self.awaits_readiness && (status.holds("Ready") || phase > SyncPhase::Active) {
+            self.awaits_readiness = false;
+            effects.push(Effect::StartupEnded);
+        }
+    }
+}

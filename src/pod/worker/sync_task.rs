@@ -1,0 +1,256 @@
+//! Feeds [`PodSync`] with events, and performs its effects.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use jiff::Timestamp;
+use keelet_model::Pod;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, debug_span};
+
+use super::actions::{ActionRunner, PodRuntime};
+use super::effect::{Effect, Operation, Termination};
+use super::event::{Event, Inputs, Now, ObserveError};
+use super::link::WorkerLink;
+use super::observe::observe;
+use super::plan::ActionKey;
+use super::sync::PodSync;
+use super::waits::NamedWait;
+use super::watchers::Watchers;
+use crate::client::events::timeline::Waiting;
+use crate::client::objects::{ObjectCache, Reader};
+use crate::flow_control::RateLimiter;
+use crate::pod::desired_state::DesiredState;
+use crate::pod::observed_state::Observation;
+use crate::pod::{WaitingReason, metrics, spec};
+use crate::resources::CpuManager;
+use crate::volume::PodVolumes;
+
+/// This is far more than a pod needs. Whatever keeps waking a worker, it cannot take a whole CPU.
+const SYNCS_PER_SECOND: u32 = 20;
+const SYNC_BURST: u32 = 200;
+
+pub struct SyncTask {
+    machine: PodSync,
+    runtime: Arc<PodRuntime>,
+    link: WorkerLink,
+    objects: Arc<Reader>,
+    /// The node's addresses, as the machine was last given them.
+    node_ips: Vec<std::net::IpAddr>,
+    /// For the volumes, which show the pod's labels and annotations.
+    pod_for_volumes: watch::Sender<Arc<Pod>>,
+    volumes: Option<PodVolumes>,
+    watchers: Watchers,
+    operations: JoinSet<(ActionKey, Result<(), WaitingReason>)>,
+    cancellations: BTreeMap<ActionKey, CancellationToken>,
+    termination: watch::Sender<Termination>,
+    /// Keyed by what is waited for.
+    waits: BTreeMap<String, Waiting>,
+}
+
+impl SyncTask {
+    pub fn new(runtime: Arc<PodRuntime>, objects: &ObjectCache, link: WorkerLink) -> Self {
+        let pod = link.desired.borrow().pod.clone();
+        let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
+        Self {
+            machine: PodSync::new(pod.clone(), status, &runtime.generator.resource_calculator),
+            objects: Arc::new(objects.reader(&pod.meta.namespace)),
+            node_ips: Vec::new(),
+            pod_for_volumes: watch::Sender::new(pod),
+            volumes: None,
+            watchers: Watchers::default(),
+            operations: JoinSet::new(),
+            cancellations: BTreeMap::new(),
+            termination: watch::Sender::default(),
+            waits: BTreeMap::new(),
+            runtime,
+            link,
+        }
+    }
+
+    /// Returns once nothing of the pod runs, with what its cleanup needs.
+    pub async fn run(mut self, cpus: &CpuManager) -> ActionRunner {
+        let rate_limiter = RateLimiter::new(SYNCS_PER_SECOND, SYNC_BURST);
+        let mut event = Event::InputsChanged;
+        loop {
+            rate_limiter.pass().await;
+            let cpu_changes = cpus.changes();
+            let timer = self.sync(event).instrument(debug_span!("sync")).await;
+            if self.machine.is_terminated() {
+                break;
+            }
+            event = self.next_event(timer, cpu_changes).await;
+        }
+        metrics::forget_probes(self.machine.pod());
+        if let Some(volumes) = self.volumes.take() {
+            volumes.let_go().await;
+        }
+        self.runner()
+    }
+
+    /// Handles the event, and the observation that it may call for. Returns when the next sync is due at the latest.
+    async fn sync(&mut self, event: Event) -> Option<Instant> {
+        let began = Instant::now();
+        let operation = if self.machine.has_observed() { "sync" } else { "create" };
+        let desired = self.link.desired.borrow_and_update().clone();
+        // The volumes share the latest version even if they need not be woken for it, so that the old one is freed.
+        self.pod_for_volumes.send_if_modified(|pod| {
+            *pod = desired.pod.clone();
+            false
+        });
+        let mut next_event = Some(event);
+        let mut timer = None;
+        while let Some(event) = next_event.take() {
+            let now = Now { instant: Instant::now(), timestamp: Timestamp::now() };
+            let effects = self.handle(event, &desired, now);
+            timer = self.machine.next_timer(now);
+            for effect in effects {
+                match effect {
+                    Effect::Observe => next_event = Some(Event::Observed(Box::pin(self.observe()).await)),
+                    effect => self.perform(effect),
+                }
+            }
+        }
+        metrics::PASS.with_label_values(&[operation]).observe(began.elapsed().as_secs_f64());
+        timer
+    }
+
+    fn handle(&mut self, event: Event, desired: &DesiredState, now: Now) -> Vec<Effect> {
+        let generator = &self.runtime.generator;
+        self.node_ips.clone_from(&generator.node.borrow().ips);
+        let volumes = self.volumes.as_mut().map(|volumes| volumes.mounted.borrow_and_update().clone());
+        let inputs = Inputs {
+            desired,
+            node_ips: &self.node_ips,
+            runtime_health: &generator.runtime_health.borrow(),
+            volumes: &volumes.unwrap_or_default(),
+            probe_results: &self.watchers.probe_results(),
+            resource_calculator: &generator.resource_calculator,
+            max_crash_back_off: generator.config.kubelet.crash_loop_back_off.max_container_restart_period.0,
+        };
+        self.machine.handle(event, &inputs, now)
+    }
+
+    async fn next_event(&mut self, timer: Option<Instant>, mut cpu_changes: watch::Receiver<impl Sized>) -> Event {
+        let generator = &self.runtime.generator;
+        let mut runtime_health = generator.runtime_health.clone();
+        let network_is_ready =
+            async { runtime_health.wait_for(|health| health.network_problem.is_none()).await.is_ok() };
+        let volumes_changed = async { self.volumes.as_ref()?.mounted.clone().changed().await.ok() };
+        let node_ips_changed =
+            async { generator.node.clone().wait_for(|node| node.ips != self.node_ips).await.is_ok() };
+        tokio::select! {
+            Some(finished) = self.operations.join_next() => {
+                // No operation is ever aborted, so this is a panic, for which the whole worker is restarted.
+                let (key, outcome) = finished.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+                self.cancellations.remove(&key);
+                Event::OperationFinished(key, outcome)
+            }
+            () = self.objects.changed() => Event::ObjectsChanged,
+            () = self.link.runtime_changed.notified() => Event::RuntimeChanged,
+            () = self.watchers.probe_result_changed.notified() => Event::InputsChanged,
+            Some(()) = OptionFuture::from(timer.map(sleep_until)) => Event::InputsChanged,
+            Ok(()) = self.link.desired.changed() => Event::InputsChanged,
+            Ok(()) = cpu_changes.changed() => Event::InputsChanged,
+            Some(()) = volumes_changed => Event::InputsChanged,
+            true = node_ips_changed => Event::InputsChanged,
+            true = network_is_ready, if self.machine.awaits_network() => Event::InputsChanged,
+        }
+    }
+
+    async fn observe(&self) -> Result<Observation, ObserveError> {
+        let runner = self.runner();
+        let starting = self.machine.starting();
+        let read = async {
+            let markers = runner.markers().await?;
+            Ok(observe(self.runtime.cri(), &runner.pod.meta.uid, self.machine.observed(), &starting, markers).await?)
+        };
+        self.link.events.during("the runtime's report", read).await
+    }
+
+    fn perform(&mut self, effect: Effect) {
+        let events = &self.link.events;
+        match effect {
+            // The caller awaits this one.
+            Effect::Observe => {}
+            Effect::WatchExits => {
+                self.watchers.watch_exits(self.runtime.cri(), self.machine.observed(), &self.link.runtime_changed);
+            }
+            Effect::Run { key, operation, delay } => self.spawn_operation(key, operation, delay),
+            Effect::Cancel(key) => self.cancellations.get(&key).into_iter().for_each(CancellationToken::cancel),
+            Effect::StartProber { id, name, started_at, has_started } => {
+                let runner = self.runner();
+                self.watchers.start_prober(&runner, id, &name, started_at, has_started);
+            }
+            Effect::StopProber { id } => self.watchers.stop_prober(&id),
+            Effect::SetUpVolumes => {
+                spec::follow_references(self.machine.pod(), &self.objects);
+                self.volumes = Some(self.runtime.volumes.hold(self.pod_for_volumes.subscribe(), events.clone()));
+            }
+            Effect::UpdateVolumes => self.pod_for_volumes.send_modify(|_| {}),
+            Effect::UpdateTermination(termination) => {
+                if termination.deadline.is_some() {
+                    self.watchers.terminating.cancel();
+                }
+                self.termination.send_replace(termination);
+            }
+            Effect::Publish(view) => self.link.publish(view),
+            Effect::ShowWaits(waits) => self.show_waits(waits),
+            Effect::Record { container, is_warning, reason, message } => {
+                let container = container.and_then(|name| self.machine.pod().container(&name));
+                let about_container = container.map(|(role, container)| events.about_container(role, &container.name));
+                let events = about_container.as_ref().unwrap_or(events);
+                if is_warning { events.warning(reason, message) } else { events.normal(reason, message) }
+            }
+            Effect::StartupBegan => events.note_start(),
+            Effect::StartupTook(time) => metrics::START.with_label_values::<&str>(&[]).observe(time.as_secs_f64()),
+            Effect::StartupEnded => events.note_ready(),
+        }
+    }
+
+    fn spawn_operation(&mut self, key: ActionKey, operation: Operation, delay: Option<Duration>) {
+        let cancel = CancellationToken::new();
+        self.cancellations.insert(key.clone(), cancel.clone());
+        let work = self.runner().run(operation, cancel.clone());
+        let delayed_work = async move {
+            match delay {
+                // A pod that terminates meanwhile needs no sandbox any more.
+                Some(delay) if key == ActionKey::Sandbox => {
+                    if cancel.run_until_cancelled(sleep(delay)).await.is_none() {
+                        return (key, Ok(()));
+                    }
+                }
+                Some(delay) => sleep(delay).await,
+                None => {}
+            }
+            (key, work.await)
+        };
+        self.operations.spawn(delayed_work.in_current_span());
+    }
+
+    /// A wait that goes on keeps its age.
+    fn show_waits(&mut self, waits: Vec<NamedWait>) {
+        let mut previous = std::mem::take(&mut self.waits);
+        for (what, cause) in waits {
+            let wait = previous.remove(&what).unwrap_or_else(|| self.link.events.waiting_for(&what));
+            wait.because(cause.as_deref());
+            self.waits.insert(what, wait);
+        }
+    }
+
+    fn runner(&self) -> ActionRunner {
+        ActionRunner {
+            runtime: self.runtime.clone(),
+            pod: self.machine.pod().clone(),
+            events: self.link.events.clone(),
+            objects: self.objects.clone(),
+            pod_ips: self.machine.pod_ips().to_vec(),
+            termination: self.termination.subscribe(),
+        }
+    }
+}
