@@ -137,6 +137,7 @@ impl World {
         self.pods_created += 1;
         pod.meta.uid = format!("pod{}", self.pods_created);
         pod.meta.name = pod.meta.uid.clone();
+        pod.status.qos_class = Some("BestEffort".into());
         self.store_pod(pod);
     }
 
@@ -238,8 +239,8 @@ impl World {
             let Some((worker, status)) = worker.and_then(|worker| Some((worker, worker.view.status.as_ref()?))) else {
                 continue;
             };
-            if **status != pod.status {
-                let status = status::next_step(&pod, &pod.status, status);
+            let status = status::next_step(&pod, &pod.status, status);
+            if status != pod.status {
                 assert_eq!(status::validation::refusal(&pod, &pod.status, &status), None, "{uid}");
                 assert_goes_forward(&uid, &pod.status, &status);
                 let mut pod = Pod::clone(&pod);
