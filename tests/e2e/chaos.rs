@@ -110,9 +110,12 @@ fn inventory() -> String {
         ls /var/lib/cni/networks/pods | grep '^[0-9]'; iptables-save | grep -E '^-A KUBE-(SERVICES|SVC|SEP)' | sort")
 }
 
-/// Resident KiB and open descriptors.
+fn descriptors() -> usize {
+    std::fs::read_dir(format!("/proc/{}/fd", agent::pid())).unwrap().count()
+}
+
 fn footprint() -> String {
-    sh(&format!("echo $(ps -o rss= -p {0}) KiB, $(ls /proc/{0}/fd | wc -l) descriptors", agent::pid()))
+    format!("{} KiB, {} descriptors", sh(&format!("ps -o rss= -p {}", agent::pid())), descriptors())
 }
 
 #[test]
@@ -133,6 +136,7 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
         let address = chaos.ns.expose();
         until("the steady Service", || fetch(&address) == "steady");
         let before = inventory();
+        let descriptors_before = descriptors();
 
         // The calm rounds share one process, so they would show a leak.
         let mut report = log_file("chaos");
@@ -148,5 +152,7 @@ fn no_pod_fails_or_runs_twice_and_nothing_is_left() {
             std::fs::write(log_path("left"), left().join("\n")).unwrap();
             inventory() == before
         });
+        // A few connections may stay open. One descriptor lost for each pod of a calm round is more than that.
+        until("the agent to close its descriptors", || descriptors() <= descriptors_before + 4);
     });
 }

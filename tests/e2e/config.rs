@@ -50,9 +50,15 @@ fn keelet_config_names_file_line_and_field() {
 fn every_flag_and_gate_of_upstream_is_known() {
     let flags = sh("kubelet --help | grep -oP '^ +(-., )?\\K--[\\w-]+'");
     assert!(flags.lines().count() > 100, "{flags}");
+    // Each flag is judged by the complaint that an unknown one really gets, whatever its wording.
+    let complaint = |flag: &str| {
+        let printed = attempt(&format!("{KEELET} config {flag}"), b"").stderr;
+        String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned()
+    };
+    let of_unknown = complaint("--no-such-flag");
+    assert!(of_unknown.contains("--no-such-flag"), "{of_unknown}");
     for flag in flags.lines() {
-        let complaint = attempt(&format!("{KEELET} config {flag}"), b"").stderr;
-        assert!(!String::from_utf8_lossy(&complaint).contains("unexpected argument"), "{flag}");
+        assert_ne!(complaint(flag), of_unknown.replace("--no-such-flag", flag));
     }
     let gates = sh(r"kubelet --help | sed -nE 's/^\s*(\w+)=true\|false .* default=(\w+).*/\1=\2/p' | paste -sd,");
     let (code, effective, warnings) =

@@ -96,9 +96,20 @@ fn check_the_known_pod(ns: &Space) -> Value {
 fn a_pods_figures_are_what_it_uses() {
     let ns = Space::new();
     check_the_known_pod(&ns);
+    // A second pod keeps each page from being empty, so that a page which fails cannot pass for one without the first.
+    ns.run("stays", "readinessProbe: {exec: {command: ['true']}, periodSeconds: 3, timeoutSeconds: 60}");
+    let paths = ["/metrics/resource", "/metrics/cadvisor", "/metrics/probes"];
+    let namespace = format!("namespace=\"{}\"", ns.name);
+    let lists = |page: &Value, pod: &str| {
+        text(page).lines().any(|row| row.contains(&namespace) && row.contains(&format!("pod=\"{pod}\"")))
+    };
+    for path in paths {
+        until("both pods' figures", || ["p", "stays"].iter().all(|pod| lists(&route(&ns, path), pod)));
+    }
     ns.remove("p");
-    for path in ["/metrics/resource", "/metrics/cadvisor", "/metrics/probes"] {
-        assert!(!text(&route(&ns, path)).contains(&format!("\"{}\"", ns.name)), "{path}");
+    for path in paths {
+        let page = route(&ns, path);
+        assert_eq!((lists(&page, "p"), lists(&page, "stays")), (false, true), "{path}");
     }
 }
 
