@@ -12,9 +12,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .skip_debug([
             ".runtime.v1.AuthConfig",
             ".runtime.v1.KeyValue",
-            ".csi.v1.Stage",
-            ".csi.v1.Publish",
-            ".csi.v1.Expand",
             ".csi.v1.NodeStageVolumeRequest",
             ".csi.v1.NodePublishVolumeRequest",
             ".csi.v1.NodeExpandVolumeRequest",

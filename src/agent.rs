@@ -17,59 +17,63 @@ use crate::client::events::EventRecorder;
 use crate::client::objects::ObjectCache;
 use crate::client::offline::OfflineCache;
 use crate::client::services::Services;
-use crate::dynamic_config::Links;
-use crate::eviction::pressure::Monitor;
+use crate::dynamic_config::AgentHandles;
+use crate::eviction::pressure::PressureMonitor;
 use crate::flow_control::RateLimiter;
+use crate::images::ImageManager;
 use crate::resources::devices::DeviceManager;
-use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, ResourceManagers, kernel};
+use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, ResourceManagers, kernel_tunables};
 use crate::runtime::Runtime;
-use crate::server::explain::Explainer;
-use crate::stats::Stats;
-use crate::volume::{DevicePlugins, Volumes};
-use crate::{eviction, gc, node, pod, proxy, runtime, server, shutdown, supervisor};
+use crate::server::explain::{Explainer, StartedNode};
+use crate::server::{Listeners, ServerState};
+use crate::stats::StatsProvider;
+use crate::volume::VolumeManager;
+use crate::{eviction, gc, node, plugins, pod, proxy, runtime, server, shutdown, supervisor};
 
-/// Returns only if the node cannot be run.
+/// Starts every part of the node agent, and returns only if the node cannot be run.
 ///
-/// While `config` is on trial, `last_known_good` holds the last-known-good one, and afterwards `config` itself. Whatever
-/// destroys something (eviction, garbage collection, the limits of cgroups that hold running pods) goes by `last_known_good`.
+/// While `config` is on trial, `last_known_good` holds the last-known-good configuration, and afterwards `config`
+/// itself. Whatever destroys something (eviction, garbage collection, the limits of cgroups that hold running pods)
+/// goes by `last_known_good`. `origin` names where `config` came from, and `started` fires once the agent runs.
 pub async fn run(
     config: Arc<Config>,
     origin: String,
     last_known_good: watch::Receiver<Arc<Config>>,
-    running: oneshot::Sender<Links>,
+    started: oneshot::Sender<AgentHandles>,
 ) -> Result<()> {
     let kubelet = &config.kubelet;
 
-    // All that can refuse the start comes before the node is changed. The ports also keep a second agent out.
-    let listeners = server::Listeners::bind(kubelet).await?;
+    // 1. Make the checks that can refuse the start, before the node is changed. The ports keep a second agent out.
+    let listeners = Listeners::bind(kubelet).await?;
     let proxy_source = config.proxy_source()?;
     let machine = Arc::new(Machine::inspect()?);
-    let api = ApiClient::of_node(&config)?;
+    let api = ApiClient::for_node(&config)?;
     if api.is_standalone() {
         info!("without --kubeconfig, only static pods run");
     }
     let runtime = Runtime::new(kubelet).context("containerRuntimeEndpoint")?;
-    let images = Arc::new(crate::images::Images::new(config.clone(), runtime.clone(), api.clone())?);
+    let images = Arc::new(ImageManager::new(config.clone(), runtime.clone(), api.clone())?);
     ensure!(
         !(kubelet.fail_swap_on && machine::swap_is_on()?),
         "the node has swap on; turn it off, or set failSwapOn: false"
     );
     if config.options.containerized {
         let remedy = "--containerized needs a privileged container with the host's root at /rootfs";
-        namespace::reach_through("/rootfs".as_ref(), &config.paths.root).await.context(remedy)?;
+        namespace::use_host_namespace("/rootfs".as_ref(), &config.paths.root).await.context(remedy)?;
     }
     let watched_node = watch::Sender::new(None);
     let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
 
+    // 2. Prepare the host, and start to record events.
     prepare_host(&config)?;
     let api = api.with_cache(OfflineCache::open(&config).context("--offline-start")?);
-    let events = RateLimiter::new(kubelet.event_record_qps, kubelet.event_burst);
-    let events = EventRecorder::start(api.throttled_by(events), &config.node_name);
+    let event_limiter = RateLimiter::new(kubelet.event_record_qps, kubelet.event_burst);
+    let events = EventRecorder::start(api.with_rate_limiter(event_limiter), &config.node_name);
 
-    // Services do not wait for the container runtime.
+    // 3. Start the proxier, because Services must not wait for the container runtime.
     let pods = pod::PodStore::default();
     if kubelet.make_iptables_util_chains {
-        supervisor::spawn("kubelet chains", proxy::keep_kubelet_chains());
+        supervisor::spawn("kubelet chains", proxy::maintain_kubelet_chains());
     }
     let (health, proxier_health) = watch::channel(proxy::Health::default());
     let query_handle = proxy::QueryHandle::default();
@@ -78,13 +82,15 @@ pub async fn run(
         let machine = machine.clone();
         let api = api.clone();
         let pods = pods.clone();
-        let events = events.of_proxier();
+        let events = events.for_proxier();
         let query_handle = query_handle.clone();
         supervisor::spawn_vital(
             "proxier",
             proxy::Proxier { source, config, machine, api, events, pods, health, query_handle }.run(),
         );
     }
+
+    // 4. Serve `keelet explain`, which has to answer during the wait for the runtime too.
     let explainer = Arc::new(Explainer {
         config: config.clone(),
         origin,
@@ -94,38 +100,42 @@ pub async fn run(
         pods: pods.clone(),
         proxier: query_handle,
         proxier_health: proxier_health.clone(),
-        runtime_and_node: OnceLock::new(),
+        started_node: OnceLock::new(),
     });
-    explainer.clone().serve().unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
+    server::explain::serve(explainer.clone())
+        .unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
 
+    // 5. Wait for the container runtime, and set up the cgroups with its driver.
     notify::report_waiting("the container runtime");
     let runtime_health = events.during("the container runtime", runtime::Health::monitor(runtime.clone())).await;
-    let capacity = Capacity::new(&config, &machine, machine::filesystem(&config.paths.root)?.bytes.capacity);
+    let capacity = Capacity::new(&config, &machine, machine::filesystem_stats(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
     events.normal("Starting", "Starting kubelet.");
     let cgroups = set_up_cgroups(&config, last_known_good.clone(), &runtime, &machine, &events).await?;
 
+    // 6. Start the managers of CPUs, devices and volumes, and let their plugins register.
     let cpus = CpuManager::new(&config, &machine)?;
     let devices = DeviceManager::start(&runtime).await?;
-    let registrar = devices.clone();
-    let device_plugins: DevicePlugins =
-        Box::new(move |name, versions, socket| Box::pin(registrar.clone().register(name, versions, socket)));
     let objects = ObjectCache::new(api.clone());
-    let (volumes, volumes_in_use) = Volumes::start(
+    let (volumes, volumes_in_use) =
+        VolumeManager::start(config.clone(), &machine, capacity.allocatable.clone(), api.clone(), objects.clone());
+    if !api.is_standalone() {
+        plugins::start_watcher(config.paths.plugin_registry(), vec![volumes.start_csi_registration(), devices.clone()]);
+    }
+
+    // 7. Measure node pressure, and prepare the Node, whose status reports it.
+    let monitor = PressureMonitor::start(
         config.clone(),
-        &machine,
-        capacity.allocatable.clone(),
-        api.clone(),
-        objects.clone(),
-        device_plugins,
-    );
-    let monitor =
-        Monitor::start(config.clone(), last_known_good.clone(), machine.clone(), cgroups.clone(), runtime.clone())
-            .await;
+        last_known_good.clone(),
+        machine.clone(),
+        cgroups.clone(),
+        runtime.clone(),
+    )
+    .await;
     let is_shutting_down = watch::Sender::new(false);
     let node_watch = watched_node.subscribe();
     let pressure = monitor.pressure.clone();
-    let (node, node_upkeep) = node::start(node::Sources {
+    let (node, node_status) = node::start(node::Dependencies {
         config: config.clone(),
         machine: machine.clone(),
         capacity,
@@ -135,13 +145,16 @@ pub async fn run(
         runtime_health: runtime_health.clone(),
         pressure: monitor.pressure.clone(),
         is_shutting_down: is_shutting_down.subscribe(),
-        devices: devices.ledger(),
+        devices: devices.watch_state(),
         node: watched_node,
         volumes: volumes_in_use,
     })
     .await;
 
-    let services_delay = config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::HEAD_START);
+    // 8. Assemble the pod manager. It starts no pod before stage 11.
+    let services_delay =
+        config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::STARTUP_PRIORITY_PERIOD);
+    let resource_managers = ResourceManagers(vec![cpus.clone(), devices.clone()]);
     let generator = Arc::new(pod::ConfigGenerator {
         config: config.clone(),
         machine: machine.clone(),
@@ -150,11 +163,10 @@ pub async fn run(
         services: Services::watch(&api, services_delay),
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
-        devices: devices.clone(),
-        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, cpus.clone()),
-        user_ids: pod::UserIds::new(config.clone()),
+        resource_manager: Arc::new(resource_managers.clone()),
+        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, Arc::new(resource_managers.clone())),
+        user_namespaces: pod::UserNamespaceManager::new(config.clone()),
     });
-    let resource_managers = ResourceManagers(vec![cpus.clone(), devices.clone()]);
     let pod_runtime = pod::PodRuntime::new(
         runtime.clone(),
         generator.clone(),
@@ -175,16 +187,20 @@ pub async fn run(
         workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone()),
         store: pods.clone(),
     };
-    explainer.runtime_and_node.get_or_init(|| (runtime_health.clone(), node));
-    let stats = Stats::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
+
+    // 9. Serve the PodResources API and the ports.
+    explainer.started_node.get_or_init(|| StartedNode { runtime_health: runtime_health.clone(), facts: node });
+    let stats = StatsProvider::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
     server::pod_resources::serve(&config.paths, cpus, devices, pods.clone())?;
-    listeners.serve(server::Backend {
+    listeners.serve(ServerState {
         config: config.clone(),
         pods: pods.clone(),
         runtime: runtime.clone(),
         stats: stats.clone(),
     });
-    let links = Links {
+
+    // 10. Arrange to tell systemd and the config controller of the start, at the pod manager's first heartbeat.
+    let handles = AgentHandles {
         api: api.clone(),
         events: events.clone(),
         node: node_watch,
@@ -199,11 +215,12 @@ pub async fn run(
         "watchdog",
         watchdog.relay(|| {
             info!("running");
-            drop(running.send(links));
+            drop(started.send(handles));
         }),
     );
 
-    let images = gc::images::Collector::new(
+    // 11. Run the pods, the status of the Node, and the tasks that maintain the node.
+    let image_gc = gc::images::ImageGarbageCollector::new(
         runtime.clone(),
         runtime_health,
         images,
@@ -211,36 +228,58 @@ pub async fn run(
         pods.clone(),
         last_known_good.clone(),
     );
-    let evictor = eviction::Evictor {
+    let eviction_manager = eviction::EvictionManager {
         config: config.clone(),
         cgroups,
         events,
         stats,
         monitor,
-        images: images.clone(),
+        images: image_gc.clone(),
         last_known_good: last_known_good.clone(),
     };
     supervisor::spawn_vital("pod manager", pod_manager.run(watchdog));
-    supervisor::spawn_vital("node status", node_upkeep);
-    supervisor::spawn_vital("node maintenance", async move {
-        tokio::join!(
-            evictor.run(),
-            images.run(),
-            gc::container_logs::rotate(&pods, &runtime, &last_known_good),
-            gc::container_logs::sweep_links(&config.paths.container_logs),
-            pod::kubelet_checkpoints::keep_checkpoints(&config.paths, &pods),
-            gc::offline_cache::sweep(&api, &pods),
-            gc::heap::trim_periodically(),
-            shutdown::run(&config, &pods, is_shutting_down),
-        );
+    supervisor::spawn_vital("node status", node_status);
+    supervisor::spawn_vital("eviction manager", async move { eviction_manager.run().await });
+    supervisor::spawn_vital("image garbage collection", async move { image_gc.run().await });
+    supervisor::spawn_vital("container log rotation", {
+        let pods = pods.clone();
+        async move { gc::container_logs::rotate(&pods, &runtime, &last_known_good).await }
     });
+    supervisor::spawn_vital("container log symlinks", {
+        let config = config.clone();
+        async move { gc::container_logs::sweep_links(&config.paths.container_logs).await }
+    });
+    supervisor::spawn_vital("kubelet checkpoints", {
+        let config = config.clone();
+        let pods = pods.clone();
+        async move { pod::kubelet_checkpoints::write_on_change(&config.paths, &pods).await }
+    });
+    supervisor::spawn_vital("heap trimming", gc::heap::trim_periodically());
+    // These two return at once if their feature is turned off.
+    supervisor::spawn("offline cache cleanup", {
+        let pods = pods.clone();
+        async move { gc::offline_cache::sweep(&api, &pods).await }
+    });
+    supervisor::spawn("graceful node shutdown", async move { shutdown::run(&config, &pods, is_shutting_down).await });
+
+    // This never returns, which also keeps alive the channels and handles above that no task owns.
     std::future::pending().await
 }
 
+/// Makes those checks of a start whose outcome a ConfigMap can change. It leaves the node as it is.
+pub async fn preflight(config: &Config, machine: &Machine) -> Result<()> {
+    server::try_health_port(&config.kubelet).await?;
+    config.proxy_source()?;
+    Capacity::new(config, machine, 0).leaves_room_for_pods(machine)?;
+    CpuManager::check(config, machine)?;
+    Ok(())
+}
+
+/// Sets the sysctls and this process's limits, and creates the kubelet's directories.
 fn prepare_host(config: &Config) -> Result<()> {
     let paths = &config.paths;
     let kubelet = &config.kubelet;
-    kernel::apply_defaults(kubelet.protect_kernel_defaults)?;
+    kernel_tunables::apply_defaults(kubelet.protect_kernel_defaults)?;
     for outcome in
         [process::set_oom_score_adj(kubelet.oom_score_adj), process::raise_open_files(kubelet.max_open_files)]
     {
@@ -252,12 +291,13 @@ fn prepare_host(config: &Config) -> Result<()> {
     for dir in [paths.pods(), paths.plugins(), paths.plugin_registry()] {
         files::make_dirs(&dir, 0o750)?;
     }
-    files::make_dirs(&paths.own(), 0o700)?;
+    files::make_dirs(&paths.keelet_state(), 0o700)?;
     files::make_dirs(&paths.pod_logs, 0o755)?;
     files::make_dirs(&paths.container_logs, 0o755)?;
     Ok(mounts::ensure_shared(&paths.root)?)
 }
 
+/// Creates the cgroups for pods, and keeps their limits in step with `last_known_good`.
 async fn set_up_cgroups(
     config: &Arc<Config>,
     mut last_known_good: watch::Receiver<Arc<Config>>,
@@ -272,15 +312,15 @@ async fn set_up_cgroups(
         ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");
         events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
     }
-    let own = cgroups.clone();
+    let manager = cgroups.clone();
     let machine = machine.clone();
     let apply = async move |config: Arc<Config>| {
-        own.set_up(&Capacity::new(&config, &machine, 0), &machine).await?;
-        own.enforce_reservations(&config.kubelet).await
+        manager.set_up(&Capacity::new(&config, &machine, 0), &machine).await?;
+        manager.enforce_reservations(&config.kubelet).await
     };
     let first = last_known_good.borrow_and_update().clone();
     apply(first).await.context("cannot set up the cgroups for pods")?;
-    // A lower limit on all pods can kill some, so it waits for the end of its trial.
+    // A lower limit on all pods can kill some, so a new one is applied only once it has passed its trial.
     supervisor::spawn("cgroup reservations", async move {
         while last_known_good.changed().await.is_ok() {
             let next = last_known_good.borrow_and_update().clone();

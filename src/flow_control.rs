@@ -1,4 +1,4 @@
-//! Back-off, rate limits and queues.
+//! Back-off, jitter, and limits on rate and concurrency.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use keelet_host::lock;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-/// Delays that double up to a limit.
+/// An exponential back-off, whose delays double up to a limit.
 #[derive(Clone, Debug)]
 pub struct BackOff {
     first: Duration,
@@ -20,11 +20,12 @@ impl BackOff {
         Self { first, limit, next: first }
     }
 
-    /// For a failed request to the API server.
+    /// The back-off for a failed request to the API server.
     pub const fn for_api() -> Self {
         Self::new(Duration::from_millis(50), Duration::from_secs(7))
     }
 
+    /// Returns the next delay, and doubles the one after it.
     pub fn step(&mut self) -> Duration {
         let delay = self.next;
         self.next = (delay * 2).min(self.limit);
@@ -45,9 +46,9 @@ impl BackOff {
     }
 }
 
-/// `period`, lengthened at random by up to `share` of it.
-pub fn jittered(period: Duration, share: f64) -> Duration {
-    period.mul_f64(1.0 + share * fastrand::f64())
+/// Returns `period`, lengthened at random by up to `factor` times itself.
+pub fn jittered(period: Duration, factor: f64) -> Duration {
+    period.mul_f64(1.0 + factor * fastrand::f64())
 }
 
 /// A token bucket, kept as the time at which it will be full again.
@@ -63,19 +64,24 @@ impl TokenBucket {
         Self { refill, burst: burst.max(1), full_at: now }
     }
 
-    fn wait_for_token(&self, now: Instant) -> Duration {
+    fn time_until_token(&self, now: Instant) -> Duration {
         self.full_at.saturating_duration_since(now).saturating_sub(self.refill * (self.burst - 1))
     }
 
     /// Takes a token, on credit if need be, and returns how long until it is due.
     fn reserve(&mut self, now: Instant) -> Duration {
-        let wait = self.wait_for_token(now);
+        let wait = self.time_until_token(now);
         self.full_at = self.full_at.max(now) + self.refill;
         wait
     }
 
+    /// Takes a token only if one is available now.
     pub fn try_take(&mut self, now: Instant) -> bool {
-        self.wait_for_token(now).is_zero() && self.reserve(now).is_zero()
+        let has_token = self.time_until_token(now).is_zero();
+        if has_token {
+            self.reserve(now);
+        }
+        has_token
     }
 }
 
@@ -89,7 +95,8 @@ impl RateLimiter {
         Self(Mutex::new(TokenBucket::new(refill, burst, Instant::now())))
     }
 
-    pub async fn pass(&self) {
+    /// Waits until the caller's turn has come.
+    pub async fn wait(&self) {
         let wait = lock(&self.0).reserve(Instant::now());
         if !wait.is_zero() {
             sleep(wait).await;
@@ -97,25 +104,26 @@ impl RateLimiter {
     }
 }
 
-/// Lets only so much work compete for the CPUs. Work that outlasts its turn goes on, but holds up no other.
+/// Limits how many futures compete for the CPUs. One that runs longer than `max_hold` goes on, but frees its permit.
 #[derive(Clone)]
-pub struct Queue {
-    places: Arc<Semaphore>,
-    turn: Duration,
+pub struct ConcurrencyLimiter {
+    permits: Arc<Semaphore>,
+    max_hold: Duration,
 }
 
-impl Queue {
-    pub fn new(width: usize, turn: Duration) -> Self {
-        Self { places: Arc::new(Semaphore::new(width.max(1))), turn }
+impl ConcurrencyLimiter {
+    pub fn new(limit: usize, max_hold: Duration) -> Self {
+        Self { permits: Arc::new(Semaphore::new(limit.max(1))), max_hold }
     }
 
-    pub async fn join<T>(self, work: impl Future<Output = T>) -> T {
-        let place = self.places.acquire().await;
+    /// Waits for a permit, and then runs `work`.
+    pub async fn run<T>(self, work: impl Future<Output = T>) -> T {
+        let permit = self.permits.acquire().await;
         let mut work = Box::pin(work);
-        if let Ok(outcome) = timeout(self.turn, &mut work).await {
+        if let Ok(outcome) = timeout(self.max_hold, &mut work).await {
             return outcome;
         }
-        drop(place);
+        drop(permit);
         work.await
     }
 }
@@ -133,7 +141,7 @@ mod tests {
 
     #[tokio::test]
     async fn queued_work_takes_turns_and_passes_what_hangs() {
-        let queue = Queue::new(1, Duration::from_millis(250));
+        let limiter = ConcurrencyLimiter::new(1, Duration::from_millis(250));
         let log = Mutex::new(String::new());
         let work = async |name| {
             lock(&log).push(name);
@@ -142,8 +150,8 @@ mod tests {
         };
         tokio::select! {
             biased;
-            () = queue.clone().join(std::future::pending()) => unreachable!(),
-            _ = futures::future::join(queue.clone().join(work('a')), queue.clone().join(work('b'))) => {}
+            () = limiter.clone().run(std::future::pending()) => unreachable!(),
+            _ = futures::future::join(limiter.clone().run(work('a')), limiter.clone().run(work('b'))) => {}
         }
         assert_eq!(*lock(&log), "aabb");
     }

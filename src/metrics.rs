@@ -1,18 +1,19 @@
-//! Prometheus instruments in the default registry, which `/metrics` serves.
+//! Creates metrics in Prometheus' default registry, which `/metrics` serves.
 
 use prometheus::core::Collector;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
 
+/// Registers a counter. Call it once for each name.
 pub fn counter(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
-    registered(IntCounterVec::new(Opts::new(name, help), labels))
+    register(IntCounterVec::new(Opts::new(name, help), labels))
 }
 
+/// Registers a histogram. Call it once for each name.
 pub fn histogram(name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> HistogramVec {
-    registered(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels))
+    register(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels))
 }
 
-fn registered<T: Collector + Clone + 'static>(made: prometheus::Result<T>) -> T {
-    let registered =
-        made.and_then(|instrument| prometheus::register(Box::new(instrument.clone())).map(|()| instrument));
+fn register<T: Collector + Clone + 'static>(metric: prometheus::Result<T>) -> T {
+    let registered = metric.and_then(|metric| prometheus::register(Box::new(metric.clone())).map(|()| metric));
     registered.expect("names and buckets are constants, and each name is used once")
 }

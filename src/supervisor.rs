@@ -48,7 +48,7 @@ pub fn spawn(name: &'static str, task: impl Future<Output = ()> + Send + 'static
     tokio::spawn(run_to_completion(name, Box::pin(task), &FATAL_FAILURE))
 }
 
-/// Starts a task that serves one connection or request. A panic costs only that, and gives `None`.
+/// Starts a task that serves one connection or request, or whose caller restarts it. A panic gives `None`.
 pub fn spawn_isolated<T: Send + 'static>(
     name: &'static str,
     task: impl Future<Output = T> + Send + 'static,

@@ -1,4 +1,4 @@
-//! `keelet cleanup`: takes the Service rules of every mode off the machine.
+//! `keelet cleanup`, which removes the Service rules of every proxy mode from the machine.
 
 use std::path::PathBuf;
 
@@ -16,8 +16,8 @@ pub fn command() -> Command {
         .arg(config.help("A KubeProxyConfiguration, for its ipvs.excludeCIDRs"))
 }
 
-pub fn run(given: ArgMatches) -> anyhow::Result<()> {
-    let config = match given.get_one::<PathBuf>("proxy-config").filter(|path| path.as_os_str() != "kubeadm") {
+pub fn run(matches: ArgMatches) -> anyhow::Result<()> {
+    let config = match matches.get_one::<PathBuf>("proxy-config").filter(|path| path.as_os_str() != "kubeadm") {
         Some(path) => ProxyConfig::from_file(path, &Value::Null)?.0,
         None => ProxyConfig::default(),
     };

@@ -1,4 +1,4 @@
-//! `keelet completions`: tab completion for a shell.
+//! `keelet completions`, which prints tab completion for a shell.
 
 use std::io::Write;
 
@@ -12,9 +12,10 @@ pub fn command() -> Command {
         .arg(Arg::new("shell").required(true).value_parser(value_parser!(Shell)))
 }
 
-pub fn run(given: ArgMatches) -> anyhow::Result<()> {
+/// Prints the script that completes `command_line`.
+pub fn run(matches: ArgMatches, mut command_line: Command) -> anyhow::Result<()> {
     let mut script = Vec::new();
-    let shell = *given.get_one::<Shell>("shell").context("name a shell")?;
-    clap_complete::generate(shell, &mut super::command_line(), "keelet", &mut script);
+    let shell = *matches.get_one::<Shell>("shell").context("name a shell")?;
+    clap_complete::generate(shell, &mut command_line, "keelet", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -1,4 +1,4 @@
-//! `keelet config`: what the daemon would run on.
+//! `keelet config`, which validates and prints the configuration that the daemon would run on.
 
 use std::io::Write;
 
@@ -14,12 +14,12 @@ pub fn command() -> Command {
     flags::declare(Command::new("config").about("Check the daemon's flags and files, and print what they add up to"))
 }
 
-pub fn run(given: ArgMatches) -> anyhow::Result<()> {
-    let (config, mut warnings) = dynamic_config::preview(&Flags(given))?;
+pub fn run(matches: ArgMatches) -> anyhow::Result<()> {
+    let (config, mut warnings) = dynamic_config::preview(&Flags(matches))?;
     if let Some(ProxySource::File { warnings: more, .. }) = config.proxy_source()? {
         warnings.extend(more);
     }
-    // A kubeconfig may be yet to come, or be only root's to read.
+    // A kubeconfig that cannot be opened is skipped: it may not exist yet, or only root may read it.
     let kubeconfigs = [&config.options.kubeconfig, &config.options.bootstrap_kubeconfig];
     for path in kubeconfigs.into_iter().flatten().filter(|path| std::fs::File::open(path).is_ok()) {
         Kubeconfig::read(path)?;

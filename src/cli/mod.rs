@@ -1,52 +1,54 @@
-//! The command line.
+//! The command line: the daemon, and one file for each subcommand.
 
+mod activate;
 mod cleanup;
 mod completions;
 mod config;
 mod daemon;
 mod doctor;
 mod explain;
-mod lock;
+mod lock_file;
 mod logging;
-mod switch;
+mod output;
 
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Arg, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 use keelet_config::flags::Flags;
 use keelet_config::{VERSION, flags};
 use keelet_host::process::socket_holder;
 use keelet_host::with_causes;
 
-/// How a command is spelled, and what it does.
+/// A subcommand's declaration, and the function that runs it.
 type Subcommand = (fn() -> Command, fn(ArgMatches) -> anyhow::Result<ExitCode>);
 
 const SUBCOMMANDS: &[Subcommand] = &[
-    (config::command, |given| config::run(given).map(success)),
+    (config::command, |matches| config::run(matches).map(success)),
     (doctor::command, doctor::run),
     (explain::command, explain::run),
-    (cleanup::command, |given| cleanup::run(given).map(success)),
-    (switch::activate_command, |given| switch::activate(given).map(success)),
-    (switch::deactivate_command, |given| switch::deactivate(given).map(success)),
-    (completions::command, |given| completions::run(given).map(success)),
+    (cleanup::command, |matches| cleanup::run(matches).map(success)),
+    (activate::activate_command, |matches| activate::activate(matches).map(success)),
+    (activate::deactivate_command, |matches| activate::deactivate(matches).map(success)),
+    (completions::command, |matches| completions::run(matches, command_line()).map(success)),
 ];
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
+    // keelet runs itself with this hidden command, as a helper process that holds a socket open.
     if std::env::args_os().nth(1).is_some_and(|word| word == socket_holder::COMMAND) {
         return socket_holder::hold().map_or(ExitCode::FAILURE, success);
     }
-    let given = match command_line().try_get_matches() {
-        Ok(given) => given,
+    let matches = match command_line().try_get_matches() {
+        Ok(matches) => matches,
         Err(usage) => {
             usage.print().ok();
             return ExitCode::from(u8::from(usage.use_stderr()));
         }
     };
-    dispatch(given).unwrap_or_else(|error| {
-        logging::last_words(&with_causes(&*error));
+    dispatch(matches).unwrap_or_else(|error| {
+        logging::print_fatal_error(&with_causes(&*error));
         ExitCode::FAILURE
     })
 }
@@ -57,26 +59,18 @@ fn command_line() -> Command {
         .args_conflicts_with_subcommands(true)
 }
 
-fn dispatch(mut given: ArgMatches) -> anyhow::Result<ExitCode> {
-    if let Some((name, own)) = given.remove_subcommand()
+fn dispatch(mut matches: ArgMatches) -> anyhow::Result<ExitCode> {
+    if let Some((name, subcommand_matches)) = matches.remove_subcommand()
         && let Some((_, run)) = SUBCOMMANDS.iter().find(|(command, _)| command().get_name() == name)
     {
-        return run(own);
+        return run(subcommand_matches);
     }
-    let flags = Flags(given);
+    let flags = Flags(matches);
     if flags.asks_for_version() { print_version().map(success) } else { daemon::run(flags) }
 }
 
 fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
-}
-
-fn output_flag() -> Arg {
-    Arg::new("output").short('o').long("output").value_parser(["text", "json"]).help("json is for scripts")
-}
-
-fn wants_json(given: &ArgMatches) -> bool {
-    given.get_one::<String>("output").is_some_and(|format| format == "json")
 }
 
 /// kubeadm runs `kubelet --version`, and accepts only upstream's wording.

@@ -21,54 +21,56 @@ use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt};
 
-use super::contact::Contact;
-use super::credentials::{Credentials, Identity, Kubeconfig};
+use super::credentials::{CredentialProvider, Identity, Kubeconfig};
+use super::reachability::Reachability;
 use crate::transport::http_client::dialer::Proxies;
 
 /// The API server allows 100 streams on a connection, and each watch holds one for minutes.
 const STREAMS_PER_CONNECTION: usize = 90;
-/// A ping follows this much silence, so a connection that carries the lease needs none while it works.
+/// A ping is sent after this much silence, so a healthy connection that carries the Lease's renewals needs none.
 const PING_PERIOD: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
-/// For TCP and TLS together. A load balancer with no server behind it may accept a connection and say nothing.
+/// Covers the TCP and TLS handshakes together. A load balancer with no back end may accept a connection and stay
+/// silent.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
-/// One connection. Its reference count is its number of open streams.
-type Lane = Arc<Client<Connector, Full<Bytes>>>;
+/// A client with one HTTP/2 connection. Each open stream holds a reference, so the reference count tells their number.
+type Http2Client = Arc<Client<Connector, Full<Bytes>>>;
 
+/// The transport to one API server. It authenticates each request, and opens as many HTTP/2 connections as it needs.
 pub struct Connection {
-    pub contact: Contact,
+    pub reachability: Reachability,
     server: Uri,
     server_name: Option<ServerName<'static>>,
-    trust: ConfigBuilder<ClientConfig, WantsClientCert>,
+    tls_config: ConfigBuilder<ClientConfig, WantsClientCert>,
     proxies: Proxies,
     headers: HeaderMap,
-    credentials: Credentials,
-    lanes: Mutex<Lanes>,
-    /// Once set, it gets all requests.
+    credentials: CredentialProvider,
+    pool: Mutex<Pool>,
+    /// Once this is set, the fake server gets all requests.
     #[cfg(test)]
     pub(super) fake: std::sync::OnceLock<tokio::sync::mpsc::UnboundedSender<super::fake::Call>>,
 }
 
 #[derive(Default)]
-struct Lanes {
-    /// The certificate that they have shown.
+struct Pool {
+    /// The client certificate that the open connections have presented.
     identity: Option<Identity>,
-    open: Vec<Lane>,
+    open: Vec<Http2Client>,
 }
 
 impl Connection {
-    pub fn new(kubeconfig: &Kubeconfig, credentials: Credentials) -> Result<Arc<Self>, keelet_config::Error> {
+    pub fn new(kubeconfig: &Kubeconfig, credentials: CredentialProvider) -> Result<Arc<Self>, keelet_config::Error> {
         Ok(Arc::new(Self {
-            contact: Contact::default(),
+            reachability: Reachability::default(),
             server: kubeconfig.server()?,
             server_name: kubeconfig.server_name()?,
-            trust: kubeconfig.trust()?,
+            tls_config: kubeconfig.tls_config()?,
             proxies: kubeconfig.cluster.proxy_url.as_deref().map_or_else(Proxies::from_environment, Proxies::always),
             headers: kubeconfig.impersonation()?,
             credentials,
-            lanes: Mutex::default(),
+            pool: Mutex::default(),
             #[cfg(test)]
             fake: Default::default(),
         }))
@@ -91,28 +93,28 @@ impl Connection {
         let credential = self.credentials.current().await?;
         request.headers_mut().extend(self.headers.clone());
         request.headers_mut().extend(credential.authorization.clone().map(|value| (AUTHORIZATION, value)));
-        let lane = self.lane_with_room(credential.identity.as_ref());
-        let mut reply = lane.request(request).await?;
+        let client = self.client_with_free_stream(credential.identity.as_ref());
+        let mut reply = client.request(request).await?;
         if reply.status() == StatusCode::UNAUTHORIZED {
-            self.credentials.doubt(&credential).await;
+            self.credentials.invalidate(&credential).await;
         }
-        reply.extensions_mut().insert(lane);
+        reply.extensions_mut().insert(client);
         Ok(reply)
     }
 
     /// Gives later requests new connections, in case the present ones are dead. Those close with their last stream.
     pub fn reconnect(&self) {
-        lock(&self.lanes).open.clear();
+        lock(&self.pool).open.clear();
     }
 
-    fn lane_with_room(&self, identity: Option<&Identity>) -> Lane {
-        let mut lanes = lock(&self.lanes);
+    fn client_with_free_stream(&self, identity: Option<&Identity>) -> Http2Client {
+        let mut pool = lock(&self.pool);
         // A new certificate needs new connections. The old ones close with their last stream, so no request is lost.
-        if lanes.identity.as_ref() != identity {
-            *lanes = Lanes { identity: identity.cloned(), open: Vec::new() };
+        if pool.identity.as_ref() != identity {
+            *pool = Pool { identity: identity.cloned(), open: Vec::new() };
         }
-        if let Some(lane) = lanes.open.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION) {
-            return lane.clone();
+        if let Some(client) = pool.open.iter().find(|client| Arc::strong_count(client) <= STREAMS_PER_CONNECTION) {
+            return client.clone();
         }
         let client = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -121,14 +123,14 @@ impl Connection {
             .http2_keep_alive_timeout(PING_TIMEOUT)
             .http2_keep_alive_while_idle(true)
             .build(self.connector(identity));
-        lanes.open.push_mut(Arc::new(client)).clone()
+        pool.open.push_mut(Arc::new(client)).clone()
     }
 
     fn connector(&self, identity: Option<&Identity>) -> Connector {
-        let trust = self.trust.clone();
+        let tls_config = self.tls_config.clone();
         let tls = match identity {
-            Some(own) => trust.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.pair.clone()))),
-            None => trust.with_no_client_auth(),
+            Some(own) => tls_config.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.pair.clone()))),
+            None => tls_config.with_no_client_auth(),
         };
         let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         if let Some(name) = self.server_name.clone() {

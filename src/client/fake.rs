@@ -13,21 +13,23 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tower::BoxError;
 
-use super::credentials::Joining;
+use super::credentials::CertificateFiles;
 use super::{ApiClient, credentials};
 use crate::flow_control::RateLimiter;
 
+/// The test's end of the fake, where requests arrive in order.
 pub struct Server(mpsc::UnboundedReceiver<Call>);
 
 /// A request that awaits its reply. Dropping it closes its connection.
 pub struct Call {
     pub method: String,
-    /// With the query.
+    /// The path includes the query.
     pub path: String,
     pub body: Value,
     wire: DuplexStream,
 }
 
+/// Returns a client, and the server that gets all of its requests.
 pub fn start() -> (ApiClient, Server) {
     let kubeconfig = json!({
         "current-context": "c",
@@ -37,10 +39,10 @@ pub fn start() -> (ApiClient, Server) {
     });
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, kubeconfig.to_string()).unwrap();
-    let connection = credentials::connect(Joining::by(file.path())).unwrap();
+    let connection = credentials::connect(CertificateFiles::from_kubeconfig(file.path())).unwrap();
     let (sender, calls) = mpsc::unbounded_channel();
     connection.fake.set(sender).unwrap();
-    (ApiClient::over(Some(connection), RateLimiter::new(0, 0)), Server(calls))
+    (ApiClient::from_connection(Some(connection), RateLimiter::new(0, 0)), Server(calls))
 }
 
 pub(super) async fn send(
@@ -65,6 +67,7 @@ impl Server {
         self.within(Duration::from_hours(1)).await.expect("no request came")
     }
 
+    /// The next request, or `None` if none comes in time.
     pub async fn within(&mut self, time: Duration) -> Option<Call> {
         timeout(time, self.0.recv()).await.ok().flatten()
     }
@@ -75,11 +78,12 @@ impl Call {
         self.begin(code, "").await.line(body).await;
     }
 
+    /// Replies with a `Retry-After` of this many seconds.
     pub async fn reply_busy(self, code: u16, retry_after: u32) {
         self.begin(code, &format!("Retry-After: {retry_after}\r\n")).await;
     }
 
-    /// The reply's body ends when the call is dropped.
+    /// Sends the status line and the headers. The body ends when the call is dropped.
     pub async fn begin(mut self, code: u16, headers: &str) -> Self {
         self.write(format!("HTTP/1.1 {code} X\r\n{headers}\r\n").as_bytes()).await;
         self

@@ -4,22 +4,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use prometheus::{HistogramVec, IntCounterVec, register_histogram_vec, register_int_counter_vec};
+use prometheus::{HistogramVec, IntCounterVec};
 
-use crate::metrics::counter;
+use crate::metrics::{counter, histogram};
 
 const SECONDS: &[f64] = &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
 const BYTES: &[f64] = &[64., 256., 512., 1024., 4096., 16384., 65536., 262144., 1048576., 4194304., 16777216.];
 
-/// `None` stands for a request that got no reply.
+/// Counts a request. `code` is `None` if it got no response.
 pub fn count_request(host: &str, method: &Method, code: Option<StatusCode>) {
     static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-        register_int_counter_vec!(
-            "rest_client_requests_total",
-            "Requests to the API server.",
-            &["code", "host", "method"]
-        )
-        .expect("the name is valid and new")
+        counter("rest_client_requests_total", "Requests to the API server.", &["code", "host", "method"])
     });
     REQUESTS.with_label_values(&[code.as_ref().map_or("<error>", StatusCode::as_str), host, method.as_str()]).inc();
 }
@@ -31,7 +26,16 @@ pub fn count_retry(host: &str, method: &Method, code: StatusCode) {
     RETRIES.with_label_values(&[code.as_str(), host, method.as_str()]).inc();
 }
 
-pub fn measure_exchange(host: &str, method: &Method, [throttled, whole]: [Duration; 2], [sent, received]: [usize; 2]) {
+/// The durations and body sizes of one attempt at a request.
+pub struct Observation {
+    /// The time spent waiting for the rate limiter, which `total` includes.
+    pub throttled: Duration,
+    pub total: Duration,
+    pub sent: usize,
+    pub received: usize,
+}
+
+pub fn observe_request(host: &str, method: &Method, observation: Observation) {
     static HISTOGRAMS: LazyLock<[HistogramVec; 4]> = LazyLock::new(|| {
         [
             ("rest_client_rate_limiter_duration_seconds", "How long requests waited for the rate limit.", SECONDS),
@@ -39,11 +43,10 @@ pub fn measure_exchange(host: &str, method: &Method, [throttled, whole]: [Durati
             ("rest_client_request_size_bytes", "The size of requests' bodies.", BYTES),
             ("rest_client_response_size_bytes", "The size of replies' bodies.", BYTES),
         ]
-        .map(|(name, help, buckets)| {
-            register_histogram_vec!(name, help, &["host", "verb"], buckets.into()).expect("the name is valid and new")
-        })
+        .map(|(name, help, buckets)| histogram(name, help, &["host", "verb"], buckets))
     });
-    let values = [throttled.as_secs_f64(), whole.as_secs_f64(), sent as f64, received as f64];
+    let Observation { throttled, total, sent, received } = observation;
+    let values = [throttled.as_secs_f64(), total.as_secs_f64(), sent as f64, received as f64];
     for (histogram, value) in HISTOGRAMS.iter().zip(values) {
         histogram.with_label_values(&[host, method.as_str()]).observe(value);
     }

@@ -1,22 +1,26 @@
-//! The API server: the client, watches, events, and compact models of the objects that a node reads.
+//! The client of the API server: requests, credentials, reflectors, events and the offline cache.
 
 mod api;
+pub mod authorizer_lag;
+mod connect;
 mod connection;
-pub mod contact;
 pub mod credentials;
+mod error;
+mod etcd_restore;
 pub mod events;
 #[cfg(test)]
 pub mod fake;
-pub mod lag;
 mod metrics;
 pub mod objects;
 pub mod offline;
-mod reply;
-pub mod restores;
+pub mod reachability;
+pub mod reflector;
+pub mod resource_path;
+mod response;
 mod retry_after;
 pub mod services;
 pub mod tokens;
-pub mod watch;
 
-pub use self::api::{ApiClient, Error};
-pub use self::reply::Receipt;
+pub use self::api::ApiClient;
+pub use self::error::Error;
+pub use self::response::PartialObjectMetadata;

@@ -1,4 +1,6 @@
-//! The ConfigMaps and Secrets that pods refer to. Each has one watch, which its readers share and the last one ends.
+//! A cache of the ConfigMaps and Secrets that pods refer to.
+//!
+//! Each object has one watch, which its readers share. The watch ends when its last reader is dropped.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -7,19 +9,21 @@ use std::sync::{Arc, Mutex, Weak};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::select_all;
 use http::StatusCode;
+use k8s_openapi::api::core::v1;
 use keelet_host::lock;
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::watch::{Change, Watch};
-use super::{ApiClient, lag};
+use super::reflector::{Change, Reflector};
+use super::{ApiClient, authorizer_lag, resource_path};
 use crate::supervisor;
 
-/// Shorter values, such as `true` or a port, would turn up in any message.
-const SHORTEST_CONCEALED: usize = 6;
+/// Shorter values, such as `true` or a port, are not redacted, because they would match in any message.
+const MIN_REDACTED_LENGTH: usize = 6;
 
+/// The kinds of object that the cache holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     ConfigMap,
@@ -35,6 +39,7 @@ impl fmt::Display for Kind {
     }
 }
 
+/// Why a pod cannot have an object.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0} {1:?} not found")]
@@ -43,7 +48,7 @@ pub enum Error {
     Unreadable(Kind, String, super::Error),
 }
 
-/// Has no `Debug`, so that it cannot reach a log.
+/// The decoded data of a ConfigMap or a Secret. It has no `Debug`, so that it cannot reach a log.
 #[derive(Default, PartialEq)]
 pub struct Content {
     pub uid: String,
@@ -54,17 +59,18 @@ pub struct Content {
     pub is_immutable: bool,
 }
 
+/// A ConfigMap or a Secret as the API server sends it.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Wire {
-    metadata: keelet_model::Uid,
+struct RawObject {
+    metadata: keelet_model::ObjectReference,
     data: BTreeMap<String, Option<String>>,
     binary_data: BTreeMap<String, Option<String>>,
     r#type: String,
     immutable: Option<bool>,
 }
 
-impl Wire {
+impl RawObject {
     fn into_content(self, kind: Kind) -> Content {
         let bytes = |map: BTreeMap<String, Option<String>>, encoded: bool| {
             let decode =
@@ -85,22 +91,23 @@ impl Wire {
 enum State {
     Loading,
     Unreadable(super::Error),
-    /// Stays as it is while the API server is away.
+    /// The last known content, or `None` if the object does not exist. It is kept while the API server is unreachable.
     Known(Option<Arc<Content>>),
 }
 
-struct Shared {
+struct SharedWatch {
     state: watch::Receiver<State>,
-    _watch: AbortOnDropHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// An object's kind, namespace and name.
 type Key = (Kind, String, String);
 
+/// Hands out [`Reader`]s, and lets them share their watches.
 #[derive(Clone)]
 pub struct ObjectCache {
     api: ApiClient,
-    watched: Arc<Mutex<HashMap<Key, Weak<Shared>>>>,
+    watched: Arc<Mutex<HashMap<Key, Weak<SharedWatch>>>>,
 }
 
 impl ObjectCache {
@@ -109,36 +116,40 @@ impl ObjectCache {
     }
 
     pub fn reader(&self, namespace: &str) -> Reader {
-        Reader { objects: self.clone(), namespace: namespace.into(), followed: Mutex::default() }
+        Reader { objects: self.clone(), namespace: namespace.into(), subscriptions: Mutex::default() }
     }
 
-    fn share(&self, kind: Kind, namespace: &str, name: &str) -> Arc<Shared> {
+    fn shared_watch(&self, kind: Kind, namespace: &str, name: &str) -> Arc<SharedWatch> {
         let mut watched = lock(&self.watched);
         let key = (kind, namespace.to_owned(), name.to_owned());
         if let Some(shared) = watched.get(&key).and_then(Weak::upgrade) {
             return shared;
         }
-        let collection = format!("/api/v1/namespaces/{namespace}/{kind}s");
+        let collection = match kind {
+            Kind::ConfigMap => resource_path::namespaced_collection::<v1::ConfigMap>(namespace),
+            Kind::Secret => resource_path::namespaced_collection::<v1::Secret>(namespace),
+        };
         let (sender, state) = watch::channel(State::Loading);
-        let watch = Watch::new(self.api.clone(), &collection, &format!("metadata.name={name}")).remembered();
-        let task = supervisor::spawn("object watch", follow(watch, kind, sender));
-        let shared = Arc::new(Shared { state, _watch: AbortOnDropHandle::new(task) });
+        let reflector =
+            Reflector::new(self.api.clone(), &collection, &format!("metadata.name={name}")).with_offline_cache();
+        let task = supervisor::spawn("object watch", publish_changes(reflector, kind, sender));
+        let shared = Arc::new(SharedWatch { state, _task: AbortOnDropHandle::new(task) });
         watched.retain(|_, other| other.strong_count() > 0);
         watched.insert(key, Arc::downgrade(&shared));
         shared
     }
 }
 
-async fn follow(mut watch: Watch<Wire>, kind: Kind, state: watch::Sender<State>) {
+async fn publish_changes(mut reflector: Reflector<RawObject>, kind: Kind, state: watch::Sender<State>) {
     let started = Instant::now();
     loop {
-        let known = |wire: Option<Wire>| State::Known(wire.map(|wire| Arc::new(wire.into_content(kind))));
-        let next = match watch.try_next().await {
+        let known = |raw: Option<RawObject>| State::Known(raw.map(|raw| Arc::new(raw.into_content(kind))));
+        let next = match reflector.try_next().await {
             Ok(Change::Listed(mut all)) => known(all.pop()),
-            Ok(Change::Applied(wire)) => known(Some(wire)),
+            Ok(Change::Applied(raw)) => known(Some(raw)),
             Ok(Change::Deleted(_)) => known(None),
             Err(_) if matches!(*state.borrow(), State::Known(_)) => continue,
-            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < lag::LONGEST => continue,
+            Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < authorizer_lag::MAX_LAG => continue,
             Err(error) => State::Unreadable(error),
         };
         if *state.borrow() != next {
@@ -151,21 +162,21 @@ async fn follow(mut watch: Watch<Wire>, kind: Kind, state: watch::Sender<State>)
 pub struct Reader {
     objects: ObjectCache,
     namespace: String,
-    followed: Mutex<HashMap<(Kind, String), Followed>>,
+    subscriptions: Mutex<HashMap<(Kind, String), Subscription>>,
 }
 
-struct Followed {
-    seen: watch::Receiver<State>,
-    _shared: Arc<Shared>,
+struct Subscription {
+    receiver: watch::Receiver<State>,
+    _shared: Arc<SharedWatch>,
 }
 
 impl Reader {
-    /// `None` if the object is missing and `optional`.
+    /// Waits for the object's first list. Returns `None` if the object is missing and `optional`.
     pub async fn get(&self, kind: Kind, name: &str, optional: bool) -> Result<Option<Arc<Content>>, Error> {
         loop {
-            let (state, mut seen) = self.look(kind, name);
+            let (state, mut receiver) = self.subscribe(kind, name);
             match state {
-                State::Loading => drop(seen.changed().await),
+                State::Loading => drop(receiver.changed().await),
                 State::Unreadable(cause) => return Err(Error::Unreadable(kind, name.into(), cause)),
                 State::Known(None) if !optional => return Err(Error::NotFound(kind, name.into())),
                 State::Known(content) => return Ok(content),
@@ -174,20 +185,20 @@ impl Reader {
     }
 
     /// Starts watching an object that will be needed.
-    pub fn follow(&self, kind: Kind, name: &str) {
-        self.look(kind, name);
+    pub fn prefetch(&self, kind: Kind, name: &str) {
+        self.subscribe(kind, name);
     }
 
-    /// Takes the values of the namespace's watched Secrets out of text that a container or the runtime has made.
-    pub fn conceal(&self, mut text: String) -> String {
+    /// Replaces the values of the namespace's watched Secrets in text that comes from a container or the runtime.
+    pub fn redact(&self, mut text: String) -> String {
         let watched = lock(&self.objects.watched);
         let own =
             watched.iter().filter(|((kind, namespace, _), _)| *kind == Kind::Secret && *namespace == self.namespace);
         let states: Vec<_> = own.filter_map(|(_, shared)| Some(shared.upgrade()?.state.borrow().clone())).collect();
         let secrets = states.iter().filter_map(|state| if let State::Known(it) = state { it.as_ref() } else { None });
         let values = secrets.flat_map(|secret| secret.data.values()).filter_map(|value| str::from_utf8(value).ok());
-        let mut values: Vec<&str> = values.map(str::trim).filter(|value| value.len() >= SHORTEST_CONCEALED).collect();
-        // One value may hold another.
+        let mut values: Vec<&str> = values.map(str::trim).filter(|value| value.len() >= MIN_REDACTED_LENGTH).collect();
+        // The longest value goes first, because one value may contain another.
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
         for value in values {
             text = text.replace(value, "[secret]");
@@ -195,23 +206,29 @@ impl Reader {
         text
     }
 
-    fn look(&self, kind: Kind, name: &str) -> (State, watch::Receiver<State>) {
-        let mut followed = lock(&self.followed);
-        let Followed { seen, .. } = followed.entry((kind, name.to_owned())).or_insert_with(|| {
-            let shared = self.objects.share(kind, &self.namespace, name);
-            Followed { seen: shared.state.clone(), _shared: shared }
+    /// Watches the object from now on. Returns its current state, which is marked as read, and a receiver of later
+    /// ones.
+    fn subscribe(&self, kind: Kind, name: &str) -> (State, watch::Receiver<State>) {
+        let mut subscriptions = lock(&self.subscriptions);
+        let Subscription { receiver, .. } = subscriptions.entry((kind, name.to_owned())).or_insert_with(|| {
+            let shared = self.objects.shared_watch(kind, &self.namespace, name);
+            Subscription { receiver: shared.state.clone(), _shared: shared }
         });
-        let state = seen.borrow_and_update().clone();
-        (state, seen.clone())
+        let state = receiver.borrow_and_update().clone();
+        (state, receiver.clone())
     }
 
     /// Returns when an object differs from what was last read of it.
     pub async fn changed(&self) {
-        let receivers: Vec<_> = lock(&self.followed).values().map(|followed| followed.seen.clone()).collect();
+        let receivers: Vec<_> =
+            lock(&self.subscriptions).values().map(|subscription| subscription.receiver.clone()).collect();
         if receivers.is_empty() {
             return std::future::pending().await;
         }
-        drop(select_all(receivers.into_iter().map(|mut seen| Box::pin(async move { seen.changed().await }))).await);
-        lock(&self.followed).values_mut().for_each(|followed| followed.seen.mark_unchanged());
+        drop(
+            select_all(receivers.into_iter().map(|mut receiver| Box::pin(async move { receiver.changed().await })))
+                .await,
+        );
+        lock(&self.subscriptions).values_mut().for_each(|subscription| subscription.receiver.mark_unchanged());
     }
 }

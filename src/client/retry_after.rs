@@ -1,4 +1,4 @@
-//! How long a busy API server has asked to be left alone.
+//! Reads how long a busy API server asks a client to wait.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use serde_json::Value;
 use crate::flow_control::jittered;
 
 /// A wait of zero must not become a tight loop.
-const SHORTEST: Duration = Duration::from_millis(100);
+const MIN_WAIT: Duration = Duration::from_millis(100);
 /// One mistaken reply must not silence the node for good.
-const LONGEST: Duration = Duration::from_mins(5);
+const MAX_WAIT: Duration = Duration::from_mins(5);
 
-/// From the `Retry-After` header, which holds seconds or a date.
-pub fn of_reply(code: StatusCode, headers: &HeaderMap, now: Timestamp) -> Option<Duration> {
+/// Reads the `Retry-After` header of a 429 or a 5xx, which holds seconds or a date.
+pub fn from_headers(code: StatusCode, headers: &HeaderMap, now: Timestamp) -> Option<Duration> {
     if code != StatusCode::TOO_MANY_REQUESTS && !code.is_server_error() {
         return None;
     }
@@ -25,18 +25,18 @@ pub fn of_reply(code: StatusCode, headers: &HeaderMap, now: Timestamp) -> Option
         Ok(seconds) => Duration::from_secs(seconds),
         Err(_) => DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(now).try_into().unwrap_or_default(),
     };
-    Some(spread(asked))
+    Some(clamp_and_jitter(asked))
 }
 
-/// From the `Status` object that ends a watch, which has no headers of its own.
-pub fn of_status(status: &[u8]) -> Option<Duration> {
+/// Reads the `Status` object that ends a watch, which has no headers of its own.
+pub fn from_status(status: &[u8]) -> Option<Duration> {
     let status: Value = serde_json::from_slice(status).ok()?;
-    Some(spread(Duration::from_secs(status["details"]["retryAfterSeconds"].as_u64()?)))
+    Some(clamp_and_jitter(Duration::from_secs(status["details"]["retryAfterSeconds"].as_u64()?)))
 }
 
-/// All nodes are told the same time, and should not return at once.
-fn spread(asked: Duration) -> Duration {
-    jittered(asked.clamp(SHORTEST, LONGEST), 0.1)
+/// The wait is jittered, because all nodes are told the same time and should not return at once.
+fn clamp_and_jitter(asked: Duration) -> Duration {
+    jittered(asked.clamp(MIN_WAIT, MAX_WAIT), 0.1)
 }
 
 #[cfg(test)]
@@ -59,7 +59,7 @@ mod tests {
         ];
         for (code, text, wanted) in cases {
             let headers = HeaderMap::from_iter([(RETRY_AFTER, text.parse().unwrap())]);
-            let found = of_reply(StatusCode::from_u16(code).unwrap(), &headers, now).map(|wait| wait.as_millis());
+            let found = from_headers(StatusCode::from_u16(code).unwrap(), &headers, now).map(|wait| wait.as_millis());
             let is_right = match found.zip(wanted) {
                 Some((found, wanted)) => (wanted..=wanted * 11 / 10).contains(&found),
                 None => found == wanted,

@@ -5,13 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelet_model::{Protocol, text_or_default};
+use k8s_openapi::api::core::v1;
+use keelet_model::{Protocol, parse_or_none};
 use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::ApiClient;
-use super::watch::{Change, Watch};
+use super::reflector::{Change, Reflector};
+use super::{ApiClient, resource_path};
 use crate::supervisor;
 
 #[derive(Deserialize)]
@@ -29,7 +30,7 @@ struct Name {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Spec {
-    #[serde(rename = "clusterIP", deserialize_with = "text_or_default")]
+    #[serde(rename = "clusterIP", deserialize_with = "parse_or_none")]
     cluster_ip: Option<IpAddr>,
     ports: Box<[Port]>,
 }
@@ -42,52 +43,57 @@ struct Port {
     protocol: Protocol,
 }
 
-/// Holds `None` until the Services have been listed once.
+/// An informer of the Services that have a cluster IP.
 #[derive(Clone)]
 pub struct Services {
-    known: watch::Receiver<Option<BTreeMap<Name, Spec>>>,
+    /// Holds `None` until the Services have been listed once.
+    services: watch::Receiver<Option<BTreeMap<Name, Spec>>>,
     needed: Arc<Notify>,
 }
 
 impl Services {
-    /// The list waits until a container needs it, or for `delay` at most, so that the proxier's lists can go first.
+    /// Starts the informer. Its first list waits until a container needs it, or for `delay` at most, so that the
+    /// proxier's lists can go first.
     pub fn watch(api: &ApiClient, delay: Duration) -> Self {
-        let (sender, known) = watch::channel(None);
+        let (sender, services) = watch::channel(None);
         let needed = Arc::new(Notify::new());
-        let mut watch = Watch::<Service>::new(api.clone(), "/api/v1/services", "spec.clusterIP!=None").remembered();
+        let collection = resource_path::collection::<v1::Service>();
+        let mut reflector =
+            Reflector::<Service>::new(api.clone(), &collection, "spec.clusterIP!=None").with_offline_cache();
         if !api.is_standalone() {
             let needed = needed.clone();
             supervisor::spawn_vital("Service informer", async move {
                 timeout(delay, needed.notified()).await.ok();
                 loop {
-                    let change = watch.next().await;
-                    sender.send_modify(|known: &mut Option<BTreeMap<_, _>>| match change {
+                    let change = reflector.next().await;
+                    sender.send_modify(|services: &mut Option<BTreeMap<_, _>>| match change {
                         Change::Listed(all) => {
-                            *known = Some(all.into_iter().map(|one| (one.metadata, one.spec)).collect())
+                            *services = Some(all.into_iter().map(|one| (one.metadata, one.spec)).collect())
                         }
-                        Change::Applied(one) => drop(known.get_or_insert_default().insert(one.metadata, one.spec)),
-                        Change::Deleted(one) => drop(known.get_or_insert_default().remove(&one.metadata)),
+                        Change::Applied(one) => drop(services.get_or_insert_default().insert(one.metadata, one.spec)),
+                        Change::Deleted(one) => drop(services.get_or_insert_default().remove(&one.metadata)),
                     });
                 }
             });
         }
-        Self { known, needed }
+        Self { services, needed }
     }
 
+    /// Asks for the first list now, and waits for it.
     pub async fn listed(&self) {
         self.needed.notify_one();
-        drop(self.known.clone().wait_for(Option::is_some).await);
+        drop(self.services.clone().wait_for(Option::is_some).await);
     }
 
-    /// For the API server's own Service and, if given, for all in one namespace.
+    /// The variables for the `kubernetes` Service, and for every Service in `linked_namespace` if that is given.
     pub fn variables(&self, linked_namespace: Option<&str>) -> BTreeMap<String, String> {
         let mut variables = BTreeMap::new();
-        if let Some(known) = &*self.known.borrow() {
+        if let Some(services) = &*self.services.borrow() {
             let key = |namespace: &str, name: &str| Name { namespace: namespace.into(), name: name.into() };
             let linked = linked_namespace.into_iter().flat_map(|namespace| {
-                known.range(key(namespace, "")..).take_while(move |(found, _)| *found.namespace == *namespace)
+                services.range(key(namespace, "")..).take_while(move |(found, _)| *found.namespace == *namespace)
             });
-            for (key, spec) in known.get_key_value(&key("default", "kubernetes")).into_iter().chain(linked) {
+            for (key, spec) in services.get_key_value(&key("default", "kubernetes")).into_iter().chain(linked) {
                 add_variables(&mut variables, &key.name, spec);
             }
         }
@@ -97,15 +103,15 @@ impl Services {
 
 fn add_variables(variables: &mut BTreeMap<String, String>, name: &str, spec: &Spec) {
     let (Some(ip), Some(first)) = (spec.cluster_ip, spec.ports.first()) else { return };
-    let shout = |text: &str| text.to_uppercase().replace('-', "_");
+    let env_name = |text: &str| text.to_uppercase().replace('-', "_");
     let url = |port: &Port| format!("{}://{}", port.protocol.name().to_lowercase(), SocketAddr::new(ip, port.port));
-    let mut set = |suffix: &str, value: String| variables.insert(format!("{}_{suffix}", shout(name)), value);
+    let mut set = |suffix: &str, value: String| variables.insert(format!("{}_{suffix}", env_name(name)), value);
     set("SERVICE_HOST", ip.to_string());
     set("SERVICE_PORT", first.port.to_string());
     set("PORT", url(first));
     for port in &spec.ports {
         if !port.name.is_empty() {
-            set(&format!("SERVICE_PORT_{}", shout(&port.name)), port.port.to_string());
+            set(&format!("SERVICE_PORT_{}", env_name(&port.name)), port.port.to_string());
         }
         let link = format!("PORT_{}_{}", port.port, port.protocol.name());
         set(&link, url(port));

@@ -1,4 +1,4 @@
-//! One version of a ConfigMap.
+//! A checkpoint: the local copy of one version of a ConfigMap.
 
 use std::fmt;
 
@@ -6,43 +6,46 @@ use keelet_config::Config;
 use keelet_config::flags::Flags;
 use serde::{Deserialize, Serialize};
 
+/// The only namespace whose ConfigMaps can be assigned to a node.
 pub const NAMESPACE: &str = "keelet-system";
 
-/// All but the name are empty for a ConfigMap that could not be read.
+/// Identifies a version of a ConfigMap. For one that could not be read, only the name is set.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Reference {
+pub struct ConfigMapReference {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
 }
 
+/// The ConfigMap's keys `kubelet` and `proxy`, as text. It is stored as JSON under these field names.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Checkpoint {
-    pub source: Reference,
+    pub source: ConfigMapReference,
     pub kubelet: String,
     pub proxy: Option<String>,
 }
 
 impl Checkpoint {
+    /// Lays the checkpoint over the local flags and files, and validates the result.
     pub fn load(&self, flags: &Flags) -> Result<Config, keelet_config::Error> {
         Config::with_overlay(flags, &self.source.to_string(), &self.kubelet, self.proxy.as_deref())
     }
 
-    /// A change of only the labels or annotations is no new assignment.
+    /// Compares the UID and the content, so that a change of only labels or annotations is not a new assignment.
     pub fn is_same(&self, other: &Self) -> bool {
         (&self.source.uid, &self.kubelet, &self.proxy) == (&other.source.uid, &other.kubelet, &other.proxy)
     }
 }
 
-impl fmt::Display for Reference {
+impl fmt::Display for ConfigMapReference {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "ConfigMap {NAMESPACE}/{}", self.name)?;
         if self.resource_version.is_empty() { Ok(()) } else { write!(out, " (version {})", self.resource_version) }
     }
 }
 
-/// What to call a configuration in events and logs.
-pub fn title(checkpoint: Option<&Checkpoint>) -> String {
+/// Names a configuration in events and logs. `None` is the local configuration.
+pub fn display_name(checkpoint: Option<&Checkpoint>) -> String {
     checkpoint.map_or_else(|| "the local configuration".into(), |checkpoint| checkpoint.source.to_string())
 }

@@ -1,4 +1,4 @@
-//! What the cluster asks for: the Node's label, and the ConfigMap that it names.
+//! Watches what the cluster asks for: the Node's label, and the ConfigMap that it names.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -6,31 +6,36 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use k8s_openapi::api::core::v1 as core_v1;
 use keelet_model::{Node, document};
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::checkpoint::{Checkpoint, NAMESPACE, Reference};
-use super::status::Problem;
-use crate::client::ApiClient;
-use crate::client::watch::{Change, Watch};
+use super::checkpoint::{Checkpoint, ConfigMapReference, NAMESPACE};
+use super::status::ConfigError;
+use crate::client::reflector::{Change, Reflector};
+use crate::client::{ApiClient, resource_path};
 use crate::flow_control::BackOff;
 use crate::supervisor;
 
 const LABEL: &str = "keelet.io/config";
-/// An API server that has just started refuses everyone for a moment.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// A refusal is reported only after this time, because an API server that has just started refuses everyone briefly.
+const REFUSAL_GRACE_PERIOD: Duration = Duration::from_secs(3);
 
+/// The configuration that the cluster assigns to this node.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Wanted {
+pub enum DesiredConfig {
+    /// The Node has no label, so the local configuration applies.
     Local,
     Found(Checkpoint),
-    Unusable(Reference, Problem),
+    /// The ConfigMap is missing, unreadable or malformed.
+    Unusable(ConfigMapReference, ConfigError),
 }
 
-impl Wanted {
-    pub fn reference(&self) -> Option<&Reference> {
+impl DesiredConfig {
+    /// Returns the ConfigMap that the label names, if there is a label.
+    pub fn reference(&self) -> Option<&ConfigMapReference> {
         match self {
             Self::Local => None,
             Self::Found(Checkpoint { source, .. }) | Self::Unusable(source, _) => Some(source),
@@ -41,37 +46,43 @@ impl Wanted {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ConfigMap {
-    metadata: Reference,
+    metadata: ConfigMapReference,
     #[serde(default)]
     data: BTreeMap<String, String>,
     #[serde(default)]
     binary_data: BTreeMap<String, String>,
 }
 
-/// `None` until the cluster has been read. While there is no Node or no API server, the last answer stands.
-pub fn follow(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch::Receiver<Option<Wanted>> {
+/// Starts to watch. The value is `None` until the cluster has been read, and stays as it is while the Node or the API
+/// server is away.
+pub fn start(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch::Receiver<Option<DesiredConfig>> {
     let (sender, receiver) = watch::channel(None);
     supervisor::spawn("config source", async move {
-        let publish = |wanted: Wanted| {
-            sender.send_if_modified(|old| old.replace(wanted.clone()) != Some(wanted));
+        let publish = |desired: DesiredConfig| {
+            sender.send_if_modified(|current| {
+                let is_changed = current.as_ref() != Some(&desired);
+                *current = Some(desired);
+                is_changed
+            });
         };
-        let mut followed: Option<Option<String>> = None;
+        // The outer `None` means that no Node has been seen yet, and the inner one that it has no label.
+        let mut watched_label: Option<Option<String>> = None;
         loop {
             let label_of = |node: &Option<Node>| Some(node.as_ref()?.meta.labels.get(LABEL).cloned());
-            let follow_label = async {
-                match &followed {
+            let watch_label = async {
+                match &watched_label {
                     Some(Some(name)) => match watch_config_map(&api, name, publish).await {},
-                    Some(None) => publish(Wanted::Local),
+                    Some(None) => publish(DesiredConfig::Local),
                     None => {}
                 }
                 std::future::pending().await
             };
             let relabelled = async {
-                let found = node.wait_for(|node| node.is_some() && label_of(node) != followed).await;
+                let found = node.wait_for(|node| node.is_some() && label_of(node) != watched_label).await;
                 found.ok().and_then(|node| label_of(&node))
             };
-            followed = tokio::select! {
-                () = follow_label => return,
+            watched_label = tokio::select! {
+                () = watch_label => return,
                 label = relabelled => if label.is_some() { label } else { return },
             };
         }
@@ -79,15 +90,16 @@ pub fn follow(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch:
     receiver
 }
 
-async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(Wanted)) -> Infallible {
-    let unread = Reference { name: name.into(), ..Reference::default() };
-    let unusable =
-        |reason, cause: String| Wanted::Unusable(unread.clone(), Problem::new(reason, format!("{unread} {cause}")));
-    let collection = format!("/api/v1/namespaces/{NAMESPACE}/configmaps");
+async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredConfig)) -> Infallible {
+    let reference = ConfigMapReference { name: name.into(), ..ConfigMapReference::default() };
+    let unusable = |reason, cause: String| {
+        DesiredConfig::Unusable(reference.clone(), ConfigError::new(reason, format!("{reference} {cause}")))
+    };
+    let collection = resource_path::namespaced_collection::<core_v1::ConfigMap>(NAMESPACE);
     let selector = format!("metadata.name={name}");
     let mut back_off = BackOff::for_api();
     let mut refused_since = None;
-    let mut watch = Watch::<ConfigMap>::new(api.clone(), &collection, &selector);
+    let mut watch = Reflector::<ConfigMap>::new(api.clone(), &collection, &selector);
     loop {
         let found = match watch.try_next().await {
             Ok(Change::Listed(mut all)) => all.pop(),
@@ -98,36 +110,51 @@ async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(Wanted))
                 continue;
             }
             Err(error) => {
-                if refused_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                let since = *refused_since.get_or_insert_with(Instant::now);
+                if since.elapsed() > REFUSAL_GRACE_PERIOD {
                     publish(unusable("Unreadable", format!("cannot be read; apply keelet's RBAC manifest: {error}")));
                 }
                 // Only a new list tells that the refusal has ended.
-                watch = Watch::new(api.clone(), &collection, &selector);
+                watch = Reflector::new(api.clone(), &collection, &selector);
                 back_off.wait().await;
                 continue;
             }
         };
         refused_since = None;
-        publish(found.map_or_else(|| unusable("NotFound", "does not exist".into()), ConfigMap::into_wanted));
+        publish(found.map_or_else(|| unusable("NotFound", "does not exist".into()), ConfigMap::into_desired));
     }
 }
 
+/// Why a ConfigMap holds no configuration.
+#[derive(Debug, thiserror::Error)]
+enum KeyError {
+    #[error("it has no key {0}")]
+    Missing(&'static str),
+    #[error("its key {0} is not text; save it as UTF-8")]
+    NotText(&'static str),
+}
+
 impl ConfigMap {
-    fn into_wanted(self) -> Wanted {
-        let keys =
-            self.text("kubelet").and_then(|kubelet| Ok((kubelet.ok_or("it has no key kubelet")?, self.text("proxy")?)));
-        match keys {
-            Ok((kubelet, proxy)) => Wanted::Found(Checkpoint { source: self.metadata, kubelet, proxy }),
-            Err(cause) => {
-                Wanted::Unusable(self.metadata.clone(), Problem::refused(format!("{}: {cause}", self.metadata)))
-            }
+    fn into_desired(self) -> DesiredConfig {
+        match self.to_checkpoint() {
+            Ok(checkpoint) => DesiredConfig::Found(checkpoint),
+            Err(cause) => DesiredConfig::Unusable(
+                self.metadata.clone(),
+                ConfigError::refused(format!("{}: {cause}", self.metadata)),
+            ),
         }
     }
 
-    /// kubectl puts a file that is not UTF-8 under `binaryData`.
-    fn text(&self, key: &str) -> Result<Option<String>, String> {
+    fn to_checkpoint(&self) -> Result<Checkpoint, KeyError> {
+        let kubelet = self.text("kubelet")?.ok_or(KeyError::Missing("kubelet"))?;
+        let proxy = self.text("proxy")?;
+        Ok(Checkpoint { source: self.metadata.clone(), kubelet, proxy })
+    }
+
+    /// Returns the value of a key. It also looks in `binaryData`, where kubectl puts a file that is not UTF-8.
+    fn text(&self, key: &'static str) -> Result<Option<String>, KeyError> {
         let Some(encoded) = self.binary_data.get(key) else { return Ok(self.data.get(key).cloned()) };
         let text = BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| document::text(&bytes).ok());
-        text.map(Some).ok_or_else(|| format!("its key {key} is not text; save it as UTF-8"))
+        text.map(Some).ok_or(KeyError::NotText(key))
     }
 }

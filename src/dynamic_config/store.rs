@@ -15,44 +15,50 @@ const FORMAT: u32 = 1;
 const ASSIGNED: &str = "assigned.json";
 const LAST_KNOWN_GOOD: &str = "last-known-good.json";
 
+/// The record in `assigned.json`.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Assigned {
+pub struct Assignment {
     pub checkpoint: Checkpoint,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub trial_state: TrialState,
 }
 
+/// Where the assigned checkpoint is in its trial.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(tag = "state", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Standing {
-    /// Nothing speaks against it.
-    Clear,
+pub enum TrialState {
+    /// No trial is running and none has failed: it has yet to begin one, or has passed it.
+    #[serde(rename = "clear")]
+    Idle,
     /// A process has begun a trial in this boot of the machine, and has not ended in order.
     OnTrial { boot_id: String },
-    /// It failed, but so did its fallback. It gets a new trial once that runs again.
+    /// It failed, but so did its fallback. It gets a new trial once the fallback runs again.
     Postponed,
-    /// For good, until the assignment changes.
+    /// It failed, and gets no new trial until the assignment changes. `is_announced` says that the event was recorded.
     RolledBack { cause: String, is_announced: bool },
 }
 
-/// Where the records lie. Tests put a failing one here.
+/// Where the records are written. Tests put a failing one here.
 pub trait Disk {
-    /// `None` removes the record.
+    /// Replaces the record durably. A `content` of `None` removes it.
     fn put(&mut self, name: &str, content: Option<&[u8]>) -> io::Result<()>;
 }
 
+/// The directory that `--dynamic-config-dir` names.
 pub struct Directory {
     path: PathBuf,
     handle: File,
 }
 
 impl Directory {
+    /// Creates the directory if it is missing.
     pub fn open(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         files::make_dirs(&path, 0o700)?;
         Ok(Self { handle: File::open(&path).on("open", &path)?, path })
     }
 
-    /// A second process would take the first one's trial for a crash.
+    /// Keeps out a second process, which would take the first one's trial for a crash.
     pub fn lock(self) -> io::Result<Self> {
         self.handle.try_lock().map_err(|_| io::Error::other("another keelet is using it")).on("lock", &self.path)?;
         Ok(self)
@@ -71,17 +77,25 @@ impl Disk for Directory {
     }
 }
 
+/// The content of the directory, in memory.
 #[derive(Default)]
 pub struct Records {
-    pub assigned: Option<Assigned>,
+    pub assigned: Option<Assignment>,
     pub last_known_good: Option<Checkpoint>,
     /// The files that could not be read, and why. They count as absent.
     pub damaged: Vec<(PathBuf, io::Error)>,
-    /// A checkpoint that this process found it cannot start on, and why. It is not stored, so the next one tries again.
-    pub unfit: Option<(Checkpoint, String)>,
+    /// This is not stored, so the next process checks again.
+    pub failed_preflight: Option<FailedPreflight>,
+}
+
+/// A checkpoint that this process has found it cannot start on.
+pub struct FailedPreflight {
+    pub checkpoint: Checkpoint,
+    pub cause: String,
 }
 
 impl Records {
+    /// Reads both records, and changes nothing on disk.
     pub fn read(dir: &Path) -> Self {
         let mut records = Self::default();
         records.assigned = records.read_one(dir.join(ASSIGNED));
@@ -104,13 +118,14 @@ impl Records {
     }
 }
 
-/// The records, changed on disk first and then here.
+/// Changes the records, first on disk and then in memory.
 pub struct Store {
     pub records: Records,
     disk: Box<dyn Disk>,
 }
 
 impl Store {
+    /// Renames each damaged file to `NAME.damaged`, where an operator can inspect it.
     pub fn new(records: Records, disk: impl Disk + 'static) -> Self {
         for (path, _) in &records.damaged {
             // If this fails, the next write replaces the file.
@@ -119,7 +134,7 @@ impl Store {
         Self { records, disk: Box::new(disk) }
     }
 
-    pub fn set_assigned(&mut self, next: Option<Assigned>) -> io::Result<()> {
+    pub fn set_assigned(&mut self, next: Option<Assignment>) -> io::Result<()> {
         replace(&mut *self.disk, ASSIGNED, &mut self.records.assigned, next)
     }
 
@@ -127,31 +142,58 @@ impl Store {
         replace(&mut *self.disk, LAST_KNOWN_GOOD, &mut self.records.last_known_good, next)
     }
 
-    pub fn set_standing(&mut self, standing: Standing) -> io::Result<()> {
-        self.set_assigned(self.records.assigned.clone().map(|assigned| Assigned { standing, ..assigned }))
+    pub fn set_trial_state(&mut self, trial_state: TrialState) -> io::Result<()> {
+        self.set_assigned(self.records.assigned.clone().map(|assigned| Assignment { trial_state, ..assigned }))
     }
 
-    /// Holds for this process even on a full disk. The record of the unfinished trial then tells the next one.
+    /// Takes effect in this process even if the disk is full. The next one then finds an unfinished trial, and rolls
+    /// back.
     pub fn roll_back(&mut self, cause: String) {
-        let standing = Standing::RolledBack { cause, is_announced: false };
-        if self.set_standing(standing.clone()).is_err()
+        let trial_state = TrialState::RolledBack { cause, is_announced: false };
+        let written = self.set_trial_state(trial_state.clone());
+        if written.is_err()
             && let Some(assigned) = &mut self.records.assigned
         {
-            assigned.standing = standing;
+            assigned.trial_state = trial_state;
         }
     }
 }
 
+/// Writes `next` unless it equals `current`, which changes only after the write has succeeded.
 fn replace<T: PartialEq + Serialize>(
     disk: &mut dyn Disk,
     name: &str,
-    held: &mut Option<T>,
+    current: &mut Option<T>,
     next: Option<T>,
 ) -> io::Result<()> {
-    if *held != next {
+    if *current != next {
         let content = next.as_ref().map(|record| format!("{:#}\n", json!({"format": FORMAT, "record": record})));
         disk.put(name, content.as_ref().map(String::as_bytes))?;
-        *held = next;
+        *current = next;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_assignment_keeps_its_stored_names() {
+        let source = json!({"name": "c", "uid": "u", "resourceVersion": "1"});
+        for (stored, state) in [
+            (json!({"state": "clear"}), TrialState::Idle),
+            (json!({"state": "onTrial", "bootId": "b"}), TrialState::OnTrial { boot_id: "b".into() }),
+            (json!({"state": "postponed"}), TrialState::Postponed),
+            (
+                json!({"state": "rolledBack", "cause": "x", "isAnnounced": true}),
+                TrialState::RolledBack { cause: "x".into(), is_announced: true },
+            ),
+        ] {
+            let record = json!({"checkpoint": {"source": source, "kubelet": "k", "proxy": "p"}, "standing": stored});
+            let assignment = Assignment::deserialize(&record).unwrap();
+            assert_eq!(assignment.trial_state, state);
+            assert_eq!(json!(assignment), record);
+        }
+    }
 }

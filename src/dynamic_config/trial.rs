@@ -1,4 +1,5 @@
-//! Whether a configuration has proved itself. Only what it can cause counts against it.
+//! The trial period, which decides whether a configuration becomes last-known-good. Only trouble that the
+//! configuration itself can cause counts against it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,72 +16,89 @@ use crate::runtime::Runtime;
 
 /// With the restart that follows, a rollback stays within a minute.
 const START_TIMEOUT: Duration = Duration::from_secs(40);
-/// Fewer may be bad luck.
-const FAILED_STARTS: u32 = 3;
+/// This many failed starts end a trial. Fewer may be bad luck.
+const MAX_FAILED_STARTS: u32 = 3;
 
+/// The result of one evaluation.
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
-    /// To be judged again at this time, or when the node's state changes.
-    Open(Option<Instant>),
+pub enum TrialOutcome {
+    /// The trial has to be evaluated again at this time, or when the node's state changes.
+    InProgress(Option<Instant>),
     Passed,
+    Failed(String),
+}
+
+/// The outcome of [`test_sandbox`].
+#[derive(Clone, Default)]
+pub enum SandboxTest {
+    #[default]
+    Pending,
+    Passed,
+    /// A sandbox starts only under last-known-good. This holds the error under the configuration on trial.
     Failed(String),
 }
 
 /// What the node shows during a trial.
 #[derive(Clone, Default)]
-pub struct Evidence {
+pub struct Observation {
     pub is_ready: bool,
     pub pressure: Pressure,
-    /// The outcome of [`start_a_sandbox`], once there is one.
-    pub sandbox: Option<Result<(), String>>,
-    /// Starts that ran out of time, where last-known-good would have waited longer.
-    pub late_starts: u32,
+    pub sandbox: SandboxTest,
+    /// Counts the starts that timed out where last-known-good would have waited longer.
+    pub timed_out_starts: u32,
 }
 
+/// A trial passes once the node has been healthy for `duration` without a break, and a sandbox has started.
 pub struct Trial {
     duration: Duration,
     healthy_since: Option<Instant>,
-    late_starts: u32,
+    timed_out_starts: u32,
 }
 
 impl Trial {
     pub fn new(duration: Duration) -> Self {
-        Self { duration, healthy_since: None, late_starts: 0 }
+        Self { duration, healthy_since: None, timed_out_starts: 0 }
     }
 
-    /// Trouble that last-known-good would have as well proves nothing either way, so the time starts again after it.
-    pub fn judge(&mut self, evidence: Evidence, now: Instant) -> Verdict {
-        let Evidence { is_ready, pressure, sandbox, late_starts } = evidence;
-        if let Some(Err(cause)) = sandbox {
-            return Verdict::Failed(format!("no sandbox starts under it, and one does under last-known-good: {cause}"));
+    /// Evaluates the trial. Trouble that last-known-good would have as well proves nothing, so it only restarts the
+    /// period.
+    pub fn evaluate(&mut self, observation: Observation, now: Instant) -> TrialOutcome {
+        let Observation { is_ready, pressure, sandbox, timed_out_starts } = observation;
+        if let SandboxTest::Failed(cause) = sandbox {
+            return TrialOutcome::Failed(format!(
+                "no sandbox starts under it, and one does under last-known-good: {cause}"
+            ));
         }
-        if late_starts >= FAILED_STARTS {
-            return Verdict::Failed(format!("{late_starts} starts of pods took longer than its runtimeRequestTimeout"));
+        if timed_out_starts >= MAX_FAILED_STARTS {
+            return TrialOutcome::Failed(format!(
+                "{timed_out_starts} starts of pods took longer than its runtimeRequestTimeout"
+            ));
         }
-        if std::mem::replace(&mut self.late_starts, late_starts) < late_starts {
+        if timed_out_starts > self.timed_out_starts {
             self.healthy_since = None;
         }
-        if let Some(signal) = pressure.by_trial {
+        self.timed_out_starts = timed_out_starts;
+        if let Some(signal) = pressure.signal_met_on_trial {
             let signal = json!(signal).to_string().replace('"', "");
-            return Verdict::Failed(format!(
+            return TrialOutcome::Failed(format!(
                 "it puts the node under pressure on {signal}, and last-known-good does not"
             ));
         }
-        if !is_ready || pressure.by_active {
+        if !is_ready || pressure.is_active_threshold_met {
             self.healthy_since = None;
-            return Verdict::Open(None);
+            return TrialOutcome::InProgress(None);
         }
         let end = *self.healthy_since.get_or_insert(now) + self.duration;
         match sandbox {
-            _ if now < end => Verdict::Open(Some(end)),
-            Some(_) => Verdict::Passed,
-            None => Verdict::Open(None),
+            _ if now < end => TrialOutcome::InProgress(Some(end)),
+            SandboxTest::Passed => TrialOutcome::Passed,
+            _ => TrialOutcome::InProgress(None),
         }
     }
 }
 
-/// Goes on until a sandbox has started under the active configuration, or it is clear that only `fallback` can do that.
-pub async fn start_a_sandbox(sandbox: &pod::TrialSandbox, active: &Config, fallback: &Config) -> Result<(), String> {
+/// Tries until a sandbox has started under `active`, or it is clear that one starts only under `fallback`.
+pub async fn test_sandbox(sandbox: &pod::TrialSandbox, active: &Config, fallback: &Config) -> SandboxTest {
     let mut failures = 0;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(30));
     while let Err(error) = sandbox.run(&active.kubelet).await {
@@ -91,14 +109,15 @@ pub async fn start_a_sandbox(sandbox: &pod::TrialSandbox, active: &Config, fallb
             failures = 0;
             back_off.wait().await;
         }
-        if failures == FAILED_STARTS {
-            return Err(error.to_string());
+        if failures == MAX_FAILED_STARTS {
+            return SandboxTest::Failed(error.to_string());
         }
     }
-    Ok(())
+    SandboxTest::Passed
 }
 
-/// Returns once the agent has had its time to start. That runs only while the runtime answers under `fallback`.
+/// Returns the cause for a rollback once the agent has had its time to start. That time counts only while the runtime
+/// answers under `fallback`.
 pub async fn start_is_overdue(fallback: Arc<Config>) -> String {
     let runtime = Runtime::new(&fallback.kubelet);
     let mut since = Instant::now();
@@ -113,12 +132,12 @@ pub async fn start_is_overdue(fallback: Arc<Config>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use keelet_config::Signal;
+    use keelet_config::EvictionSignal;
 
     use super::*;
 
-    fn seen(is_ready: bool, pressure: Pressure) -> Evidence {
-        Evidence { is_ready, pressure, sandbox: Some(Ok(())), late_starts: 0 }
+    fn observed(is_ready: bool, pressure: Pressure) -> Observation {
+        Observation { is_ready, pressure, sandbox: SandboxTest::Passed, timed_out_starts: 0 }
     }
 
     #[test]
@@ -126,13 +145,17 @@ mod tests {
         let mut trial = Trial::new(Duration::from_secs(600));
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let with = |sandbox, late_starts| Evidence { sandbox, late_starts, ..seen(true, Pressure::default()) };
-        assert_eq!(trial.judge(with(None, 0), at(0)), Verdict::Open(Some(at(600))));
-        assert_eq!(trial.judge(with(None, 0), at(700)), Verdict::Open(None));
-        assert_eq!(trial.judge(with(Some(Ok(())), 1), at(700)), Verdict::Open(Some(at(1300))));
-        assert_eq!(trial.judge(with(Some(Ok(())), 1), at(1300)), Verdict::Passed);
-        for failed in [with(Some(Ok(())), 3), with(Some(Err("too slow".into())), 0)] {
-            assert!(matches!(trial.judge(failed, at(1300)), Verdict::Failed(_)));
+        let with = |sandbox, timed_out_starts| Observation {
+            sandbox,
+            timed_out_starts,
+            ..observed(true, Pressure::default())
+        };
+        assert_eq!(trial.evaluate(with(SandboxTest::Pending, 0), at(0)), TrialOutcome::InProgress(Some(at(600))));
+        assert_eq!(trial.evaluate(with(SandboxTest::Pending, 0), at(700)), TrialOutcome::InProgress(None));
+        assert_eq!(trial.evaluate(with(SandboxTest::Passed, 1), at(700)), TrialOutcome::InProgress(Some(at(1300))));
+        assert_eq!(trial.evaluate(with(SandboxTest::Passed, 1), at(1300)), TrialOutcome::Passed);
+        for failed in [with(SandboxTest::Passed, 3), with(SandboxTest::Failed("too slow".into()), 0)] {
+            assert!(matches!(trial.evaluate(failed, at(1300)), TrialOutcome::Failed(_)));
         }
     }
 
@@ -141,17 +164,20 @@ mod tests {
         let mut trial = Trial::new(Duration::from_secs(600));
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let calm = Pressure::default();
-        let shared = Pressure { disk: true, by_active: true, ..calm };
-        let relieved = Pressure { disk: true, ..calm };
-        assert_eq!(trial.judge(seen(true, calm), at(0)), Verdict::Open(Some(at(600))));
-        assert_eq!(trial.judge(seen(false, calm), at(599)), Verdict::Open(None));
-        assert_eq!(trial.judge(seen(true, shared), at(9000)), Verdict::Open(None));
-        assert_eq!(trial.judge(seen(true, relieved), at(9010)), Verdict::Open(Some(at(9610))));
-        assert_eq!(trial.judge(seen(true, calm), at(9610)), Verdict::Passed);
-        let own = Pressure { by_trial: Some(Signal::Memory), by_active: true, ..calm };
-        assert!(
-            matches!(trial.judge(seen(true, own), at(9610)), Verdict::Failed(cause) if cause.contains("memory.available"))
-        );
+        let no_pressure = Pressure::default();
+        let shared = Pressure { disk: true, is_active_threshold_met: true, ..no_pressure };
+        let relieved = Pressure { disk: true, ..no_pressure };
+        assert_eq!(trial.evaluate(observed(true, no_pressure), at(0)), TrialOutcome::InProgress(Some(at(600))));
+        assert_eq!(trial.evaluate(observed(false, no_pressure), at(599)), TrialOutcome::InProgress(None));
+        assert_eq!(trial.evaluate(observed(true, shared), at(9000)), TrialOutcome::InProgress(None));
+        assert_eq!(trial.evaluate(observed(true, relieved), at(9010)), TrialOutcome::InProgress(Some(at(9610))));
+        assert_eq!(trial.evaluate(observed(true, no_pressure), at(9610)), TrialOutcome::Passed);
+        let own = Pressure {
+            signal_met_on_trial: Some(EvictionSignal::Memory),
+            is_active_threshold_met: true,
+            ..no_pressure
+        };
+        let outcome = trial.evaluate(observed(true, own), at(9610));
+        assert!(matches!(outcome, TrialOutcome::Failed(cause) if cause.contains("memory.available")));
     }
 }

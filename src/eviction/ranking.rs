@@ -1,32 +1,35 @@
-//! Which pod goes first.
+//! Ranks pods for eviction under node pressure.
 
 use std::cmp::Reverse;
 
-use keelet_config::Signal;
+use keelet_config::EvictionSignal;
 
 use crate::pod::PodSnapshot;
 
+/// A pod that may be evicted, with its usage and its request of the resource under pressure.
 pub struct Candidate {
-    pub listing: PodSnapshot,
+    pub snapshot: PodSnapshot,
     pub used: i64,
     pub requested: i64,
 }
 
 impl Candidate {
-    pub fn new(listing: PodSnapshot, resource: &str, used: i64) -> Self {
-        Self { requested: listing.pod.requests().get(resource), listing, used }
+    pub fn new(snapshot: PodSnapshot, resource: &str, used: i64) -> Self {
+        Self { requested: snapshot.pod.requests().get(resource), snapshot, used }
     }
 }
 
-/// A pod that takes none of the resource is spared, since nothing would be won.
-pub fn first(candidates: Vec<Candidate>, signal: Signal) -> Option<Candidate> {
-    let useful = candidates
-        .into_iter()
-        .filter(|one| one.used > 0 || matches!(signal, Signal::Memory | Signal::AllocatableMemory));
-    useful.min_by_key(|one| rank(one.used, one.requested, one.listing.pod.spec.priority))
+/// Returns the pod to evict next. Except under memory pressure, a pod that uses none of the resource is spared, because
+/// evicting it would free nothing.
+pub fn choose_victim(candidates: Vec<Candidate>, signal: EvictionSignal) -> Option<Candidate> {
+    let useful = candidates.into_iter().filter(|candidate| {
+        candidate.used > 0 || matches!(signal, EvictionSignal::Memory | EvictionSignal::AllocatableMemory)
+    });
+    useful.min_by_key(|candidate| rank(candidate.used, candidate.requested, candidate.snapshot.pod.spec.priority))
 }
 
-/// Pods above their request, then those of lower priority, then those furthest above. The class of service is no key.
+/// Pods above their request come first, then those of lower priority, then those furthest above their request. The QoS
+/// class plays no part.
 fn rank(used: i64, requested: i64, priority: i32) -> impl Ord {
     (used <= requested, priority, Reverse(used.saturating_sub(requested)))
 }

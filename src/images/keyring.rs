@@ -1,75 +1,52 @@
-//! Registry credentials in Docker's two file formats, and which of them suit an image.
+//! A set of registry credentials, and which of them match an image.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::digest::{SHA256, digest};
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use keelet_host::if_present;
-use keelet_model::{Pod, Reference, document};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use keelet_model::{Pod, document};
 use tracing::warn;
 use wildmatch::WildMatch;
 
-use super::records::{Coordinates, CredentialSource, PullSecret};
-use crate::client::objects::{Content, Kind, Reader};
-use crate::runtime::wire::AuthConfig;
+use super::docker_config::{self, DockerConfigEntry, DockerConfigError, Format};
+use super::pull_records::{Coordinates, CredentialSource, PullSecret};
+use crate::client::objects::{self, Content, Kind, Reader};
+use crate::runtime::cri::AuthConfig;
 
 /// Docker's own key for Docker Hub.
 const DOCKER_HUB: &str = "index.docker.io";
 
-#[derive(Clone, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Login {
-    #[serde(skip_serializing_if = "String::is_empty")]
-    username: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub password: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    email: String,
-    /// `username:password` in base64. It beats the two.
-    #[serde(skip_serializing)]
-    auth: String,
+/// Why one of a pod's `imagePullSecrets` cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum PullSecretError {
+    #[error(transparent)]
+    Unreadable(#[from] objects::Error),
+    #[error("its type is {0}, not kubernetes.io/dockerconfigjson")]
+    WrongType(String),
+    #[error(transparent)]
+    Invalid(#[from] DockerConfigError),
 }
 
-impl Login {
-    /// The hash by which the kubelet's pull records know a login. It is taken of JSON as Go writes it.
-    fn hash(&self) -> String {
-        let mut json = serde_json::to_string(self).unwrap_or_default();
-        for escaped in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
-            json = json.replace(escaped, &format!("\\u{:04x}", u32::from(escaped)));
-        }
-        hex::encode(digest(&SHA256, json.as_bytes()))
-    }
-}
-
-/// Whose logins a keyring is given.
-pub enum Owner {
+/// Whose credentials are added to a keyring.
+pub enum CredentialOwner {
     Node,
     Secret(Coordinates),
     ServiceAccount(Coordinates),
 }
 
+/// Credentials together with their source, which goes into the pull record of the image that they pull.
 #[derive(Clone)]
 pub struct TrackedCredentials {
     pub credentials: AuthConfig,
     pub source: CredentialSource,
 }
 
-#[derive(Clone, Copy)]
-enum Format {
-    /// `config.json`, with the logins under `auths`.
-    Current,
-    /// `.dockercfg`
-    Legacy,
-}
-
+/// Credentials with the pattern of the repositories that they are for, most specific first.
 #[derive(Clone, Default)]
 pub struct Keyring(Vec<(String, TrackedCredentials)>);
 
 impl Keyring {
-    /// From the first Docker config at one of the places where the kubelet looks. Blocks.
+    /// Reads the first usable Docker config at one of the places where the kubelet looks. It blocks.
     pub fn of_node(root_dir: &Path) -> Self {
         let home = std::env::home_dir().unwrap_or_default();
         let current = [root_dir.into(), PathBuf::new(), home.join(".docker"), "/.docker".into()]
@@ -79,26 +56,26 @@ impl Keyring {
         for (path, format) in current.into_iter().chain(legacy) {
             let mut keyring = Self::default();
             let Some(bytes) = if_present(document::read_bytes(&path)).transpose() else { continue };
-            match bytes
-                .map_err(|error| error.to_string())
-                .and_then(|bytes| keyring.add_file(&bytes, format, &Owner::Node))
-            {
+            let added = bytes
+                .map_err(DockerConfigError::from)
+                .and_then(|bytes| keyring.add_file(&bytes, format, &CredentialOwner::Node));
+            match added {
                 Ok(()) => return keyring,
-                Err(problem) => warn!(path = %path.display(), problem, "cannot use a Docker config"),
+                Err(error) => warn!(path = %path.display(), problem = error.to_string(), "cannot use a Docker config"),
             }
         }
         Self::default()
     }
 
-    /// From a pod's pull secrets. Also gives the name of each that cannot be used, and why.
-    pub async fn of_pod(pod: &Pod, secrets: &Reader) -> (Self, Vec<(String, String)>) {
+    /// Reads a pod's pull secrets. It also returns the name of each that cannot be used, and why.
+    pub async fn of_pod(pod: &Pod, secrets: &Reader) -> (Self, Vec<(String, PullSecretError)>) {
         let mut keyring = Self::default();
         let mut problems = Vec::new();
-        for Reference { name, .. } in &pod.spec.image_pull_secrets {
+        for name in pod.spec.image_pull_secrets.iter().map(|secret| &secret.name) {
             if name.is_empty() {
                 continue;
             }
-            let content = secrets.get(Kind::Secret, name, false).await.map_err(|error| error.to_string());
+            let content = secrets.get(Kind::Secret, name, false).await.map_err(PullSecretError::from);
             let added = content.and_then(|content| {
                 let content = content.unwrap_or_default();
                 let uid = content.uid.clone();
@@ -112,86 +89,63 @@ impl Keyring {
         (keyring, problems)
     }
 
-    fn add_secret(&mut self, secret: &Content, coordinates: Coordinates) -> Result<(), String> {
+    fn add_secret(&mut self, secret: &Content, coordinates: Coordinates) -> Result<(), PullSecretError> {
         let (key, format) = match secret.secret_type.as_str() {
             "kubernetes.io/dockerconfigjson" => (".dockerconfigjson", Format::Current),
             "kubernetes.io/dockercfg" => (".dockercfg", Format::Legacy),
-            other => return Err(format!("its type is {other}, not kubernetes.io/dockerconfigjson")),
+            other => return Err(PullSecretError::WrongType(other.into())),
         };
-        self.add_file(secret.data.get(key).map_or(&[], Vec::as_slice), format, &Owner::Secret(coordinates))
+        Ok(self.add_file(
+            secret.data.get(key).map_or(&[], Vec::as_slice),
+            format,
+            &CredentialOwner::Secret(coordinates),
+        )?)
     }
 
-    /// A parser's own message could quote a password, so none is passed on.
-    fn add_file(&mut self, bytes: &[u8], format: Format, owner: &Owner) -> Result<(), String> {
-        let json = document::text(bytes).ok().and_then(|text| text.parse::<Value>().ok());
-        let mut json = json.filter(Value::is_object).ok_or("it is not a JSON object")?;
-        document::drop_nulls(&mut json);
-        let mut logins = match format {
-            Format::Current => {
-                lower_keys(&mut json);
-                json["auths"].take()
-            }
-            Format::Legacy => json,
-        };
-        logins.as_object_mut().into_iter().flat_map(|logins| logins.values_mut()).for_each(lower_keys);
-        let logins = Option::deserialize(logins).map_err(|_| "it does not have the form of a Docker config")?;
-        self.add(logins.unwrap_or_default(), owner)
+    fn add_file(&mut self, bytes: &[u8], format: Format, owner: &CredentialOwner) -> Result<(), DockerConfigError> {
+        self.add(docker_config::parse(bytes, format)?, owner)
     }
 
-    pub fn add(&mut self, logins: BTreeMap<String, Login>, owner: &Owner) -> Result<(), String> {
-        for (location, mut login) in logins {
-            let auth = &login.auth;
-            if !auth.is_empty() {
-                let packed: String = auth.chars().filter(|c| !c.is_whitespace() && *c != '=').collect();
-                let text = BASE64_STANDARD_NO_PAD
-                    .decode(packed)
-                    .ok()
-                    .and_then(|bytes| String::from_utf8(bytes).ok())
-                    .unwrap_or_default();
-                let (user, secret) = text
-                    .split_once(':')
-                    .ok_or_else(|| format!("the auth of {location} is not username:password in base64"))?;
-                login.username = user.into();
-                login.password = secret.into();
-            }
+    /// Adds the entries of a Docker config or of a credential provider's response, which are keyed by registry.
+    pub fn add(
+        &mut self,
+        entries: BTreeMap<String, DockerConfigEntry>,
+        owner: &CredentialOwner,
+    ) -> Result<(), DockerConfigError> {
+        for (registry, mut entry) in entries {
+            entry.decode_auth(&registry)?;
             let source = match owner {
-                Owner::Node => CredentialSource::Node,
-                Owner::ServiceAccount(account) => CredentialSource::ServiceAccount(account.clone()),
-                Owner::Secret(secret) => {
-                    CredentialSource::Secret(PullSecret { secret: secret.clone(), credential_hash: login.hash() })
+                CredentialOwner::Node => CredentialSource::Node,
+                CredentialOwner::ServiceAccount(account) => CredentialSource::ServiceAccount(account.clone()),
+                CredentialOwner::Secret(secret) => {
+                    CredentialSource::Secret(PullSecret { secret: secret.clone(), credential_hash: entry.hash() })
                 }
             };
-            let credentials = AuthConfig { username: login.username, password: login.password };
-            self.0.push((pattern_of(&location), TrackedCredentials { credentials, source }));
+            let credentials = AuthConfig { username: entry.username, password: entry.password };
+            self.0.push((pattern_of(&registry), TrackedCredentials { credentials, source }));
         }
         // Longer paths come before their prefixes, and names before wildcards.
         self.0.sort_by(|(a, _), (b, _)| b.cmp(a));
         Ok(())
     }
 
+    /// Returns the credentials that match a repository, in the order in which to try them.
     pub fn lookup(&self, repository: &str) -> Vec<TrackedCredentials> {
-        let those = |suits: &dyn Fn(&str) -> bool| {
-            self.0.iter().filter(|(pattern, _)| suits(pattern)).map(|(_, found)| found.clone()).collect::<Vec<_>>()
+        let matching = |is_match: &dyn Fn(&str) -> bool| {
+            self.0.iter().filter(|(pattern, _)| is_match(pattern)).map(|(_, found)| found.clone()).collect::<Vec<_>>()
         };
-        let found = those(&|pattern| matches(pattern, repository));
+        let found = matching(&|pattern| matches(pattern, repository));
         if found.is_empty() && repository.starts_with("docker.io/") {
-            those(&|pattern| pattern == DOCKER_HUB)
+            matching(&|pattern| pattern == DOCKER_HUB)
         } else {
             found
         }
     }
 }
 
-/// Go matches the names of fields without regard to case, so tools write `Username` and `Auths` too.
-fn lower_keys(object: &mut Value) {
-    if let Value::Object(fields) = object {
-        *fields = std::mem::take(fields).into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
-    }
-}
-
-/// Without the scheme and the API version that `docker login` records.
-fn pattern_of(location: &str) -> String {
-    let bare = location.trim_start_matches("https://").trim_start_matches("http://");
+/// Strips the scheme and the API version that `docker login` records with a registry.
+fn pattern_of(registry: &str) -> String {
+    let bare = registry.trim_start_matches("https://").trim_start_matches("http://");
     let (host, path) = bare.split_once('/').unwrap_or((bare, ""));
     match path.strip_prefix("v1/").or(path.strip_prefix("v2/")).unwrap_or(path) {
         "" => host.into(),
@@ -217,16 +171,22 @@ pub fn matches(pattern: &str, repository: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::{Value, json};
+
     use super::*;
 
     #[test]
-    fn the_most_specific_login_comes_first() {
+    fn the_most_specific_entry_comes_first() {
         let config = r#"{"auths": {
             "https://index.docker.io/v1/": {"auth": "aHViOnA6cQ=="},
             "*.example.com": {"username": "wild"}, "r.example.com/team": {"username": "team"},
             "http://r.example.com/v2/": {"username": "host"}, "r.example.com:5000": {"username": "port"}}}"#;
         let mut keyring = Keyring::default();
-        keyring.add_file(config.as_bytes(), Format::Current, &Owner::Node).unwrap();
+        keyring.add_file(config.as_bytes(), Format::Current, &CredentialOwner::Node).unwrap();
         let users = |repository| {
             keyring.lookup(repository).into_iter().map(|found| found.credentials.username).collect::<Vec<_>>()
         };
@@ -245,17 +205,10 @@ mod tests {
         ];
         for config in forms {
             let mut keyring = Keyring::default();
-            keyring.add_file(config.as_bytes(), Format::Current, &Owner::Node).unwrap();
+            keyring.add_file(config.as_bytes(), Format::Current, &CredentialOwner::Node).unwrap();
             let found = keyring.lookup("R.example/app").remove(0).credentials;
             assert_eq!(found, AuthConfig { username: "u".into(), password: "p/😀".into() }, "{config}");
         }
-    }
-
-    #[test]
-    fn a_login_is_hashed_as_the_kubelet_hashes_it() {
-        let login = Login { username: "u".into(), password: "a&b".into(), email: "e".into(), auth: "x".into() };
-        let as_go_writes_it = br#"{"username":"u","password":"a\u0026b","email":"e"}"#;
-        assert_eq!(login.hash(), hex::encode(digest(&SHA256, as_go_writes_it)));
     }
 
     #[test]
@@ -263,10 +216,73 @@ mod tests {
         for config in [r#"{"r": "hunter2"}"#, r#"{"r": {"auth": "hunter2"}}"#, "{hunter2"] {
             assert!(
                 !Keyring::default()
-                    .add_file(config.as_bytes(), Format::Legacy, &Owner::Node)
+                    .add_file(config.as_bytes(), Format::Legacy, &CredentialOwner::Node)
                     .unwrap_err()
+                    .to_string()
                     .contains("hunter2")
             );
+        }
+    }
+
+    /// Overwrites some bytes, each at a position that wraps around.
+    fn mutated(mut bytes: Vec<u8>, edits: &[(usize, u8)]) -> Vec<u8> {
+        let length = bytes.len();
+        edits.iter().for_each(|(position, byte)| bytes[position % length] = *byte);
+        bytes
+    }
+
+    fn config(format: Format, entry: Value) -> Vec<u8> {
+        let entries = json!({"https://r.example/v2/": entry});
+        match format {
+            Format::Current => json!({"auths": entries}).to_string().into(),
+            Format::Legacy => entries.to_string().into(),
+        }
+    }
+
+    fn formats() -> impl Strategy<Value = Format> {
+        prop_oneof![Just(Format::Current), Just(Format::Legacy)]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(12),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn fuzz_credentials_reach_their_registry_and_no_other(
+            format in formats(),
+            username in "[^:]{0,8}",
+            password in any::<String>(),
+        ) {
+            let auth = BASE64_STANDARD.encode(format!("{username}:{password}"));
+            for entry in [json!({"username": username, "password": password}), json!({"auth": auth})] {
+                let mut keyring = Keyring::default();
+                keyring.add_file(&config(format, entry), format, &CredentialOwner::Node).unwrap();
+                let found = keyring.lookup("r.example/app").remove(0).credentials;
+                prop_assert_eq!((&found.username, &found.password), (&username, &password));
+                for other in ["r.example.org/app", "r.example:5000/app", "docker.io/r.example/app"] {
+                    prop_assert!(keyring.lookup(other).is_empty());
+                }
+            }
+        }
+
+        #[test]
+        fn fuzz_a_damaged_config_never_shows_its_password(
+            format in formats(),
+            edits in vec((any::<usize>(), 0..128u8), 1..4),
+            arbitrary in vec(any::<u8>(), 0..64),
+        ) {
+            let plain = config(format, json!({"username": "u", "password": "hunter2"}));
+            let not_base64 = config(format, json!({"auth": "hunter2"}));
+            for bytes in [mutated(plain, &edits), mutated(not_base64, &edits), arbitrary] {
+                let mut keyring = Keyring::default();
+                match keyring.add_file(&bytes, format, &CredentialOwner::Node) {
+                    Ok(()) => prop_assert!(keyring.lookup("r.example/app").len() <= 1),
+                    Err(error) => prop_assert!(!error.to_string().contains("hunter2"), "{error}"),
+                }
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the record of the node's pulls true through failures, cancellations and crashes.
+//! Keeps the records of the node's pulls correct through failures, cancellations and crashes.
 //!
 //! An intent is written before a pull. It is removed only once the pull's image has a record, or is known not to have
 //! arrived. So a private image never passes for a preloaded one.
@@ -11,10 +11,11 @@ use std::sync::{Arc, Weak};
 use keelet_host::blocking;
 use tokio::sync::Mutex;
 
-use super::records::{CredentialSource, PulledRecord, Records};
+use super::pull_records::{CredentialSource, PullRecords, PulledRecord};
 use crate::runtime;
-use crate::runtime::{Runtime, wire};
+use crate::runtime::{Runtime, cri};
 
+/// Why the pull records could not be read or brought up to date.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot keep the record of image pulls: {0}")]
@@ -23,13 +24,14 @@ pub enum Error {
     Runtime(#[from] runtime::Error),
 }
 
-/// Lasts as long as a pull is under way.
-pub struct Pulling {
-    _held: Arc<()>,
+/// A pull counts as under way until its guard is dropped.
+pub struct PullGuard {
+    _token: Arc<()>,
 }
 
 #[derive(Clone, Default)]
 struct Intent {
+    /// It has one strong reference for each `PullGuard` of this image name.
     pulls: Weak<()>,
     /// The id that the name stood for before the pull. It is unknown for the intents of an earlier process.
     image_before: Option<String>,
@@ -37,23 +39,24 @@ struct Intent {
 
 type Intents = BTreeMap<String, Intent>;
 
+/// Owns the pull intents and the pulled records of the node.
 pub struct PullManager {
     runtime: Runtime,
-    records: Records,
-    /// Keyed by image name. The lock also keeps two writers of a record apart.
+    records: PullRecords,
+    /// The intents are keyed by image name. Their lock also keeps two writers of a record apart.
     intents: Arc<Mutex<Intents>>,
 }
 
 impl PullManager {
     /// Reads the intents that an earlier process has left, and changes nothing.
     pub fn new(root_dir: &Path, runtime: Runtime) -> io::Result<Self> {
-        let records = Records::new(root_dir);
+        let records = PullRecords::new(root_dir);
         let names = records.intents()?.into_iter().filter(|name| !name.is_empty());
         let intents = names.map(|name| (name, Intent::default())).collect();
         Ok(Self { runtime, records, intents: Arc::new(Mutex::new(intents)) })
     }
 
-    /// What is known of an image's pulls. `None` if it is preloaded.
+    /// Returns what is known of an image's pulls, or `None` if the image is preloaded.
     pub async fn record_of(&self, image_id: &str) -> Result<Option<PulledRecord>, Error> {
         // The intents are read first, because a pull that ends now writes its record before it removes its intent.
         let is_candidate = |(_, intent): &(&String, &Intent)| intent.image_before.as_deref() != Some(image_id);
@@ -71,42 +74,47 @@ impl PullManager {
         Ok(None)
     }
 
-    /// To be called before the runtime is asked for an image.
-    pub async fn begin_pull(&self, name: &str) -> Result<Pulling, Error> {
+    /// Writes the intent. It has to be called before the runtime is asked for the image.
+    pub async fn begin_pull(&self, name: &str) -> Result<PullGuard, Error> {
         let image_before = self.id_of(name).await?;
         let name = name.to_owned();
         self.write(move |records, intents| {
             match (intents.get(&name), &image_before) {
                 (None, _) => records.write_intent(&name)?,
-                // An earlier pull may have brought this image, which this one can leave without its name.
+                // An earlier pull may have brought this image, and the new pull can move the name to another one.
                 (Some(earlier), Some(id)) if earlier.image_before.as_ref() != Some(id) => {
                     records.add_pulled(id, None)?
                 }
                 (Some(_), _) => {}
             }
             let intent = intents.entry(name).or_insert(Intent { image_before, pulls: Weak::new() });
-            let held = intent.pulls.upgrade().unwrap_or_default();
-            intent.pulls = Arc::downgrade(&held);
-            Ok(Pulling { _held: held })
+            let token = intent.pulls.upgrade().unwrap_or_default();
+            intent.pulls = Arc::downgrade(&token);
+            Ok(PullGuard { _token: token })
         })
         .await
     }
 
     /// Records that these credentials give access to an image.
-    pub async fn add(&self, image_id: &str, repository: &str, source: CredentialSource) -> Result<(), Error> {
+    pub async fn record_credentials(
+        &self,
+        image_id: &str,
+        repository: &str,
+        source: CredentialSource,
+    ) -> Result<(), Error> {
         let image_id = image_id.to_owned();
         let repository = repository.to_owned();
         self.write(move |records, _| records.add_pulled(&image_id, Some((repository, source)))).await
     }
 
     /// Removes the intents of pulls that are over. An image that one of them may have brought gets a record.
-    pub async fn settle_intents(&self) -> Result<(), Error> {
-        let is_over = |(_, intent): &(&String, &Intent)| intent.pulls.strong_count() == 0;
-        let over: Intents = {
+    pub async fn remove_finished_intents(&self) -> Result<(), Error> {
+        let is_finished = |(_, intent): &(&String, &Intent)| intent.pulls.strong_count() == 0;
+        let finished: Intents = {
             let intents = self.intents.lock().await;
-            intents.iter().filter(is_over).map(|(name, intent)| (name.clone(), intent.clone())).collect()
+            intents.iter().filter(is_finished).map(|(name, intent)| (name.clone(), intent.clone())).collect()
         };
-        for (name, seen) in over {
+        for (name, seen) in finished {
             let arrived = self.id_of(&name).await?.filter(|id| seen.image_before.as_ref() != Some(id));
             self.write(move |records, intents| {
                 if let Some(image_id) = arrived {
@@ -126,11 +134,11 @@ impl PullManager {
 
     /// Removes the records of images that the runtime no longer has.
     pub async fn prune(&self) -> Result<(), Error> {
-        self.settle_intents().await?;
-        let recorded = self.on_disk(Records::pulled_images).await?;
+        self.remove_finished_intents().await?;
+        let recorded = self.on_disk(PullRecords::pulled_images).await?;
         let present: BTreeSet<String> = self.runtime.images().await?.into_iter().map(|image| image.id).collect();
         for image_id in recorded.into_iter().filter(|id| !id.is_empty() && !present.contains(id)) {
-            // With the lock held and no pull under way, the image cannot return between this look and the removal.
+            // With the lock held and no pull under way, the image cannot return between this check and the removal.
             let intents = self.intents.lock().await;
             if intents.is_empty() && self.id_of(&image_id).await?.is_none() {
                 self.on_disk(move |records| records.remove_pulled(&image_id)).await?;
@@ -140,22 +148,22 @@ impl PullManager {
     }
 
     async fn id_of(&self, name: &str) -> Result<Option<String>, runtime::Error> {
-        let found = self.runtime.image_status(wire::ImageSpec { image: name.into(), ..Default::default() }).await?;
+        let found = self.runtime.image_status(cri::ImageSpec { image: name.into(), ..Default::default() }).await?;
         Ok(found.map(|image| image.id))
     }
 
     async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Records) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&PullRecords) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let records = self.records.clone();
         Ok(blocking(move || work(&records)).await?)
     }
 
-    /// The lock goes along with the work, which continues even if the caller is cancelled.
+    /// Runs `work` with the lock on the intents. Both continue even if the caller is cancelled.
     async fn write<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Records, &mut Intents) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&PullRecords, &mut Intents) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let mut intents = self.intents.clone().lock_owned().await;
         self.on_disk(move |records| work(records, &mut intents)).await

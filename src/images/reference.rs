@@ -1,16 +1,28 @@
-//! Image names: `[registry/]path[:tag][@digest]`.
+//! Parses image names, which have the form `[registry/]path[:tag][@digest]`.
 
+/// A valid image name.
 #[derive(Debug, PartialEq)]
-pub struct Reference {
-    /// With its registry, as credentials are matched: `docker.io/library/busybox`.
+pub struct ImageReference {
+    /// The repository with its registry, as credentials are matched against it: `docker.io/library/busybox`.
     pub repository: String,
-    /// As written, with `:latest` where neither tag nor digest is. The runtime resolves short names by its own rules.
+    /// The name as written, with `:latest` added if it has neither a tag nor a digest. The registry is not added,
+    /// because the runtime resolves short names by its own rules.
     pub pullable: String,
+    /// Whether the tag is `latest`, as written or by default.
     pub is_latest: bool,
 }
 
-impl Reference {
-    pub fn parse(image: &str) -> Result<Self, &'static str> {
+/// Why a text is not an image name.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ReferenceError {
+    #[error("the repository name must be lower-case")]
+    UpperCase,
+    #[error("invalid reference format")]
+    InvalidFormat,
+}
+
+impl ImageReference {
+    pub fn parse(image: &str) -> Result<Self, ReferenceError> {
         let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
         let (name, tag) = match named.rsplit_once(':') {
             Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
@@ -25,7 +37,7 @@ impl Reference {
             _ => ("docker.io", name),
         };
         if path.contains(|c: char| c.is_ascii_uppercase()) {
-            return Err("the repository name must be lower-case");
+            return Err(ReferenceError::UpperCase);
         }
         if name.len() > 255
             || !is_registry(registry)
@@ -33,7 +45,7 @@ impl Reference {
             || !tag.is_none_or(is_tag)
             || !digest.is_none_or(is_digest)
         {
-            return Err("invalid reference format");
+            return Err(ReferenceError::InvalidFormat);
         }
         let registry = if registry == "index.docker.io" { "docker.io" } else { registry };
         let library = if registry == "docker.io" && !path.contains('/') { "library/" } else { "" };
@@ -70,6 +82,10 @@ fn is_digest(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -84,14 +100,61 @@ mod tests {
         ];
         for (image, repository, pullable, is_latest) in cases {
             assert_eq!(
-                Reference::parse(image),
-                Ok(Reference { repository: repository.into(), pullable: pullable.into(), is_latest })
+                ImageReference::parse(image),
+                Ok(ImageReference { repository: repository.into(), pullable: pullable.into(), is_latest })
             );
         }
         for image in
             ["", "UPPER/Case::1", "a/B", "a b", "a:", "a//b", "a..b", "a@sha256:12", "http://a.example/b", "a:-t"]
         {
-            assert!(Reference::parse(image).is_err(), "{image}");
+            assert!(ImageReference::parse(image).is_err(), "{image}");
+        }
+    }
+
+    const REGISTRY: &str = "localhost|[a-w]{1,6}\\.example(:[1-9][0-9]{0,3})?";
+    const PATH: &str = "[a-z0-9]{1,4}((\\.|_|__|-{1,3}|/)[a-z0-9]{1,4}){0,3}";
+
+    /// Whatever is accepted can be pulled, and names the same repository when it is parsed again.
+    fn assert_consistent(image: &str) {
+        let Ok(parsed) = ImageReference::parse(image) else { return };
+        assert!(image.bytes().all(|byte| byte.is_ascii_graphic()), "{image:?}");
+        assert!(parsed.pullable.starts_with(image) && !parsed.repository.contains('@'), "{parsed:?}");
+        assert_eq!(ImageReference::parse(&parsed.pullable).as_ref(), Ok(&parsed));
+        assert_eq!(ImageReference::parse(&parsed.repository).map(|again| again.repository), Ok(parsed.repository));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(12),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn fuzz_arbitrary_names_are_refused_or_consistent(
+            text in any::<String>(),
+            near_miss in "[abA01./:@_\\[\\]-]{0,16}",
+        ) {
+            assert_consistent(&text);
+            assert_consistent(&near_miss);
+        }
+
+        #[test]
+        fn fuzz_valid_names_keep_their_parts_and_mutated_ones_stay_consistent(
+            registry in REGISTRY,
+            path in PATH,
+            tag in "(:latest|:[A-Za-z0-9_][A-Za-z0-9_.-]{0,8})?",
+            digest in "(@sha256:[0-9a-f]{64})?",
+            edits in vec((any::<usize>(), any::<char>()), 1..3),
+        ) {
+            let mut image = format!("{registry}/{path}{tag}{digest}");
+            let parsed = ImageReference::parse(&image).unwrap();
+            prop_assert_eq!(parsed.repository, format!("{registry}/{path}"));
+            prop_assert_eq!(parsed.is_latest, tag == ":latest" || (tag.is_empty() && digest.is_empty()));
+            for (position, character) in edits {
+                image.insert(image.floor_char_boundary(position % image.len()), character);
+                assert_consistent(&image);
+            }
         }
     }
 }

@@ -1,19 +1,18 @@
 //! Whether a pod may use an image that is already on the node, or has to pull it with credentials of its own.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use keelet_config::{KubeletConfig, VerificationPolicy};
-use keelet_model::{Pod, PullPolicy};
+use keelet_model::Pod;
 use prometheus::IntCounterVec;
 
-use super::keyring::Keyring;
-use super::pull_manager::Error;
-use super::records::{CredentialSource, PullCredentials};
-use super::reference::Reference;
-use super::{Images, Request};
-use crate::client::objects::ObjectCache;
+use super::credential_providers::CredentialProviders;
+use super::pull_manager::{Error, PullManager};
+use super::pull_records::{CredentialSource, PullCredentials};
+use super::reference::ImageReference;
+use super::request::ImageRequest;
 use crate::metrics;
-use crate::runtime::wire;
+use crate::runtime::{Runtime, cri};
 
 static CHECKS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Checks of whether a pod may use an image that is on the node";
@@ -26,12 +25,21 @@ enum Access {
     MustAuthenticate,
 }
 
-impl Images {
-    pub(super) async fn may_use(
+/// Applies `imagePullCredentialsVerificationPolicy`.
+pub struct Verifier<'a> {
+    pub config: &'a KubeletConfig,
+    pub runtime: &'a Runtime,
+    pub providers: &'a CredentialProviders,
+    pub pull_manager: &'a PullManager,
+}
+
+impl Verifier<'_> {
+    /// Whether the pod may use `image` without pulling it again.
+    pub async fn may_use(
         &self,
-        request: &Request<'_>,
-        reference: &Reference,
-        image: &wire::Image,
+        request: &ImageRequest<'_>,
+        reference: &ImageReference,
+        image: &cri::Image,
     ) -> Result<bool, Error> {
         let access = self.access(request, &reference.repository, image).await;
         let result = match access {
@@ -44,8 +52,8 @@ impl Images {
         Ok(!matches!(access?, Access::MustAuthenticate))
     }
 
-    async fn access(&self, request: &Request<'_>, repository: &str, image: &wire::Image) -> Result<Access, Error> {
-        let config = &self.config.kubelet;
+    async fn access(&self, request: &ImageRequest<'_>, repository: &str, image: &cri::Image) -> Result<Access, Error> {
+        let config = self.config;
         if is_exempt(config, image) {
             return Ok(Access::AllowedByPolicy);
         }
@@ -54,22 +62,22 @@ impl Images {
             return Ok(if is_trusted { Access::AllowedByPolicy } else { Access::MustAuthenticate });
         };
         let known = record.credential_mapping.remove(repository).unwrap_or_default();
-        if known.admits(&CredentialSource::Node) || self.has_run(request.pod, image).await? {
+        if known.allows(&CredentialSource::Node) || self.has_container_of(request.pod, image).await? {
             return Ok(Access::AllowedByRecord);
         }
         let Some(source) = self.matching_credentials(request, repository, &known).await else {
             return Ok(Access::MustAuthenticate);
         };
-        // A copy of the Secret, or its new login, then stays valid when the other of the two changes.
-        self.pull_manager.add(&image.id, repository, source).await.unwrap_or_else(|error| {
+        // A Secret matches by its name or by its credentials. Recording both keeps it valid when one of them changes.
+        self.pull_manager.record_credentials(&image.id, repository, source).await.unwrap_or_else(|error| {
             tracing::warn!(pod = %request.pod, %error, "cannot add a pod's credentials to an image's record");
         });
         Ok(Access::AllowedByRecord)
     }
 
-    /// A pod that has a container of the image learns nothing from another. So its containers can restart after its
-    /// Secret was deleted, or while the API server is away.
-    async fn has_run(&self, pod: &Pod, image: &wire::Image) -> Result<bool, Error> {
+    /// A pod that already has a container of the image gains no access by starting another. So its containers can
+    /// restart after its Secret was deleted, or while the API server is unreachable.
+    async fn has_container_of(&self, pod: &Pod, image: &cri::Image) -> Result<bool, Error> {
         let containers = self.runtime.list_containers(Some(&pod.meta.uid)).await?;
         let is_image = |name: &String| *name == image.id || image.repo_digests.contains(name);
         Ok(containers.iter().any(|container| is_image(&container.image_ref) || is_image(&container.image_id)))
@@ -77,59 +85,27 @@ impl Images {
 
     async fn matching_credentials(
         &self,
-        request: &Request<'_>,
+        request: &ImageRequest<'_>,
         repository: &str,
         known: &PullCredentials,
     ) -> Option<CredentialSource> {
-        let mut logins = self.secrets_of(request).await.lookup(repository);
-        if known.has_service_accounts() && !logins.iter().any(|login| known.admits(&login.source)) {
-            logins = self.providers.credentials(request.pod, repository).await;
+        let mut candidates = request.pull_secrets().await.lookup(repository);
+        if known.has_service_accounts() && !candidates.iter().any(|candidate| known.allows(&candidate.source)) {
+            candidates = self.providers.credentials(request.pod, repository).await;
         }
-        logins.into_iter().map(|login| login.source).find(|source| known.admits(source))
+        candidates.into_iter().map(|candidate| candidate.source).find(|source| known.allows(source))
     }
 }
 
-/// The allowlist is held against the image's own names, since a pod can also name an image by its id.
-fn is_exempt(config: &KubeletConfig, image: &wire::Image) -> bool {
+/// The allowlist is matched against the image's own names, since a pod can also name an image by its id.
+fn is_exempt(config: &KubeletConfig, image: &cri::Image) -> bool {
     match config.image_verification_policy() {
         None | Some(VerificationPolicy::NeverVerify) => true,
         Some(VerificationPolicy::NeverVerifyAllowlistedImages) => {
             let mut names =
-                image.repo_tags.iter().chain(&image.repo_digests).filter_map(|name| Reference::parse(name).ok());
+                image.repo_tags.iter().chain(&image.repo_digests).filter_map(|name| ImageReference::parse(name).ok());
             names.any(|name| config.is_allowlisted_image(&name.repository))
         }
         Some(VerificationPolicy::NeverVerifyPreloadedImages | VerificationPolicy::AlwaysVerify) => false,
     }
-}
-
-/// An image that a pod takes from the node without a pull secret, while another pod has one for its repository.
-pub struct BorrowedImage {
-    pub pod: Arc<Pod>,
-    pub image: String,
-    pub lender: Arc<Pod>,
-}
-
-/// The images of these pods that verification may take away from them.
-pub async fn borrowed_images(pods: &[Arc<Pod>], objects: &ObjectCache, config: &KubeletConfig) -> Vec<BorrowedImage> {
-    if matches!(config.image_verification_policy(), None | Some(VerificationPolicy::NeverVerify)) {
-        return Vec::new();
-    }
-    let mut with_secret = Vec::new();
-    let mut without_secret = Vec::new();
-    for pod in pods {
-        let (keyring, _) = Keyring::of_pod(pod, &objects.reader(&pod.meta.namespace)).await;
-        for (_, container) in pod.containers() {
-            let Ok(Reference { repository, .. }) = Reference::parse(&container.image) else { continue };
-            if !keyring.lookup(&repository).is_empty() {
-                with_secret.push((repository, pod));
-            } else if container.image_pull_policy != PullPolicy::Always && !config.is_allowlisted_image(&repository) {
-                without_secret.push((repository, pod, &container.image));
-            }
-        }
-    }
-    let borrowed = without_secret.into_iter().filter_map(|(repository, pod, image)| {
-        let (_, lender) = with_secret.iter().find(|(other, _)| *other == repository)?;
-        Some(BorrowedImage { pod: pod.clone(), image: image.clone(), lender: Arc::clone(lender) })
-    });
-    borrowed.collect()
 }

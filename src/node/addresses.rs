@@ -1,4 +1,4 @@
-//! The node's addresses: from `--node-ip`, its name, its default route or a cloud controller.
+//! Finds the node's addresses from `--node-ip`, its name or its default route, or leaves them to a cloud controller.
 
 use std::io;
 use std::net::IpAddr;
@@ -17,18 +17,36 @@ use crate::supervisor;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The addresses that the machine itself can tell. Once found, they hold for as long as an interface has them.
+/// Why the node's address is unknown. It can be compared, so that a repeated failure is logged only once.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    ReadNetwork(String),
+    #[error("--node-ip: {0} is loopback, link-local or on no interface")]
+    UnusableNodeIp(IpAddr),
+    #[error("neither its name nor a default route leads to one; give --node-ip")]
+    NotFound,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::ReadNetwork(error.to_string())
+    }
+}
+
+/// Publishes the addresses that the machine itself can tell, and returns after the first attempt. An address that was
+/// found is kept for as long as an interface has it.
 pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
     let (sender, mut receiver) = watch::channel(Vec::new());
     supervisor::spawn("node addresses", async move {
         let mut last = None;
         loop {
             let known = sender.borrow().clone();
-            let found = find(&config, &known).await.map_err(|error| error.to_string());
+            let found = find(&config, &known).await;
             if last.as_ref() != Some(&found) {
                 match &found {
                     Ok(ips) => info!(?ips, "the node's own addresses"),
-                    Err(problem) => warn!(problem, "cannot tell the node's address"),
+                    Err(error) => warn!(problem = error.to_string(), "cannot tell the node's address"),
                 }
                 sender.send_replace(found.clone().unwrap_or(known));
             }
@@ -40,13 +58,13 @@ pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
     receiver
 }
 
-async fn find(config: &Config, known: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
+async fn find(config: &Config, known: &[IpAddr]) -> Result<Vec<IpAddr>, Error> {
     let given = &config.options.node_ip;
     let name = config.node_name.as_str();
     let local: Vec<IpAddr> = blocking(addresses::reachable).await?.into_iter().map(|(_, ip)| ip).collect();
     if given.iter().any(|ip| !ip.is_unspecified()) {
         return match given.iter().find(|ip| !local.contains(ip)) {
-            Some(ip) => Err(io::Error::other(format!("--node-ip: {ip} is loopback, link-local or on no interface"))),
+            Some(ip) => Err(Error::UnusableNodeIp(*ip)),
             None => Ok(given.clone()),
         };
     }
@@ -66,16 +84,17 @@ async fn find(config: &Config, known: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
     }
     match one_of_each_family(&candidates, given.first()).first() {
         Some(ip) => Ok(vec![*ip]),
-        None => Err(io::Error::other("neither its name nor a default route leads to one; give --node-ip")),
+        None => Err(Error::NotFound),
     }
 }
 
-/// `None` if the Node's addresses are to stay as they are: a cloud controller owns them, or we know no better.
-pub fn to_report(config: &Config, own_ips: &[IpAddr], stored: &[NodeAddress]) -> Option<Vec<NodeAddress>> {
-    if !stored.is_empty() && (own_ips.is_empty() || config.options.cloud_provider.is_some()) {
+/// The addresses for the Node's status. Returns `None` if the stored ones should stay, because a cloud controller owns
+/// them or the machine has found none.
+pub fn to_report(config: &Config, host_ips: &[IpAddr], stored: &[NodeAddress]) -> Option<Vec<NodeAddress>> {
+    if !stored.is_empty() && (host_ips.is_empty() || config.options.cloud_provider.is_some()) {
         return None;
     }
     let entry = |kind: &str, address: String| NodeAddress { r#type: kind.into(), address };
-    let internal = own_ips.iter().map(|ip| entry("InternalIP", ip.to_string()));
+    let internal = host_ips.iter().map(|ip| entry("InternalIP", ip.to_string()));
     Some(internal.chain([entry("Hostname", config.node_name.clone())]).collect())
 }

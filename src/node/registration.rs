@@ -1,22 +1,23 @@
-//! Creating the Node, or claiming the one that exists.
+//! Registers the node: creates its Node, or reconciles the labels and annotations of the one that exists.
 
 use std::collections::BTreeMap;
 
 use http::StatusCode;
+use k8s_openapi::api::core::v1;
 use keelet_config::Config;
 use keelet_host::machine::architecture;
 use keelet_model::{Node, Taint, TaintEffect, document};
 use serde_json::{Value, json};
 
-use super::Sources;
-use crate::client::Error;
+use super::context::NodeContext;
+use crate::client::{Error, resource_path};
 
-const ATTACHED_BY_CONTROLLER: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
-const PROVIDED_IPS: &str = "alpha.kubernetes.io/provided-node-ip";
-const AWAITS_CLOUD: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const CONTROLLER_ATTACH_ANNOTATION: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
+const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";
+const CLOUD_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 /// The labels that are set anew at each start. All others are the operator's once the Node exists.
-const RECONCILED: [&str; 9] = [
+const RECONCILED_LABELS: [&str; 9] = [
     "beta.kubernetes.io/arch",
     "beta.kubernetes.io/instance-type",
     "failure-domain.beta.kubernetes.io/region",
@@ -28,6 +29,7 @@ const RECONCILED: [&str; 9] = [
     "topology.kubernetes.io/zone",
 ];
 
+/// The labels of a new Node: the well-known ones, and those of `--node-labels`.
 pub fn labels(config: &Config) -> BTreeMap<String, String> {
     let standard = [
         ("kubernetes.io/hostname", config.node_name.as_str()),
@@ -41,45 +43,45 @@ pub fn labels(config: &Config) -> BTreeMap<String, String> {
 }
 
 /// Returns the Node, and whether it is new. Only a new one gets `status`.
-pub async fn register(sources: &Sources, status: &Value) -> Result<(Node, bool), Error> {
-    let api = &sources.api;
-    let config = &sources.config;
-    match api.get::<Node>(&sources.node_path()).await {
-        Ok(node) => Ok((claim(sources, node).await?, false)),
+pub async fn register(context: &NodeContext, status: &Value) -> Result<(Node, bool), Error> {
+    let api = &context.api;
+    let config = &context.config;
+    match api.get::<Node>(&context.node_path()).await {
+        Ok(node) => Ok((reconcile_existing(context, node).await?, false)),
         Err(error) if error.is(StatusCode::NOT_FOUND) && config.kubelet.register_node => {
-            Ok((api.create("/api/v1/nodes", &new_node(config, status)).await?, true))
+            Ok((api.create(&resource_path::collection::<v1::Node>(), &new_node(config, status)).await?, true))
         }
         Err(error) => Err(error),
     }
 }
 
-async fn claim(sources: &Sources, node: Node) -> Result<Node, Error> {
-    let mut labels = labels(&sources.config);
-    labels.retain(|key, _| RECONCILED.contains(&key.as_str()) || key.ends_with("kubernetes.io/os"));
+async fn reconcile_existing(context: &NodeContext, node: Node) -> Result<Node, Error> {
+    let mut labels = labels(&context.config);
+    labels.retain(|key, _| RECONCILED_LABELS.contains(&key.as_str()) || key.ends_with("kubernetes.io/os"));
     labels.retain(|key, value| node.meta.labels.get(key) != Some(value));
-    let mut annotations = annotations(&sources.config);
+    let mut annotations = annotations(&context.config);
     annotations.retain(|key, value| node.meta.annotations.get(*key) != value.as_ref());
     if labels.is_empty() && annotations.is_empty() {
         return Ok(node);
     }
     let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
-    sources.api.patch(&format!("{}/status", sources.node_path()), &patch).await
+    context.api.patch(&format!("{}/status", context.node_path()), &patch).await
 }
 
-/// `None` for one that must not be there.
+/// The annotations that the node owns. A value of `None` means that the annotation must be absent.
 fn annotations(config: &Config) -> BTreeMap<&'static str, Option<String>> {
     let given = config.options.node_ip.iter().filter(|ip| !ip.is_unspecified());
     let given = given.map(ToString::to_string).collect::<Vec<_>>().join(",");
     BTreeMap::from([
-        (ATTACHED_BY_CONTROLLER, config.kubelet.enable_controller_attach_detach.then(|| "true".into())),
-        (PROVIDED_IPS, (config.options.cloud_provider.is_some() && !given.is_empty()).then_some(given)),
+        (CONTROLLER_ATTACH_ANNOTATION, config.kubelet.enable_controller_attach_detach.then(|| "true".into())),
+        (PROVIDED_IP_ANNOTATION, (config.options.cloud_provider.is_some() && !given.is_empty()).then_some(given)),
     ])
 }
 
 fn new_node(config: &Config, status: &Value) -> Value {
     let mut taints = config.kubelet.register_with_taints.clone();
-    if config.options.cloud_provider.is_some() && taints.iter().all(|taint| taint.key != AWAITS_CLOUD) {
-        taints.push(Taint { key: AWAITS_CLOUD.into(), value: "true".into(), effect: TaintEffect::NoSchedule });
+    if config.options.cloud_provider.is_some() && taints.iter().all(|taint| taint.key != CLOUD_TAINT) {
+        taints.push(Taint { key: CLOUD_TAINT.into(), value: "true".into(), effect: TaintEffect::NoSchedule });
     }
     let mut node = json!({
         "metadata": {"name": config.node_name, "labels": labels(config), "annotations": annotations(config)},

@@ -6,39 +6,38 @@ use jiff::Timestamp;
 use keelet_config::VERSION;
 use keelet_host::machine::architecture;
 use keelet_model::{
-    Amounts, CPU, NodeAddress, NodeCondition, NodeStatus, PODS, Quantity, ResourceList, is_extended_resource,
+    CPU, NodeAddress, NodeCondition, NodeStatus, PODS, Quantity, ResourceAmounts, ResourceList, is_extended_resource,
 };
 use serde_json::{Value, json};
 
-use super::{Sources, addresses};
+use super::addresses;
+use super::context::NodeContext;
 use crate::eviction::pressure::Pressure;
-use crate::resources::devices::Count;
+use crate::resources::devices::DeviceCount;
 use crate::runtime;
-use crate::runtime::wire;
-use crate::volume::InUse;
-
-const NAMES_PER_IMAGE: usize = 5;
+use crate::volume::VolumesInUse;
 
 /// The part of the status that the node owns.
 #[derive(Clone, PartialEq)]
 pub struct Status {
-    /// `None` if they are someone else's to set.
+    /// This is `None` if someone else sets the addresses.
     addresses: Option<Vec<NodeAddress>>,
     capacity: ResourceList,
     allocatable: ResourceList,
     /// The extended resources whose capacity someone else sets.
-    foreign: ResourceList,
+    external_resources: ResourceList,
     pub conditions: Vec<Condition>,
-    /// `None` until the volumes have been rebuilt.
-    pub volumes_in_use: Option<InUse>,
+    /// This is `None` until the volumes have been reconstructed.
+    pub volumes_in_use: Option<VolumesInUse>,
     /// The fields that nobody else writes, so that they are never read back.
-    description: Value,
+    write_only_fields: Value,
 }
 
+/// A condition of the Node, without its times.
 #[derive(Clone, PartialEq)]
 pub struct Condition {
     kind: &'static str,
-    holds: bool,
+    is_true: bool,
     reason: &'static str,
     message: String,
     /// The reason of the event for a change to this state.
@@ -46,26 +45,29 @@ pub struct Condition {
 }
 
 impl Status {
-    pub fn new(sources: &Sources, own_ips: &[IpAddr], images: &Value, stored: &NodeStatus) -> Self {
-        let config = &sources.config;
-        let machine = &sources.machine;
-        let runtime = sources.runtime_health.borrow();
-        let devices = sources.devices.borrow().counts();
-        let mut foreign = stored.capacity.clone();
-        foreign.retain(|name, _| is_extended_resource(name) && !devices.contains_key(name));
-        let extended = |pick: fn(&Count) -> i64| {
+    /// `stored` is the status in the API, from which the fields that others own are taken.
+    pub fn new(context: &NodeContext, host_ips: &[IpAddr], images: &Value, stored: &NodeStatus) -> Self {
+        let config = &context.config;
+        let machine = &context.machine;
+        let runtime = context.runtime_health.borrow();
+        let devices = context.devices.borrow().counts();
+        let mut external_resources = stored.capacity.clone();
+        external_resources.retain(|name, _| is_extended_resource(name) && !devices.contains_key(name));
+        let extended = |pick: fn(&DeviceCount) -> i64| {
             devices
                 .iter()
                 .map(move |(name, count)| (name.clone(), Quantity::from_count(pick(count))))
-                .chain(foreign.clone())
+                .chain(external_resources.clone())
         };
         let handlers = runtime.handlers.iter().map(|handler| {
             let has = handler.features.unwrap_or_default();
-            let features =
-                json!({"recursiveReadOnlyMounts": has.recursive_read_only_mounts, "userNamespaces": has.user_namespaces});
+            let features = json!({
+                "recursiveReadOnlyMounts": has.recursive_read_only_mounts,
+                "userNamespaces": has.user_namespaces,
+            });
             json!({"name": handler.name, "features": features})
         });
-        let description = json!({
+        let write_only_fields = json!({
             "daemonEndpoints": {"kubeletEndpoint": {"Port": config.kubelet.port}},
             "nodeInfo": {
                 "machineID": machine.machine_id,
@@ -82,20 +84,20 @@ impl Status {
             },
             "images": images,
             "runtimeHandlers": handlers.collect::<Value>(),
-            "features": runtime.strict_groups.then(|| json!({"supplementalGroupsPolicy": true})),
+            "features": runtime.supports_groups_policy.then(|| json!({"supplementalGroupsPolicy": true})),
         });
         Self {
-            addresses: addresses::to_report(config, own_ips, &stored.addresses),
-            capacity: quantities(&sources.capacity.total).chain(extended(|count| count.all)).collect(),
-            allocatable: quantities(&sources.capacity.allocatable).chain(extended(|count| count.healthy)).collect(),
-            conditions: conditions(*sources.pressure.borrow(), &runtime, *sources.is_shutting_down.borrow()),
-            foreign,
-            volumes_in_use: sources.volumes.in_use.borrow().clone(),
-            description,
+            addresses: addresses::to_report(config, host_ips, &stored.addresses),
+            capacity: quantities(&context.capacity.total).chain(extended(|count| count.all)).collect(),
+            allocatable: quantities(&context.capacity.allocatable).chain(extended(|count| count.healthy)).collect(),
+            conditions: conditions(*context.pressure.borrow(), &runtime, *context.is_shutting_down.borrow()),
+            external_resources,
+            volumes_in_use: context.volumes_in_use.borrow().clone(),
+            write_only_fields,
         }
     }
 
-    /// Whether someone has changed our fields, as the node controller does when it misses the heartbeat.
+    /// Whether someone has changed the node's fields, as the node controller does when it misses the heartbeat.
     pub fn differs_from(&self, stored: &NodeStatus) -> bool {
         self.addresses.as_ref().is_some_and(|addresses| *addresses != stored.addresses)
             || (&self.capacity, &self.allocatable) != (&stored.capacity, &stored.allocatable)
@@ -103,7 +105,7 @@ impl Status {
             || self.conditions.iter().any(|condition| condition.unchanged_in(stored).is_none())
     }
 
-    /// For a new Node.
+    /// The whole status, as for a new Node. A condition that is unchanged in `stored` keeps its transition time.
     pub fn to_json(&self, stored: &NodeStatus, now: Timestamp) -> Value {
         let conditions = self.conditions.iter().map(|condition| {
             let since = condition.unchanged_in(stored).and_then(|same| same.last_transition_time).unwrap_or(now);
@@ -116,7 +118,7 @@ impl Status {
                 "lastTransitionTime": format!("{since:.0}"),
             })
         });
-        let mut status = self.description.clone();
+        let mut status = self.write_only_fields.clone();
         status["conditions"] = conditions.collect();
         status["capacity"] = json!(self.capacity);
         status["allocatable"] = json!(self.allocatable);
@@ -137,7 +139,7 @@ impl Status {
             addresses.push(json!({"$patch": "replace"}));
         }
         if let Some(capacity) = patch["capacity"].as_object_mut() {
-            capacity.retain(|name, _| !self.foreign.contains_key(name));
+            capacity.retain(|name, _| !self.external_resources.contains_key(name));
         }
         for (field, own, old) in
             [("capacity", &self.capacity, &stored.capacity), ("allocatable", &self.allocatable, &stored.allocatable)]
@@ -150,9 +152,10 @@ impl Status {
 
 impl Condition {
     fn status(&self) -> &'static str {
-        if self.holds { "True" } else { "False" }
+        if self.is_true { "True" } else { "False" }
     }
 
+    /// The stored condition of the same type, if it has the same status.
     pub fn unchanged_in<'a>(&self, stored: &'a NodeStatus) -> Option<&'a NodeCondition> {
         stored.conditions.iter().find(|old| old.r#type == self.kind && old.status == self.status())
     }
@@ -182,14 +185,14 @@ fn conditions(pressure: Pressure, runtime: &runtime::Health, is_shutting_down: b
             ("KubeletReady", "kubelet is posting ready status", "NodeReady"),
             ("KubeletNotReady", not_ready.as_str(), "NodeNotReady")),
     ];
-    let rows = table.into_iter().map(|(kind, holds, when_true, when_false)| {
-        let (reason, message, event) = if holds { when_true } else { when_false };
-        Condition { kind, holds, reason, message: message.into(), event }
+    let rows = table.into_iter().map(|(kind, is_true, when_true, when_false)| {
+        let (reason, message, event) = if is_true { when_true } else { when_false };
+        Condition { kind, is_true, reason, message: message.into(), event }
     });
     rows.collect()
 }
 
-fn quantities(amounts: &Amounts) -> impl Iterator<Item = (String, Quantity)> {
+fn quantities(amounts: &ResourceAmounts) -> impl Iterator<Item = (String, Quantity)> {
     amounts.0.iter().map(|(name, &amount)| {
         let quantity = match name.as_str() {
             CPU => Quantity::from_milli(amount),
@@ -198,17 +201,4 @@ fn quantities(amounts: &Amounts) -> impl Iterator<Item = (String, Quantity)> {
         };
         (name.clone(), quantity)
     })
-}
-
-/// The largest images, which the scheduler weighs. A negative `limit` means all.
-pub fn image_list(mut images: Vec<wire::Image>, limit: i32) -> Value {
-    images.sort_by(|a, b| b.size.cmp(&a.size).then_with(|| a.id.cmp(&b.id)));
-    images.truncate(limit.try_into().unwrap_or(usize::MAX));
-    let entries = images.into_iter().map(|mut image| {
-        image.repo_digests.sort();
-        image.repo_tags.sort();
-        let names: Value = image.repo_digests.into_iter().chain(image.repo_tags).take(NAMES_PER_IMAGE).collect();
-        json!({"names": names, "sizeBytes": image.size})
-    });
-    entries.collect()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelet_model::{Pod, StatusExt};
+use keelet_model::{Pod, PodStatusExt};
 
 use super::failure::Failure;
 

@@ -1,4 +1,4 @@
-//! How long pods take, and what their probes say.
+//! The metrics of pod starts, pod workers, relists and probes.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -14,10 +14,11 @@ const START_BUCKETS: [f64; 25] = [
     1800., 2700., 3600.,
 ];
 
-pub(super) static START: LazyLock<HistogramVec> = LazyLock::new(|| {
+pub(super) static START_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("kubelet_pod_start_duration_seconds", "From first seeing a pod until it runs", &[], &START_BUCKETS)
 });
-pub(super) static PASS: LazyLock<HistogramVec> = LazyLock::new(|| {
+/// The time that a pod worker takes for one sync.
+pub(super) static WORKER_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("kubelet_pod_worker_duration_seconds", "One pass of a pod's worker", &["operation_type"], DEFAULT_BUCKETS)
 });
 pub(super) static RELIST_DURATION: LazyLock<HistogramVec> =
@@ -28,14 +29,14 @@ pub(super) static RELIST_INTERVAL: LazyLock<HistogramVec> = LazyLock::new(|| {
 
 const RESULTS: [&str; 3] = ["successful", "failed", "unknown"];
 
-/// They have a registry of their own, for `/metrics/probes`.
-struct Probes {
+/// The probes' metrics have a registry of their own, which is served at `/metrics/probes`.
+struct ProbeMetrics {
     registry: Registry,
     results: IntCounterVec,
     durations: HistogramVec,
 }
 
-static PROBES: LazyLock<Probes> = LazyLock::new(|| {
+static PROBE_METRICS: LazyLock<ProbeMetrics> = LazyLock::new(|| {
     let make = || {
         let labels = ["probe_type", "container", "pod", "namespace", "pod_uid", "result"];
         let registry = Registry::new();
@@ -44,13 +45,13 @@ static PROBES: LazyLock<Probes> = LazyLock::new(|| {
             HistogramVec::new(HistogramOpts::new("prober_probe_duration_seconds", "Probes' times"), &labels[..4])?;
         registry.register(Box::new(results.clone()))?;
         registry.register(Box::new(durations.clone()))?;
-        prometheus::Result::Ok(Probes { registry, results, durations })
+        prometheus::Result::Ok(ProbeMetrics { registry, results, durations })
     };
     make().expect("names and labels are constants")
 });
 
-pub fn of_probes() -> &'static Registry {
-    &PROBES.registry
+pub fn probe_registry() -> &'static Registry {
+    &PROBE_METRICS.registry
 }
 
 /// The labels of one container's probes.
@@ -61,25 +62,28 @@ impl ProbeLabels {
         Self([container, &pod.meta.name, &pod.meta.namespace, &pod.meta.uid].map(String::from))
     }
 
-    fn with<'a>(&'a self, kind: &'a str, result: &'a str) -> [&'a str; 6] {
+    fn values<'a>(&'a self, kind: &'a str, result: &'a str) -> [&'a str; 6] {
         let [container, pod, namespace, uid] = &self.0;
         [kind, container, pod, namespace, uid, result]
     }
 
     pub fn record(&self, kind: ProbeKind, passed: Option<bool>, took: Duration) {
         let kind = format!("{kind:?}");
-        let labels = self.with(&kind, RESULTS[passed.map_or(2, |passed| usize::from(!passed))]);
-        PROBES.results.with_label_values(&labels).inc();
-        PROBES.durations.with_label_values(&labels[..4]).observe(took.as_secs_f64());
+        let labels = self.values(&kind, RESULTS[passed.map_or(2, |passed| usize::from(!passed))]);
+        PROBE_METRICS.results.with_label_values(&labels).inc();
+        PROBE_METRICS.durations.with_label_values(&labels[..4]).observe(took.as_secs_f64());
     }
 }
 
+/// Removes the series of a pod that has ended, so that they do not pile up.
 pub(super) fn forget_probes(pod: &Pod) {
     for (_, container) in pod.containers() {
-        let own = ProbeLabels::new(pod, &container.name);
+        let labels = ProbeLabels::new(pod, &container.name);
         for kind in ProbeKind::ALL.iter().filter(|kind| kind.of(container).is_some()).map(|kind| format!("{kind:?}")) {
-            RESULTS.iter().for_each(|result| drop(PROBES.results.remove_label_values(&own.with(&kind, result))));
-            drop(PROBES.durations.remove_label_values(&own.with(&kind, "")[..4]));
+            RESULTS
+                .iter()
+                .for_each(|result| drop(PROBE_METRICS.results.remove_label_values(&labels.values(&kind, result))));
+            drop(PROBE_METRICS.durations.remove_label_values(&labels.values(&kind, "")[..4]));
         }
     }
 }

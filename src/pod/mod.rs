@@ -1,7 +1,7 @@
 //! Pods, from their sources to their status.
 //!
 //! [`sources`] send pods to the [`manager`], which admits them and gives each a [`worker`]. The worker observes the
-//! runtime, plans, acts, and publishes a [`status`], which [`report`] takes to the API server. The rest of keelet sees
+//! runtime, plans, acts, and publishes a [`status`], which [`status_manager`] takes to the API server. The rest of keelet sees
 //! pods through the [`store`].
 
 mod admission;
@@ -16,23 +16,23 @@ mod model_test;
 mod observed_state;
 mod probe;
 mod relist;
-mod report;
 mod restart_policy;
 mod sources;
 mod spec;
 mod status;
+mod status_manager;
 mod store;
 mod trial_sandbox;
 mod waiting_reason;
 mod worker;
 mod worker_view;
 
-pub use self::admission::lasting_objection;
+pub use self::admission::permanent_rejection;
 pub use self::failure::Failure;
 pub use self::manager::ManagerTask;
 pub use self::sources::read_once as read_static_pods;
 pub use self::spec::sandbox::log_dir;
-pub use self::spec::{ConfigGenerator, UserIds};
+pub use self::spec::{ConfigGenerator, UserNamespaceManager};
 pub use self::store::{PodEndpoint, PodSnapshot, PodStore};
 pub use self::trial_sandbox::TrialSandbox;
 use self::waiting_reason::WaitingReason;

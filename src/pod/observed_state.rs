@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
-use keelet_model::{Container, Pod, StatusExt};
+use keelet_model::{Container, Pod, PodStatusExt};
 
 use super::worker_view::{RunningContainer, RunningProcesses};
-use crate::runtime::{labels, wire};
+use crate::runtime::{cri, labels};
 
 /// A container's status shows its latest instance and the one before.
 pub const INSTANCES_KEPT: usize = 2;
@@ -48,7 +48,7 @@ pub struct ActuatedResources {
 }
 
 impl ActuatedResources {
-    pub fn of(resources: &wire::LinuxContainerResources) -> Self {
+    pub fn of(resources: &cri::LinuxContainerResources) -> Self {
         let shares = resources.cpu_shares;
         let quota = resources.cpu_quota.max(0);
         let memory = resources.memory_limit_in_bytes;
@@ -108,7 +108,7 @@ pub struct Instance {
     pub created_at: Timestamp,
     pub image: String,
     pub image_ref: String,
-    pub user: Option<wire::LinuxContainerUser>,
+    pub user: Option<cri::LinuxContainerUser>,
     pub pid: Option<i32>,
     pub cgroup: Option<PathBuf>,
     /// The resources that the runtime reported when the instance was first seen in its present state.
@@ -179,13 +179,13 @@ impl Instance {
     }
 
     /// Whether the state that the runtime lists is still the one that is known.
-    pub fn is_in(&self, state: wire::ContainerState) -> bool {
+    pub fn is_in(&self, state: cri::ContainerState) -> bool {
         matches!(
             (&self.state, state),
-            (InstanceState::Created, wire::ContainerState::ContainerCreated)
-                | (InstanceState::Running(_), wire::ContainerState::ContainerRunning)
+            (InstanceState::Created, cri::ContainerState::ContainerCreated)
+                | (InstanceState::Running(_), cri::ContainerState::ContainerRunning)
                 // A runtime that loses track of a container does not bring it back to life.
-                | (InstanceState::Exited(_), wire::ContainerState::ContainerExited | wire::ContainerState::ContainerUnknown)
+                | (InstanceState::Exited(_), cri::ContainerState::ContainerExited | cri::ContainerState::ContainerUnknown)
         )
     }
 }

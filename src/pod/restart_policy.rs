@@ -1,6 +1,6 @@
 //! Whether a pod's containers may still start, and whether one that has exited starts again.
 
-use keelet_model::{Pod, RestartPolicy, Role};
+use keelet_model::{ContainerType, Pod, RestartPolicy};
 
 use super::observed_state::{Instance, ObservedState};
 
@@ -16,20 +16,20 @@ pub enum SyncPhase {
 }
 
 /// Whether a container starts again after this instance has ended, for as long as its pod goes on.
-pub fn is_restarted(pod: &Pod, observed: &ObservedState, role: Role, instance: &Instance) -> bool {
+pub fn is_restarted(pod: &Pod, observed: &ObservedState, role: ContainerType, instance: &Instance) -> bool {
     let policy = pod.spec.restart_policy;
     match role {
-        Role::Main => {
+        ContainerType::Main => {
             let has_failed = instance.exit().is_some_and(|exit| exit.code != 0);
             instance.is_replaced()
                 || policy == RestartPolicy::Always
                 || (policy == RestartPolicy::OnFailure && has_failed)
         }
-        Role::Init => {
+        ContainerType::Init => {
             let is_in_use = observed.usable_sandbox(pod).is_some_and(|sandbox| sandbox.id == instance.sandbox_id);
             policy != RestartPolicy::Never && !(instance.has_succeeded() && is_in_use)
         }
-        Role::Sidecar => true,
-        Role::Ephemeral => false,
+        ContainerType::Sidecar => true,
+        ContainerType::Ephemeral => false,
     }
 }

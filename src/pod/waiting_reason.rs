@@ -17,8 +17,8 @@ impl WaitingReason {
     }
 }
 
-impl From<images::Unavailable> for WaitingReason {
-    fn from(error: images::Unavailable) -> Self {
-        Self { reason: error.reason, message: error.message }
+impl From<images::ImageError> for WaitingReason {
+    fn from(error: images::ImageError) -> Self {
+        Self::new(error.reason(), error)
     }
 }

@@ -1,15 +1,12 @@
-//! What the proxier says about itself, on ports 10256 and 10249.
+//! The proxier's own health, and the `/healthz` and `/livez` endpoints that report it on `healthzBindAddress`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::routing::{any, get};
+use axum::routing::any;
 use axum::{Json, Router};
 use http::StatusCode;
-use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
-use keelet_config::proxy::ProxyConfig;
 use keelet_host::network::ip_family::IpFamily;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -17,45 +14,50 @@ use tokio::time::Instant;
 
 use super::metrics::METRICS;
 
+/// Whether the proxier keeps up with changes.
 #[derive(Clone, Debug, Default)]
 pub struct Health {
-    /// How long a change may wait.
-    pub patience: Duration,
-    /// Of the families that the node has an address in.
-    pub families: BTreeMap<IpFamily, Progress>,
-    /// The Node exists, and is not about to go.
+    /// How long a change may wait for its sync before the proxier counts as unhealthy.
+    pub timeout: Duration,
+    /// Holds only the families in which the node has an address.
+    pub families: BTreeMap<IpFamily, FamilyHealth>,
+    /// Whether the Node exists, and is neither being deleted nor marked for deletion by the cluster autoscaler.
     pub node_is_eligible: bool,
 }
 
+/// The state of one family's syncs.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
-    pub updated: Option<Timestamp>,
+pub struct FamilyHealth {
+    /// When a sync last succeeded.
+    pub last_updated: Option<Timestamp>,
+    /// Since when work has been waiting for a sync to succeed.
     pub waiting_since: Option<Instant>,
 }
 
 impl Health {
+    /// Whether no change has waited too long in any family.
     pub fn is_live(&self, now: Instant) -> bool {
-        self.families.values().all(|progress| self.keeps_up(progress, now))
+        self.families.values().all(|state| self.is_family_healthy(state, now))
     }
 
-    /// Load balancers should send nothing before the first rules are written.
-    pub fn takes_traffic(&self, now: Instant) -> bool {
-        self.is_live(now) && self.families.values().all(|progress| progress.updated.is_some())
+    /// Whether the proxier is live and has written its first rules, before which load balancers should send it nothing.
+    pub fn is_ready_for_traffic(&self, now: Instant) -> bool {
+        self.is_live(now) && self.families.values().all(|state| state.last_updated.is_some())
     }
 
-    fn keeps_up(&self, progress: &Progress, now: Instant) -> bool {
-        progress.waiting_since.is_none_or(|since| now.saturating_duration_since(since) < self.patience)
+    fn is_family_healthy(&self, state: &FamilyHealth, now: Instant) -> bool {
+        state.waiting_since.is_none_or(|since| now.saturating_duration_since(since) < self.timeout)
     }
 
     fn report(&self, now: Instant) -> Value {
-        let of_family = |(family, progress): (&IpFamily, &Progress)| {
+        let of_family = |(family, state): (&IpFamily, &FamilyHealth)| {
             (
                 family.name(),
-                json!({"lastUpdated": progress.updated.unwrap_or_default(), "healthy": self.keeps_up(progress, now)}),
+                json!({"lastUpdated": state.last_updated.unwrap_or_default(), "healthy": self.is_family_healthy(state, now)}),
             )
         };
         json!({
-            "lastUpdated": self.families.values().filter_map(|progress| progress.updated).max().unwrap_or_default(),
+            "lastUpdated": self.families.values().filter_map(|state| state.last_updated).max().unwrap_or_default(),
             "currentTime": Timestamp::now(),
             "healthy": self.is_live(now),
             "status": self.families.iter().map(of_family).collect::<Value>(),
@@ -63,43 +65,31 @@ impl Health {
     }
 }
 
-pub fn status_code(is_well: bool) -> StatusCode {
-    if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+pub fn status_code(is_healthy: bool) -> StatusCode {
+    if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
+/// `/livez` tells whether the proxier keeps up. `/healthz` also tells whether load balancers should use this node.
 pub fn routes(health: watch::Receiver<Health>) -> Router {
-    let answer = move |is_about_traffic: bool| {
+    let handler = move |is_healthz: bool| {
         let health = health.clone();
         any(async move || {
             let health = health.borrow().clone();
             let now = Instant::now();
             let mut report = health.report(now);
-            let mut is_well = health.is_live(now);
-            let mut answers = &METRICS.livez;
-            if is_about_traffic {
-                is_well = health.takes_traffic(now) && health.node_is_eligible;
-                answers = &METRICS.healthz;
-                report["healthy"] = is_well.into();
+            let mut is_healthy = health.is_live(now);
+            let mut counter = &METRICS.livez;
+            if is_healthz {
+                is_healthy = health.is_ready_for_traffic(now) && health.node_is_eligible;
+                counter = &METRICS.healthz;
+                report["healthy"] = is_healthy.into();
                 report["nodeEligible"] = health.node_is_eligible.into();
             }
-            answers.with_label_values(&[status_code(is_well).as_str()]).inc();
-            (status_code(is_well), Json(report))
+            counter.with_label_values(&[status_code(is_healthy).as_str()]).inc();
+            (status_code(is_healthy), Json(report))
         })
     };
-    Router::new().route("/healthz", answer(true)).route("/livez", answer(false))
-}
-
-pub fn metrics_routes(config: Arc<ProxyConfig>) -> Router {
-    let metrics = async || {
-        let text = prometheus::TextEncoder.encode_to_string(&METRICS.registry.gather());
-        text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-    };
-    Router::new()
-        .route("/metrics", get(metrics))
-        .route("/healthz", get("ok"))
-        .route("/proxyMode", get(config.mode.name()))
-        .route("/configz", get(async move || Json(json!({"kubeproxy.config.k8s.io": *config}))))
+    Router::new().route("/healthz", handler(true)).route("/livez", handler(false))
 }
 
 #[cfg(test)]
@@ -109,16 +99,16 @@ mod tests {
     #[test]
     fn a_change_may_wait_only_so_long_and_traffic_waits_for_the_first_rules() {
         let start = Instant::now();
-        let patience = Duration::from_secs(60);
-        let verdicts = |updated, waiting_since, now| {
-            let families = [(IpFamily::V4, Progress { updated, waiting_since })].into();
-            let health = Health { patience, families, node_is_eligible: true };
-            (health.is_live(now), health.takes_traffic(now))
+        let timeout = Duration::from_secs(60);
+        let verdicts = |last_updated, waiting_since, now| {
+            let families = [(IpFamily::V4, FamilyHealth { last_updated, waiting_since })].into();
+            let health = Health { timeout, families, node_is_eligible: true };
+            (health.is_live(now), health.is_ready_for_traffic(now))
         };
         let synced = Some(Timestamp::UNIX_EPOCH);
         assert_eq!(verdicts(None, Some(start), start), (true, false));
-        assert_eq!(verdicts(synced, Some(start), start + patience / 2), (true, true));
-        assert_eq!(verdicts(synced, Some(start), start + patience), (false, false));
-        assert_eq!(verdicts(synced, None, start + patience * 9), (true, true));
+        assert_eq!(verdicts(synced, Some(start), start + timeout / 2), (true, true));
+        assert_eq!(verdicts(synced, Some(start), start + timeout), (false, false));
+        assert_eq!(verdicts(synced, None, start + timeout * 9), (true, true));
     }
 }

@@ -1,8 +1,10 @@
-//! `--proxy-config kubeadm`: the configuration that kubeadm keeps in the cluster, and our copy of it.
+//! Reads the KubeProxyConfiguration that kubeadm keeps in the cluster, for `--proxy-config kubeadm`. A copy on disk
+//! lets the proxier start without it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use k8s_openapi::api::core::v1;
 use keelet_config::Config;
 use keelet_config::proxy::ProxyConfig;
 use keelet_host::{blocking, files};
@@ -11,78 +13,77 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::warn;
 
-use super::feeds::explain;
-use crate::client::ApiClient;
+use super::error::{ApiError, KUBEADM_CONFIG_MAP, KUBEADM_KEY, KubeadmConfigError};
+use crate::client::{ApiClient, resource_path};
 
-const ORIGIN: &str = "the ConfigMap kube-system/kube-proxy";
-const KEY: &str = "config.conf";
 const FORMAT_VERSION: u32 = 1;
 
+/// The format of `proxy-config.json`.
 #[derive(Deserialize, Serialize)]
-struct Copy {
+struct SavedConfig {
     version: u32,
     text: String,
 }
 
-/// From the ConfigMap or, if that cannot be read or used, from the copy of the last one that could.
-pub async fn load(config: &Config, api: &ApiClient) -> Result<ProxyConfig, String> {
-    let path = config.paths.own().join("proxy-config.json");
+/// Reads the ConfigMap. If that cannot be read or used, it falls back to the copy of the last one that could.
+pub async fn load(config: &Config, api: &ApiClient) -> Result<ProxyConfig, KubeadmConfigError> {
+    let path = config.paths.keelet_state().join("proxy-config.json");
     let saved = blocking({
         let path = path.clone();
         move || read_copy(&path)
     });
     let saved = saved.await;
     let fetched = fetch(api).await;
-    match fetched.and_then(|text| Ok((interpret(&text, config)?, text))) {
+    match fetched.and_then(|text| Ok((parse(&text, config)?, text))) {
         Ok((proxy, text)) => {
             if saved.as_ref() != Some(&text) {
                 blocking(move || save_copy(path, text)).await;
             }
             Ok(proxy)
         }
-        Err(problem) => {
-            let problem = format!("{ORIGIN}: {problem}");
-            let proxy = saved.and_then(|text| interpret(&text, config).ok()).ok_or(&problem)?;
-            warn!(problem, copy = %path.display(), "the proxier runs on the saved copy of its configuration");
+        Err(error) => {
+            let Some(proxy) = saved.and_then(|text| parse(&text, config).ok()) else { return Err(error) };
+            warn!(problem = error.to_string(), copy = %path.display(), "the proxier runs on the saved copy of its configuration");
             Ok(proxy)
         }
     }
 }
 
-/// From the ConfigMap, and without keeping a copy.
-pub async fn peek(config: &Config, api: &ApiClient) -> Result<ProxyConfig, String> {
-    fetch(api).await.and_then(|text| interpret(&text, config)).map_err(|problem| format!("{ORIGIN}: {problem}"))
+/// Reads the ConfigMap, and neither uses nor saves a copy.
+pub async fn load_without_copy(config: &Config, api: &ApiClient) -> Result<ProxyConfig, KubeadmConfigError> {
+    parse(&fetch(api).await?, config)
 }
 
-async fn fetch(api: &ApiClient) -> Result<String, String> {
+async fn fetch(api: &ApiClient) -> Result<String, KubeadmConfigError> {
     #[derive(Deserialize)]
     struct ConfigMap {
         #[serde(default)]
         data: BTreeMap<String, String>,
     }
 
-    let found = api.get::<ConfigMap>("/api/v1/namespaces/kube-system/configmaps/kube-proxy").await;
-    found.map_err(|error| explain(&error))?.data.remove(KEY).ok_or_else(|| format!("it has no key {KEY}"))
+    let path = resource_path::namespaced_object::<v1::ConfigMap>("kube-system", "kube-proxy");
+    let mut found: ConfigMap = api.get(&path).await.map_err(ApiError)?;
+    found.data.remove(KUBEADM_KEY).ok_or(KubeadmConfigError::MissingKey)
 }
 
-fn interpret(text: &str, config: &Config) -> Result<ProxyConfig, String> {
+fn parse(text: &str, config: &Config) -> Result<ProxyConfig, KubeadmConfigError> {
     let read = document::Document::parse(text.as_bytes()).and_then(|mut file| {
-        // That kubeconfig exists only inside kube-proxy's pod.
+        // The kubeconfig that the ConfigMap names exists only inside kube-proxy's pod.
         document::merge(&mut file.fields, json!({"clientConnection": {"kubeconfig": null}}));
-        ProxyConfig::of_document(file, &config.proxy_overlay)
+        ProxyConfig::from_document(file, &config.proxy_overlay)
     });
-    let (proxy, warnings) = read.map_err(|error| format!("{KEY}: {error}"))?;
-    warnings.iter().for_each(|warning| warn!("{ORIGIN}: {warning}"));
+    let (proxy, warnings) = read?;
+    warnings.iter().for_each(|warning| warn!("{KUBEADM_CONFIG_MAP}: {warning}"));
     Ok(proxy)
 }
 
 fn read_copy(path: &Path) -> Option<String> {
-    let copy: Copy = serde_json::from_slice(&document::read_bytes(path).ok()?).ok()?;
+    let copy: SavedConfig = serde_json::from_slice(&document::read_bytes(path).ok()?).ok()?;
     (copy.version == FORMAT_VERSION).then_some(copy.text)
 }
 
 fn save_copy(path: PathBuf, text: String) {
-    let content = json!(Copy { version: FORMAT_VERSION, text }).to_string();
+    let content = json!(SavedConfig { version: FORMAT_VERSION, text }).to_string();
     let saved = files::make_dirs(&path.with_file_name(""), 0o700)
         .and_then(|()| files::write_durably(&path, content.as_bytes(), 0o600));
     if let Err(error) = saved {

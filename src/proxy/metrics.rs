@@ -1,4 +1,4 @@
-//! kube-proxy's metrics, in a registry of their own.
+//! kube-proxy's metrics. They have a registry of their own, because they are served on their own port.
 
 use std::sync::LazyLock;
 use std::time::Instant;
@@ -8,12 +8,13 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
+/// The metrics that `metricsBindAddress` serves.
 pub struct Metrics {
     pub registry: Registry,
     sync: HistogramVec,
     pub full_sync: HistogramVec,
     pub partial_sync: HistogramVec,
-    pub programming: HistogramVec,
+    pub network_programming: HistogramVec,
     pub last_sync: GaugeVec,
     pub last_queued: GaugeVec,
     pub service_changes: ChangeCount,
@@ -31,6 +32,7 @@ pub struct Metrics {
     pub livez: IntCounterVec,
 }
 
+/// Counts the changes of one kind of object: all so far, and those that wait for a sync.
 pub struct ChangeCount {
     total: prometheus::IntCounter,
     pending: prometheus::IntGauge,
@@ -42,7 +44,7 @@ impl ChangeCount {
         self.pending.add(count as i64);
     }
 
-    pub fn settle(&self) {
+    pub fn clear_pending(&self) {
         self.pending.set(0);
     }
 }
@@ -61,14 +63,14 @@ impl Metrics {
             total: add(&registry, prometheus::IntCounter::with_opts(options(&format!("sync_proxy_rules_{kind}_changes_total"), "Changes received"))),
             pending: add(&registry, prometheus::IntGauge::with_opts(options(&format!("sync_proxy_rules_{kind}_changes_pending"), "Changes that wait for a sync"))),
         };
-        let quick: Vec<f64> = (0..15).map(|power| 0.001 * f64::from(1 << power)).collect();
+        let sync_buckets: Vec<f64> = (0..15).map(|power| 0.001 * f64::from(1 << power)).collect();
         let whole_seconds = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30));
-        let slow: Vec<f64> = [0.25, 0.5].into_iter().chain(whole_seconds.map(f64::from)).collect();
+        let programming_buckets: Vec<f64> = [0.25, 0.5].into_iter().chain(whole_seconds.map(f64::from)).collect();
         Self {
-            sync: histogram("sync_proxy_rules_duration_seconds", &quick, "Time to write the rules"),
-            full_sync: histogram("sync_full_proxy_rules_duration_seconds", &quick, "Time to compare all rules with the kernel and mend them"),
-            partial_sync: histogram("sync_partial_proxy_rules_duration_seconds", &quick, "Time to write the rules of changed Services"),
-            programming: histogram("network_programming_duration_seconds", &slow, "Time from a pod's or Service's change to its rules"),
+            sync: histogram("sync_proxy_rules_duration_seconds", &sync_buckets, "Time to write the rules"),
+            full_sync: histogram("sync_full_proxy_rules_duration_seconds", &sync_buckets, "Time to compare all rules with the kernel and mend them"),
+            partial_sync: histogram("sync_partial_proxy_rules_duration_seconds", &sync_buckets, "Time to write the rules of changed Services"),
+            network_programming: histogram("network_programming_duration_seconds", &programming_buckets, "Time from a pod's or Service's change to its rules"),
             last_sync: gauge("sync_proxy_rules_last_timestamp_seconds", &["ip_family"], "When the rules were last known to be right"),
             last_queued: gauge("sync_proxy_rules_last_queued_timestamp_seconds", &["ip_family"], "When a change last asked for a sync"),
             service_changes: changes("service"),
@@ -80,7 +82,7 @@ impl Metrics {
             iptables_partial_failures: counter("sync_proxy_rules_iptables_partial_restore_failures_total", "ip_family", "Failed runs of iptables-restore for single changes"),
             nftables_failures: counter("sync_proxy_rules_nftables_sync_failures_total", "ip_family", "Refused nftables transactions"),
             nftables_cleanup_failures: counter("sync_proxy_rules_nftables_cleanup_failures_total", "ip_family", "Deletions of nftables chains that had to wait"),
-            conntrack_sync: histogram("conntrack_reconciler_sync_duration_seconds", &quick, "Time to clear stale UDP flows"),
+            conntrack_sync: histogram("conntrack_reconciler_sync_duration_seconds", &sync_buckets, "Time to clear stale UDP flows"),
             conntrack_deleted: counter("conntrack_reconciler_deleted_entries_total", "ip_family", "Stale UDP flows cleared"),
             healthz: counter("proxy_healthz_total", "code", "Answers of /healthz"),
             livez: counter("proxy_livez_total", "code", "Answers of /livez"),
@@ -88,8 +90,9 @@ impl Metrics {
         }
     }
 
-    pub fn observe_sync(&self, of_its_kind: &HistogramVec, family: &str, started: Instant) {
-        for histogram in [&self.sync, of_its_kind] {
+    /// Records a sync's duration in the histogram of all syncs, and in that of full or of partial syncs.
+    pub fn observe_sync(&self, full_or_partial: &HistogramVec, family: &str, started: Instant) {
+        for histogram in [&self.sync, full_or_partial] {
             histogram.with_label_values(&[family]).observe(started.elapsed().as_secs_f64());
         }
     }

@@ -1,37 +1,40 @@
-//! Where others put questions to the proxier, which may not be running.
+//! Lets other parts of keelet ask the proxier about its state, whether or not it is running.
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::feeds::Input;
-use super::model::{Explanation, Name};
+use super::error::{ExplainError, NotRunning};
+use super::input::Input;
+use super::model::{Explanation, NamespacedName};
 
+/// Holds the queue of the current sync loop, or the reason why there is none. It outlives the proxier's restarts.
 #[derive(Clone)]
-pub struct QueryHandle(watch::Sender<Result<mpsc::Sender<Input>, String>>);
+pub struct QueryHandle(watch::Sender<Result<mpsc::Sender<Input>, NotRunning>>);
 
 impl Default for QueryHandle {
     fn default() -> Self {
-        Self(watch::Sender::new(Err("it is off, without --proxy-config".into())))
+        Self(watch::Sender::new(Err(NotRunning::Disabled)))
     }
 }
 
 impl QueryHandle {
-    pub(super) fn open(&self, engine: mpsc::Sender<Input>) {
-        drop(self.0.send_replace(Ok(engine)));
+    pub(super) fn set_running(&self, sync_loop: mpsc::Sender<Input>) {
+        drop(self.0.send_replace(Ok(sync_loop)));
     }
 
-    pub(super) fn close(&self, why: impl Into<String>) {
-        drop(self.0.send_replace(Err(why.into())));
+    pub(super) fn set_not_running(&self, reason: NotRunning) {
+        drop(self.0.send_replace(Err(reason)));
     }
 
-    /// Why the proxier does not run.
+    /// Why the proxier does not run, or `None` if it does.
     pub fn problem(&self) -> Option<String> {
-        self.0.borrow().as_ref().err().cloned()
+        self.0.borrow().as_ref().err().map(ToString::to_string)
     }
 
-    pub async fn explain(&self, namespace: &str, name: &str) -> Result<Explanation, String> {
-        let engine = self.0.borrow().clone().map_err(|why| format!("the proxier does not run: {why}"))?;
-        let (asker, answer) = oneshot::channel();
-        drop(engine.send(Input::Question(Name::new(namespace, name), asker)).await);
-        answer.await.map_err(|_| "the proxier is starting again")?
+    /// Asks the sync loop where a Service's traffic goes. The answer waits for a sync that is in progress.
+    pub async fn explain(&self, namespace: &str, name: &str) -> Result<Explanation, ExplainError> {
+        let sync_loop = self.0.borrow().clone()?;
+        let (reply, answer) = oneshot::channel();
+        drop(sync_loop.send(Input::Explain(NamespacedName::new(namespace, name), reply)).await);
+        answer.await.map_err(|_| ExplainError::Restarting)?
     }
 }

@@ -1,4 +1,5 @@
-//! What a cgroup uses, in either version. A cgroup can vanish at any moment, so every reading is optional.
+//! Reads a cgroup's usage and limits, under cgroup v1 or v2. A cgroup can vanish at any moment, so every reading is
+//! optional.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,22 +7,23 @@ use std::path::Path;
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
 use keelet_host::machine;
 
-/// Version 1 writes "no limit" as a number above this.
+/// Cgroup v1 reports "no limit" as a number above this.
 const UNLIMITED: i64 = 1 << 62;
 /// The unit of `cpuacct.stat`, in nanoseconds.
-const TICK: i64 = 10_000_000;
+const NANOS_PER_TICK: i64 = 10_000_000;
 
-/// Its calls block.
+/// Reads the statistics of one cgroup. Its methods read files, so they block.
 #[derive(Clone, Copy)]
 pub struct CgroupStats<'a> {
     pub(super) fs: &'a Cgroupfs,
     pub cgroup: &'a Path,
 }
 
+/// A cgroup's memory usage in bytes, and its counts of page faults.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Memory {
+pub struct MemoryStats {
     pub usage: i64,
-    /// What the kernel cannot drop at once.
+    /// The usage without inactive file pages, which the kernel can drop at once.
     pub working_set: i64,
     pub rss: i64,
     pub cache: i64,
@@ -31,41 +33,43 @@ pub struct Memory {
     pub major_page_faults: i64,
 }
 
-pub struct Throttling {
+/// How often, and for how long, the CFS quota has throttled a cgroup.
+pub struct CpuThrottling {
     pub periods: i64,
     pub throttled_periods: i64,
     pub throttled_nanos: i64,
 }
 
-/// One line of a pressure file: for how long tasks have waited.
+/// One line of pressure stall information (PSI). The fields are serialised by these names in `/stats/summary`.
 #[derive(Clone, Copy, Default, serde::Serialize)]
-pub struct Stall {
-    /// In microseconds.
+pub struct PsiData {
+    /// The time for which tasks have stalled, in microseconds.
     pub total: i64,
     avg10: f64,
     avg60: f64,
     avg300: f64,
 }
 
+/// A cgroup's operations on one block device.
 #[derive(Default)]
-pub struct Io {
+pub struct IoStats {
     pub reads: i64,
     pub writes: i64,
     pub read_bytes: i64,
     pub written_bytes: i64,
 }
 
-/// A file with a name and a number on each line.
-struct Table(String);
+/// The content of a file in the kernel's flat keyed format, which has a name and a number on each line.
+struct FlatKeyed(String);
 
-impl Table {
+impl FlatKeyed {
     fn get(&self, name: &str) -> Option<i64> {
         self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
     }
 }
 
 impl CgroupStats<'_> {
-    fn either<T>(&self, v1: T, v2: T) -> T {
+    fn by_version<T>(&self, v1: T, v2: T) -> T {
         if self.fs.is_v2() { v2 } else { v1 }
     }
 
@@ -73,42 +77,41 @@ impl CgroupStats<'_> {
         std::fs::read_to_string(self.fs.file(self.cgroup, file)?).ok()
     }
 
-    /// A word of a file, unless it stands for "no limit".
-    fn word(&self, file: &str, index: usize) -> Option<i64> {
+    /// Reads the number at `index` among a file's words. Returns `None` if it means "no limit".
+    fn number_at(&self, file: &str, index: usize) -> Option<i64> {
         self.text(file)?.split_whitespace().nth(index)?.parse().ok().filter(|number| (0..UNLIMITED).contains(number))
     }
 
     fn number(&self, v1: &str, v2: &str) -> Option<i64> {
-        self.word(self.either(v1, v2), 0)
+        self.number_at(self.by_version(v1, v2), 0)
     }
 
-    fn table(&self, v1: &str, v2: &str) -> Option<Table> {
-        self.text(self.either(v1, v2)).map(Table)
+    fn flat_keyed(&self, v1: &str, v2: &str) -> Option<FlatKeyed> {
+        self.text(self.by_version(v1, v2)).map(FlatKeyed)
     }
 
     pub fn cpu_nanos(&self) -> Option<i64> {
         if self.fs.is_v2() {
-            Some(Table(self.text("cpu.stat")?).get("usage_usec")? * 1000)
+            Some(FlatKeyed(self.text("cpu.stat")?).get("usage_usec")? * 1000)
         } else {
-            self.word("cpuacct.usage", 0)
+            self.number_at("cpuacct.usage", 0)
         }
     }
 
-    /// In user mode and in the kernel.
+    /// Returns the CPU time spent in user mode and in the kernel, in that order.
     pub fn cpu_nanos_by_mode(&self) -> Option<[i64; 2]> {
-        let table = self.table("cpuacct.stat", "cpu.stat")?;
-        let unit = self.either(TICK, 1000);
-        let [user, system] = self.either(["user", "system"], ["user_usec", "system_usec"]);
-        Some([table.get(user)? * unit, table.get(system)? * unit])
+        let stat = self.flat_keyed("cpuacct.stat", "cpu.stat")?;
+        let unit = self.by_version(NANOS_PER_TICK, 1000);
+        let [user, system] = self.by_version(["user", "system"], ["user_usec", "system_usec"]);
+        Some([stat.get(user)? * unit, stat.get(system)? * unit])
     }
 
-    pub fn throttling(&self) -> Option<Throttling> {
-        let table = Table(self.text("cpu.stat")?);
-        let throttled_nanos =
-            table.get("throttled_time").or(table.get("throttled_usec").map(|micros| micros * 1000))?;
-        Some(Throttling {
-            periods: table.get("nr_periods")?,
-            throttled_periods: table.get("nr_throttled")?,
+    pub fn throttling(&self) -> Option<CpuThrottling> {
+        let stat = FlatKeyed(self.text("cpu.stat")?);
+        let throttled_nanos = stat.get("throttled_time").or(stat.get("throttled_usec").map(|micros| micros * 1000))?;
+        Some(CpuThrottling {
+            periods: stat.get("nr_periods")?,
+            throttled_periods: stat.get("nr_throttled")?,
             throttled_nanos,
         })
     }
@@ -118,28 +121,29 @@ impl CgroupStats<'_> {
     }
 
     pub fn cpu_period(&self) -> Option<i64> {
-        self.word(self.either("cpu.cfs_period_us", "cpu.max"), self.either(0, 1))
+        self.number_at(self.by_version("cpu.cfs_period_us", "cpu.max"), self.by_version(0, 1))
     }
 
+    /// Under cgroup v2, the weight is converted back to shares.
     pub fn cpu_shares(&self) -> Option<i64> {
         let number = self.number("cpu.shares", "cpu.weight")?;
-        Some(self.either(number, 2 + (number - 1) * 262_142 / 9999))
+        Some(self.by_version(number, 2 + (number - 1) * 262_142 / 9999))
     }
 
-    pub fn memory(&self) -> Option<Memory> {
+    pub fn memory(&self) -> Option<MemoryStats> {
         if self.fs.is_v2() && self.cgroup.as_os_str().is_empty() {
             return memory_of_machine();
         }
         let usage = self.number("memory.usage_in_bytes", "memory.current")?;
-        let table = Table(self.text("memory.stat")?);
-        let get = |v1, v2| table.get(self.either(v1, v2)).unwrap_or(0);
-        Some(Memory {
+        let stat = FlatKeyed(self.text("memory.stat")?);
+        let get = |v1, v2| stat.get(self.by_version(v1, v2)).unwrap_or(0);
+        Some(MemoryStats {
             usage,
             working_set: (usage - get("total_inactive_file", "inactive_file")).max(0),
             rss: get("total_rss", "anon"),
             cache: get("total_cache", "file"),
             mapped_file: get("total_mapped_file", "file_mapped"),
-            swap: if self.fs.is_v2() { self.word("memory.swap.current", 0) } else { table.get("total_swap") }
+            swap: if self.fs.is_v2() { self.number_at("memory.swap.current", 0) } else { stat.get("total_swap") }
                 .unwrap_or(0),
             page_faults: get("total_pgfault", "pgfault"),
             major_page_faults: get("total_pgmajfault", "pgmajfault"),
@@ -158,91 +162,95 @@ impl CgroupStats<'_> {
         self.number("memory.soft_limit_in_bytes", "memory.min")
     }
 
-    /// For swap alone.
+    /// Returns the limit on swap alone. Cgroup v1 stores it as a sum with the memory limit.
     pub fn swap_limit(&self) -> Option<i64> {
         let limit = self.number("memory.memsw.limit_in_bytes", "memory.swap.max")?;
         Some(if self.fs.is_v2() { limit } else { limit - self.memory_limit()? })
     }
 
-    /// How often it has hit its memory limit.
+    /// Returns how often the cgroup has hit its memory limit.
     pub fn memory_failures(&self) -> Option<i64> {
-        if self.fs.is_v2() { Table(self.text("memory.events")?).get("max") } else { self.word("memory.failcnt", 0) }
+        if self.fs.is_v2() {
+            FlatKeyed(self.text("memory.events")?).get("max")
+        } else {
+            self.number_at("memory.failcnt", 0)
+        }
     }
 
     pub fn oom_kills(&self) -> Option<i64> {
-        self.table("memory.oom_control", "memory.events")?.get("oom_kill")
+        self.flat_keyed("memory.oom_control", "memory.events")?.get("oom_kill")
     }
 
     pub fn threads(&self) -> Option<i64> {
-        self.word("pids.current", 0)
+        self.number_at("pids.current", 0)
     }
 
     pub fn thread_limit(&self) -> Option<i64> {
-        self.word("pids.max", 0)
+        self.number_at("pids.max", 0)
     }
 
-    /// Those in this very cgroup, without its children's.
+    /// Returns the PIDs in this cgroup, without those in its children.
     pub fn processes(&self) -> Option<Vec<i32>> {
         let list =
             std::fs::read_to_string(self.fs.file(self.cgroup, "memory.stat")?.with_file_name("cgroup.procs")).ok()?;
         Some(list.lines().filter_map(|pid| pid.parse().ok()).collect())
     }
 
-    /// While some tasks waited for `cpu`, `memory` or `io`, and while all did. Only version 2 tells.
-    pub fn stalls(&self, resource: &str) -> Option<[Stall; 2]> {
+    /// Returns the `some` and `full` lines for `cpu`, `memory` or `io`. Only cgroup v2 has them.
+    pub fn psi(&self, resource: &str) -> Option<[PsiData; 2]> {
         let text = self.fs.is_v2().then(|| self.text(&format!("{resource}.pressure")))??;
         Some(["some", "full"].map(|kind| {
             let line = text.lines().find(|line| line.starts_with(kind)).unwrap_or_default();
             let [total, avg10, avg60, avg300] =
                 ["total", "avg10", "avg60", "avg300"].map(|key| field(line, key).unwrap_or(0.0));
-            Stall { total: total as i64, avg10, avg60, avg300 }
+            PsiData { total: total as i64, avg10, avg60, avg300 }
         }))
     }
 
-    /// By the device's `major:minor`.
-    pub fn io(&self) -> BTreeMap<String, Io> {
-        let mut devices: BTreeMap<String, Io> = BTreeMap::new();
+    /// The result is keyed by the device's `major:minor`.
+    pub fn io(&self) -> BTreeMap<String, IoStats> {
+        let mut devices: BTreeMap<String, IoStats> = BTreeMap::new();
         if self.fs.is_v2() {
             for (device, line) in
                 self.text("io.stat").unwrap_or_default().lines().filter_map(|line| line.split_once(' '))
             {
                 let [reads, writes, read_bytes, written_bytes] =
                     ["rios", "wios", "rbytes", "wbytes"].map(|key| field(line, key).unwrap_or(0));
-                devices.insert(device.into(), Io { reads, writes, read_bytes, written_bytes });
+                devices.insert(device.into(), IoStats { reads, writes, read_bytes, written_bytes });
             }
             return devices;
         }
         let [counts, bytes] = ["serviced", "service_bytes"]
-            .map(|file| Table(self.text(&format!("blkio.throttle.io_{file}_recursive")).unwrap_or_default()));
+            .map(|file| FlatKeyed(self.text(&format!("blkio.throttle.io_{file}_recursive")).unwrap_or_default()));
         for (device, _) in counts.0.lines().filter_map(|line| line.split_once(" Read ")) {
             let [reads, writes, read_bytes, written_bytes] =
                 [(&counts, "Read"), (&counts, "Write"), (&bytes, "Read"), (&bytes, "Write")]
-                    .map(|(table, operation)| table.get(&format!("{device} {operation}")).unwrap_or(0));
-            devices.insert(device.into(), Io { reads, writes, read_bytes, written_bytes });
+                    .map(|(stat, operation)| stat.get(&format!("{device} {operation}")).unwrap_or(0));
+            devices.insert(device.into(), IoStats { reads, writes, read_bytes, written_bytes });
         }
         devices
     }
 }
 
-/// The value of `key=value` in a line.
+/// Parses the value of `key=value` in a line.
 fn field<T: std::str::FromStr>(line: &str, key: &str) -> Option<T> {
     line.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
 }
 
-/// The root cgroup of version 2 keeps no account.
-fn memory_of_machine() -> Option<Memory> {
-    let facts = machine::memory().ok()?;
-    let events = Table(std::fs::read_to_string("/proc/vmstat").ok()?);
-    let rss = facts.anon_pages?.cast_signed();
-    let cache = (facts.cached + facts.buffers).cast_signed();
-    Some(Memory {
+/// Reads the whole node's usage from `/proc`, because the root of cgroup v2 has no `memory.current`.
+fn memory_of_machine() -> Option<MemoryStats> {
+    let meminfo = machine::memory().ok()?;
+    let vmstat = FlatKeyed(std::fs::read_to_string("/proc/vmstat").ok()?);
+    let rss = meminfo.anon_pages?.cast_signed();
+    let cache = (meminfo.cached + meminfo.buffers).cast_signed();
+    Some(MemoryStats {
         usage: rss + cache,
-        working_set: (rss + cache - facts.inactive_file?.cast_signed()).max(0),
+        working_set: (rss + cache - meminfo.inactive_file?.cast_signed()).max(0),
         rss,
         cache,
-        mapped_file: facts.mapped.cast_signed(),
-        swap: facts.swap_total.saturating_sub(facts.swap_free).cast_signed(),
-        page_faults: events.get("pgfault")?,
-        major_page_faults: events.get("pgmajfault")?,
+        mapped_file: meminfo.mapped.cast_signed(),
+        swap: meminfo.swap_total.saturating_sub(meminfo.swap_free).cast_signed(),
+        page_faults: vmstat.get("pgfault")?,
+        major_page_faults: vmstat.get("pgmajfault")?,
     })
 }

@@ -1,20 +1,22 @@
-//! The node's resources: how much there is, the cgroups and limits that share it out, and what is used.
+//! The node's resources: its capacity, the cgroups and limits that divide it among pods, and the managers that give
+//! containers exclusive CPUs and devices.
 
+mod calculator;
 mod capacity;
+mod cgroup_limits;
+mod cgroup_manager;
+mod cgroup_name;
 mod cgroup_stats;
-mod cgroups;
 pub mod checkpoint;
-mod container;
 mod cpus;
 pub mod devices;
-pub mod kernel;
-mod limits;
+pub mod kernel_tunables;
 mod manager;
 
+pub use self::calculator::ResourceCalculator;
 pub use self::capacity::Capacity;
+pub use self::cgroup_limits::CgroupLimits;
+pub use self::cgroup_manager::CgroupManager;
 pub use self::cgroup_stats::CgroupStats;
-pub use self::cgroups::CgroupManager;
-pub use self::container::ResourceCalculator;
 pub use self::cpus::CpuManager;
-pub use self::limits::Limits;
-pub use self::manager::{AllocationError, ResourceManager, ResourceManagers};
+pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager, ResourceManagers};

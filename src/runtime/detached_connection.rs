@@ -1,5 +1,6 @@
 //! A connection for the calls that must outlive keelet. The runtime cancels a call whose socket closes, and a cancelled
-//! start fails its container. So while such calls are under way, a [`holder`] has the socket too.
+//! start fails its container. So while such calls are under way, a child process keeps the socket open too: see
+//! [`socket_holder`].
 
 use std::io;
 use std::os::fd::AsFd;
@@ -18,9 +19,10 @@ use tracing::warn;
 
 use crate::supervisor;
 
-/// Bridges the gaps between the calls of one pod's start, so that one holder serves them all.
+/// The connection stays open for this long after a call, so that one child process serves all calls of a pod's start.
 const LINGER: Duration = Duration::from_millis(250);
 
+/// Opens its connection on demand.
 pub struct DetachedConnection {
     socket: PathBuf,
     current: Mutex<Weak<Channel>>,
@@ -31,12 +33,12 @@ impl DetachedConnection {
         Self { socket, current: Mutex::default() }
     }
 
-    /// Calls share one connection. It closes, and its holder ends, a moment after the last of them.
+    /// Calls share one connection. It closes, and its child process ends, `LINGER` after the last of them.
     pub async fn call<F: Future>(&self, call: impl FnOnce(Channel) -> F) -> F::Output {
         let channel = self.channel();
-        let answer = call(Channel::clone(&channel)).await;
+        let response = call(Channel::clone(&channel)).await;
         supervisor::spawn("connection linger", sleep(LINGER).map(|()| drop(channel)));
-        answer
+        response
     }
 
     fn channel(&self) -> Arc<Channel> {
@@ -50,14 +52,14 @@ impl DetachedConnection {
 
     fn open(&self) -> Channel {
         let socket = self.socket.clone();
-        let held = Arc::new(Mutex::new(None));
+        let holder_process = Arc::new(Mutex::new(None));
         let connect = move |_| {
             let socket = socket.clone();
-            let held = held.clone();
+            let holder_process = holder_process.clone();
             async move {
                 let stream = UnixStream::connect(socket).await?;
                 match stream.as_fd().try_clone_to_owned().and_then(socket_holder::spawn) {
-                    Ok(child) => *lock(&held) = Some(child),
+                    Ok(child) => *lock(&holder_process) = Some(child),
                     Err(error) => warn!(%error, "cannot start a holder, so a crash now would cancel a start"),
                 }
                 io::Result::Ok(TokioIo::new(stream))

@@ -1,14 +1,14 @@
-//! Learning that a container or a sandbox has ended, without polling where that is possible.
+//! Waits for a container or a sandbox to end. It watches the process where it can, and polls the runtime otherwise.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use keelet_host::process::Process;
+use keelet_host::process::Pidfd;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::Runtime;
-use super::wire::{ContainerState, PodSandboxState};
+use super::cri::{ContainerState, PodSandboxState};
 
 /// The pid in a verbose status, where the runtime gives one.
 pub fn pid_in(info: &BTreeMap<String, String>) -> Option<i32> {
@@ -20,13 +20,13 @@ pub fn pid_in(info: &BTreeMap<String, String>) -> Option<i32> {
 }
 
 /// Returns once the runtime no longer reports the container as running.
-pub async fn of_container(runtime: &Runtime, id: &str, pid: Option<i32>) {
-    let mut pace = Pace::after_end_of(id, pid).await;
+pub async fn wait_for_container(runtime: &Runtime, id: &str, pid: Option<i32>) {
+    let mut interval = PollInterval::after_exit_of(id, pid).await;
     loop {
-        pace.wait().await;
-        if let Ok(report) = runtime.container_status(id, false).await
-            && report
-                .and_then(|report| report.status)
+        interval.wait().await;
+        if let Ok(response) = runtime.container_status(id, false).await
+            && response
+                .and_then(|response| response.status)
                 .is_none_or(|status| status.state() != ContainerState::ContainerRunning)
         {
             return;
@@ -35,13 +35,13 @@ pub async fn of_container(runtime: &Runtime, id: &str, pid: Option<i32>) {
 }
 
 /// Returns once the runtime no longer reports the sandbox as ready.
-pub async fn of_sandbox(runtime: &Runtime, id: &str, pid: Option<i32>) {
-    let mut pace = Pace::after_end_of(id, pid).await;
+pub async fn wait_for_sandbox(runtime: &Runtime, id: &str, pid: Option<i32>) {
+    let mut interval = PollInterval::after_exit_of(id, pid).await;
     loop {
-        pace.wait().await;
-        if let Ok(report) = runtime.sandbox_status(id, false).await
-            && report
-                .and_then(|report| report.status)
+        interval.wait().await;
+        if let Ok(response) = runtime.sandbox_status(id, false).await
+            && response
+                .and_then(|response| response.status)
                 .is_none_or(|status| status.state() != PodSandboxState::SandboxReady)
         {
             return;
@@ -49,13 +49,13 @@ pub async fn of_sandbox(runtime: &Runtime, id: &str, pid: Option<i32>) {
     }
 }
 
-/// The runtime needs a moment to note a process's end, so the questions come quickly at first.
-/// They slow to one a second, which is the rate for a process that cannot be watched, as under Kata or gVisor.
-struct Pace(Instant);
+/// The runtime needs a moment to notice that a process has ended, so it is polled quickly at first. The polls slow to
+/// one a second, which is the rate for a process that cannot be watched, as under Kata or gVisor.
+struct PollInterval(Instant);
 
-impl Pace {
-    async fn after_end_of(id: &str, pid: Option<i32>) -> Self {
-        if let Some(process) = pid.and_then(|pid| Process::of_container(pid, id)) {
+impl PollInterval {
+    async fn after_exit_of(id: &str, pid: Option<i32>) -> Self {
+        if let Some(process) = pid.and_then(|pid| Pidfd::of_container(pid, id)) {
             process.ended().await;
         }
         Self(Instant::now())

@@ -7,50 +7,57 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{Error, Runtime, wire};
+use super::{Error, Runtime, cri};
 use crate::supervisor;
 
-/// A runtime that is away for less than this, as in a restart, leaves the node Ready.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// A runtime that is unreachable for less than this, as in a restart, leaves the node Ready.
+const OUTAGE_GRACE_PERIOD: Duration = Duration::from_secs(30);
 const PERIOD: Duration = Duration::from_secs(5);
-const PERIOD_WHILE_UNWELL: Duration = Duration::from_millis(500);
+const PERIOD_WHILE_UNHEALTHY: Duration = Duration::from_millis(500);
 
+/// The runtime's conditions and features, as of its last response.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
-    /// As in `containerd`.
+    /// The runtime's name, such as `containerd`.
     pub name: String,
     pub version: String,
+    /// Why the runtime is not ready, in the words for the Node's `Ready` condition.
     pub runtime_problem: Option<String>,
+    /// Why the pod network is not ready, in the words for the Node's `Ready` condition.
     pub network_problem: Option<String>,
-    pub handlers: Vec<wire::RuntimeHandler>,
-    pub strict_groups: bool,
+    pub handlers: Vec<cri::RuntimeHandler>,
+    /// Whether the runtime enforces `supplementalGroupsPolicy: Strict`.
+    pub supports_groups_policy: bool,
     /// Set if the runtime says that it drops SELinux labels.
     pub ignores_selinux: bool,
+    /// Set if the runtime is a containerd that has CDI turned off.
     pub ignores_cdi: bool,
-    /// Older runtimes do not pin it, so it has to be kept by its name.
+    /// Older runtimes do not pin the sandbox image, so garbage collection has to spare it by this name.
     pub sandbox_image: Option<String>,
-    /// Whether its default handler uses the systemd cgroup driver, where it tells that only in its configuration.
+    /// Whether the default handler uses the systemd cgroup driver, for runtimes that show it only in their
+    /// configuration.
     pub uses_systemd: Option<bool>,
 }
 
-pub use wire::RuntimeHandlerFeatures as Features;
+pub use cri::RuntimeHandlerFeatures as Features;
 
 impl Health {
-    /// Waits for the runtime's first answer, and keeps asking from then on.
+    /// Waits for the runtime's first response, and starts a task that polls it from then on.
     pub async fn monitor(runtime: Runtime) -> watch::Receiver<Health> {
-        let (sender, receiver) = watch::channel(Self::first(&runtime).await);
+        let (sender, receiver) = watch::channel(Self::wait_for_first(&runtime).await);
         supervisor::spawn("runtime health", async move {
-            let mut answered = Instant::now();
-            let mut was_away = false;
+            let mut last_response = Instant::now();
+            let mut was_unreachable = false;
             loop {
                 let mut health = sender.borrow().clone();
-                let is_well = !was_away && health.runtime_problem.is_none() && health.network_problem.is_none();
-                sleep(if is_well { PERIOD } else { PERIOD_WHILE_UNWELL }).await;
-                let outcome = health.refresh(&runtime, was_away).await;
-                was_away = outcome.is_err();
+                let is_healthy =
+                    !was_unreachable && health.runtime_problem.is_none() && health.network_problem.is_none();
+                sleep(if is_healthy { PERIOD } else { PERIOD_WHILE_UNHEALTHY }).await;
+                let outcome = health.refresh(&runtime, was_unreachable).await;
+                was_unreachable = outcome.is_err();
                 match outcome {
-                    Ok(()) => answered = Instant::now(),
-                    Err(error) if answered.elapsed() > PATIENCE => {
+                    Ok(()) => last_response = Instant::now(),
+                    Err(error) if last_response.elapsed() > OUTAGE_GRACE_PERIOD => {
                         health.runtime_problem = Some(format!("container runtime is down: {error}"));
                     }
                     Err(_) => {}
@@ -68,29 +75,30 @@ impl Health {
         receiver
     }
 
-    async fn first(runtime: &Runtime) -> Self {
+    async fn wait_for_first(runtime: &Runtime) -> Self {
         let mut health = Self::default();
         let mut next_warning = Instant::now();
         while let Err(error) = health.refresh(runtime, true).await {
             if next_warning <= Instant::now() {
                 warn!(%error, "waiting for the container runtime; check containerRuntimeEndpoint");
-                next_warning += PATIENCE;
+                next_warning += OUTAGE_GRACE_PERIOD;
             }
-            sleep(PERIOD_WHILE_UNWELL / 5).await;
+            sleep(PERIOD_WHILE_UNHEALTHY / 5).await;
         }
         health
     }
 
-    pub async fn ask(runtime: &Runtime) -> Result<Self, Error> {
+    /// Asks the runtime once.
+    pub async fn query(runtime: &Runtime) -> Result<Self, Error> {
         let mut health = Self::default();
         health.refresh(runtime, true).await.map(|()| health)
     }
 
-    /// `fully` also asks for what changes only when the runtime restarts.
-    async fn refresh(&mut self, runtime: &Runtime, fully: bool) -> Result<(), Error> {
+    /// With `verbose`, it also reads the runtime's configuration, which changes only when the runtime restarts.
+    async fn refresh(&mut self, runtime: &Runtime, verbose: bool) -> Result<(), Error> {
         let version = runtime.version().await?;
-        let report = runtime.status(fully).await?;
-        let conditions = report.status.unwrap_or_default().conditions;
+        let response = runtime.status(verbose).await?;
+        let conditions = response.status.unwrap_or_default().conditions;
         let problem = |kind: &str, what: &str| match conditions.iter().find(|condition| condition.r#type == kind) {
             Some(found) if found.status => None,
             Some(found) => {
@@ -98,14 +106,14 @@ impl Health {
             }
             None => Some(format!("{what} not ready: it does not report {kind}")),
         };
-        self.runtime_problem = problem("RuntimeReady", "container runtime").or_else(|| runtime.relists.problem());
+        self.runtime_problem = problem("RuntimeReady", "container runtime").or_else(|| runtime.pleg_health.problem());
         self.network_problem = problem("NetworkReady", "container runtime network");
         self.name = version.runtime_name;
         self.version = version.runtime_version;
-        self.handlers = report.runtime_handlers;
+        self.handlers = response.runtime_handlers;
         self.handlers.sort_by(|a, b| a.name.cmp(&b.name));
-        self.strict_groups = report.features.is_some_and(|features| features.supplemental_groups_policy);
-        if let Some(Ok(config)) = report.info.get("config").map(|text| text.parse::<Value>()) {
+        self.supports_groups_policy = response.features.is_some_and(|features| features.supplemental_groups_policy);
+        if let Some(Ok(config)) = response.info.get("config").map(|text| text.parse::<Value>()) {
             self.ignores_selinux = config["enableSelinux"] == false;
             self.ignores_cdi = self.name == "containerd" && config["enableCDI"] != true;
             let default = config["containerd"]["defaultRuntimeName"].as_str().unwrap_or_default();

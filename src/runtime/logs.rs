@@ -1,4 +1,5 @@
-//! Container logs, whose records are `TIME STREAM TAG TEXT`. The tag `P` marks a line that goes on in the next record.
+//! Reads container logs in the CRI format, whose records are `TIME STREAM TAG TEXT`. The tag `P` marks a line that
+//! continues in the next record.
 
 use std::fs::File;
 use std::io;
@@ -13,6 +14,7 @@ const CHUNK: usize = 32 << 10;
 /// Runtimes split lines at 16 KiB unless told otherwise. A record beyond this is passed on in pieces.
 const MAX_RECORD: u64 = 1 << 20;
 
+/// The options of `kubectl logs` that select and format the text.
 #[derive(Default)]
 pub struct Options {
     pub tail_lines: Option<u64>,
@@ -24,25 +26,27 @@ pub struct Options {
 /// Reads a log in chunks, across rotations. Its calls block.
 pub struct Reader {
     path: PathBuf,
-    source: Source,
+    file: LogFile,
     options: Options,
     record: Vec<u8>,
+    /// Set while the rest of a record that exceeds `MAX_RECORD` is still to come.
     in_long_record: bool,
+    /// Set while a line continues in the next record, which then gets no timestamp.
     in_line: bool,
 }
 
 /// One of a log's files.
-struct Source {
+struct LogFile {
     text: Box<dyn BufRead + Send>,
-    /// Unless it was opened after its rotation.
+    /// It is `None` for a file that was opened after its rotation.
     inode: Option<u64>,
-    /// The time of its first record, by which its successor is told.
-    begins: Option<Timestamp>,
+    /// The files of a log are put in order by this time.
+    first_record_time: Option<Timestamp>,
 }
 
-impl Source {
+impl LogFile {
     fn new(mut text: Box<dyn BufRead + Send>, inode: Option<u64>) -> io::Result<Self> {
-        Ok(Self { begins: first_time(text.fill_buf()?), text, inode })
+        Ok(Self { first_record_time: first_time(text.fill_buf()?), text, inode })
     }
 }
 
@@ -59,15 +63,16 @@ impl Reader {
         if let Some(lines) = options.tail_lines {
             file.seek(SeekFrom::Start(start_of_last(&file, lines).on("read", path)?))?;
         }
-        let source = Source { text: Box::new(BufReader::new(file)), inode, begins: first_time(&head[..length]) };
-        Ok(Self { path: path.into(), source, options, record: Vec::new(), in_long_record: false, in_line: false })
+        let file =
+            LogFile { text: Box::new(BufReader::new(file)), inode, first_record_time: first_time(&head[..length]) };
+        Ok(Self { path: path.into(), file, options, record: Vec::new(), in_long_record: false, in_line: false })
     }
 
     pub fn reached_limit(&self) -> bool {
         self.options.limit_bytes == Some(0)
     }
 
-    /// The next piece of text. It is empty at the log's present end.
+    /// Returns the next piece of text, which is empty at the log's present end.
     pub fn read(&mut self) -> io::Result<Vec<u8>> {
         let mut text = Vec::new();
         while text.len() < CHUNK && !self.reached_limit() {
@@ -75,10 +80,10 @@ impl Reader {
                 self.render(&mut text);
                 continue;
             }
-            let Some(successor) = self.successor()? else { break };
+            let Some(next_file) = self.next_file()? else { break };
             // The runtime may have written to the old file between our last read and the rotation.
-            if self.source.text.fill_buf()?.is_empty() {
-                self.source = successor;
+            if self.file.text.fill_buf()?.is_empty() {
+                self.file = next_file;
             }
         }
         if let Some(left) = &mut self.options.limit_bytes {
@@ -88,11 +93,12 @@ impl Reader {
         Ok(text)
     }
 
-    /// Whether a whole record is in `self.record`. Half of one waits there for the rest.
+    /// Reads on, and returns whether `self.record` is complete. A part of a record stays there until the rest is
+    /// written.
     fn next_record(&mut self) -> io::Result<bool> {
         let room = MAX_RECORD - self.record.len() as u64;
-        self.source.text.by_ref().take(room).read_until(b'\n', &mut self.record).on("read", &self.path)?;
-        self.source.begins = self.source.begins.or_else(|| first_time(&self.record));
+        self.file.text.by_ref().take(room).read_until(b'\n', &mut self.record).on("read", &self.path)?;
+        self.file.first_record_time = self.file.first_record_time.or_else(|| first_time(&self.record));
         Ok(self.record.ends_with(b"\n") || self.record.len() as u64 == MAX_RECORD)
     }
 
@@ -115,25 +121,26 @@ impl Reader {
         }
     }
 
-    /// The file after the open one. A slow reader may be several rotations behind.
-    fn successor(&self) -> io::Result<Option<Source>> {
+    /// Opens the file that follows the open one. A slow reader may be several rotations behind.
+    fn next_file(&self) -> io::Result<Option<LogFile>> {
         let Some(live) = if_present(files::open_regular(&self.path))? else { return Ok(None) };
         let inode = Some(live.metadata()?.ino());
-        if inode == self.source.inode {
+        if inode == self.file.inode {
             return Ok(None);
         }
-        for older in super::rotated::of(&self.path)?.iter().filter(|_| self.source.begins.is_some()) {
-            let opened = older.open()?.map(|text| Source::new(text, None)).transpose()?;
-            if let Some(next) = opened.filter(|one| one.begins > self.source.begins) {
+        for older in super::rotated_logs::list(&self.path)?.iter().filter(|_| self.file.first_record_time.is_some()) {
+            let opened = older.open()?.map(|text| LogFile::new(text, None)).transpose()?;
+            if let Some(next) = opened.filter(|one| one.first_record_time > self.file.first_record_time) {
                 return Ok(Some(next));
             }
         }
         // While the new file is empty, the runtime may still be writing to the old one.
-        let live = Source::new(Box::new(BufReader::new(live)), inode)?;
-        Ok((live.begins.is_some() && live.begins != self.source.begins).then_some(live))
+        let live = LogFile::new(Box::new(BufReader::new(live)), inode)?;
+        Ok((live.first_record_time.is_some() && live.first_record_time != self.file.first_record_time).then_some(live))
     }
 }
 
+/// Returns a record's time, whether its line continues, and its text.
 fn parse(record: &[u8]) -> Option<(Timestamp, bool, &[u8])> {
     let mut fields = record.splitn(4, |&byte| byte == b' ');
     let time = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
@@ -141,7 +148,7 @@ fn parse(record: &[u8]) -> Option<(Timestamp, bool, &[u8])> {
     Some((time, tags.starts_with(b"P"), fields.next()?))
 }
 
-/// Where the last `records` whole records begin.
+/// Returns the offset at which the last `records` whole records begin.
 fn start_of_last(file: &File, records: u64) -> io::Result<u64> {
     let mut newlines_left = records.saturating_add(1);
     let mut end = file.metadata()?.len();
@@ -160,8 +167,8 @@ fn start_of_last(file: &File, records: u64) -> io::Result<u64> {
     Ok(0)
 }
 
-/// At most the last `lines` lines and `bytes` bytes of a log.
-pub fn last_words(path: &Path, lines: u64, bytes: usize) -> io::Result<Vec<u8>> {
+/// Returns the end of a log, at most `lines` lines and `bytes` bytes of it.
+pub fn read_tail(path: &Path, lines: u64, bytes: usize) -> io::Result<Vec<u8>> {
     let mut reader = Reader::open(path, Options { tail_lines: Some(lines), ..Options::default() })?;
     let mut tail = Vec::new();
     loop {
@@ -178,6 +185,10 @@ pub fn last_words(path: &Path, lines: u64, bytes: usize) -> io::Result<Vec<u8>> 
 mod tests {
     use std::fs;
     use std::io::Write;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -201,7 +212,7 @@ mod tests {
             read(Options { since: "2026-01-01T00:00:02Z".parse().ok(), timestamps: true, ..Options::default() }),
             "2026-01-01T00:00:02.000000000Z two\n2026-01-01T00:00:04.000000000Z \n"
         );
-        assert_eq!(last_words(file.path(), 80, 4).unwrap(), b"wo\n\n");
+        assert_eq!(read_tail(file.path(), 80, 4).unwrap(), b"wo\n\n");
     }
 
     #[test]
@@ -223,6 +234,68 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let line = "x".repeat(3 << 20) + "\n";
         fs::write(&file, format!("2026-01-01T00:00:01Z stdout F {line}")).unwrap();
-        assert_eq!(last_words(file.path(), 1, usize::MAX).unwrap(), line.as_bytes());
+        assert_eq!(read_tail(file.path(), 1, usize::MAX).unwrap(), line.as_bytes());
+    }
+
+    /// Overwrites some bytes, each at a position that wraps around.
+    fn mutated(mut bytes: Vec<u8>, edits: &[(usize, u8)]) -> Vec<u8> {
+        let length = bytes.len();
+        edits.iter().for_each(|(position, byte)| bytes[position % length] = *byte);
+        bytes
+    }
+
+    fn read_to_end(reader: &mut Reader) -> Vec<u8> {
+        std::iter::repeat_with(|| reader.read().unwrap()).take_while(|chunk| !chunk.is_empty()).flatten().collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(12),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn fuzz_a_follower_gets_the_text_wherever_writes_are_cut(
+            records in vec((any::<bool>(), "[^\n]{0,12}"), 0..8),
+            write_size in 1..200usize,
+        ) {
+            let mut log = String::new();
+            let mut wanted = String::new();
+            for (is_partial, content) in records {
+                let (tag, end) = if is_partial { ("P", "") } else { ("F", "\n") };
+                log += &format!("2026-01-01T00:00:01Z stdout {tag} {content}\n");
+                wanted += &format!("{content}{end}");
+            }
+            let mut file = tempfile::NamedTempFile::new().unwrap();
+            let mut reader = Reader::open(file.path(), Options::default()).unwrap();
+            let mut followed = Vec::new();
+            for piece in log.as_bytes().chunks(write_size) {
+                file.write_all(piece).unwrap();
+                followed.extend(read_to_end(&mut reader));
+            }
+            prop_assert_eq!(followed, wanted.as_bytes());
+        }
+
+        #[test]
+        fn fuzz_limits_and_tails_of_a_damaged_log_are_parts_of_its_text(
+            edits in vec((any::<usize>(), any::<u8>()), 0..6),
+            arbitrary in vec(any::<u8>(), 0..200),
+            limit in 0..20usize,
+            lines in 0..8u64,
+        ) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            for log in [mutated(LOG.into(), &edits), arbitrary] {
+                fs::write(&file, &log).unwrap();
+                let read = |options| read_to_end(&mut Reader::open(file.path(), options).unwrap());
+                let whole = read(Options::default());
+                prop_assert!(whole.len() <= log.len());
+                let limited = read(Options { limit_bytes: Some(limit as u64), ..Options::default() });
+                prop_assert_eq!(&limited[..], &whole[..limit.min(whole.len())]);
+                let end = read_tail(file.path(), lines, limit).unwrap();
+                prop_assert!(whole.ends_with(&end) && end.len() <= limit);
+                prop_assert!(end.iter().filter(|byte| **byte == b'\n').count() as u64 <= lines);
+            }
+        }
     }
 }

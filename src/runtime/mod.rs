@@ -7,24 +7,24 @@ mod health;
 pub mod labels;
 pub mod logs;
 mod metrics;
-mod relists;
-pub mod rotated;
+mod pleg_health;
+pub mod rotated_logs;
 
-pub use self::client::{Error, ImageStore, Runtime, unary, with_retries};
+pub use self::client::{Error, ImageFsInfo, Runtime, with_retries};
 pub use self::health::{Features, Health};
-pub use self::relists::RELIST_THRESHOLD;
+pub use self::pleg_health::RELIST_THRESHOLD;
 
-/// The messages of `proto/cri.proto`.
+/// The messages and the generated clients of CRI.
 #[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
-pub mod wire {
+pub mod cri {
     use std::fmt;
 
     include!(concat!(env!("OUT_DIR"), "/runtime.v1.rs"));
 
     impl FilesystemUsage {
-        pub fn used(&self) -> keelet_host::files::disk_usage::Used {
+        pub fn used(&self) -> keelet_host::files::disk_usage::UsedSpace {
             let [bytes, inodes] = [self.used_bytes, self.inodes_used].map(|number| number.unwrap_or_default().value);
-            keelet_host::files::disk_usage::Used { bytes, inodes }
+            keelet_host::files::disk_usage::UsedSpace { bytes, inodes }
         }
     }
 

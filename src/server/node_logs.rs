@@ -1,6 +1,7 @@
-//! `/logs/`: the files in the node's `/var/log`.
+//! `/logs/`, which serves the files in the node's `/var/log`.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use axum::body::Body;
@@ -10,40 +11,43 @@ use axum::response::{Html, IntoResponse, Response};
 use http::StatusCode;
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use keelet_host::{blocking, files};
+use rustix::fs::{Mode, OFlags};
 use tokio_util::io::ReaderStream;
 use url::form_urlencoded::byte_serialize;
 
-use super::Backend;
-use super::routes::Refusal;
+use super::error::HttpError;
+use super::state::ServerState;
 
-const ROOT: &str = "/var/log";
+const LOG_DIR: &str = "/var/log";
 
+/// Serves a file, or the list of names in a directory.
 pub async fn get(
-    State(backend): State<Backend>,
+    State(server): State<ServerState>,
     path: Option<extract::Path<String>>,
     RawQuery(query): RawQuery,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     if query.is_some_and(|query| query.split('&').any(|pair| pair.starts_with("query="))) {
-        return Err((StatusCode::BAD_REQUEST, "keelet does not support log queries; name a file".into()));
+        return Err(HttpError::new(StatusCode::BAD_REQUEST, "keelet does not support log queries; name a file"));
     }
-    let wanted = Path::new(ROOT).join(path.as_deref().map_or("", |path| path.trim_start_matches('/')));
-    let reply = blocking(move || open(&wanted, &backend.config.paths.pod_logs)).await;
-    reply.map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => (StatusCode::FORBIDDEN, error.to_string()),
-        _ => (StatusCode::NOT_FOUND, "404 page not found\n".into()),
+    let requested = Path::new(LOG_DIR).join(path.as_deref().map_or("", |path| path.trim_start_matches('/')));
+    let response = blocking(move || open(&requested, &server.config.paths.pod_logs)).await;
+    response.map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => HttpError::new(StatusCode::FORBIDDEN, error),
+        _ => HttpError::new(StatusCode::NOT_FOUND, "404 page not found\n"),
     })
 }
 
 /// A pod that mounts /var/log can plant a symlink there, so one is followed only to another log.
-fn open(wanted: &Path, pod_logs: &Path) -> io::Result<Response> {
-    let roots: Vec<PathBuf> = [Path::new(ROOT), pod_logs].iter().filter_map(|root| root.canonicalize().ok()).collect();
-    let pinned =
-        rustix::fs::open(wanted, rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC, rustix::fs::Mode::empty())?;
-    let path = PathBuf::from(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pinned)));
-    let real = path.read_link()?;
+fn open(requested: &Path, pod_logs: &Path) -> io::Result<Response> {
+    let roots: Vec<PathBuf> =
+        [Path::new(LOG_DIR), pod_logs].iter().filter_map(|root| root.canonicalize().ok()).collect();
+    // The check and the read go through one descriptor, so that the file cannot be swapped between them.
+    let descriptor = rustix::fs::open(requested, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let path = PathBuf::from(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
+    let resolved = path.read_link()?;
     let kind = path.metadata()?.file_type();
-    if !roots.iter().any(|root| real.starts_with(root)) || !(kind.is_dir() || kind.is_file()) {
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("that is not a file in {ROOT}")));
+    if !roots.iter().any(|root| resolved.starts_with(root)) || !(kind.is_dir() || kind.is_file()) {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("that is not a file in {LOG_DIR}")));
     }
     if kind.is_file() {
         let text = Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(std::fs::File::open(&path)?)));

@@ -1,25 +1,24 @@
-//! The PodResources API, which tells monitors and network plugins who has which devices and CPUs.
+//! The PodResources API, which tells monitors and network plugins which container has which devices and CPUs.
 
 use std::collections::BTreeMap;
-use std::future::ready;
 use std::io;
 use std::sync::Arc;
 
-use axum::Router;
 use keelet_host::machine::cpus::CpuSet;
-use keelet_model::{Pod, Role};
-use tonic::Status;
+use keelet_model::{ContainerType, Pod};
+use tonic::{Request, Response, Status};
 
+use self::wire::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
 use crate::pod::{PodStore, Stage};
 use crate::resources::CpuManager;
 use crate::resources::devices::DeviceManager;
 use crate::transport::grpc_server;
-use crate::transport::grpc_server::method;
 
 mod wire {
-    include!(concat!(env!("OUT_DIR"), "/podresources.rs"));
+    include!(concat!(env!("OUT_DIR"), "/v1.rs"));
 }
 
+/// Starts to serve the API on the kubelet's socket under the root directory.
 pub fn serve(
     paths: &keelet_config::Paths,
     cpus: Arc<CpuManager>,
@@ -27,17 +26,8 @@ pub fn serve(
     pods: PodStore,
 ) -> io::Result<()> {
     let socket = paths.root.join("pod-resources/kubelet.sock");
-    let lister = Arc::new(Lister { cpus, devices, pods });
-    let for_list = lister.clone();
-    let for_get = lister.clone();
-    let routes = Router::new()
-        .route("/v1.PodResourcesLister/List", method(move |_: wire::Nothing| for_list.clone().list()))
-        .route("/v1.PodResourcesLister/Get", method(move |name| for_get.clone().get(name)))
-        .route(
-            "/v1.PodResourcesLister/GetAllocatableResources",
-            method(move |_: wire::Nothing| ready(Ok(lister.allocatable()))),
-        );
-    grpc_server::serve(&socket, routes)
+    let server = PodResourcesListerServer::new(Lister { cpus, devices, pods });
+    grpc_server::serve(&socket, server)
 }
 
 struct Lister {
@@ -46,53 +36,75 @@ struct Lister {
     pods: PodStore,
 }
 
+#[tonic::async_trait]
+impl PodResourcesLister for Lister {
+    async fn list(
+        &self,
+        _: Request<wire::ListPodResourcesRequest>,
+    ) -> Result<Response<wire::ListPodResourcesResponse>, Status> {
+        self.pods.wait_for_all_pods().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let live = self.pods.all().into_iter().filter(|snapshot| snapshot.stage == Stage::Live);
+        let pod_resources = live.map(|snapshot| self.resources_of(&snapshot.pod)).collect();
+        Ok(Response::new(wire::ListPodResourcesResponse { pod_resources }))
+    }
+
+    async fn get(
+        &self,
+        request: Request<wire::GetPodResourcesRequest>,
+    ) -> Result<Response<wire::GetPodResourcesResponse>, Status> {
+        let wire::GetPodResourcesRequest { pod_name, pod_namespace } = request.into_inner();
+        let not_found = || Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found"));
+        let snapshot = self.pods.find_or_wait(&pod_namespace, &pod_name).await.ok_or_else(not_found)?;
+        Ok(Response::new(wire::GetPodResourcesResponse { pod_resources: Some(self.resources_of(&snapshot.pod)) }))
+    }
+
+    async fn get_allocatable_resources(
+        &self,
+        _: Request<wire::AllocatableResourcesRequest>,
+    ) -> Result<Response<wire::AllocatableResourcesResponse>, Status> {
+        Ok(Response::new(self.allocatable()))
+    }
+}
+
 impl Lister {
-    async fn list(self: Arc<Self>) -> Result<wire::Pods, Status> {
-        self.pods.await_all().await.map_err(|error| Status::unavailable(error.to_string()))?;
-        let live = self.pods.all().into_iter().filter(|listing| listing.stage == Stage::Live);
-        Ok(wire::Pods { all: live.map(|listing| self.describe(&listing.pod)).collect() })
-    }
-
-    async fn get(self: Arc<Self>, wire::PodName { name, namespace }: wire::PodName) -> Result<wire::OnePod, Status> {
-        let found = self
-            .pods
-            .find_once_read(&namespace, &name)
-            .await
-            .ok_or_else(|| Status::unknown(format!("pod {name} in namespace {namespace} not found")))?;
-        Ok(wire::OnePod { pod: Some(self.describe(&found.pod)) })
-    }
-
-    fn allocatable(&self) -> wire::Allocatable {
-        let ledger = self.devices.ledger();
+    fn allocatable(&self) -> wire::AllocatableResourcesResponse {
+        let allocations = self.devices.watch_state();
         let mut devices = Vec::new();
-        for (resource, all) in &ledger.borrow().devices {
+        for (resource, all) in &allocations.borrow().devices {
             let healthy = all.iter().filter(|(_, device)| device.is_healthy);
-            devices.extend(healthy.map(|(id, device)| entry(resource, id, &device.numa_nodes)));
+            devices.extend(healthy.map(|(id, device)| container_device(resource, id, &device.numa_nodes)));
         }
-        wire::Allocatable { devices, cpus: ids(self.cpus.allocatable()) }
+        wire::AllocatableResourcesResponse { devices, cpu_ids: cpu_ids(self.cpus.allocatable()) }
     }
 
-    fn describe(&self, pod: &Pod) -> wire::Pod {
-        let ledger = self.devices.ledger();
+    /// Leaves out init containers that run to completion, and ephemeral ones.
+    fn resources_of(&self, pod: &Pod) -> wire::PodResources {
+        let allocations = self.devices.watch_state();
         let uid = &pod.meta.uid;
-        let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Main | Role::Sidecar));
-        let containers = lasting.map(|(_, container)| {
-            let ledger = ledger.borrow();
+        let long_running =
+            pod.containers().filter(|(role, _)| matches!(role, ContainerType::Main | ContainerType::Sidecar));
+        let containers = long_running.map(|(_, container)| {
+            let allocations = allocations.borrow();
             let mut nodes = BTreeMap::<_, Vec<i64>>::new();
-            for grant in ledger.grants.iter().filter(|grant| grant.uid == *uid && grant.container == container.name) {
+            for allocation in allocations
+                .allocations
+                .iter()
+                .filter(|allocation| allocation.uid == *uid && allocation.container == container.name)
+            {
                 for (node, id) in
-                    grant.by_numa_node.iter().flat_map(|(node, ids)| ids.iter().map(move |id| (*node, id)))
+                    allocation.by_numa_node.iter().flat_map(|(node, ids)| ids.iter().map(move |id| (*node, id)))
                 {
-                    nodes.entry((&grant.resource, id)).or_default().extend((node >= 0).then_some(node));
+                    // A negative node means that the device has no NUMA affinity.
+                    nodes.entry((&allocation.resource, id)).or_default().extend((node >= 0).then_some(node));
                 }
             }
-            wire::Container {
+            wire::ContainerResources {
                 name: container.name.clone(),
-                devices: nodes.iter().map(|((resource, id), nodes)| entry(resource, id, nodes)).collect(),
-                cpus: ids(self.cpus.exclusive(uid, &container.name).unwrap_or_default()),
+                devices: nodes.iter().map(|((resource, id), nodes)| container_device(resource, id, nodes)).collect(),
+                cpu_ids: cpu_ids(self.cpus.exclusive(uid, &container.name).unwrap_or_default()),
             }
         });
-        wire::Pod {
+        wire::PodResources {
             name: pod.meta.name.clone(),
             namespace: pod.meta.namespace.clone(),
             containers: containers.collect(),
@@ -100,15 +112,15 @@ impl Lister {
     }
 }
 
-fn entry(resource: &str, id: &str, numa_nodes: &[i64]) -> wire::Devices {
-    let nodes: Vec<_> = numa_nodes.iter().map(|&id| wire::topology::Node { id }).collect();
-    wire::Devices {
-        resource: resource.into(),
-        ids: vec![id.into()],
-        topology: (!nodes.is_empty()).then_some(wire::Topology { nodes }),
+fn container_device(resource: &str, id: &str, numa_nodes: &[i64]) -> wire::ContainerDevices {
+    let nodes: Vec<_> = numa_nodes.iter().map(|&id| wire::NumaNode { id }).collect();
+    wire::ContainerDevices {
+        resource_name: resource.into(),
+        device_ids: vec![id.into()],
+        topology: (!nodes.is_empty()).then_some(wire::TopologyInfo { nodes }),
     }
 }
 
-fn ids(cpus: CpuSet) -> Vec<i64> {
+fn cpu_ids(cpus: CpuSet) -> Vec<i64> {
     cpus.0.into_iter().map(i64::from).collect()
 }

@@ -1,4 +1,4 @@
-//! Every route, and the small ones' handlers.
+//! The table of routes, with the kubelet's paths.
 
 use axum::extract::State;
 use axum::routing::{any, get, post};
@@ -6,92 +6,55 @@ use axum::{Json, Router};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Backend, health, logs, node_logs, stats, streams};
-use crate::pod::PodSnapshot;
-use crate::runtime;
+use super::state::ServerState;
+use super::{container_logs, healthz, node_logs, pods, stats, streaming};
 
-/// An error reply.
-pub type Refusal = (StatusCode, String);
-
-pub fn read_only() -> Router<Backend> {
-    health::routes().merge(stats::routes()).route("/pods", get(pods)).route("/pods/", get(pods))
+/// The routes of the read-only port, which has no authentication.
+pub fn read_only() -> Router<ServerState> {
+    healthz::routes().merge(stats::routes()).route("/pods", get(pods::list)).route("/pods/", get(pods::list))
 }
 
-pub fn api(backend: Backend) -> Router {
-    let exec = get(streams::exec).post(streams::exec);
-    let attach = get(streams::attach).post(streams::attach);
-    let forward = get(streams::port_forward).post(streams::port_forward);
-    let node_logs = match backend.config.kubelet.enable_system_log_handler {
+/// The routes of the HTTPS API. The caller has to put authentication in front of them.
+pub fn api(server: ServerState) -> Router {
+    let exec = get(streaming::exec).post(streaming::exec);
+    let attach = get(streaming::attach).post(streaming::attach);
+    let port_forward = get(streaming::port_forward).post(streaming::port_forward);
+    let node_logs = match server.config.kubelet.enable_system_log_handler {
         true => get(node_logs::get),
         false => any(async || (StatusCode::METHOD_NOT_ALLOWED, "logs endpoint is disabled.")),
     };
     let debugging = [
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),
-        ("/runningpods", get(running_pods)),
-        ("/runningpods/", get(running_pods)),
-        ("/run/{namespace}/{pod}/{container}", post(streams::run)),
-        ("/run/{namespace}/{pod}/{uid}/{container}", post(streams::run)),
+        ("/runningpods", get(pods::list_running)),
+        ("/runningpods/", get(pods::list_running)),
+        ("/run/{namespace}/{pod}/{container}", post(streaming::run)),
+        ("/run/{namespace}/{pod}/{uid}/{container}", post(streaming::run)),
         (
             "/checkpoint/{*container}",
             any(async || (StatusCode::NOT_IMPLEMENTED, "keelet does not support checkpoints of containers")),
         ),
         ("/configz", get(configz)),
-        ("/containerLogs/{namespace}/{pod}/{container}", get(logs::get)),
+        ("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::get)),
         ("/exec/{namespace}/{pod}/{container}", exec.clone()),
         ("/exec/{namespace}/{pod}/{uid}/{container}", exec),
         ("/attach/{namespace}/{pod}/{container}", attach.clone()),
         ("/attach/{namespace}/{pod}/{uid}/{container}", attach),
-        ("/portForward/{namespace}/{pod}", forward.clone()),
-        ("/portForward/{namespace}/{pod}/{uid}", forward),
+        ("/portForward/{namespace}/{pod}", port_forward.clone()),
+        ("/portForward/{namespace}/{pod}/{uid}", port_forward),
     ];
     let mut routes = read_only();
     for (path, handler) in debugging {
-        routes = match backend.config.kubelet.enable_debugging_handlers {
+        routes = match server.config.kubelet.enable_debugging_handlers {
             true => routes.route(path, handler),
             false => {
                 routes.route(path, any(async || (StatusCode::METHOD_NOT_ALLOWED, "Debug endpoints are disabled.")))
             }
         };
     }
-    routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(backend)
+    routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(server)
 }
 
-async fn all_pods(backend: &Backend) -> Result<Vec<PodSnapshot>, Refusal> {
-    backend.pods.await_all().await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
-    Ok(backend.pods.all())
-}
-
-async fn pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
-    let items = all_pods(&backend).await?.into_iter().map(|PodSnapshot { pod, status, .. }| {
-        let mut item = pod.to_json();
-        item["status"] = json!(*status);
-        item
-    });
-    Ok(pod_list(items.collect()))
-}
-
-/// Only names and containers, as they run.
-async fn running_pods(State(backend): State<Backend>) -> Result<Json<Value>, Refusal> {
-    let all = all_pods(&backend).await?;
-    let items = all.into_iter().filter(|listing| listing.running.sandbox.is_some()).map(|listing| {
-        let meta = &listing.pod.meta;
-        let containers =
-            listing.running.containers.iter().map(|one| json!({"name": one.name, "image": one.image, "resources": {}}));
-        let metadata = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
-        json!({"metadata": metadata, "spec": {"containers": containers.collect::<Value>()}, "status": {}})
-    });
-    Ok(pod_list(items.collect()))
-}
-
-fn pod_list(items: Value) -> Json<Value> {
-    Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}))
-}
-
-async fn configz(State(backend): State<Backend>) -> Json<Value> {
-    Json(json!({"kubeletconfig": backend.config.kubelet.for_display()}))
-}
-
-pub fn runtime_failed(error: runtime::Error) -> Refusal {
-    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+async fn configz(State(server): State<ServerState>) -> Json<Value> {
+    Json(json!({"kubeletconfig": server.config.kubelet.for_display()}))
 }

@@ -1,4 +1,4 @@
-//! The routes for monitoring, which the read-only port has too.
+//! `/stats/summary` and `/metrics`, which both the HTTPS API and the read-only port serve.
 
 use std::sync::Arc;
 
@@ -9,47 +9,51 @@ use axum::routing::get;
 use http::header::CONTENT_TYPE;
 use prometheus::proto::MetricFamily;
 
-use super::Backend;
+use super::healthz;
+use super::state::ServerState;
 use crate::pod;
-use crate::stats::Stats;
+use crate::stats::StatsProvider;
 
-pub fn routes() -> Router<Backend> {
+/// The routes that monitoring systems scrape.
+pub fn routes() -> Router<ServerState> {
     Router::new()
         .route("/stats/summary", get(summary).post(summary))
-        .route("/metrics", get(own_metrics))
-        .route(
-            "/metrics/resource",
-            get(async |State(backend): State<Backend>| metrics(of_all_pods(&backend).await.resource_metrics().await)),
-        )
-        .route(
-            "/metrics/cadvisor",
-            get(async |State(backend): State<Backend>| metrics(of_all_pods(&backend).await.cadvisor_metrics().await)),
-        )
-        .route("/metrics/probes", get(async || metrics(encoded(&pod::metrics::of_probes().gather()))))
-        .route("/metrics/slis", get(async || metrics(encoded(&super::health::indicators()))))
+        .route("/metrics", get(kubelet_metrics))
+        .route("/metrics/resource", get(resource_metrics))
+        .route("/metrics/cadvisor", get(cadvisor_metrics))
+        .route("/metrics/probes", get(async || metrics_response(encode(&pod::metrics::probe_registry().gather()))))
+        .route("/metrics/slis", get(async || metrics_response(encode(&healthz::sli_metrics()))))
 }
 
-/// If a source of pods stays silent, the node's own figures are still worth an answer.
-async fn of_all_pods(backend: &Backend) -> Arc<Stats> {
-    backend.pods.await_all().await.ok();
-    backend.stats.clone()
+/// Waits until every pod source has been read. If one stays silent, the node's own statistics are still served.
+async fn stats_after_pod_sync(server: &ServerState) -> Arc<StatsProvider> {
+    server.pods.wait_for_all_pods().await.ok();
+    server.stats.clone()
 }
 
-async fn summary(State(backend): State<Backend>, RawQuery(query): RawQuery) -> impl IntoResponse {
-    let is_brief = query.unwrap_or_default().split('&').any(|pair| pair == "only_cpu_and_memory=true");
-    ([(CONTENT_TYPE, "application/json")], of_all_pods(&backend).await.summary(!is_brief).await)
+async fn summary(State(server): State<ServerState>, RawQuery(query): RawQuery) -> impl IntoResponse {
+    let only_cpu_and_memory = query.unwrap_or_default().split('&').any(|pair| pair == "only_cpu_and_memory=true");
+    ([(CONTENT_TYPE, "application/json")], stats_after_pod_sync(&server).await.summary(!only_cpu_and_memory).await)
 }
 
-/// All that the parts have put in the default registry, and what is read now.
-async fn own_metrics(State(backend): State<Backend>) -> impl IntoResponse {
-    metrics(backend.stats.own_metrics().await + &encoded(&prometheus::gather()))
+async fn resource_metrics(State(server): State<ServerState>) -> impl IntoResponse {
+    metrics_response(stats_after_pod_sync(&server).await.resource_metrics().await)
+}
+
+async fn cadvisor_metrics(State(server): State<ServerState>) -> impl IntoResponse {
+    metrics_response(stats_after_pod_sync(&server).await.cadvisor_metrics().await)
+}
+
+/// Serves the metrics that are collected for each scrape, and those in the default registry.
+async fn kubelet_metrics(State(server): State<ServerState>) -> impl IntoResponse {
+    metrics_response(server.stats.kubelet_metrics().await + &encode(&prometheus::gather()))
 }
 
 /// The encoder refuses only empty families, which a registry never gives.
-fn encoded(families: &[MetricFamily]) -> String {
+fn encode(families: &[MetricFamily]) -> String {
     prometheus::TextEncoder.encode_to_string(families).unwrap_or_default()
 }
 
-fn metrics(text: String) -> impl IntoResponse {
+fn metrics_response(text: String) -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }

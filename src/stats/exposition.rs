@@ -1,19 +1,21 @@
-//! Prometheus text for figures that are read at each scrape. A registry would hold every label of every row in memory.
+//! Writes Prometheus text for values that are read at each scrape. A registry would keep every label of every sample in
+//! memory.
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use jiff::Timestamp;
 
+/// A response in the Prometheus text format, while it is being built.
 #[derive(Default)]
 pub struct Exposition {
-    /// Each metric's rows, which the format wants together.
-    rows: BTreeMap<&'static str, String>,
-    /// Written behind each value.
+    /// The lines of each metric, which the format requires to be adjacent.
+    samples: BTreeMap<&'static str, String>,
+    /// The timestamp that follows each value, or an empty string.
     time: String,
 }
 
-/// `name="value"` pairs, ready to be written.
+/// A list of `name="value"` pairs that are already escaped.
 #[derive(Clone, Default)]
 pub struct Labels(String);
 
@@ -22,6 +24,7 @@ impl Labels {
         pairs.into_iter().fold(Self::default(), |labels, (name, value)| labels.and(name, value))
     }
 
+    /// Returns these labels and one more.
     pub fn and(&self, name: &str, value: &str) -> Self {
         let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         Self(format!("{}{}{name}=\"{value}\"", self.0, if self.0.is_empty() { "" } else { "," }))
@@ -29,23 +32,24 @@ impl Labels {
 }
 
 impl Exposition {
-    pub fn stamped(time: Timestamp) -> Self {
+    pub fn with_timestamp(time: Timestamp) -> Self {
         Self { time: format!(" {}", time.as_millisecond()), ..Self::default() }
     }
 
-    /// What could not be measured gets no row.
+    /// Adds a sample. A value that could not be measured is left out.
     pub fn add(&mut self, name: &'static str, Labels(labels): &Labels, value: Option<impl Display>) {
         let Some(value) = value else { return };
-        let (open, close) = if labels.is_empty() { ("", "") } else { ("{", "}") };
-        writeln!(self.rows.entry(name).or_default(), "{name}{open}{labels}{close} {value}{}", self.time).ok();
+        let [open, close] = if labels.is_empty() { ["", ""] } else { ["{", "}"] };
+        writeln!(self.samples.entry(name).or_default(), "{name}{open}{labels}{close} {value}{}", self.time).ok();
     }
 
+    /// Returns the text. Each metric's type is inferred from its name.
     pub fn finish(self) -> String {
-        let family = |(name, rows): (&str, String)| {
+        let family = |(name, samples): (&str, String)| {
             let is_counter = (name.ends_with("_total") && !name.ends_with("inodes_total")) || name.ends_with("failcnt");
-            format!("# TYPE {name} {}\n{rows}", if is_counter { "counter" } else { "gauge" })
+            format!("# TYPE {name} {}\n{samples}", if is_counter { "counter" } else { "gauge" })
         };
-        self.rows.into_iter().map(family).collect()
+        self.samples.into_iter().map(family).collect()
     }
 }
 

@@ -1,10 +1,10 @@
-//! The files that the runtime makes for a sandbox and mounts, writable, into its containers.
+//! Finds the files that the runtime creates for a sandbox and mounts, writable, into its containers.
 
 use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::runtime::wire::ContainerStatusResponse;
+use crate::runtime::cri::ContainerStatusResponse;
 
 const DESTINATIONS: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
 
@@ -27,32 +27,36 @@ struct Mount {
     source: PathBuf,
 }
 
-/// Their paths on the node. A volume that is mounted in the place of one is not among them.
-pub fn of(report: &ContainerStatusResponse) -> Vec<PathBuf> {
-    let info = report.info.get("info").and_then(|text| serde_json::from_str::<Info>(text).ok());
-    let volumes = || report.status.iter().flat_map(|status| &status.mounts);
-    let is_sandboxs = |mount: &Mount| {
+/// Returns the files' paths on the node. A volume that is mounted in the place of one is left out.
+pub fn host_paths(response: &ContainerStatusResponse) -> Vec<PathBuf> {
+    let info = response.info.get("info").and_then(|text| serde_json::from_str::<Info>(text).ok());
+    let volumes = || response.status.iter().flat_map(|status| &status.mounts);
+    let is_sandbox_file = |mount: &Mount| {
         DESTINATIONS.contains(&mount.destination.as_str())
             && volumes().all(|volume| volume.container_path != mount.destination)
     };
-    info.into_iter().flat_map(|info| info.runtime_spec.mounts).filter(is_sandboxs).map(|mount| mount.source).collect()
+    info.into_iter()
+        .flat_map(|info| info.runtime_spec.mounts)
+        .filter(is_sandbox_file)
+        .map(|mount| mount.source)
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runtime::wire;
+    use crate::runtime::cri;
 
     #[test]
     fn a_volume_is_not_taken_for_the_sandboxs_file() {
         let mount = |destination, source| serde_json::json!({"destination": destination, "source": source});
         let mounts = [mount("/proc", "proc"), mount("/etc/hostname", "/s/hostname"), mount("/etc/resolv.conf", "/v")];
-        let volume = wire::Mount { container_path: "/etc/resolv.conf".into(), ..Default::default() };
-        let report = ContainerStatusResponse {
-            status: Some(wire::ContainerStatus { mounts: vec![volume], ..Default::default() }),
+        let volume = cri::Mount { container_path: "/etc/resolv.conf".into(), ..Default::default() };
+        let response = ContainerStatusResponse {
+            status: Some(cri::ContainerStatus { mounts: vec![volume], ..Default::default() }),
             info: [("info".into(), serde_json::json!({"runtimeSpec": {"mounts": mounts}}).to_string())].into(),
         };
-        assert_eq!(of(&report), [PathBuf::from("/s/hostname")]);
-        assert!(of(&ContainerStatusResponse::default()).is_empty());
+        assert_eq!(host_paths(&response), [PathBuf::from("/s/hostname")]);
+        assert!(host_paths(&ContainerStatusResponse::default()).is_empty());
     }
 }

@@ -1,154 +1,160 @@
-//! `/stats/summary`.
+//! Renders `/stats/summary`, the kubelet's Summary API.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use keelet_host::machine::Filesystem;
+use keelet_host::machine::FilesystemStats;
 use keelet_host::network::interface_stats;
 use keelet_host::{blocking, machine, process};
 use keelet_model::document::{drop_nulls, merge};
 use procfs::net::DeviceStatus;
 use serde_json::{Value, json};
 
-use super::Stats;
-use super::disks::{PodDisks, Space};
+use super::StatsProvider;
+use super::storage_usage::{FsStats, PodStorageUsage};
 use crate::pod::PodSnapshot;
-use crate::runtime::ImageStore;
+use crate::runtime::ImageFsInfo;
 
-/// The node's disks. `None` stands for one that could not be measured in time.
+/// The node's filesystems. One that could not be measured in time is `None`.
 #[derive(Default)]
-struct NodeDisks {
-    root: Option<Filesystem>,
-    logs: Option<Filesystem>,
-    images: Option<Filesystem>,
-    layers: Option<Filesystem>,
-    store: Option<ImageStore>,
+struct NodeFilesystems {
+    root: Option<FilesystemStats>,
+    logs: Option<FilesystemStats>,
+    images: Option<FilesystemStats>,
+    layers: Option<FilesystemStats>,
+    store: Option<ImageFsInfo>,
 }
 
-impl Stats {
-    /// As JSON. Without `in_full`, only CPU and memory.
-    pub async fn summary(self: Arc<Self>, in_full: bool) -> String {
+impl StatsProvider {
+    /// Returns the summary as JSON. Unless `is_full` is set, it leaves out storage, network and processes.
+    pub async fn summary(self: Arc<Self>, is_full: bool) -> String {
         let pods = self.running_pods();
-        let (node_disks, pod_disks) = if in_full { self.all_disks(&pods).await } else { Default::default() };
+        let (node_filesystems, pod_usage) =
+            if is_full { self.measure_storage(&pods).await } else { Default::default() };
         blocking(move || {
-            let summary = Summary { stats: &self, disks: node_disks, in_full, now: Timestamp::now() };
+            let summary = Summary { stats: &self, filesystems: node_filesystems, is_full, now: Timestamp::now() };
             self.forget_old_samples(summary.now);
             // Each pod becomes text at once, so that the whole tree is never in memory.
             let text = |mut value: Value| {
                 drop_nulls(&mut value);
                 value.to_string()
             };
-            let pods = pods.iter().enumerate().filter_map(|(index, pod)| summary.pod(pod, pod_disks.get(index)));
+            let pods = pods.iter().enumerate().filter_map(|(index, pod)| summary.pod(pod, pod_usage.get(index)));
             format!(r#"{{"node":{},"pods":[{}]}}"#, text(summary.node()), pods.map(text).collect::<Vec<_>>().join(","))
         })
         .await
     }
 
-    async fn all_disks(&self, pods: &[PodSnapshot]) -> (NodeDisks, Vec<PodDisks>) {
-        let disks = &self.disks;
+    async fn measure_storage(&self, pods: &[PodSnapshot]) -> (NodeFilesystems, Vec<PodStorageUsage>) {
+        let storage = &self.storage;
         let paths = &self.config.paths;
-        let wanted = self.disks.for_a_scrape();
-        let (layers, store) = tokio::join!(disks.layers(None, wanted), disks.image_store(wanted));
-        let wanted = disks.for_a_scrape();
-        let mut node = NodeDisks::default();
-        node.root = disks.filesystem(paths.root.clone(), wanted).await;
-        node.logs = disks.filesystem(paths.pod_logs.clone(), wanted).await;
+        let freshness = storage.scrape_freshness();
+        let (layers, store) = tokio::join!(storage.layers(None, freshness), storage.image_fs_info(freshness));
+        let freshness = storage.scrape_freshness();
+        let root = storage.filesystem(paths.root.clone(), freshness).await;
+        let logs = storage.filesystem(paths.pod_logs.clone(), freshness).await;
+        let mut node = NodeFilesystems { root, logs, ..NodeFilesystems::default() };
         if let Some(store) = &store {
-            node.images = disks.filesystem(store.images.clone(), wanted).await;
-            node.layers = disks.filesystem(store.layers.clone(), wanted).await;
+            node.images = storage.filesystem(store.images.clone(), freshness).await;
+            node.layers = storage.filesystem(store.layers.clone(), freshness).await;
         }
-        let pods = pods.iter().map(|pod| disks.of_pod(pod, &layers, wanted));
-        (NodeDisks { store, ..node }, join_all(pods.collect::<Vec<_>>()).await)
+        let pods = pods.iter().map(|pod| storage.of_pod(pod, &layers, freshness));
+        (NodeFilesystems { store, ..node }, join_all(pods.collect::<Vec<_>>()).await)
     }
 }
 
+/// Builds the parts of one summary. Its methods read cgroups, so they block.
 struct Summary<'a> {
-    stats: &'a Stats,
-    disks: NodeDisks,
-    in_full: bool,
+    stats: &'a StatsProvider,
+    filesystems: NodeFilesystems,
+    is_full: bool,
     now: Timestamp,
 }
 
 impl Summary<'_> {
     fn node(&self) -> Value {
-        let Stats { config, machine, cgroups, .. } = self.stats;
-        let own = process::own_usage().ok().and_then(|own| Some(("kubelet", own.cgroup?, own.started_at)));
-        let system = [("pods", cgroups.shared_paths().swap_remove(0), machine.booted_at)].into_iter().chain(own);
-        let system =
-            system.filter_map(|(name, cgroup, since)| Some(with(self.cgroup(&cgroup, since)?, json!({"name": name}))));
+        let StatsProvider { config, machine, cgroups, .. } = self.stats;
+        let keelet =
+            process::current_usage().ok().and_then(|keelet| Some(("kubelet", keelet.cgroup?, keelet.started_at)));
+        let system = [("pods", cgroups.qos_paths().swap_remove(0), machine.booted_at)].into_iter().chain(keelet);
+        let system = system
+            .filter_map(|(name, cgroup, since)| Some(merged(self.cgroup(&cgroup, since)?, json!({"name": name}))));
         let mut node = self.cgroup(Path::new(""), machine.booted_at).unwrap_or(json!({}));
         merge(&mut node, json!({"nodeName": config.node_name, "systemContainers": system.collect::<Value>()}));
-        if !self.in_full {
+        if !self.is_full {
             return node;
         }
-        let NodeDisks { root, images, layers, store, .. } = &self.disks;
-        let of_store = |disk: &Option<Filesystem>, used| self.space(Space::on(disk.clone(), store.as_ref().map(used)));
+        let NodeFilesystems { root, images, layers, store, .. } = &self.filesystems;
+        let of_store =
+            |disk: &Option<FilesystemStats>, used| self.fs_stats(FsStats::on(disk.clone(), store.as_ref().map(used)));
         let rest = json!({
             "network": self.network(None),
-            "fs": self.space(Space::on(root.clone(), None)),
+            "fs": self.fs_stats(FsStats::on(root.clone(), None)),
             "runtime": {
-                "imageFs": of_store(images, (|store| store.in_images) as fn(&ImageStore) -> _),
-                "containerFs": of_store(layers, |store| store.in_layers),
+                "imageFs": of_store(images, (|store| store.used_by_images) as fn(&ImageFsInfo) -> _),
+                "containerFs": of_store(layers, |store| store.used_by_layers),
             },
             "rlimit": {"time": self.time(), "maxpid": machine.max_pids, "curproc": machine::task_count().ok()},
         });
-        with(node, rest)
+        merged(node, rest)
     }
 
-    fn pod(&self, listing: &PodSnapshot, disks: Option<&PodDisks>) -> Option<Value> {
-        let meta = &listing.pod.meta;
-        let running = &listing.running;
+    fn pod(&self, snapshot: &PodSnapshot, usage: Option<&PodStorageUsage>) -> Option<Value> {
+        let meta = &snapshot.pod.meta;
+        let running = &snapshot.running;
         let cgroups = &self.stats.cgroups;
         let sandbox = running.sandbox.as_ref()?;
-        let containers = running.containers.iter().filter_map(|one| {
-            let on =
-                |disk: &Option<Filesystem>, used: Option<&_>| Some(self.space(Space::on(disk.clone(), Some(*used?))));
-            let rootfs = on(&self.disks.layers, disks.and_then(|disks| disks.layers.get(&one.name)));
-            let logs = on(&self.disks.logs, disks.and_then(|disks| disks.logs.get(&one.name)));
-            Some(with(
-                self.cgroup(one.cgroup.as_ref()?, one.started_at)?,
-                json!({"name": one.name, "rootfs": rootfs, "logs": logs}),
+        let containers = running.containers.iter().filter_map(|container| {
+            let on = |disk: &Option<FilesystemStats>, used: Option<&_>| {
+                Some(self.fs_stats(FsStats::on(disk.clone(), Some(*used?))))
+            };
+            let rootfs = on(&self.filesystems.layers, usage.and_then(|usage| usage.layers.get(&container.name)));
+            let logs = on(&self.filesystems.logs, usage.and_then(|usage| usage.logs.get(&container.name)));
+            Some(merged(
+                self.cgroup(container.cgroup.as_ref()?, container.started_at)?,
+                json!({"name": container.name, "rootfs": rootfs, "logs": logs}),
             ))
         });
-        let mut pod = self.cgroup(&cgroups.path_of(&listing.pod), sandbox.started_at).unwrap_or(json!({}));
+        let mut pod = self.cgroup(&cgroups.pod_path(&snapshot.pod), sandbox.started_at).unwrap_or(json!({}));
         pod["podRef"] = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
         pod["containers"] = containers.collect();
-        let Some(disks) = disks else { return Some(pod) };
+        let Some(usage) = usage else { return Some(pod) };
 
-        let volumes = disks.volumes.iter().map(|volume| {
+        let volumes = usage.volumes.iter().map(|volume| {
             let claim = volume.claim.as_ref().map(|(namespace, name)| json!({"name": name, "namespace": namespace}));
-            with(self.space(volume.space), json!({"name": volume.name, "pvcRef": claim}))
+            merged(self.fs_stats(volume.fs_stats), json!({"name": volume.name, "pvcRef": claim}))
         });
-        let processes = running.containers.iter().filter_map(|one| cgroups.gauge(one.cgroup.as_ref()?).processes());
+        let processes =
+            running.containers.iter().filter_map(|container| cgroups.stats(container.cgroup.as_ref()?).processes());
         let rest = json!({
             "network": sandbox.pid.and_then(|pid| self.network(Some(pid))),
             "volume": volumes.collect::<Value>(),
-            "ephemeral-storage": self.space(Space::on(self.disks.root.clone(), Some(disks.ephemeral()))),
+            "ephemeral-storage": self.fs_stats(FsStats::on(self.filesystems.root.clone(), Some(usage.ephemeral()))),
             "process_stats": {"process_count": processes.flatten().count()},
         });
-        Some(with(pod, rest))
+        Some(merged(pod, rest))
     }
 
     fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<Value> {
         let time = self.time();
-        let gauge = self.stats.cgroups.gauge(cgroup);
+        let cgroup_stats = self.stats.cgroups.stats(cgroup);
         let machine = &self.stats.machine;
-        let memory = gauge.memory()?;
-        let (nanos, nano_cores) = self.stats.cpu_of(gauge, started_at, self.now)?;
+        let memory = cgroup_stats.memory()?;
+        let (nanos, nano_cores) = self.stats.cpu_usage(cgroup_stats, started_at, self.now)?;
         let (limit, swap_limit) = match cgroup.as_os_str().is_empty() {
             true => (Some(machine.memory_bytes), Some(machine.swap_bytes)),
-            false => (gauge.memory_limit(), gauge.swap_limit()),
+            false => (cgroup_stats.memory_limit(), cgroup_stats.swap_limit()),
         };
-        let psi = |resource| gauge.stalls(resource).map(|[some, full]| json!({"some": some, "full": full}));
-        let left = |limit: Option<i64>, used: i64| limit.map(|limit| (limit - used).max(0));
+        let psi = |resource| cgroup_stats.psi(resource).map(|[some, full]| json!({"some": some, "full": full}));
+        let available = |limit: Option<i64>, used: i64| limit.map(|limit| (limit - used).max(0));
         Some(json!({
             "startTime": format!("{started_at:.0}"),
             "cpu": {"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": nanos, "psi": psi("cpu")},
             "memory": {
                 "time": time,
-                "availableBytes": left(limit, memory.working_set),
+                "availableBytes": available(limit, memory.working_set),
                 "usageBytes": memory.usage,
                 "workingSetBytes": memory.working_set,
                 "rssBytes": memory.rss,
@@ -156,20 +162,32 @@ impl Summary<'_> {
                 "majorPageFaults": memory.major_page_faults,
                 "psi": psi("memory"),
             },
-            "swap": {"time": time, "swapAvailableBytes": left(swap_limit, memory.swap), "swapUsageBytes": memory.swap},
-            "io": self.in_full.then(|| psi("io")).flatten().map(|psi| json!({"time": time, "psi": psi})),
+            "swap": {
+                "time": time,
+                "swapAvailableBytes": available(swap_limit, memory.swap),
+                "swapUsageBytes": memory.swap,
+            },
+            "io": self.is_full.then(|| psi("io")).flatten().map(|psi| json!({"time": time, "psi": psi})),
         }))
     }
 
-    /// The figures of `eth0` also stand at the top.
+    /// The figures of `eth0`, the default interface, are repeated at the top level.
     fn network(&self, pid: Option<i32>) -> Option<Value> {
-        let entry = |one: &DeviceStatus| json!({"name": one.name, "rxBytes": one.recv_bytes, "rxErrors": one.recv_errs, "txBytes": one.sent_bytes, "txErrors": one.sent_errs});
-        let interfaces = Some(interface_stats::of(pid)).filter(|all| !all.is_empty())?;
-        let top = interfaces.iter().find(|one| one.name == "eth0").map_or(json!({"name": ""}), entry);
-        Some(with(top, json!({"time": self.time(), "interfaces": interfaces.iter().map(entry).collect::<Value>()})))
+        let entry = |interface: &DeviceStatus| {
+            json!({
+                "name": interface.name,
+                "rxBytes": interface.recv_bytes,
+                "rxErrors": interface.recv_errs,
+                "txBytes": interface.sent_bytes,
+                "txErrors": interface.sent_errs,
+            })
+        };
+        let interfaces = Some(interface_stats::read(pid)).filter(|all| !all.is_empty())?;
+        let top = interfaces.iter().find(|interface| interface.name == "eth0").map_or(json!({"name": ""}), entry);
+        Some(merged(top, json!({"time": self.time(), "interfaces": interfaces.iter().map(entry).collect::<Value>()})))
     }
 
-    fn space(&self, Space { bytes, inodes }: Space) -> Value {
+    fn fs_stats(&self, FsStats { bytes, inodes }: FsStats) -> Value {
         json!({
             "time": self.time(),
             "availableBytes": bytes.map(|counts| counts.available),
@@ -186,7 +204,7 @@ impl Summary<'_> {
     }
 }
 
-fn with(mut object: Value, more: Value) -> Value {
+fn merged(mut object: Value, more: Value) -> Value {
     merge(&mut object, more);
     object
 }

@@ -10,59 +10,63 @@ use jiff::Timestamp;
 use keelet_host::files::tree;
 use keelet_host::{IoContext, files, mounts};
 
-pub const CURRENT: &str = "..data";
-const NEXT: &str = "..data_tmp";
+pub const DATA_LINK: &str = "..data";
+const NEW_DATA_LINK: &str = "..data_tmp";
 
+/// One file that is to be written into a volume.
 #[derive(Hash)]
-pub struct File {
+pub struct FileProjection {
     pub data: Vec<u8>,
     pub mode: u32,
     pub owner: Option<u32>,
 }
 
-/// By relative path.
-pub type Payload = BTreeMap<String, File>;
+/// The files of a volume, keyed by their relative paths.
+pub type Payload = BTreeMap<String, FileProjection>;
 
 pub fn is_populated(dir: &Path) -> bool {
-    dir.join(CURRENT).exists()
+    dir.join(DATA_LINK).exists()
 }
 
-/// The name of the directory with the current content.
+/// Returns the name of the directory with the current content.
 pub fn generation(dir: &Path) -> io::Result<PathBuf> {
-    fs::read_link(dir.join(CURRENT)).on("read the link", dir.join(CURRENT))
+    fs::read_link(dir.join(DATA_LINK)).on("read the link", dir.join(DATA_LINK))
 }
 
-/// Equal content causes no swap. What an interrupted call left behind is cleared away.
+/// Replaces the volume's files, unless their content is unchanged. Also removes what an interrupted call has left
+/// behind.
 pub fn write(dir: &Path, payload: &Payload, group: Option<u32>) -> io::Result<()> {
     let payload =
-        payload.iter().map(|(path, file)| Ok((checked(path)?, file))).collect::<io::Result<BTreeMap<_, _>>>()?;
+        payload.iter().map(|(path, file)| Ok((validate_path(path)?, file))).collect::<io::Result<BTreeMap<_, _>>>()?;
     let generation = match generation(dir) {
-        Ok(generation) if holds(&dir.join(CURRENT), &payload) => generation,
+        Ok(generation) if has_payload(&dir.join(DATA_LINK), &payload) => generation,
         _ => swap_in(dir, &payload, group)?,
     };
 
     let visible: BTreeSet<&Path> = payload.keys().filter_map(|path| path.iter().next()).map(Path::new).collect();
-    // A directory of a key's name may be a container's mount point, and must not hold up the other keys.
+    // A directory with a key's name may be a container's mount point. It is skipped, so that the other keys are still
+    // written.
     for name in visible.iter().filter(|name| dir.join(name).symlink_metadata().is_err()) {
-        symlink(Path::new(CURRENT).join(name), dir.join(name)).on("link", dir.join(name))?;
+        symlink(Path::new(DATA_LINK).join(name), dir.join(name)).on("link", dir.join(name))?;
     }
     for name in files::names_in(dir)? {
         let path = dir.join(&name);
-        if name == CURRENT || generation == Path::new(&name) || visible.contains(Path::new(&name)) {
+        if name == DATA_LINK || generation == Path::new(&name) || visible.contains(Path::new(&name)) {
             continue;
         }
         // Anything else is a mount point that the runtime made for a volume nested in this one.
         if path.is_symlink() {
             files::remove_file(&path)?;
         } else if name.starts_with("..") {
-            remove_except(&path, &bound_in(&path)?)?;
+            remove_except(&path, &bind_mounted_paths(&path)?)?;
         }
     }
     Ok(())
 }
 
-/// What subPath mounts show of a generation. The runtime cannot mount a deleted file, and a directory would be emptied.
-fn bound_in(generation: &Path) -> io::Result<Vec<PathBuf>> {
+/// Returns the paths in a generation that subPath mounts show. They have to be kept, because the runtime cannot mount a
+/// deleted file, and a mounted directory would be emptied.
+fn bind_mounted_paths(generation: &Path) -> io::Result<Vec<PathBuf>> {
     let inside = |root: &Path| {
         let mut parts = root.iter();
         parts.find(|part| Some(*part) == generation.file_name()).map(|_| generation.join(parts.as_path()))
@@ -82,7 +86,7 @@ fn remove_except(path: &Path, kept: &[PathBuf]) -> io::Result<()> {
     }
 }
 
-fn checked(path: &str) -> io::Result<PathBuf> {
+fn validate_path(path: &str) -> io::Result<PathBuf> {
     let clean: PathBuf = Path::new(path).components().filter(|part| *part != Component::CurDir).collect();
     let descends = clean.components().all(|part| matches!(part, Component::Normal(_)));
     if !descends || clean.to_str().is_none_or(|text| text.is_empty() || text.starts_with("..")) {
@@ -93,8 +97,10 @@ fn checked(path: &str) -> io::Result<PathBuf> {
     Ok(clean)
 }
 
-fn holds(generation: &Path, payload: &BTreeMap<PathBuf, &File>) -> bool {
-    let same = |(path, file): (&PathBuf, &&File)| keelet_host::files::has_content(&generation.join(path), &file.data);
+fn has_payload(generation: &Path, payload: &BTreeMap<PathBuf, &FileProjection>) -> bool {
+    let same = |(path, file): (&PathBuf, &&FileProjection)| {
+        keelet_host::files::has_content(&generation.join(path), &file.data)
+    };
     payload.iter().all(same) && count_files(generation).is_ok_and(|count| count == payload.len())
 }
 
@@ -103,21 +109,21 @@ fn count_files(dir: &Path) -> io::Result<usize> {
     fs::read_dir(dir)?.map(|entry| count(entry?)).sum()
 }
 
-fn swap_in(dir: &Path, payload: &BTreeMap<PathBuf, &File>, group: Option<u32>) -> io::Result<PathBuf> {
+fn swap_in(dir: &Path, payload: &BTreeMap<PathBuf, &FileProjection>, group: Option<u32>) -> io::Result<PathBuf> {
     let generation =
         PathBuf::from(format!("{}{}", Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S."), fastrand::u32(..)));
     let root = dir.join(&generation);
-    if let Err(error) = fill(&root, payload, group) {
+    if let Err(error) = write_payload(&root, payload, group) {
         tree::remove_unmounted(&root)?;
         return Err(error);
     }
-    files::remove_file(&dir.join(NEXT))?;
-    symlink(&generation, dir.join(NEXT)).on("link", dir.join(NEXT))?;
-    fs::rename(dir.join(NEXT), dir.join(CURRENT)).on("replace", dir.join(CURRENT))?;
+    files::remove_file(&dir.join(NEW_DATA_LINK))?;
+    symlink(&generation, dir.join(NEW_DATA_LINK)).on("link", dir.join(NEW_DATA_LINK))?;
+    fs::rename(dir.join(NEW_DATA_LINK), dir.join(DATA_LINK)).on("replace", dir.join(DATA_LINK))?;
     Ok(generation)
 }
 
-fn fill(root: &Path, payload: &BTreeMap<PathBuf, &File>, group: Option<u32>) -> io::Result<()> {
+fn write_payload(root: &Path, payload: &BTreeMap<PathBuf, &FileProjection>, group: Option<u32>) -> io::Result<()> {
     let (dir_mode, file_bits) = if group.is_some() { (0o2755, 0o440) } else { (0o755, 0) };
     let parents: BTreeSet<&Path> =
         payload.keys().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
@@ -140,7 +146,9 @@ mod tests {
     fn payload(files: &[(&str, &str)]) -> Payload {
         files
             .iter()
-            .map(|(path, text)| (path.to_string(), File { data: text.as_bytes().into(), mode: 0o644, owner: None }))
+            .map(|(path, text)| {
+                (path.to_string(), FileProjection { data: text.as_bytes().into(), mode: 0o644, owner: None })
+            })
             .collect()
     }
 
@@ -149,7 +157,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let generation = |files: &[(&str, &str)]| {
             write(dir.path(), &payload(files), None).unwrap();
-            fs::read_link(dir.path().join(CURRENT)).unwrap()
+            fs::read_link(dir.path().join(DATA_LINK)).unwrap()
         };
         let first = generation(&[("a", "1"), ("./d/b", "2"), ("d/c", "3")]);
         fs::create_dir(dir.path().join("..2020_interrupted")).unwrap();
@@ -159,7 +167,7 @@ mod tests {
         assert_eq!(fs::read_to_string(dir.path().join("a")).unwrap(), "1");
 
         let second = generation(&[("d/b", "2")]);
-        assert_eq!(files::names_in(dir.path()).unwrap(), [second.to_str().unwrap(), CURRENT, "d", "nested-volume"]);
+        assert_eq!(files::names_in(dir.path()).unwrap(), [second.to_str().unwrap(), DATA_LINK, "d", "nested-volume"]);
         assert_eq!(files::names_in(&dir.path().join("d")).unwrap(), ["b"]);
     }
 

@@ -4,13 +4,14 @@ use std::fs;
 use std::os::unix::fs::FileTypeExt;
 
 use keelet_host::{IoContext, files, if_present};
-use keelet_model::{HostPath, HostPathType};
+use keelet_model::{HostPathType, HostPathVolumeSource};
 
-use super::{Error, Mounted};
+use super::error::Error;
+use super::mounted::MountedVolume;
 
-pub fn set_up(HostPath { path, r#type }: &HostPath) -> Result<Mounted, Error> {
-    let mounted = Mounted { path: path.clone(), ..Mounted::default() };
-    let (noun, fits): (_, fn(&fs::FileType) -> bool) = match r#type {
+pub fn set_up(HostPathVolumeSource { path, r#type }: &HostPathVolumeSource) -> Result<MountedVolume, Error> {
+    let mounted = MountedVolume { path: path.clone(), ..MountedVolume::default() };
+    let (noun, has_type): (_, fn(&fs::FileType) -> bool) = match r#type {
         HostPathType::Unchecked => return Ok(mounted),
         HostPathType::Directory | HostPathType::DirectoryOrCreate => ("directory", fs::FileType::is_dir),
         HostPathType::File | HostPathType::FileOrCreate => ("file", fs::FileType::is_file),
@@ -19,9 +20,9 @@ pub fn set_up(HostPath { path, r#type }: &HostPath) -> Result<Mounted, Error> {
         HostPathType::BlockDevice => ("block device", FileTypeExt::is_block_device),
     };
     match (if_present(fs::metadata(path)).on("inspect", path)?, r#type) {
-        (Some(found), _) if fits(&found.file_type()) => {}
+        (Some(found), _) if has_type(&found.file_type()) => {}
         (None, HostPathType::DirectoryOrCreate) => files::make_dirs(path, 0o755)?,
-        // Appending creates the file, yet spares what someone wrote a moment ago.
+        // The file is opened for appending, so that one which someone has just created is not truncated.
         (None, HostPathType::FileOrCreate) => {
             drop(fs::File::options().append(true).create(true).open(path).on("create", path)?)
         }

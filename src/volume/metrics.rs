@@ -33,11 +33,11 @@ pub fn csi_call(driver: &str, method: &str, started: Instant, code: tonic::Code)
     DURATIONS.with_label_values(&[driver, method, &code, "false"]).observe(started.elapsed().as_secs_f64());
 }
 
-/// Counts one volume of one pod, until it is dropped.
-pub struct Tally(IntGauge);
+/// Counts one volume of one pod in `volume_manager_total_volumes`, until it is dropped.
+pub struct VolumeGauge(IntGauge);
 
-impl Tally {
-    pub fn wanted(plugin: &str) -> Self {
+impl VolumeGauge {
+    pub fn desired(plugin: &str) -> Self {
         Self::new(plugin, "desired_state_of_world")
     }
 
@@ -57,7 +57,7 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for VolumeGauge {
     fn drop(&mut self) {
         self.0.dec();
     }

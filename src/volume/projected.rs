@@ -9,42 +9,48 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use keelet_host::lock;
 use keelet_host::mounts::namespace::on_host;
-use keelet_model::{Fields, Files, Keys, Pod, Projection, TokenFile};
+use keelet_model::{
+    DownwardApiProjection, KeyProjection, Pod, ProjectedVolumeSource, ServiceAccountTokenProjection, VolumeProjection,
+};
 use tokio::time::{Instant, sleep};
 
-use super::atomic_writer::{File, Payload};
-use super::layout::Place;
-use super::{Error, Volumes, atomic_writer, empty_dir};
+use super::atomic_writer;
+use super::atomic_writer::{FileProjection, Payload};
+use super::empty_dir::EmptyDirSpec;
+use super::error::Error;
+use super::plugins::host::VolumeHost;
+use super::pod_dirs::PodVolumeDir;
 use crate::client::objects::{Content, Kind, Reader};
 use crate::client::tokens;
 use crate::client::tokens::Token;
 
-/// How often a wait for the wall clock looks at it.
-const CLOCK_CHECK: Duration = Duration::from_secs(60);
-/// A rewrite costs a second, and another for each of this many bytes.
+/// How often a wait for a token's renewal reads the wall clock, which may jump.
+const WALL_CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(60);
+/// For the rate limit, a rewrite costs one second, and another for each of this many bytes.
 const BYTES_PER_SECOND: usize = 128 << 10;
-/// The cost that a volume may run up before its changes are merged.
-const ALLOWANCE: Duration = Duration::from_secs(4);
-const LONGEST_REST: Duration = Duration::from_secs(30);
+/// The cost that a volume may run up before its rewrites are delayed, and so merged.
+const REWRITE_BURST: Duration = Duration::from_secs(4);
+const MAX_REWRITE_COST: Duration = Duration::from_secs(30);
 
 type Sources = HashMap<(Kind, String), Arc<Content>>;
 
-/// What one volume remembers between its updates.
+/// Writes the files of one volume, and remembers what it needs between updates.
 pub struct Projector {
     objects: Reader,
-    /// By the file's path.
+    /// Keyed by the path of the token's file.
     tokens: Mutex<HashMap<String, Token>>,
     renewal_error: Mutex<Option<Error>>,
     /// The immutable sources of the latest payload.
     immutable: Mutex<Sources>,
-    /// Those that have reached the files. The pod keeps them, even if another object takes their name.
+    /// The immutable sources that have been written to the files. The pod keeps them, even if another object takes
+    /// their name.
     pinned: Sources,
-    /// When the cost of the rewrites so far has been paid off.
-    paid_at: Instant,
-    gathered_at: Timestamp,
-    shows_the_pod: bool,
+    /// The time at which the rate limit has absorbed the cost of all rewrites so far.
+    throttled_until: Instant,
+    collected_at: Timestamp,
+    uses_downward_api: bool,
     hasher: RandomState,
-    written: Option<u64>,
+    written_digest: Option<u64>,
 }
 
 impl Projector {
@@ -55,25 +61,26 @@ impl Projector {
             renewal_error: Mutex::default(),
             immutable: Mutex::default(),
             pinned: Sources::new(),
-            paid_at: Instant::now(),
-            gathered_at: Timestamp::MIN,
-            shows_the_pod: false,
+            throttled_until: Instant::now(),
+            collected_at: Timestamp::MIN,
+            uses_downward_api: false,
             hasher: RandomState::new(),
-            written: None,
+            written_digest: None,
         }
     }
 
     /// Whether a change of the pod can change the files.
-    pub fn shows_the_pod(&self) -> bool {
-        self.shows_the_pod
+    pub fn uses_downward_api(&self) -> bool {
+        self.uses_downward_api
     }
 
-    /// Returns when a source has changed, or a token falls due. One whose renewal has failed is left to the back-off.
-    pub async fn outdated(&self) {
-        let due = lock(&self.tokens).values().map(|token| token.renew_at).filter(|at| *at > self.gathered_at).min();
+    /// Returns when a source has changed, or a token is due for renewal. A token whose renewal has failed is left to
+    /// the caller's back-off.
+    pub async fn wait_until_outdated(&self) {
+        let due = lock(&self.tokens).values().map(|token| token.renew_at).filter(|at| *at > self.collected_at).min();
         let renewal = async {
             while let Ok(left) = Duration::try_from(due?.duration_since(Timestamp::now())) {
-                sleep(left.min(CLOCK_CHECK)).await;
+                sleep(left.min(WALL_CLOCK_CHECK_PERIOD)).await;
             }
             Some(())
         };
@@ -84,48 +91,61 @@ impl Projector {
     }
 
     /// Returns at once, unless the files have been changing so fast that the next changes are better merged.
-    pub async fn rested(&self) {
-        sleep(self.paid_at.saturating_duration_since(Instant::now()).saturating_sub(ALLOWANCE)).await;
+    pub async fn wait_for_rate_limit(&self) {
+        sleep(self.throttled_until.saturating_duration_since(Instant::now()).saturating_sub(REWRITE_BURST)).await;
     }
 
-    /// Of two sources with one path, the later wins.
-    pub async fn gather(&mut self, volume: &Files, pod: &Pod, volumes: &Volumes) -> Result<Payload, Error> {
-        self.shows_the_pod = volume.sources.iter().any(|source| matches!(source, Projection::DownwardApi(_)));
-        self.gathered_at = Timestamp::now();
+    /// Reads all sources of the volume. If two have the same path, the later one wins.
+    pub async fn collect_payload(
+        &mut self,
+        volume: &ProjectedVolumeSource,
+        pod: &Pod,
+        host: &VolumeHost,
+    ) -> Result<Payload, Error> {
+        self.uses_downward_api = volume.sources.iter().any(|source| matches!(source, VolumeProjection::DownwardApi(_)));
+        self.collected_at = Timestamp::now();
         lock(&self.immutable).clear();
         let mode = volume.default_mode;
         let parts = volume.sources.iter().map(async |source| match source {
-            Projection::ConfigMap(keys) => self.keys(Kind::ConfigMap, keys, mode).await,
-            Projection::Secret(keys) => self.keys(Kind::Secret, keys, mode).await,
-            Projection::DownwardApi(fields) => fields_of(pod, fields, mode, volumes),
-            Projection::ServiceAccountToken(file) => self.token(file, mode, pod, volumes).await,
-            Projection::ClusterTrustBundle(_) => Err(Error::Unsupported("clusterTrustBundle".into())),
-            Projection::PodCertificate(_) => Err(Error::Unsupported("podCertificate".into())),
+            VolumeProjection::ConfigMap(keys) => self.keys(Kind::ConfigMap, keys, mode).await,
+            VolumeProjection::Secret(keys) => self.keys(Kind::Secret, keys, mode).await,
+            VolumeProjection::DownwardApi(fields) => downward_api_payload(pod, fields, mode, host),
+            VolumeProjection::ServiceAccountToken(file) => self.token(file, mode, pod, host).await,
+            VolumeProjection::ClusterTrustBundle(_) => Err(Error::Unsupported("clusterTrustBundle".into())),
+            VolumeProjection::PodCertificate(_) => Err(Error::Unsupported("podCertificate".into())),
         });
         Ok(try_join_all(parts.collect::<Vec<_>>()).await?.into_iter().flatten().collect())
     }
 
-    pub async fn write(&mut self, payload: Payload, place: Place, carrier: empty_dir::Spec) -> Result<(), Error> {
+    pub async fn write(
+        &mut self,
+        payload: Payload,
+        volume_dir: PodVolumeDir,
+        wrapped: EmptyDirSpec,
+    ) -> Result<(), Error> {
         let digest = Some(self.hasher.hash_one(&payload));
-        if digest != self.written {
-            if self.written.take().is_some() {
+        if digest != self.written_digest {
+            let previous = self.written_digest.take();
+            if previous.is_some() {
                 let bytes: usize = payload.values().map(|file| file.data.len()).sum();
-                let cost = Duration::from_secs(1 + (bytes / BYTES_PER_SECOND) as u64).min(LONGEST_REST);
-                self.paid_at = self.paid_at.max(Instant::now()) + cost;
+                let cost = Duration::from_secs(1 + (bytes / BYTES_PER_SECOND) as u64).min(MAX_REWRITE_COST);
+                self.throttled_until = self.throttled_until.max(Instant::now()) + cost;
             }
-            on_host(move || atomic_writer::write(&carrier.set_up(&place)?.path, &payload, carrier.fs_group)).await?;
-            self.written = digest;
+            on_host(move || atomic_writer::write(&wrapped.set_up(&volume_dir)?.path, &payload, wrapped.fs_group))
+                .await?;
+            self.written_digest = digest;
         }
         self.pinned.extend(lock(&self.immutable).drain());
         Ok(())
     }
 
-    /// A failed renewal leaves the old token in place, and holds up no other file. It still has to be tried again.
+    /// Returns the error of a failed renewal, so that it is tried again. Such a failure leaves the old token in place,
+    /// and holds up no other file.
     pub fn take_renewal_error(&self) -> Result<(), Error> {
         lock(&self.renewal_error).take().map_or(Ok(()), Err)
     }
 
-    async fn keys(&self, kind: Kind, keys: &Keys, default_mode: u32) -> Result<Payload, Error> {
+    async fn keys(&self, kind: Kind, keys: &KeyProjection, default_mode: u32) -> Result<Payload, Error> {
         let source = (kind, keys.name.clone());
         let content = match self.pinned.get(&source) {
             Some(pinned) => pinned.clone(),
@@ -134,7 +154,7 @@ impl Projector {
         if content.is_immutable {
             lock(&self.immutable).insert(source, content.clone());
         }
-        let file = |data: &Vec<u8>, mode: Option<u32>| File {
+        let file = |data: &Vec<u8>, mode: Option<u32>| FileProjection {
             data: data.clone(),
             mode: mode.unwrap_or(default_mode),
             owner: None,
@@ -163,15 +183,21 @@ impl Projector {
         Ok(payload)
     }
 
-    async fn token(&self, file: &TokenFile, default_mode: u32, pod: &Pod, volumes: &Volumes) -> Result<Payload, Error> {
+    async fn token(
+        &self,
+        file: &ServiceAccountTokenProjection,
+        default_mode: u32,
+        pod: &Pod,
+        host: &VolumeHost,
+    ) -> Result<Payload, Error> {
         let known = lock(&self.tokens).get(&file.path).cloned();
-        let request = tokens::request(&volumes.api, pod, &file.audience, file.expiration_seconds);
+        let request = tokens::request(&host.api, pod, &file.audience, file.expiration_seconds);
         let key = format!("token {} {} {:?}", file.path, file.audience, file.expiration_seconds);
         let token = match known {
             Some(token) if token.renew_at > Timestamp::now() => token,
-            old => match Box::pin(volumes.api.remembered(&pod.meta.uid, &key, request)).await {
-                Ok(copy) if copy.renew_at <= self.gathered_at => {
-                    *lock(&self.renewal_error) = Some(Error::Invalid("a token is due for renewal".into()));
+            old => match Box::pin(host.api.with_offline_fallback(&pod.meta.uid, &key, request)).await {
+                Ok(copy) if copy.renew_at <= self.collected_at => {
+                    *lock(&self.renewal_error) = Some(Error::TokenRenewalDue);
                     copy
                 }
                 Ok(token) => token,
@@ -183,21 +209,29 @@ impl Projector {
             },
         };
         lock(&self.tokens).insert(file.path.clone(), token.clone());
-        // Where it is known who reads the token, nobody else may.
-        let owner = pod.sole_user();
+        // If it is known which user or group reads the token, nobody else may.
+        let owner = pod.common_run_as_user();
         let mode = if owner.or(pod.spec.security_context.fs_group).is_some() { 0o600 } else { default_mode };
-        Ok([(file.path.clone(), File { data: token.value.into(), mode, owner })].into())
+        Ok([(file.path.clone(), FileProjection { data: token.value.into(), mode, owner })].into())
     }
 }
 
-fn fields_of(pod: &Pod, fields: &Fields, default_mode: u32, volumes: &Volumes) -> Result<Payload, Error> {
+fn downward_api_payload(
+    pod: &Pod,
+    fields: &DownwardApiProjection,
+    default_mode: u32,
+    host: &VolumeHost,
+) -> Result<Payload, Error> {
     let files = fields.items.iter().map(|item| {
         let text = match &item.resource_field_ref {
-            Some(resource) => resource.resolve(pod, None, &volumes.allocatable),
+            Some(resource) => resource.resolve(pod, None, &host.allocatable),
             None => item.field_ref.resolve(pod),
         };
-        let file =
-            File { data: text.map_err(Error::Invalid)?.into(), mode: item.mode.unwrap_or(default_mode), owner: None };
+        let file = FileProjection {
+            data: text.map_err(|error| Error::Invalid(error.to_string()))?.into(),
+            mode: item.mode.unwrap_or(default_mode),
+            owner: None,
+        };
         Ok((item.path.clone(), file))
     });
     files.collect()

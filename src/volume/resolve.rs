@@ -1,32 +1,32 @@
-//! From a volume in a pod's spec, through its claim and its driver, to a request.
+//! Turns a volume in a pod's spec into a request, by reading its claim and its PersistentVolume and asking its plugin.
 
 use std::sync::Arc;
 
-use http::StatusCode;
 use keelet_model::names::is_dns_subdomain;
 use keelet_model::{
-    AccessMode, Claim, CsiDriver, HostPath, PersistentSource, PersistentVolume, Pod, Quantity, Storage, Volume,
-    VolumeSource,
+    AccessMode, CsiDriverSpec, HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSource,
+    PluginVolumeSource, Pod, Quantity, Volume, VolumeSource,
 };
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
-use super::expansion::Growth;
+use super::api_objects::{claim_path, volume_path};
+use super::error::Error;
+use super::expansion::Expansion;
+use super::mount_request::MountRequest;
 use super::node_affinity::NodeAffinity;
-use super::plugins::Plugins;
-use super::spec::{Request, Spec};
-use super::{Error, plugins, selinux};
-use crate::client;
+use super::plugins::host::VolumeHost;
+use super::plugins::registry::{VolumeSpecExt, find_plugin};
+use super::spec::VolumeSpec;
+use super::{api_objects, selinux};
 use crate::client::events::EventRecorder;
-use crate::client::{ApiClient, lag};
 
 const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 
+/// Everything that has been learned of one volume of a pod.
 pub struct Resolved {
-    pub target: Target,
-    /// For this volume of the pod. Another may give the same claim to other containers, writable.
+    pub resolved_source: ResolvedSource,
+    /// This applies to this volume of the pod alone. Another of its volumes may give the same claim to other
+    /// containers, writable.
     pub read_only: bool,
     pub claim: Option<String>,
     pub group: Option<u32>,
@@ -34,53 +34,63 @@ pub struct Resolved {
     pub node_affinity: Option<NodeAffinity>,
 }
 
-pub enum Target {
-    HostPath(HostPath),
-    Managed(Box<Request>),
+/// What has to be set up for a volume.
+pub enum ResolvedSource {
+    HostPath(HostPathVolumeSource),
+    Plugin(Box<MountRequest>),
 }
 
+impl ResolvedSource {
+    pub fn request(&self) -> Option<&MountRequest> {
+        match self {
+            Self::HostPath(_) => None,
+            Self::Plugin(request) => Some(request),
+        }
+    }
+}
+
+/// Resolves one volume of a pod.
 pub struct Resolver<'a> {
-    pub plugins: &'a Plugins,
+    pub host: &'a VolumeHost,
     pub pod: &'a Arc<Pod>,
     pub events: &'a EventRecorder,
     pub volume: &'a Volume,
-    /// The claim's capacity, as far as this node has grown the volume.
+    /// The claim's capacity, as far as this node has expanded the volume.
     pub known_capacity: Option<&'a Quantity>,
 }
 
 impl Resolver<'_> {
-    pub async fn inline(&self, storage: &Storage) -> Result<Resolved, Error> {
+    pub async fn inline(&self, storage: &PluginVolumeSource) -> Result<Resolved, Error> {
         self.check_mode(false)?;
-        let mut request = self.request(Spec::new(&self.volume.name, storage.clone()));
-        if let Storage::Csi(csi) = &mut request.spec.storage {
-            csi.volume_handle = plugins::csi::inline_handle(&self.pod.meta.uid, &self.volume.name);
-            request.spec.sole_pod = Some(self.pod.meta.uid.clone());
-        }
-        let target = self.complete(request).await?;
+        let mut request = self.request(VolumeSpec::new(&self.volume.name, storage.clone()));
+        find_plugin(storage).adapt_inline_spec(&mut request.spec, &self.pod.meta.uid);
+        let resolved_source = self.complete(request).await?;
         let read_only = storage.is_read_only();
-        Ok(Resolved { target, read_only, claim: None, group: None, capacity: None, node_affinity: None })
+        Ok(Resolved { resolved_source, read_only, claim: None, group: None, capacity: None, node_affinity: None })
     }
 
-    /// `name` is the claim's.
-    pub async fn claimed(&self, name: &str, read_only: bool) -> Result<Resolved, Error> {
-        let (claim, PersistentVolume { meta, spec: volume }) = self.bound_pair(name).await?;
+    /// Resolves the volume through the claim of this name.
+    pub async fn claim(&self, name: &str, read_only: bool) -> Result<Resolved, Error> {
+        let (claim, PersistentVolume { meta, spec: volume }) = self.read_bound_claim(name).await?;
         let is_block = volume.volume_mode == "Block";
         self.check_mode(is_block)?;
         let source =
             volume.source().map_err(|error| Error::Invalid(format!("PersistentVolume {}: {error}", meta.name)))?;
-        let target = match source {
-            PersistentSource::Unsupported(kind) => return Err(Error::Unsupported(kind)),
-            PersistentSource::HostPath(_) if is_block => return Err(Error::Unsupported("raw block hostPath".into())),
-            PersistentSource::HostPath(path) => Target::HostPath(path),
-            PersistentSource::Storage(storage) => {
-                let mut request = self.request(Spec { is_block, ..Spec::new(&meta.name, *storage) });
+        let resolved_source = match source {
+            PersistentVolumeSource::Unsupported(kind) => return Err(Error::Unsupported(kind)),
+            PersistentVolumeSource::HostPath(_) if is_block => {
+                return Err(Error::Unsupported("raw block hostPath".into()));
+            }
+            PersistentVolumeSource::HostPath(path) => ResolvedSource::HostPath(path),
+            PersistentVolumeSource::Plugin(storage) => {
+                let mut request = self.request(VolumeSpec { is_block, ..VolumeSpec::new(&meta.name, *storage) });
                 let options = meta.annotations.get(OPTIONS_ANNOTATION).map(std::slice::from_ref);
                 request.mount_options = options.unwrap_or(&volume.mount_options).to_vec();
                 let is_writer = |other: &Volume| matches!(&other.source, VolumeSource::Claim(it) if it.claim_name == name && !it.read_only);
-                request.is_asked_read_only = read_only && !self.pod.spec.volumes.iter().any(is_writer);
-                request.read_only |= request.is_asked_read_only;
+                request.is_read_only_in_pod = read_only && !self.pod.spec.volumes.iter().any(is_writer);
+                request.read_only |= request.is_read_only_in_pod;
                 request.read_only |= request.mount_options.iter().flat_map(|it| it.split(',')).any(|it| it == "ro");
-                request.growth = Growth::due(&claim, &volume, self.known_capacity);
+                request.expansion = Expansion::pending(&claim, &volume, self.known_capacity);
                 request.access_modes = volume.access_modes;
                 self.complete(request).await?
             }
@@ -88,16 +98,18 @@ impl Resolver<'_> {
         let group = meta.annotations.get(GROUP_ANNOTATION).and_then(|group| group.parse().ok());
         let capacity = claim.status.capacity.get("storage").cloned();
         let node_affinity = volume.node_affinity.required.map(|required| NodeAffinity { volume: meta.name, required });
-        Ok(Resolved { target, read_only, claim: Some(name.into()), group, capacity, node_affinity })
+        Ok(Resolved { resolved_source, read_only, claim: Some(name.into()), group, capacity, node_affinity })
     }
 
-    async fn bound_pair(&self, name: &str) -> Result<(Claim, PersistentVolume), Error> {
+    async fn read_bound_claim(&self, name: &str) -> Result<(PersistentVolumeClaim, PersistentVolume), Error> {
         let meta = &self.pod.meta;
         let refuse = |problem: &str| Err(Error::Invalid(format!("claim {}/{name} {problem}", meta.namespace)));
         if !is_dns_subdomain(name) {
             return refuse("has no valid name");
         }
-        let claim = self.read::<Claim>(&claim_path(self.pod, name)).await;
+        let claim =
+            api_objects::get_for_pod::<PersistentVolumeClaim>(&self.host.api, self.pod, &claim_path(self.pod, name))
+                .await;
         let claim = claim.map_err(|error| Error::Api(format!("read claim {name}"), error))?;
         let is_protected = claim.meta.finalizers.iter().any(|finalizer| finalizer == "kubernetes.io/pvc-protection");
         let is_own = claim.meta.owner_references.iter().any(|owner| owner.controller && owner.uid == meta.uid);
@@ -109,18 +121,12 @@ impl Resolver<'_> {
             return refuse("is not bound");
         }
         let name = &claim.spec.volume_name;
-        let volume = self.read::<PersistentVolume>(&volume_path(name)).await;
+        let volume = api_objects::get_for_pod::<PersistentVolume>(&self.host.api, self.pod, &volume_path(name)).await;
         let volume = volume.map_err(|error| Error::Api(format!("read PersistentVolume {name}"), error))?;
         if volume.spec.claim_ref.uid != claim.meta.common.uid {
             return refuse(&format!("names PersistentVolume {name}, which is bound to another claim"));
         }
         Ok((claim, volume))
-    }
-
-    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, client::Error> {
-        let api = &self.plugins.api;
-        let json: Box<RawValue> = api.remembered(&self.pod.meta.uid, path, get(api, path)).await?;
-        serde_json::from_str(json.get()).map_err(|error| client::Error::Malformed(error.to_string()))
     }
 
     fn check_mode(&self, is_block: bool) -> Result<(), Error> {
@@ -134,85 +140,51 @@ impl Resolver<'_> {
         misuse.map_or(Ok(()), |(mode, list)| Err(Error::Invalid(format!("it has volumeMode {mode}, but is in {list}"))))
     }
 
-    fn request(&self, spec: Spec) -> Request {
-        Request {
+    fn request(&self, spec: VolumeSpec) -> MountRequest {
+        MountRequest {
             read_only: spec.storage.is_read_only(),
-            is_asked_read_only: spec.storage.is_read_only(),
+            is_read_only_in_pod: spec.storage.is_read_only(),
             spec,
             pod: self.pod.clone(),
             events: self.events.clone(),
             mount_options: Vec::new(),
             access_modes: Vec::new(),
-            csi_driver: CsiDriver::default(),
-            growth: None,
+            csi_driver: CsiDriverSpec::default(),
+            expansion: None,
         }
     }
 
-    /// Adds what depends on the driver and on the node.
-    async fn complete(&self, mut request: Request) -> Result<Target, Error> {
-        plugins::check(&request)?;
-        let sole_pod = Some(self.pod.meta.uid.clone());
-        let takes_label = match &request.spec.storage {
-            Storage::Rbd(_) | Storage::Iscsi(_) => true,
-            Storage::Local(_) => false,
-            Storage::Nfs(_) => {
-                request.spec.sole_pod = sole_pod;
-                request.growth = None;
-                false
-            }
-            Storage::Flex(flex) => {
-                let abilities = self.plugins.flex.load(&flex.driver).await?.abilities;
-                request.spec.is_attachable = abilities.attach;
-                request.spec.sole_pod = sole_pod.filter(|_| !abilities.attach);
-                request.growth = request.growth.filter(|_| abilities.resize);
-                false
-            }
-            Storage::Csi(csi) => {
-                let is_inline = request.spec.sole_pod.is_some();
-                request.csi_driver = csi_driver(self, &csi.driver, is_inline).await?;
-                request.spec.is_attachable = !is_inline && request.csi_driver.attach_required != Some(false);
-                request.csi_driver.se_linux_mount
-            }
-        };
-        let is_for_all_modes = self.plugins.config.kubelet.feature_gates.get("SELinuxMount") == Some(&true);
+    /// Validates a request, and adds what depends on the plugin and on the node.
+    async fn complete(&self, mut request: MountRequest) -> Result<ResolvedSource, Error> {
+        validate(&request)?;
+        let storage = request.spec.storage.clone();
+        let plugin = find_plugin(&storage);
+        plugin.complete_request(self.host, &mut request).await?;
+        let is_for_all_modes = self.host.config.kubelet.feature_gates.get("SELinuxMount") == Some(&true);
         let is_eligible = request.access_modes == [AccessMode::ReadWriteOncePod]
             || (is_for_all_modes && !request.access_modes.is_empty());
-        if self.plugins.selinux && takes_label && is_eligible && !request.spec.is_block {
-            request.spec.label = selinux::mount_label(self.pod, &self.volume.name).await?;
+        if self.host.has_selinux && plugin.supports_selinux_mount(&request) && is_eligible && !request.spec.is_block {
+            request.spec.selinux_label = selinux::mount_label(self.pod, &self.volume.name).await?;
         }
-        Ok(Target::Managed(Box::new(request)))
+        Ok(ResolvedSource::Plugin(Box::new(request)))
     }
 }
 
-async fn csi_driver(resolver: &Resolver<'_>, name: &str, is_inline: bool) -> Result<CsiDriver, Error> {
-    #[derive(Deserialize)]
-    struct Object {
-        spec: CsiDriver,
+/// Refuses a request that its plugin cannot serve, before anything is done with it.
+fn validate(request: &MountRequest) -> Result<(), Error> {
+    let spec = &request.spec;
+    let plugin = spec.plugin();
+    plugin.validate()?;
+    if spec.is_block && plugin.block_mapper().is_none() {
+        return Err(Error::Invalid(format!("{} has no volumeMode Block", plugin.name())));
     }
-
-    let driver = match resolver.read::<Object>(&format!("/apis/storage.k8s.io/v1/csidrivers/{name}")).await {
-        Ok(object) => object.spec,
-        Err(error) if error.is(StatusCode::NOT_FOUND) => {
-            CsiDriver { volume_lifecycle_modes: vec!["Persistent".into()], ..CsiDriver::default() }
+    if plugin.properties().rejects_mount_options && !request.mount_options.is_empty() {
+        return Err(Error::Invalid(format!("{} takes no mountOptions; use the volume's options", plugin.name())));
+    }
+    match plugin.global_dir(spec, "".as_ref()).iter().find(|name| name.len() > 255) {
+        Some(name) => {
+            Err(Error::Invalid(format!("{:.60}… is too long for a directory's name", name.to_string_lossy())))
         }
-        Err(error) => return Err(Error::Api(format!("read CSIDriver {name}"), error)),
-    };
-    let mode = if is_inline { "Ephemeral" } else { "Persistent" };
-    match driver.volume_lifecycle_modes.iter().any(|listed| listed == mode) {
-        true => Ok(driver),
-        false => Err(Error::Invalid(format!("it needs a CSIDriver {name} with {mode} among its volumeLifecycleModes"))),
+        None => Ok(()),
     }
-}
-
-pub fn claim_path(pod: &Pod, name: &str) -> String {
-    format!("/api/v1/namespaces/{}/persistentvolumeclaims/{name}", pod.meta.namespace)
-}
-
-pub fn volume_path(name: &str) -> String {
-    format!("/api/v1/persistentvolumes/{name}")
-}
-
-/// Allows for the node authorizer, which may not yet know of a new pod.
-pub async fn get<T: DeserializeOwned>(api: &ApiClient, path: &str) -> Result<T, client::Error> {
-    lag::outwait(&[StatusCode::FORBIDDEN], || api.get(path)).await
 }

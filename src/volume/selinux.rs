@@ -8,15 +8,16 @@ use keelet_host::files::read_text;
 use keelet_host::mounts::namespace::on_host;
 use keelet_model::{Pod, SelinuxOptions};
 
-use super::Error;
+use super::error::Error;
 
-/// `None` if the runtime has to relabel: it alone knows the level of a pod that names none.
+/// Returns `None` if the runtime has to relabel, because only the runtime knows the level of a pod that names none.
 pub async fn mount_label(pod: &Pod, volume: &str) -> Result<Option<String>, Error> {
     if pod.spec.security_context.se_linux_change_policy == "Recursive" {
         return Ok(None);
     }
     let users = pod.containers().filter(|(_, one)| one.volume_mounts.iter().any(|mount| mount.name == volume));
-    let options: Vec<_> = users.map(|(_, one)| pod.security_of(one).se_linux_options.unwrap_or_default()).collect();
+    let options: Vec<_> =
+        users.map(|(_, one)| pod.effective_security_context(one).se_linux_options.unwrap_or_default()).collect();
     if options.iter().all(|options| options.level.is_empty()) {
         return Ok(None);
     }
@@ -28,7 +29,7 @@ pub async fn mount_label(pod: &Pod, volume: &str) -> Result<Option<String>, Erro
     }
 }
 
-/// The policy's label for the files of containers.
+/// Reads the policy's label for the files of containers.
 fn default_label(dir: &Path) -> io::Result<String> {
     let setting = |file: &Path, key: &str| {
         let text = read_text(file)?;

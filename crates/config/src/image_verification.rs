@@ -1,30 +1,18 @@
 //! The settings that say when a pod has to prove that it may use an image which is already on the node.
 
-use serde::{Deserialize, Serialize};
-
-use crate::KubeletConfig;
+use crate::{KubeletConfig, VerificationPolicy};
 
 const GATE: &str = "KubeletEnsureSecretPulledImages";
 
-/// The values of `imagePullCredentialsVerificationPolicy`. An image is preloaded if no node agent recorded its pull.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub enum VerificationPolicy {
-    NeverVerify,
-    #[serde(alias = "")]
-    NeverVerifyPreloadedImages,
-    NeverVerifyAllowlistedImages,
-    AlwaysVerify,
-}
-
 impl KubeletConfig {
-    /// `None` if the feature gate is turned off. It is on by default, as in Kubernetes 1.35.
+    /// Returns `None` if the feature gate is turned off. The gate is on by default, as in Kubernetes 1.35.
     pub fn image_verification_policy(&self) -> Option<VerificationPolicy> {
         let policy = self.image_pull_credentials_verification_policy;
         let is_on = self.feature_gates.get(GATE) != Some(&false);
         is_on.then_some(policy.unwrap_or(VerificationPolicy::NeverVerifyPreloadedImages))
     }
 
-    /// Takes a repository with its registry, as in `docker.io/library/busybox`.
+    /// Whether the allowlist covers a repository, which has to include its registry: `docker.io/library/busybox`.
     pub fn is_allowlisted_image(&self, repository: &str) -> bool {
         self.preloaded_images_verification_allowlist.iter().any(|pattern| match pattern.strip_suffix('*') {
             Some(prefix) => repository.starts_with(prefix),
@@ -33,8 +21,8 @@ impl KubeletConfig {
     }
 }
 
-/// The first of these settings that is wrong, and why.
-pub(super) fn problem(config: &KubeletConfig) -> Option<(&'static str, String)> {
+/// Returns the first of these settings that is invalid, with the reason.
+pub(super) fn first_invalid_field(config: &KubeletConfig) -> Option<(&'static str, String)> {
     let policy = config.image_verification_policy();
     let allowlist = &config.preloaded_images_verification_allowlist;
     if policy.is_none() && config.image_pull_credentials_verification_policy.is_some() {
@@ -80,18 +68,21 @@ mod tests {
         assert_eq!(policy, Some(VerificationPolicy::NeverVerifyPreloadedImages));
         let off = format!("featureGates: {{{GATE}: false}}");
         assert_eq!(config(&off).image_verification_policy(), None);
-        assert!(problem(&config(&format!("{off}\nimagePullCredentialsVerificationPolicy: AlwaysVerify"))).is_some());
-        assert!(problem(&config("preloadedImagesVerificationAllowlist: [a.example/b]")).is_some());
+        assert!(
+            first_invalid_field(&config(&format!("{off}\nimagePullCredentialsVerificationPolicy: AlwaysVerify")))
+                .is_some()
+        );
+        assert!(first_invalid_field(&config("preloadedImagesVerificationAllowlist: [a.example/b]")).is_some());
     }
 
     #[test]
     fn the_allowlist_takes_repositories_and_prefixes() {
         let config = allowing("'localhost:5000/one', 'a.example/team/*'");
-        assert_eq!(problem(&config), None);
+        assert_eq!(first_invalid_field(&config), None);
         let repositories = ["localhost:5000/one", "localhost:5000/one2", "a.example/team/x/y", "a.example/teams/x"];
         assert_eq!(repositories.map(|name| config.is_allowlisted_image(name)), [true, false, true, false]);
         for bad in ["*", "/*", "a.example/b*", "*.example/*", "a.example/b:1", "busybox", "me/app", " a.example/b"] {
-            assert!(problem(&allowing(&format!("'{bad}'"))).is_some(), "{bad}");
+            assert!(first_invalid_field(&allowing(&format!("'{bad}'"))).is_some(), "{bad}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! KubeletConfiguration v1beta1, with upstream's defaults.
+//! The types of KubeletConfiguration v1beta1, with upstream's defaults.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,180 +9,164 @@ use keelet_model::{Quantity, Taint};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{GoDuration, Signal, Threshold};
+use crate::section::section;
+use crate::{EvictionSignal, GoDuration, Threshold};
 
 const fn seconds(count: u64) -> GoDuration {
     GoDuration::seconds(count)
 }
 
-/// Declares a section of the file: each field's name in the file, its name here, its type and its default.
-macro_rules! section {
-    ($name:ident { $($key:literal $field:ident: $type:ty $(= $default:expr)?,)* }) => {
-        #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-        #[serde(default)]
-        pub struct $name {
-            $(#[serde(rename = $key)] pub $field: $type,)*
-        }
+section! {
+    /// The KubeletConfiguration. Each field has the meaning that Kubernetes documents for it.
+    KubeletConfig {
+        // Static pods
+        "staticPodPath" static_pod_path: PathBuf,
+        "staticPodURL" static_pod_url: String,
+        "staticPodURLHeader" static_pod_url_header: BTreeMap<String, Vec<String>>,
+        "fileCheckFrequency" file_check_frequency: GoDuration = seconds(20),
+        "httpCheckFrequency" http_check_frequency: GoDuration = seconds(20),
 
-        impl Default for $name {
-            fn default() -> Self {
-                Self { $($field: section!(@default $($default)?),)* }
-            }
-        }
-    };
-    (@default) => { Default::default() };
-    (@default $default:expr) => { $default };
+        // Listeners
+        "enableServer" enable_server: bool = true,
+        "address" address: IpAddr = Ipv4Addr::UNSPECIFIED.into(),
+        "port" port: u16 = 10250,
+        "readOnlyPort" read_only_port: u16,
+        "healthzPort" healthz_port: u16 = 10248,
+        "healthzBindAddress" healthz_bind_address: String = "127.0.0.1".into(),
+        "tlsCertFile" tls_cert_file: PathBuf,
+        "tlsPrivateKeyFile" tls_private_key_file: PathBuf,
+        "tlsCipherSuites" tls_cipher_suites: Vec<String>,
+        "tlsMinVersion" tls_min_version: TlsVersion,
+        "rotateCertificates" rotate_certificates: bool,
+        "serverTLSBootstrap" server_tls_bootstrap: bool,
+        "authentication" authentication: Authentication,
+        "authorization" authorization: Authorization,
+        "enableDebuggingHandlers" enable_debugging_handlers: bool = true,
+        "enableContentionProfiling" enable_contention_profiling: bool,
+        "enableSystemLogHandler" enable_system_log_handler: bool = true,
+        "enableSystemLogQuery" enable_system_log_query: bool,
+        "enableProfilingHandler" enable_profiling_handler: bool = true,
+        "enableDebugFlagsHandler" enable_debug_flags_handler: bool = true,
+        "streamingConnectionIdleTimeout" streaming_connection_idle_timeout: GoDuration = seconds(4 * 3600),
+        "showHiddenMetricsForVersion" show_hidden_metrics_for_version: String,
+
+        // The API server and the Node
+        "contentType" content_type: String = "application/vnd.kubernetes.protobuf".into(),
+        "kubeAPIQPS" kube_api_qps: u32 = 50,
+        "kubeAPIBurst" kube_api_burst: u32 = 100,
+        "eventRecordQPS" event_record_qps: u32 = 50,
+        "eventBurst" event_burst: u32 = 100,
+        "configMapAndSecretChangeDetectionStrategy" change_detection_strategy: String = "Watch".into(),
+        "registerNode" register_node: bool = true,
+        "registerWithTaints" register_with_taints: Vec<Taint>,
+        "providerID" provider_id: String,
+        "nodeStatusUpdateFrequency" node_status_update_frequency: GoDuration = seconds(10),
+        "nodeStatusReportFrequency" node_status_report_frequency: GoDuration = seconds(300),
+        "nodeLeaseDurationSeconds" node_lease_duration_seconds: u32 = 40,
+        "nodeStatusMaxImages" node_status_max_images: i32 = 50,
+
+        // The runtime and its images
+        "containerRuntimeEndpoint" container_runtime_endpoint: String = "unix:///run/containerd/containerd.sock".into(),
+        "imageServiceEndpoint" image_service_endpoint: String,
+        "runtimeRequestTimeout" runtime_request_timeout: GoDuration = seconds(120),
+        "registryPullQPS" registry_pull_qps: u32 = 5,
+        "registryBurst" registry_burst: u32 = 10,
+        "serializeImagePulls" serialize_image_pulls: bool = true,
+        "maxParallelImagePulls" max_parallel_image_pulls: Option<u32>,
+        "imagePullCredentialsVerificationPolicy" image_pull_credentials_verification_policy: Option<VerificationPolicy>,
+        "preloadedImagesVerificationAllowlist" preloaded_images_verification_allowlist: Vec<String>,
+        "imageMinimumGCAge" image_minimum_gc_age: GoDuration = seconds(120),
+        "imageMaximumGCAge" image_maximum_gc_age: GoDuration,
+        "imageGCHighThresholdPercent" image_gc_high_threshold_percent: u32 = 85,
+        "imageGCLowThresholdPercent" image_gc_low_threshold_percent: u32 = 80,
+
+        // Pods
+        "maxPods" max_pods: u32 = 110,
+        "podsPerCore" pods_per_core: u32,
+        "podCIDR" pod_cidr: String,
+        "clusterDomain" cluster_domain: String,
+        "clusterDNS" cluster_dns: Vec<IpAddr>,
+        "resolvConf" resolv_conf: PathBuf = "/etc/resolv.conf".into(),
+        "syncFrequency" sync_frequency: GoDuration = seconds(60),
+        "allowedUnsafeSysctls" allowed_unsafe_sysctls: Vec<String>,
+        "seccompDefault" seccomp_default: bool,
+        "userNamespaces" user_namespaces: UserNamespaces,
+        "crashLoopBackOff" crash_loop_back_off: CrashLoopBackOff,
+        "podLogsDir" pod_logs_dir: PathBuf = "/var/log/pods".into(),
+        "containerLogMaxSize" container_log_max_size: SizeLimit = SizeLimit(Some(Quantity::from_bytes(10 << 20))),
+        "containerLogMaxFiles" container_log_max_files: u32 = 5,
+        "containerLogMaxWorkers" container_log_max_workers: u32 = 1,
+        "containerLogMonitorInterval" container_log_monitor_interval: GoDuration = seconds(10),
+
+        // Volumes
+        "enableControllerAttachDetach" enable_controller_attach_detach: bool = true,
+        "volumePluginDir" volume_plugin_dir: PathBuf = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/".into(),
+        "volumeStatsAggPeriod" volume_stats_agg_period: GoDuration = seconds(60),
+        "localStorageCapacityIsolation" local_storage_capacity_isolation: bool = true,
+
+        // Cgroups and resources
+        "cgroupDriver" cgroup_driver: CgroupDriver,
+        "cgroupRoot" cgroup_root: String,
+        "cgroupsPerQOS" cgroups_per_qos: bool = true,
+        "kubeletCgroups" kubelet_cgroups: String,
+        "systemCgroups" system_cgroups: String,
+        "failCgroupV1" fail_cgroup_v1: bool,
+        "cpuCFSQuota" cpu_cfs_quota: bool = true,
+        "cpuCFSQuotaPeriod" cpu_cfs_quota_period: GoDuration = GoDuration(Duration::from_millis(100)),
+        "podPidsLimit" pod_pids_limit: i64 = -1,
+        "singleProcessOOMKill" single_process_oom_kill: bool,
+        "systemReserved" system_reserved: BTreeMap<String, Quantity>,
+        "kubeReserved" kube_reserved: BTreeMap<String, Quantity>,
+        "systemReservedCgroup" system_reserved_cgroup: String,
+        "kubeReservedCgroup" kube_reserved_cgroup: String,
+        "reservedSystemCPUs" reserved_system_cpus: String,
+        "reservedMemory" reserved_memory: Vec<Value>,
+        "qosReserved" qos_reserved: BTreeMap<String, String>,
+        "enforceNodeAllocatable" enforce_node_allocatable: Vec<String> = vec!["pods".into()],
+        "cpuManagerPolicy" cpu_manager_policy: CpuManagerPolicy,
+        "cpuManagerPolicyOptions" cpu_manager_policy_options: BTreeMap<String, BoolString>,
+        "cpuManagerReconcilePeriod" cpu_manager_reconcile_period: GoDuration = seconds(10),
+        "memoryManagerPolicy" memory_manager_policy: String = "None".into(),
+        "memoryThrottlingFactor" memory_throttling_factor: f64 = 0.9,
+        "topologyManagerPolicy" topology_manager_policy: String = "none".into(),
+        "topologyManagerScope" topology_manager_scope: String = "container".into(),
+        "topologyManagerPolicyOptions" topology_manager_policy_options: BTreeMap<String, String>,
+        "failSwapOn" fail_swap_on: bool = true,
+        "memorySwap" memory_swap: MemorySwap,
+
+        // Pressure and shutdown
+        "evictionHard" eviction_hard: BTreeMap<EvictionSignal, Threshold> = BTreeMap::from([
+            (EvictionSignal::Memory, Threshold::Amount(Quantity::from_bytes(100 << 20))),
+            (EvictionSignal::NodeFsBytes, Threshold::Percent(10.0)),
+            (EvictionSignal::NodeFsInodes, Threshold::Percent(5.0)),
+            (EvictionSignal::ImageFsBytes, Threshold::Percent(15.0)),
+            (EvictionSignal::ImageFsInodes, Threshold::Percent(5.0)),
+        ]),
+        "evictionSoft" eviction_soft: BTreeMap<EvictionSignal, Threshold>,
+        "evictionSoftGracePeriod" eviction_soft_grace_period: BTreeMap<EvictionSignal, GoDuration>,
+        "evictionMinimumReclaim" eviction_minimum_reclaim: BTreeMap<EvictionSignal, Threshold>,
+        "evictionPressureTransitionPeriod" eviction_pressure_transition_period: GoDuration = seconds(300),
+        "evictionMaxPodGracePeriod" eviction_max_pod_grace_period: i32,
+        "mergeDefaultEvictionSettings" merge_default_eviction_settings: bool,
+        "kernelMemcgNotification" kernel_memcg_notification: bool,
+        "shutdownGracePeriod" shutdown_grace_period: GoDuration,
+        "shutdownGracePeriodCriticalPods" shutdown_grace_period_critical_pods: GoDuration,
+        "shutdownGracePeriodByPodPriority" shutdown_grace_period_by_pod_priority: Vec<ShutdownGracePeriodByPodPriority>,
+
+        // The daemon and its host
+        "oomScoreAdj" oom_score_adj: i32 = -999,
+        "maxOpenFiles" max_open_files: u64 = 1_000_000,
+        "protectKernelDefaults" protect_kernel_defaults: bool,
+        "hairpinMode" hairpin_mode: String = "promiscuous-bridge".into(),
+        "makeIPTablesUtilChains" make_iptables_util_chains: bool = true,
+        "iptablesMasqueradeBit" iptables_masquerade_bit: u32 = 14,
+        "iptablesDropBit" iptables_drop_bit: u32 = 15,
+        "featureGates" feature_gates: BTreeMap<String, bool>,
+        "logging" logging: Logging,
+        "tracing" tracing: Option<Value>,
+        "runOnce" run_once: bool,
+    }
 }
-pub(super) use section;
-
-section!(KubeletConfig {
-    // Static pods
-    "staticPodPath" static_pod_path: PathBuf,
-    "staticPodURL" static_pod_url: String,
-    "staticPodURLHeader" static_pod_url_header: BTreeMap<String, Vec<String>>,
-    "fileCheckFrequency" file_check_frequency: GoDuration = seconds(20),
-    "httpCheckFrequency" http_check_frequency: GoDuration = seconds(20),
-
-    // Listeners
-    "enableServer" enable_server: bool = true,
-    "address" address: IpAddr = Ipv4Addr::UNSPECIFIED.into(),
-    "port" port: u16 = 10250,
-    "readOnlyPort" read_only_port: u16,
-    "healthzPort" healthz_port: u16 = 10248,
-    "healthzBindAddress" healthz_bind_address: String = "127.0.0.1".into(),
-    "tlsCertFile" tls_cert_file: PathBuf,
-    "tlsPrivateKeyFile" tls_private_key_file: PathBuf,
-    "tlsCipherSuites" tls_cipher_suites: Vec<String>,
-    "tlsMinVersion" tls_min_version: TlsVersion,
-    "rotateCertificates" rotate_certificates: bool,
-    "serverTLSBootstrap" server_tls_bootstrap: bool,
-    "authentication" authentication: Authentication,
-    "authorization" authorization: Authorization,
-    "enableDebuggingHandlers" enable_debugging_handlers: bool = true,
-    "enableContentionProfiling" enable_contention_profiling: bool,
-    "enableSystemLogHandler" enable_system_log_handler: bool = true,
-    "enableSystemLogQuery" enable_system_log_query: bool,
-    "enableProfilingHandler" enable_profiling_handler: bool = true,
-    "enableDebugFlagsHandler" enable_debug_flags_handler: bool = true,
-    "streamingConnectionIdleTimeout" streaming_connection_idle_timeout: GoDuration = seconds(4 * 3600),
-    "showHiddenMetricsForVersion" show_hidden_metrics_for_version: String,
-
-    // The API server and the Node
-    "contentType" content_type: String = "application/vnd.kubernetes.protobuf".into(),
-    "kubeAPIQPS" kube_api_qps: u32 = 50,
-    "kubeAPIBurst" kube_api_burst: u32 = 100,
-    "eventRecordQPS" event_record_qps: u32 = 50,
-    "eventBurst" event_burst: u32 = 100,
-    "configMapAndSecretChangeDetectionStrategy" change_detection_strategy: String = "Watch".into(),
-    "registerNode" register_node: bool = true,
-    "registerWithTaints" register_with_taints: Vec<Taint>,
-    "providerID" provider_id: String,
-    "nodeStatusUpdateFrequency" node_status_update_frequency: GoDuration = seconds(10),
-    "nodeStatusReportFrequency" node_status_report_frequency: GoDuration = seconds(300),
-    "nodeLeaseDurationSeconds" node_lease_duration_seconds: u32 = 40,
-    "nodeStatusMaxImages" node_status_max_images: i32 = 50,
-
-    // The runtime and its images
-    "containerRuntimeEndpoint" container_runtime_endpoint: String = "unix:///run/containerd/containerd.sock".into(),
-    "imageServiceEndpoint" image_service_endpoint: String,
-    "runtimeRequestTimeout" runtime_request_timeout: GoDuration = seconds(120),
-    "registryPullQPS" registry_pull_qps: u32 = 5,
-    "registryBurst" registry_burst: u32 = 10,
-    "serializeImagePulls" serialize_image_pulls: bool = true,
-    "maxParallelImagePulls" max_parallel_image_pulls: Option<u32>,
-    "imagePullCredentialsVerificationPolicy" image_pull_credentials_verification_policy: Option<crate::VerificationPolicy>,
-    "preloadedImagesVerificationAllowlist" preloaded_images_verification_allowlist: Vec<String>,
-    "imageMinimumGCAge" image_minimum_gc_age: GoDuration = seconds(120),
-    "imageMaximumGCAge" image_maximum_gc_age: GoDuration,
-    "imageGCHighThresholdPercent" image_gc_high_threshold_percent: u32 = 85,
-    "imageGCLowThresholdPercent" image_gc_low_threshold_percent: u32 = 80,
-
-    // Pods
-    "maxPods" max_pods: u32 = 110,
-    "podsPerCore" pods_per_core: u32,
-    "podCIDR" pod_cidr: String,
-    "clusterDomain" cluster_domain: String,
-    "clusterDNS" cluster_dns: Vec<IpAddr>,
-    "resolvConf" resolv_conf: PathBuf = "/etc/resolv.conf".into(),
-    "syncFrequency" sync_frequency: GoDuration = seconds(60),
-    "allowedUnsafeSysctls" allowed_unsafe_sysctls: Vec<String>,
-    "seccompDefault" seccomp_default: bool,
-    "userNamespaces" user_namespaces: UserNamespaces,
-    "crashLoopBackOff" crash_loop_back_off: CrashLoopBackOff,
-    "podLogsDir" pod_logs_dir: PathBuf = "/var/log/pods".into(),
-    "containerLogMaxSize" container_log_max_size: SizeLimit = SizeLimit(Some(Quantity::from_bytes(10 << 20))),
-    "containerLogMaxFiles" container_log_max_files: u32 = 5,
-    "containerLogMaxWorkers" container_log_max_workers: u32 = 1,
-    "containerLogMonitorInterval" container_log_monitor_interval: GoDuration = seconds(10),
-
-    // Volumes
-    "enableControllerAttachDetach" enable_controller_attach_detach: bool = true,
-    "volumePluginDir" volume_plugin_dir: PathBuf = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/".into(),
-    "volumeStatsAggPeriod" volume_stats_agg_period: GoDuration = seconds(60),
-    "localStorageCapacityIsolation" local_storage_capacity_isolation: bool = true,
-
-    // Cgroups and resources
-    "cgroupDriver" cgroup_driver: CgroupDriver,
-    "cgroupRoot" cgroup_root: String,
-    "cgroupsPerQOS" cgroups_per_qos: bool = true,
-    "kubeletCgroups" kubelet_cgroups: String,
-    "systemCgroups" system_cgroups: String,
-    "failCgroupV1" fail_cgroup_v1: bool,
-    "cpuCFSQuota" cpu_cfs_quota: bool = true,
-    "cpuCFSQuotaPeriod" cpu_cfs_quota_period: GoDuration = GoDuration(Duration::from_millis(100)),
-    "podPidsLimit" pod_pids_limit: i64 = -1,
-    "singleProcessOOMKill" single_process_oom_kill: bool,
-    "systemReserved" system_reserved: BTreeMap<String, Quantity>,
-    "kubeReserved" kube_reserved: BTreeMap<String, Quantity>,
-    "systemReservedCgroup" system_reserved_cgroup: String,
-    "kubeReservedCgroup" kube_reserved_cgroup: String,
-    "reservedSystemCPUs" reserved_system_cpus: String,
-    "reservedMemory" reserved_memory: Vec<Value>,
-    "qosReserved" qos_reserved: BTreeMap<String, String>,
-    "enforceNodeAllocatable" enforce_node_allocatable: Vec<String> = vec!["pods".into()],
-    "cpuManagerPolicy" cpu_manager_policy: CpuPolicy,
-    "cpuManagerPolicyOptions" cpu_manager_policy_options: BTreeMap<String, Switch>,
-    "cpuManagerReconcilePeriod" cpu_manager_reconcile_period: GoDuration = seconds(10),
-    "memoryManagerPolicy" memory_manager_policy: String = "None".into(),
-    "memoryThrottlingFactor" memory_throttling_factor: f64 = 0.9,
-    "topologyManagerPolicy" topology_manager_policy: String = "none".into(),
-    "topologyManagerScope" topology_manager_scope: String = "container".into(),
-    "topologyManagerPolicyOptions" topology_manager_policy_options: BTreeMap<String, String>,
-    "failSwapOn" fail_swap_on: bool = true,
-    "memorySwap" memory_swap: MemorySwap,
-
-    // Pressure and shutdown
-    "evictionHard" eviction_hard: BTreeMap<Signal, Threshold> = BTreeMap::from([
-        (Signal::Memory, Threshold::Amount(Quantity::from_bytes(100 << 20))),
-        (Signal::NodeFsBytes, Threshold::Percent(10.0)),
-        (Signal::NodeFsInodes, Threshold::Percent(5.0)),
-        (Signal::ImageFsBytes, Threshold::Percent(15.0)),
-        (Signal::ImageFsInodes, Threshold::Percent(5.0)),
-    ]),
-    "evictionSoft" eviction_soft: BTreeMap<Signal, Threshold>,
-    "evictionSoftGracePeriod" eviction_soft_grace_period: BTreeMap<Signal, GoDuration>,
-    "evictionMinimumReclaim" eviction_minimum_reclaim: BTreeMap<Signal, Threshold>,
-    "evictionPressureTransitionPeriod" eviction_pressure_transition_period: GoDuration = seconds(300),
-    "evictionMaxPodGracePeriod" eviction_max_pod_grace_period: i32,
-    "mergeDefaultEvictionSettings" merge_default_eviction_settings: bool,
-    "kernelMemcgNotification" kernel_memcg_notification: bool,
-    "shutdownGracePeriod" shutdown_grace_period: GoDuration,
-    "shutdownGracePeriodCriticalPods" shutdown_grace_period_critical_pods: GoDuration,
-    "shutdownGracePeriodByPodPriority" shutdown_grace_period_by_pod_priority: Vec<ShutdownTurn>,
-
-    // The daemon and its host
-    "oomScoreAdj" oom_score_adj: i32 = -999,
-    "maxOpenFiles" max_open_files: u64 = 1_000_000,
-    "protectKernelDefaults" protect_kernel_defaults: bool,
-    "hairpinMode" hairpin_mode: String = "promiscuous-bridge".into(),
-    "makeIPTablesUtilChains" make_iptables_util_chains: bool = true,
-    "iptablesMasqueradeBit" iptables_masquerade_bit: u32 = 14,
-    "iptablesDropBit" iptables_drop_bit: u32 = 15,
-    "featureGates" feature_gates: BTreeMap<String, bool>,
-    "logging" logging: Logging,
-    "tracing" tracing: Option<Value>,
-    "runOnce" run_once: bool,
-});
 
 impl KubeletConfig {
     /// Whether `enforceNodeAllocatable` has this entry.
@@ -190,7 +174,8 @@ impl KubeletConfig {
         self.enforce_node_allocatable.iter().any(|listed| listed == entry)
     }
 
-    /// As JSON, without the headers' values, which usually hold a credential.
+    /// Returns the fields as JSON. The values of `staticPodURLHeader` are masked, because they usually hold a
+    /// credential.
     pub fn for_display(&self) -> Value {
         let mut fields = json!(self);
         for name in self.static_pod_url_header.keys() {
@@ -202,30 +187,30 @@ impl KubeletConfig {
 }
 
 section!(Authentication {
-    "x509" x509: X509,
-    "webhook" webhook: TokenWebhook,
-    "anonymous" anonymous: Anonymous,
+    "x509" x509: X509Authentication,
+    "webhook" webhook: WebhookAuthentication,
+    "anonymous" anonymous: AnonymousAuthentication,
 });
 
-section!(X509 {
+section!(X509Authentication {
     "clientCAFile" client_ca_file: PathBuf,
 });
 
-section!(TokenWebhook {
+section!(WebhookAuthentication {
     "enabled" enabled: bool = true,
     "cacheTTL" cache_ttl: GoDuration = seconds(120),
 });
 
-section!(Anonymous {
+section!(AnonymousAuthentication {
     "enabled" enabled: bool,
 });
 
 section!(Authorization {
     "mode" mode: AuthorizationMode,
-    "webhook" webhook: AccessWebhook,
+    "webhook" webhook: WebhookAuthorization,
 });
 
-section!(AccessWebhook {
+section!(WebhookAuthorization {
     "cacheAuthorizedTTL" cache_authorized_ttl: GoDuration = seconds(300),
     "cacheUnauthorizedTTL" cache_unauthorized_ttl: GoDuration = seconds(30),
 });
@@ -248,7 +233,7 @@ section!(LogStream {
     "infoBufferSize" info_buffer_size: Option<Quantity>,
 });
 
-section!(ShutdownTurn {
+section!(ShutdownGracePeriodByPodPriority {
     "priority" priority: i32,
     "shutdownGracePeriodSeconds" seconds: i64,
 });
@@ -265,6 +250,7 @@ section!(CrashLoopBackOff {
     "maxContainerRestartPeriod" max_container_restart_period: GoDuration = seconds(300),
 });
 
+/// Says how requests to the node's HTTPS API are authorized.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub enum AuthorizationMode {
     #[default]
@@ -272,6 +258,7 @@ pub enum AuthorizationMode {
     AlwaysAllow,
 }
 
+/// Says whether cgroups are created directly or through systemd.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CgroupDriver {
@@ -288,14 +275,16 @@ pub enum LogFormat {
     Json,
 }
 
+/// The values of `cpuManagerPolicy`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum CpuPolicy {
+pub enum CpuManagerPolicy {
     #[default]
     None,
     Static,
 }
 
+/// Says whether pods may use swap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub enum SwapBehavior {
     #[default]
@@ -303,25 +292,25 @@ pub enum SwapBehavior {
     LimitedSwap,
 }
 
-/// A truth value that upstream keeps as text.
+/// A boolean that upstream's schema holds as a string.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Switch(pub bool);
+pub struct BoolString(pub bool);
 
-impl<'de> Deserialize<'de> for Switch {
+impl<'de> Deserialize<'de> for BoolString {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::flags::switch(&keelet_model::quantity::scalar_text(deserializer)?)
+        crate::flags::parse_bool(&keelet_model::quantity::scalar_text(deserializer)?)
             .map(Self)
             .map_err(serde::de::Error::custom)
     }
 }
 
-impl Serialize for Switch {
+impl Serialize for BoolString {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
     }
 }
 
-/// A negative size stands for no limit.
+/// A limit on a size. `None` means no limit, and is written as a negative size.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SizeLimit(pub Option<Quantity>);
 
@@ -339,7 +328,7 @@ impl Serialize for SizeLimit {
     }
 }
 
-/// Older versions are accepted as a minimum, but never offered.
+/// The values of `tlsMinVersion`. TLS 1.0 and 1.1 are accepted as a minimum, but never offered to a client.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub enum TlsVersion {
     #[default]
@@ -347,4 +336,14 @@ pub enum TlsVersion {
     Tls12,
     #[serde(rename = "VersionTLS13")]
     Tls13,
+}
+
+/// The values of `imagePullCredentialsVerificationPolicy`. An image is preloaded if no node agent recorded its pull.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum VerificationPolicy {
+    NeverVerify,
+    #[serde(alias = "")]
+    NeverVerifyPreloadedImages,
+    NeverVerifyAllowlistedImages,
+    AlwaysVerify,
 }

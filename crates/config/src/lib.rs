@@ -1,49 +1,41 @@
 //! Typed, defaulted, validated configuration: the kubelet's flags and files, and kube-proxy's.
 
 mod duration;
+mod error;
+mod eviction;
+mod feature_gates;
 pub mod flags;
-mod gates;
 mod image_verification;
 mod kubelet;
+mod layer;
 mod layers;
-mod lines;
+mod line_numbers;
 mod load;
+mod options;
 mod overlay;
 mod paths;
 pub mod proxy;
 #[cfg(any(test, feature = "samples"))]
 mod samples;
-mod support;
-mod threshold;
+mod section;
+mod unsupported_fields;
 mod validate;
 
-pub use self::duration::GoDuration;
-pub use self::image_verification::VerificationPolicy;
+pub use self::duration::{GoDuration, ParseDurationError};
+pub use self::error::Error;
+pub use self::eviction::{EvictionSignal, Threshold};
 pub use self::kubelet::{
-    AuthorizationMode, CgroupDriver, CpuPolicy, KubeletConfig, LogFormat, Logging, SwapBehavior, TlsVersion,
+    AuthorizationMode, CgroupDriver, CpuManagerPolicy, KubeletConfig, LogFormat, Logging, SwapBehavior, TlsVersion,
+    VerificationPolicy,
 };
-pub use self::layers::{API_VERSION, KIND};
-pub use self::lines::Lines;
-pub use self::load::{Config, Options};
+pub use self::layer::{API_VERSION, KIND};
+pub use self::line_numbers::LineNumbers;
+pub use self::load::Config;
+pub use self::options::Options;
 pub use self::paths::Paths;
-pub use self::threshold::{Signal, Threshold};
 
-/// What the Node reports as `kubeletVersion`.
+/// The version that the Node reports as `kubeletVersion`.
 pub const VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));
-
-#[derive(Debug, thiserror::Error)]
-#[error("{origin}: {problem}")]
-pub struct Error {
-    /// The file or the flag.
-    pub origin: String,
-    pub problem: String,
-}
-
-impl Error {
-    pub fn new(origin: impl ToString, problem: impl ToString) -> Self {
-        Self { origin: origin.to_string(), problem: problem.to_string() }
-    }
-}
 
 #[cfg(test)]
 mod tests;

@@ -1,78 +1,42 @@
-//! From flags and files to one [`Config`]: defaults, then `--config`, then its drop-ins, then flags.
+//! Builds the [`Config`] from defaults, then `--config`, then its drop-in files, and then the flags.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use keelet_host::machine;
-use keelet_model::{document, names};
-use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 
 use crate::flags::Flags;
 use crate::layers::Layers;
-use crate::{Error, GoDuration, KubeletConfig, Paths, validate};
+use crate::{Error, KubeletConfig, Options, Paths, validate};
 
-/// The settings that only flags can give.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-pub struct Options {
-    config: Option<PathBuf>,
-    config_dir: Option<PathBuf>,
-    hostname_override: Option<String>,
-    root_dir: Option<PathBuf>,
-    cert_dir: Option<PathBuf>,
-    pub proxy_config: Option<PathBuf>,
-    pub kubeconfig: Option<PathBuf>,
-    pub bootstrap_kubeconfig: Option<PathBuf>,
-    pub dynamic_config_dir: Option<PathBuf>,
-    pub config_trial_duration: Option<GoDuration>,
-    pub lock_file: Option<PathBuf>,
-    pub exit_on_lock_contention: bool,
-    #[serde(deserialize_with = "comma_separated")]
-    pub node_ip: Vec<IpAddr>,
-    pub node_labels: BTreeMap<String, String>,
-    pub cloud_provider: Option<CloudProvider>,
-    pub image_credential_provider_config: Option<PathBuf>,
-    pub image_credential_provider_bin_dir: Option<PathBuf>,
-    pub experimental_allocatable_ignore_eviction: bool,
-    pub containerized: bool,
-    pub offline_start: bool,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CloudProvider {
-    External,
-}
-
+/// All of keelet's configuration, defaulted and validated.
 #[derive(Debug)]
 pub struct Config {
     pub node_name: String,
     pub paths: Paths,
     pub options: Options,
     pub kubelet: KubeletConfig,
-    /// Laid over the KubeProxyConfiguration. `Null` if there is nothing to lay.
+    /// A ConfigMap's changes to the KubeProxyConfiguration, or `Null` if there are none.
     pub proxy_overlay: Value,
-    /// To be logged once logging is set up.
+    /// The caller logs these, because logging is not set up until the configuration is loaded.
     pub warnings: Vec<String>,
 }
 
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self, Error> {
         let options = Options::of(flags)?;
-        let layers = options.files()?;
+        let layers = Layers::from_files(&options)?;
         Self::assemble(options, layers, flags)
     }
 
-    /// Lays the flags over `layers`, and validates the whole.
+    /// Adds the flags to `layers`, and validates the result.
     pub(super) fn assemble(options: Options, mut layers: Layers, flags: &Flags) -> Result<Self, Error> {
         layers.derive_defaults();
         for setting in flags.fields()? {
             layers.add_flag(setting)?;
         }
         let (kubelet, mut warnings) = layers.finish()?;
-        warnings.extend(flags.inert().map(|flag| format!("--{flag} has no effect on keelet")));
+        warnings.extend(flags.ignored().map(|flag| format!("--{flag} has no effect on keelet")));
 
         let node_name = options.hostname_override.clone().unwrap_or_else(machine::hostname).trim().to_lowercase();
         validate::options(&options, &node_name)?;
@@ -86,26 +50,4 @@ impl Config {
         };
         Ok(Self { node_name, paths, options, kubelet, proxy_overlay: Value::Null, warnings })
     }
-}
-
-impl Options {
-    pub fn of(flags: &Flags) -> Result<Self, Error> {
-        let given = flags.options()?.into_iter().filter(|setting| setting.value != "");
-        match document::interpret(&given.map(|setting| (setting.flag, setting.value)).collect()) {
-            Ok((options, _)) => Ok(options),
-            Err(document::Error::Field { field, problem }) => Err(Error::new(format!("--{field}"), problem)),
-            Err(other) => Err(Error::new("flags", other)),
-        }
-    }
-
-    pub(super) fn files(&self) -> Result<Layers, Error> {
-        Layers::of_files(self.config.as_deref(), self.config_dir.as_deref(), self.kubeconfig.is_some())
-    }
-}
-
-fn comma_separated<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
-    let address = |text: &str| {
-        names::ip_address(text.trim()).ok_or_else(|| de::Error::custom(format!("{text:?} is not an IP address")))
-    };
-    String::deserialize(deserializer)?.split(',').map(address).collect()
 }

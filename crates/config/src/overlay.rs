@@ -1,4 +1,6 @@
-//! A ConfigMap laid over the local files. Whoever writes one must not gain the node, so it changes only what is listed.
+//! Applies the ConfigMap of dynamic configuration on top of the local files.
+//!
+//! The right to write a ConfigMap must not give control of the node, so it can change only the fields listed here.
 
 use std::collections::BTreeSet;
 
@@ -6,11 +8,12 @@ use keelet_model::document::Document;
 use serde_json::{Value, json};
 
 use crate::flags::Flags;
-use crate::layers::{Layer, pointer};
+use crate::layer::Layer;
+use crate::layers::{Layers, pointer};
 use crate::proxy::ProxyConfig;
-use crate::{Config, Error, Lines};
+use crate::{Config, Error, LineNumbers};
 
-const KUBELET_MAY_CHANGE: &[&str] = &[
+const KUBELET_OVERLAY_FIELDS: &[&str] = &[
     // Limits
     "containerLogMaxFiles",
     "containerLogMaxSize",
@@ -66,7 +69,7 @@ const KUBELET_MAY_CHANGE: &[&str] = &[
     "healthzPort",
 ];
 
-const PROXY_MAY_CHANGE: &[&str] = &[
+const PROXY_OVERLAY_FIELDS: &[&str] = &[
     "clientConnection.burst",
     "clientConnection.qps",
     "configSyncPeriod",
@@ -89,48 +92,49 @@ const PROXY_MAY_CHANGE: &[&str] = &[
     "nftables.syncPeriod",
 ];
 
-/// With too few, keelet could start and yet not reach the API server, and so never hear of a correction.
+/// With fewer files, keelet could start and yet not reach the API server, so it would never receive a correction.
 const MIN_OPEN_FILES: u64 = 1024;
 
-const STAYS_LOCAL: &str = "only the node's own files and flags can change this; remove it";
+const LOCAL_ONLY_MESSAGE: &str = "only the node's own files and flags can change this; remove it";
 
 impl Config {
-    /// The local files, then the keys `kubelet` and `proxy` of the ConfigMap called `name`, then the flags.
+    /// Loads the local files, then the keys `kubelet` and `proxy` of the ConfigMap called `name`, and then the flags.
     pub fn with_overlay(flags: &Flags, name: &str, kubelet: &str, proxy: Option<&str>) -> Result<Self, Error> {
         let local = Self::load(flags)?;
-        let mut layers = local.options.files()?;
-        let by_files = json!(layers.sum()?);
+        let mut layers = Layers::from_files(&local.options)?;
+        let by_files = json!(layers.merged()?);
         let origin = format!("{name}, key kubelet");
-        let blame = |field: &str, problem: &str| Lines::of(kubelet.as_bytes()).blame(&origin, field, problem);
+        let field_error =
+            |field: &str, problem: &str| LineNumbers::of(kubelet.as_bytes()).field_error(&origin, field, problem);
         layers.add_strictly(Layer::parse(origin.clone(), kubelet.as_bytes())?)?;
 
-        // It may repeat what the files say, or what a flag makes of that.
-        let asked = json!(layers.sum()?);
-        let against_flags = forbidden_changes(&json!(local.kubelet), &asked, KUBELET_MAY_CHANGE);
+        // The ConfigMap may repeat any value of the local configuration, either with or without the flags applied.
+        let asked = json!(layers.merged()?);
+        let against_flags = forbidden_changes(&json!(local.kubelet), &asked, KUBELET_OVERLAY_FIELDS);
         if let Some(field) =
-            forbidden_changes(&by_files, &asked, KUBELET_MAY_CHANGE).intersection(&against_flags).next()
+            forbidden_changes(&by_files, &asked, KUBELET_OVERLAY_FIELDS).intersection(&against_flags).next()
         {
-            return Err(blame(field, STAYS_LOCAL));
+            return Err(field_error(field, LOCAL_ONLY_MESSAGE));
         }
         let mut config = Self::assemble(local.options, layers, flags)?;
         if config.kubelet.max_open_files < MIN_OPEN_FILES.min(local.kubelet.max_open_files) {
-            return Err(blame("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
+            return Err(field_error("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
         }
         if let Some(text) = proxy {
-            config.lay_over_proxy(&format!("{name}, key proxy"), text)?;
+            config.apply_proxy_overlay(&format!("{name}, key proxy"), text)?;
         }
         Ok(config)
     }
 
-    fn lay_over_proxy(&mut self, origin: &str, text: &str) -> Result<(), Error> {
-        let lines = Lines::of(text.as_bytes());
-        let invalid = |error| lines.place(origin, error);
+    fn apply_proxy_overlay(&mut self, origin: &str, text: &str) -> Result<(), Error> {
+        let lines = LineNumbers::of(text.as_bytes());
+        let invalid = |error| lines.document_error(origin, error);
         let Document { fields, warnings } = Document::parse(text.as_bytes()).map_err(invalid)?;
         if let Some(warning) = warnings.first() {
             return Err(Error::new(origin, warning));
         }
         self.proxy_overlay = fields;
-        let mut forbidden = forbidden_changes(&Value::Null, &self.proxy_overlay, PROXY_MAY_CHANGE);
+        let mut forbidden = forbidden_changes(&Value::Null, &self.proxy_overlay, PROXY_OVERLAY_FIELDS);
         let is_empty = |field: &str| self.proxy_overlay.pointer(&pointer(field)) == Some(&json!({}));
         forbidden.retain(|field| !["", "apiVersion", "kind"].contains(&field.as_str()) && !is_empty(field));
         match self.options.proxy_config.as_ref().filter(|path| path.as_os_str() != "kubeadm") {
@@ -143,28 +147,28 @@ impl Config {
                     |pointer: &str| local.pointer(pointer).is_some_and(|own| asked.pointer(pointer) == Some(own));
                 forbidden.retain(|field| !is_repeated(&pointer(field)));
             }
-            // Without a file there is no value that it could repeat.
+            // Without a local file, there is no value that the ConfigMap could repeat.
             None => drop(ProxyConfig::check_overlay(&self.proxy_overlay).map_err(invalid)?),
         }
         if self.options.proxy_config.is_none() {
             self.warnings.push(format!("{origin}: has no effect without --proxy-config"));
         }
-        forbidden.first().map_or(Ok(()), |field| Err(lines.blame(origin, field, STAYS_LOCAL)))
+        forbidden.first().map_or(Ok(()), |field| Err(lines.field_error(origin, field, LOCAL_ONLY_MESSAGE)))
     }
 }
 
-/// The dotted paths at which two configurations differ, apart from those in or below `allowed`.
+/// Returns the dotted paths at which two configurations differ, apart from those in or below `allowed`.
 fn forbidden_changes(before: &Value, after: &Value, allowed: &[&str]) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
-    let mut open = vec![(String::new(), before, after)];
-    while let Some((path, before, after)) = open.pop() {
+    let mut pending = vec![(String::new(), before, after)];
+    while let Some((path, before, after)) = pending.pop() {
         if before == after || allowed.contains(&path.as_str()) {
             continue;
         }
         let keys = before.as_object().into_iter().chain(after.as_object()).flat_map(|fields| fields.keys());
         let keys: BTreeSet<&String> = keys.collect();
         let dot = if path.is_empty() { "" } else { "." };
-        open.extend(keys.iter().map(|&key| (format!("{path}{dot}{key}"), &before[key], &after[key])));
+        pending.extend(keys.iter().map(|&key| (format!("{path}{dot}{key}"), &before[key], &after[key])));
         if keys.is_empty() {
             found.insert(path);
         }
@@ -180,8 +184,8 @@ mod tests {
 
     const PROXY_HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
-    /// `{dir}` in the flags holds `config.yaml` and `proxy.yaml`.
-    fn overlaid(flags: &str, kubelet: &str, proxy: Option<&str>) -> Result<Config, String> {
+    /// Applies an overlay. `{dir}` in the flags stands for a directory that holds `config.yaml` and `proxy.yaml`.
+    fn overlaid(flags: &str, kubelet: &str, proxy: Option<&str>) -> Result<Config, Error> {
         let dir = tempfile::tempdir().unwrap();
         let local =
             "maxPods: 7\nstaticPodPath: /m\nkubeReserved: {cpu: 1}\nauthentication: {x509: {clientCAFile: /ca}}";
@@ -190,7 +194,7 @@ mod tests {
         let flags = format!("--config={{dir}}/config.yaml {flags}").replace("{dir}", dir.path().to_str().unwrap());
         let kubelet = format!("{HEADER}{kubelet}");
         let proxy = proxy.map(|text| format!("{PROXY_HEADER}{text}"));
-        Config::with_overlay(&Flags::sample(&flags), "c", &kubelet, proxy.as_deref()).map_err(|error| error.to_string())
+        Config::with_overlay(&Flags::sample(&flags), "c", &kubelet, proxy.as_deref())
     }
 
     #[test]
@@ -218,8 +222,8 @@ mod tests {
             ("", "maxOpenFiles: 20", "maxOpenFiles"),
             ("", "maxPod: 1", "maxPod"),
         ] {
-            let refusal = overlaid(flags, text, None).unwrap_err();
-            assert!(refusal.starts_with(&format!("c, key kubelet, line 3: {field}: ")), "{refusal}");
+            let error = overlaid(flags, text, None).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("c, key kubelet, line 3: {field}: ")), "{error}");
         }
     }
 
@@ -235,8 +239,8 @@ mod tests {
                 ("ipvs: {scheduler: 'a b'}", "ipvs.scheduler"),
                 ("colour: red", "colour"),
             ] {
-                let refusal = overlaid(flags, "", Some(text)).unwrap_err();
-                assert!(refusal.starts_with(&format!("c, key proxy, line 3: {field}: ")), "{refusal}");
+                let error = overlaid(flags, "", Some(text)).unwrap_err().to_string();
+                assert!(error.starts_with(&format!("c, key proxy, line 3: {field}: ")), "{error}");
             }
         }
         assert!(overlaid(file, "", Some("mode: ipvs")).is_ok());
@@ -245,8 +249,10 @@ mod tests {
     #[test]
     fn the_lists_name_real_fields_and_the_manual_has_them() {
         let manual = include_str!("../../../docs/configuration.md");
-        let kinds =
-            [(json!(KubeletConfig::default()), KUBELET_MAY_CHANGE), (json!(ProxyConfig::default()), PROXY_MAY_CHANGE)];
+        let kinds = [
+            (json!(KubeletConfig::default()), KUBELET_OVERLAY_FIELDS),
+            (json!(ProxyConfig::default()), PROXY_OVERLAY_FIELDS),
+        ];
         for (defaults, list) in kinds {
             for field in list {
                 assert!(defaults.pointer(&pointer(field)).is_some(), "{field}");

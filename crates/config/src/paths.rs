@@ -1,7 +1,8 @@
-//! Where things lie on disk. Other programs rely on these being upstream's paths.
+//! The directories that keelet uses on the node. Other programs rely on these being the kubelet's paths.
 
 use std::path::PathBuf;
 
+/// The top directories, from `--root-dir`, `--cert-dir` and `podLogsDir`.
 #[derive(Clone, Debug)]
 pub struct Paths {
     pub root: PathBuf,
@@ -26,12 +27,13 @@ impl Paths {
         self.root.join("plugins")
     }
 
+    /// Returns the directory in which plugins create their registration sockets.
     pub fn plugin_registry(&self) -> PathBuf {
         self.root.join("plugins_registry")
     }
 
-    /// For the records that are keelet's own.
-    pub fn own(&self) -> PathBuf {
+    /// Returns the directory for the state that keelet stores and the kubelet does not.
+    pub fn keelet_state(&self) -> PathBuf {
         self.root.join("keelet")
     }
 

@@ -1,3 +1,5 @@
+//! Tests of loading the KubeletConfiguration from files and flags.
+
 use std::fs;
 
 use serde_json::json;
@@ -66,7 +68,7 @@ fn some_defaults_follow_other_fields() {
         evictionHard: {memory.available: 1Gi}\nstaticPodPath: manifests\n";
     let kubelet = load(file, "").unwrap().kubelet;
     assert_eq!((kubelet.node_status_report_frequency, kubelet.serialize_image_pulls), (GoDuration::seconds(3), false));
-    assert_eq!((kubelet.eviction_hard.len(), kubelet.eviction_hard[&Signal::Memory].of(0)), (5, 1 << 30));
+    assert_eq!((kubelet.eviction_hard.len(), kubelet.eviction_hard[&EvictionSignal::Memory].of(0)), (5, 1 << 30));
     assert!(kubelet.static_pod_path.is_absolute() && kubelet.static_pod_path.ends_with("manifests"));
 }
 
@@ -74,8 +76,8 @@ fn some_defaults_follow_other_fields() {
 fn without_a_file_the_api_is_closed_until_a_flag_opens_it() {
     let access = |flags| {
         let Config { kubelet, warnings, .. } = from_flags(flags).unwrap();
-        let is_told = warnings.iter().any(|warning| warning.starts_with("without --config"));
-        (kubelet.authentication.anonymous.enabled, kubelet.authorization.mode, kubelet.read_only_port, is_told)
+        let is_warned = warnings.iter().any(|warning| warning.starts_with("without --config"));
+        (kubelet.authentication.anonymous.enabled, kubelet.authorization.mode, kubelet.read_only_port, is_warned)
     };
     assert_eq!(access("--kubeconfig=k"), (false, AuthorizationMode::Webhook, 0, true));
     assert_eq!(access(""), (false, AuthorizationMode::AlwaysAllow, 0, true));
@@ -89,13 +91,13 @@ fn default_thresholds_come_only_with_a_main_file_and_missing_ones_are_named() {
     fs::write(dir.path().join("a.conf"), format!("{HEADER}evictionHard: {{nodefs.available: 1%}}")).unwrap();
     let config = from_flags(&format!("--config-dir={}", dir.path().display())).unwrap();
     assert_eq!(json!(config.kubelet.eviction_hard), json!({"nodefs.available": "1%"}));
-    let told = "a.conf, line 3: evictionHard: nothing is evicted for memory.available, nodefs.inodesFree";
-    assert!(config.warnings[0].contains(told) && config.warnings[0].contains("mergeDefaultEvictionSettings"));
+    let warning_text = "a.conf, line 3: evictionHard: nothing is evicted for memory.available, nodefs.inodesFree";
+    assert!(config.warnings[0].contains(warning_text) && config.warnings[0].contains("mergeDefaultEvictionSettings"));
     assert!(from_flags("").unwrap().kubelet.eviction_hard.is_empty());
 }
 
 #[test]
-fn what_starts_the_kubelet_means_the_same() {
+fn unusual_values_that_the_kubelet_accepts_mean_the_same() {
     let cases = [
         ("maxPods: 1\nmaxPods: 2", "", "/maxPods", json!(2), "the last value counts"),
         ("maxPods: 2\n---\nmaxPods: 3", "", "/maxPods", json!(2), "only the first counts"),
@@ -113,8 +115,11 @@ fn what_starts_the_kubelet_means_the_same() {
     for (file, flags, pointer, wanted, warning) in cases {
         let config = load(file, flags).unwrap();
         assert_eq!(json!(config.kubelet).pointer(pointer), Some(&wanted), "{file}{flags}");
-        let told = config.warnings.join("\n");
-        assert!(told.contains(warning) && told.is_empty() == warning.is_empty(), "{file}{flags}: {told}");
+        let warning_text = config.warnings.join("\n");
+        assert!(
+            warning_text.contains(warning) && warning_text.is_empty() == warning.is_empty(),
+            "{file}{flags}: {warning_text}"
+        );
     }
 }
 
@@ -189,7 +194,7 @@ fn errors_name_the_origin_and_the_field() {
 }
 
 #[test]
-fn unknown_and_inert_settings_are_named() {
+fn unknown_and_ignored_settings_are_named() {
     let file = "maxPod: 0\nauthentication: {webhok: {}}\nhairpinMode: none\n";
     let warnings = load(file, "--pod-infra-container-image=pause").unwrap().warnings.join("\n");
     for wanted in [
@@ -203,9 +208,9 @@ fn unknown_and_inert_settings_are_named() {
 }
 
 #[test]
-fn the_support_tables_name_real_fields() {
+fn the_unsupported_field_tables_name_real_fields() {
     let defaults = json!(KubeletConfig::default());
-    for field in support::REFUSED.iter().chain(support::INERT) {
+    for field in unsupported_fields::REFUSED.iter().chain(unsupported_fields::IGNORED) {
         assert!(defaults.pointer(&format!("/{}", field.replace('.', "/"))).is_some(), "{field}");
     }
 }

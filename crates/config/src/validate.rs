@@ -1,4 +1,4 @@
-//! Rules that a field's type cannot express.
+//! Validates the rules that a field's type cannot express.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,9 +7,9 @@ use keelet_host::machine::cpus::CpuSet;
 use keelet_model::Quantity;
 use keelet_model::names::{dotted_sysctl, is_dns_subdomain, is_label_value, is_qualified_name, sysctl_namespace};
 
-use crate::{CpuPolicy, Error, KubeletConfig, Options};
+use crate::{CpuManagerPolicy, Error, KubeletConfig, Options};
 
-/// The first field that is wrong, and why.
+/// Returns the first field that is invalid, with the reason.
 pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     let high = config.image_gc_high_threshold_percent;
     let low = config.image_gc_low_threshold_percent;
@@ -26,7 +26,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     let reserved_cpu =
         [&config.kube_reserved, &config.system_reserved].map(|reserved| reserved.get("cpu").map_or(0, Quantity::milli));
     let reserves_cpu = reserved_cpu != [0, 0] || !config.reserved_system_cpus.is_empty();
-    let is_cpu_option = |(name, value): (&String, &crate::kubelet::Switch)| {
+    let is_cpu_option = |(name, value): (&String, &crate::kubelet::BoolString)| {
         !value.0 || ["full-pcpus-only", "strict-cpu-reservation"].contains(&name.as_str())
     };
     let is_socket = |endpoint: &str| endpoint.starts_with("unix:///") || endpoint.starts_with('/');
@@ -85,7 +85,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("systemReservedCgroup", !config.system_reserved_cgroup.is_empty() || !enforced.iter().any(|entry| entry.starts_with("system")), "must be given to enforce system-reserved"),
         ("kubeReservedCgroup", !config.kube_reserved_cgroup.is_empty() || !enforced.iter().any(|entry| entry.starts_with("kube")), "must be given to enforce kube-reserved"),
         ("reservedSystemCPUs", config.reserved_system_cpus.parse::<CpuSet>().is_ok(), "must be a list of CPUs such as 0-3,8"),
-        ("cpuManagerPolicy", config.cpu_manager_policy == CpuPolicy::None || reserves_cpu, "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved"),
+        ("cpuManagerPolicy", config.cpu_manager_policy == CpuManagerPolicy::None || reserves_cpu, "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved"),
         ("cpuManagerPolicyOptions", config.cpu_manager_policy_options.iter().all(is_cpu_option), "keelet supports only full-pcpus-only and strict-cpu-reservation"),
         ("shutdownGracePeriodByPodPriority", config.shutdown_grace_period_by_pod_priority.is_empty() || config.shutdown_grace_period.0.is_zero(), "cannot be given together with shutdownGracePeriod"),
         ("evictionSoftGracePeriod", config.eviction_soft.keys().all(|signal| config.eviction_soft_grace_period.contains_key(signal)), "must name every signal of evictionSoft"),
@@ -95,7 +95,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     if let Some((field, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
         return Some((field, problem.to_owned()));
     }
-    if let Some(problem) = crate::image_verification::problem(config) {
+    if let Some(problem) = crate::image_verification::first_invalid_field(config) {
         return Some(problem);
     }
     if let Some(pattern) = config.allowed_unsafe_sysctls.iter().find(|pattern| !is_confined(pattern)) {
@@ -111,6 +111,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     Some(("registerWithTaints", format!("{}={} is not a valid key and value", taint.key, taint.value)))
 }
 
+/// Validates the node's name and the settings that only flags can give.
 pub fn options(options: &Options, node_name: &str) -> Result<(), Error> {
     if !is_dns_subdomain(node_name) {
         return Err(Error::new("--hostname-override", format!("{node_name:?} cannot name a Node; give a DNS name")));

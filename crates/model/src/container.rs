@@ -1,10 +1,11 @@
-//! A container of a pod, with its probes and hooks.
+//! A container of a pod, with its ports and mounts.
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::{ContainerSecurity, FieldRef, NameValue, Reference, Requirements, ResourceFieldRef, RestartPolicy};
+use crate::{EnvFromSource, EnvVar, Lifecycle, PortNumberOrName, Probe, ResourceRequirements, SecurityContext};
 
+/// An init, regular or ephemeral container.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
@@ -15,70 +16,86 @@ pub struct Container {
     pub args: Vec<String>,
     pub working_dir: String,
     pub env: Vec<EnvVar>,
-    pub env_from: Vec<EnvFrom>,
-    pub ports: Vec<Port>,
-    pub resources: Requirements,
-    resize_policy: Vec<ResizePolicy>,
+    pub env_from: Vec<EnvFromSource>,
+    pub ports: Vec<ContainerPort>,
+    pub resources: ResourceRequirements,
+    resize_policy: Vec<ContainerResizePolicy>,
     pub volume_mounts: Vec<VolumeMount>,
     pub volume_devices: Vec<VolumeDevice>,
-    pub security_context: ContainerSecurity,
+    pub security_context: SecurityContext,
     pub startup_probe: Option<Box<Probe>>,
     pub liveness_probe: Option<Box<Probe>>,
     pub readiness_probe: Option<Box<Probe>>,
     pub lifecycle: Lifecycle,
     pub restart_policy: Option<RestartPolicy>,
     termination_message_path: String,
-    pub termination_message_policy: MessagePolicy,
+    pub termination_message_policy: TerminationMessagePolicy,
     pub stdin: bool,
     pub stdin_once: bool,
     pub tty: bool,
-    /// The container whose processes an ephemeral one sees.
+    /// An ephemeral container shares the PID namespace of the container with this name.
     pub target_container_name: String,
 
+    /// keelet does not support these rules. They are read so that admission can reject the pod.
     pub restart_policy_rules: Vec<IgnoredAny>,
 }
 
+/// A probe or a hook names a port that its container does not have.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("container {container} has no port {}", serde_json::json!(self.port))]
+pub struct UnknownPortError {
+    container: String,
+    port: PortNumberOrName,
+}
+
 impl Container {
-    /// Only init containers can be sidecars.
+    /// Call this only for an init container, since no other container can be a sidecar.
     pub(super) fn is_sidecar(&self) -> bool {
         self.restart_policy == Some(RestartPolicy::Always)
     }
 
+    /// Returns the names of the volumes that the container uses, as mounts or as block devices.
     pub fn volume_names(&self) -> impl Iterator<Item = &String> {
         self.volume_mounts.iter().map(|mount| &mount.name).chain(self.volume_devices.iter().map(|device| &device.name))
     }
 
+    /// Whether `resizePolicy` requires a restart when this resource changes.
     pub fn restarts_to_resize(&self, resource: &str) -> bool {
-        self.resize_policy.iter().any(|one| one.resource_name == resource && one.restart_policy == "RestartContainer")
+        self.resize_policy
+            .iter()
+            .any(|policy| policy.resource_name == resource && policy.restart_policy == "RestartContainer")
     }
 
     pub fn termination_message_path(&self) -> &str {
         if self.termination_message_path.is_empty() { "/dev/termination-log" } else { &self.termination_message_path }
     }
 
-    pub fn port_number(&self, port: &PortRef) -> Result<u16, String> {
+    /// Resolves the port of a probe or a hook. A name that no port has may still be a number in quotes.
+    pub fn port_number(&self, port: &PortNumberOrName) -> Result<u16, UnknownPortError> {
         let number = match port {
-            PortRef::Number(number) => Some(*number),
-            PortRef::Name(name) => {
+            PortNumberOrName::Number(number) => Some(*number),
+            PortNumberOrName::Name(name) => {
                 self.ports.iter().find(|port| port.name == *name).map(|port| port.container_port).or(name.parse().ok())
             }
         };
         number
             .filter(|number| *number > 0)
-            .ok_or_else(|| format!("container {} has no port {}", self.name, serde_json::json!(port)))
+            .ok_or_else(|| UnknownPortError { container: self.name.clone(), port: port.clone() })
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ResizePolicy {
+struct ContainerResizePolicy {
     resource_name: String,
     restart_policy: String,
 }
 
+/// A container's `imagePullPolicy`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub enum PullPolicy {
-    /// `Always` for the tag `latest`, else `IfNotPresent`. Only static pods leave it open.
+    /// No policy is set, which means `Always` for the tag `latest` and `IfNotPresent` otherwise. Only static pods have
+    /// this value, because the API server sets a default for all others.
     #[default]
     #[serde(rename = "")]
     ByTag,
@@ -87,17 +104,19 @@ pub enum PullPolicy {
     Never,
 }
 
+/// Says where a container's termination message is read from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub enum MessagePolicy {
+pub enum TerminationMessagePolicy {
     #[default]
     #[serde(alias = "")]
     File,
     FallbackToLogsOnError,
 }
 
+/// An entry of a container's `ports`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Port {
+pub struct ContainerPort {
     pub name: String,
     pub container_port: u16,
     pub host_port: u16,
@@ -106,6 +125,7 @@ pub struct Port {
     pub protocol: Protocol,
 }
 
+/// The transport protocol of a container's or a Service's port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
@@ -117,6 +137,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Returns the protocol's number in an IP header.
     pub fn number(self) -> u8 {
         match self {
             Self::Tcp => 6,
@@ -142,44 +163,7 @@ impl Protocol {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct EnvVar {
-    pub name: String,
-    pub value: String,
-    pub value_from: Option<Box<EnvSource>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub enum EnvSource {
-    #[serde(rename = "fieldRef")]
-    Field(FieldRef),
-    #[serde(rename = "resourceFieldRef")]
-    Resource(ResourceFieldRef),
-    #[serde(rename = "configMapKeyRef")]
-    ConfigMapKey(KeyRef),
-    #[serde(rename = "secretKeyRef")]
-    SecretKey(KeyRef),
-    #[serde(rename = "fileKeyRef")]
-    FileKey(IgnoredAny),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct KeyRef {
-    pub name: String,
-    pub key: String,
-    pub optional: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct EnvFrom {
-    pub prefix: String,
-    pub config_map_ref: Option<Reference>,
-    pub secret_ref: Option<Reference>,
-}
-
+/// Mounts a volume of the pod in a container.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeMount {
@@ -189,9 +173,10 @@ pub struct VolumeMount {
     pub sub_path_expr: String,
     pub read_only: bool,
     pub recursive_read_only: RecursiveReadOnly,
-    pub mount_propagation: Propagation,
+    pub mount_propagation: MountPropagationMode,
 }
 
+/// Maps a raw block volume of the pod into a container.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeDevice {
@@ -199,6 +184,7 @@ pub struct VolumeDevice {
     pub device_path: String,
 }
 
+/// Says whether the mounts below a read-only mount are read-only too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub enum RecursiveReadOnly {
     #[default]
@@ -207,111 +193,45 @@ pub enum RecursiveReadOnly {
     Enabled,
 }
 
+/// Says in which directions new mounts pass between the host and a container.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub enum Propagation {
+pub enum MountPropagationMode {
     #[default]
     None,
     HostToContainer,
     Bidirectional,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Lifecycle {
-    pub post_start: Option<Box<Handler>>,
-    pub pre_stop: Option<Box<Handler>>,
-    pub stop_signal: Option<IgnoredAny>,
-}
-
-/// In its counts and times, 0 stands for the default.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Probe {
-    #[serde(flatten)]
-    pub handler: Handler,
-    #[serde(default)]
-    pub initial_delay_seconds: u32,
-    #[serde(default)]
-    timeout_seconds: u32,
-    #[serde(default)]
-    period_seconds: u32,
-    #[serde(default)]
-    success_threshold: u32,
-    #[serde(default)]
-    failure_threshold: u32,
-    pub termination_grace_period_seconds: Option<i64>,
-}
-
-impl Probe {
-    pub fn timeout_seconds(&self) -> u32 {
-        self.timeout_seconds.max(1)
-    }
-
-    pub fn period_seconds(&self) -> u32 {
-        if self.period_seconds == 0 { 10 } else { self.period_seconds }
-    }
-
-    /// How many results of this kind in a row make a verdict.
-    pub fn threshold(&self, success: bool) -> u32 {
-        match (success, self.failure_threshold) {
-            (true, _) => self.success_threshold.max(1),
-            (false, 0) => 3,
-            (false, given) => given,
-        }
-    }
-}
-
-/// What a probe or a hook does.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Handler {
-    Exec {
-        #[serde(default)]
-        command: Vec<String>,
-    },
-    HttpGet(HttpGet),
-    TcpSocket {
-        #[serde(default)]
-        host: String,
-        port: PortRef,
-    },
-    Grpc {
-        port: u16,
-        #[serde(default)]
-        service: String,
-    },
-    Sleep {
-        #[serde(default)]
-        seconds: i64,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct HttpGet {
-    #[serde(default)]
-    pub scheme: Scheme,
-    #[serde(default)]
-    pub host: String,
-    pub port: PortRef,
-    #[serde(default)]
-    pub path: String,
-    #[serde(default)]
-    pub http_headers: Vec<NameValue>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Scheme {
+/// The `restartPolicy` of a pod or of an init container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum RestartPolicy {
     #[default]
     #[serde(alias = "")]
-    Http,
-    Https,
+    Always,
+    OnFailure,
+    Never,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(untagged, expecting = "a port's number or name")]
-pub enum PortRef {
-    Number(u16),
-    Name(String),
+/// The part that a container plays in its pod.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ContainerType {
+    Init,
+    /// An init container that keeps running.
+    Sidecar,
+    /// An entry of `spec.containers`.
+    Main,
+    Ephemeral,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_port_is_named_as_the_spec_writes_it() {
+        let container = Container { name: "c".into(), ..Container::default() };
+        let error = |port| container.port_number(&port).unwrap_err().to_string();
+        assert_eq!(error(PortNumberOrName::Name("web".into())), "container c has no port \"web\"");
+        assert_eq!(error(PortNumberOrName::Number(0)), "container c has no port 0");
+    }
 }

@@ -1,61 +1,57 @@
-//! The parts of API objects that a node acts on, with the API server's defaults built in.
+//! Compact models of the API objects that a node reads, with the API server's defaults built in.
+//!
+//! A model holds only the fields that keelet acts on, which keeps a pod small in memory. Data types are apart from the
+//! functions that span several of them, such as those in `pod_resources.rs` and `downward_api.rs`.
 
 mod container;
+mod csi_driver;
 pub mod document;
-mod downward;
+mod downward_api;
+mod duration;
+mod effective_security_context;
+mod env;
+mod meta;
+mod name_value;
 pub mod names;
 mod node;
+mod persistent_volume;
+mod persistent_volume_claim;
+mod plugin_volume_source;
 mod pod;
+mod pod_decoding;
+mod pod_resources;
+mod pod_status;
+mod probe;
+mod qos;
 pub mod quantity;
+mod references;
 mod resources;
 mod scheduling;
-mod security;
-mod storage;
+mod security_context;
 mod taint;
-mod unknown;
+mod unknown_content;
 mod volume;
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
-
-use jiff::Timestamp;
-use serde::{Deserialize, Deserializer};
-
 pub use self::container::*;
-pub use self::downward::*;
+pub use self::csi_driver::*;
+pub use self::downward_api::DownwardApiError;
+pub use self::duration::*;
+pub use self::env::*;
+pub use self::meta::*;
+pub use self::name_value::*;
 pub use self::node::*;
+pub use self::persistent_volume::*;
+pub use self::persistent_volume_claim::*;
+pub use self::plugin_volume_source::*;
 pub use self::pod::*;
-pub use self::quantity::Quantity;
+pub use self::pod_status::*;
+pub use self::probe::*;
+pub use self::qos::*;
+pub use self::quantity::{ParseQuantityError, Quantity};
+pub use self::references::*;
 pub use self::resources::*;
 pub use self::scheduling::*;
-pub use self::security::*;
-pub use self::storage::*;
-pub use self::taint::{Taint, TaintEffect};
-pub use self::unknown::*;
+pub use self::security_context::*;
+pub use self::taint::*;
+pub use self::unknown_content::*;
 pub use self::volume::*;
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Meta {
-    pub name: String,
-    pub namespace: String,
-    pub uid: String,
-    pub generation: i64,
-    #[serde(deserialize_with = "text_or_default")]
-    pub resource_version: Option<u64>,
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-    pub creation_timestamp: Option<Timestamp>,
-    pub deletion_timestamp: Option<Timestamp>,
-    pub deletion_grace_period_seconds: Option<i64>,
-}
-
-/// Reads a string into a type, and anything that is no such value (`""`, `"None"`) into `None`.
-pub fn text_or_default<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<Option<T>, D::Error> {
-    Ok(String::deserialize(deserializer)?.parse().ok())
-}
-
-/// Seconds from a spec, within bounds in which no clock overflows.
-pub fn seconds(count: i64) -> std::time::Duration {
-    std::time::Duration::from_secs(count.clamp(0, i32::MAX.into()).cast_unsigned())
-}

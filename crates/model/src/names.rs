@@ -1,7 +1,8 @@
-//! The spelling rules of Kubernetes names.
+//! The syntax of Kubernetes' names, labels, paths, sysctls and IP addresses.
 
 use std::net::IpAddr;
 
+/// Whether the text begins and ends with an `is_edge` character, and holds only those and the characters of `inner`.
 fn is_word(text: &str, inner: &str, is_edge: fn(char) -> bool) -> bool {
     text.starts_with(is_edge) && text.ends_with(is_edge) && text.chars().all(|c| is_edge(c) || inner.contains(c))
 }
@@ -22,24 +23,25 @@ pub fn is_label_value(text: &str) -> bool {
     text.is_empty() || (text.len() <= 63 && is_word(text, "-_.", |c| c.is_ascii_alphanumeric()))
 }
 
-/// The key of a label or a taint: `name` or `domain/name`.
+/// Whether this is a valid key for a label or a taint: `name` or `domain/name`.
 pub fn is_qualified_name(text: &str) -> bool {
     let (domain, name) = text.split_once('/').unwrap_or(("none", text));
     is_dns_subdomain(domain) && !name.is_empty() && is_label_value(name)
 }
 
-/// Whether a path stays below the directory that it is joined to, symlinks apart.
+/// Whether a path stays below the directory that it is joined to. Symlinks are not considered.
 pub fn is_descending_path(path: &str) -> bool {
     !path.starts_with('/') && !path.split('/').any(|part| part == "..")
 }
 
+/// A kind of namespace that has sysctls of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KernelNamespace {
     Ipc,
     Net,
 }
 
-/// A sysctl with dots between its parts. In the form with slashes, the two characters swap roles.
+/// Converts a sysctl's name to the form with dots. In the form with slashes, dots and slashes swap roles.
 pub fn dotted_sysctl(name: &str) -> String {
     let slashed = name.chars().find(|c| matches!(c, '.' | '/')) == Some('/');
     let swap = |c| match c {
@@ -50,7 +52,7 @@ pub fn dotted_sysctl(name: &str) -> String {
     name.chars().map(swap).collect()
 }
 
-/// The namespace that confines a dotted sysctl, or all that begin so. `None` means that it may affect the node.
+/// Returns the namespace that confines a dotted sysctl name or prefix. `None` means that it may affect the node.
 pub fn sysctl_namespace(name: &str) -> Option<KernelNamespace> {
     let ipc = ["sem", "shm", "shmall", "shmmax", "shmmni", "shm_rmid_forced", "msg", "msgmax", "msgmnb", "msgmni"];
     match name.split_once('.')? {
@@ -61,7 +63,7 @@ pub fn sysctl_namespace(name: &str) -> Option<KernelNamespace> {
     }
 }
 
-/// Kubernetes admits zeros before a number, and reads them as decimal.
+/// Parses an IP address as Kubernetes does: an octet may have leading zeros, and is still decimal.
 pub fn ip_address(text: &str) -> Option<IpAddr> {
     let padded = || {
         let octets: Vec<u8> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;

@@ -1,38 +1,43 @@
-//! A Pod.
+//! The Pod object and its spec.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
+use k8s_openapi::api::core::v1::PodStatus;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::{
-    Affinity, Container, Meta, PodSecurity, Requirements, ResourceList, Toleration, Unknown, Volume, document, seconds,
+    Affinity, Container, ContainerType, LocalObjectReference, NameValue, ObjectMeta, PodSecurityContext, ResourceList,
+    ResourceRequirements, RestartPolicy, Taint, Toleration, UnknownContent, Volume, document, seconds,
 };
 
-pub const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
-pub const SEEN_ANNOTATION: &str = "kubernetes.io/config.seen";
+/// Holds the [`PodSource`] of a pod.
+pub const CONFIG_SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+/// Holds the time when the node first saw the pod.
+pub const CONFIG_SEEN_ANNOTATION: &str = "kubernetes.io/config.seen";
 /// Holds a static pod's UID.
-pub const HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
+pub const CONFIG_HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
 /// Marks a mirror pod, and repeats its static pod's UID.
-pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+pub const CONFIG_MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-pub const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+/// The priority of `system-cluster-critical`. A pod with this priority or a higher one is critical.
+pub const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
+/// Where a pod comes from: the API server, `staticPodPath` or `staticPodURL`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
+pub enum PodSource {
     #[default]
     Api,
     File,
     Http,
 }
 
-impl Source {
+impl PodSource {
     pub const ALL: [Self; 3] = [Self::Api, Self::File, Self::Http];
 
     pub fn name(self) -> &'static str {
@@ -44,30 +49,32 @@ impl Source {
     }
 }
 
+/// A pod as its source gave it, with what keelet noted while reading and admitting it.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
     #[serde(rename = "metadata")]
-    pub meta: Meta,
+    pub meta: ObjectMeta,
     pub spec: PodSpec,
-    /// As the API server has it.
+    /// The status as the API server has it, which may be older than the node's.
     pub status: PodStatus,
     #[serde(skip)]
-    pub source: Source,
-    /// Set for a static pod whose manifest has no `metadata.uid`.
+    pub source: PodSource,
+    /// This is set for a static pod whose manifest has no `metadata.uid`.
     #[serde(skip)]
     pub has_derived_uid: bool,
-    /// Set if `spec` holds the sizes that its containers were given, and the API server has others.
+    /// This is set while `spec` holds the allocated resources, and the API server's spec asks for others.
     #[serde(skip)]
     pub pending_resize: Option<PendingResize>,
-    /// What a later API server has admitted, and keelet does not know.
+    /// Lists what a newer API server has admitted and keelet does not know.
     #[serde(skip)]
-    pub unknown: Vec<Unknown>,
-    /// The whole of `metadata` and `spec`, for `/pods` and for mirror pods.
+    pub unknown: Vec<UnknownContent>,
+    /// Keeps all of `metadata` and `spec`, for `/pods` and for mirror pods.
     #[serde(skip)]
     json: Option<Arc<RawValue>>,
 }
 
+/// The fields of a pod's spec that a node acts on, or has to reject.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
@@ -78,10 +85,10 @@ pub struct PodSpec {
     pub restart_policy: RestartPolicy,
     pub termination_grace_period_seconds: Option<i64>,
     pub active_deadline_seconds: Option<i64>,
-    pub readiness_gates: Vec<ReadinessGate>,
+    pub readiness_gates: Vec<PodReadinessGate>,
     pub runtime_class_name: String,
     pub service_account_name: String,
-    pub image_pull_secrets: Vec<Reference>,
+    pub image_pull_secrets: Vec<LocalObjectReference>,
     pub enable_service_links: Option<bool>,
 
     pub host_network: bool,
@@ -91,7 +98,7 @@ pub struct PodSpec {
     pub host_ipc: bool,
     pub host_users: Option<bool>,
     pub share_process_namespace: bool,
-    pub security_context: PodSecurity,
+    pub security_context: PodSecurityContext,
 
     pub hostname: String,
     pub subdomain: String,
@@ -99,7 +106,7 @@ pub struct PodSpec {
     pub set_hostname_as_fqdn: bool,
     pub host_aliases: Vec<HostAlias>,
     pub dns_policy: DnsPolicy,
-    pub dns_config: DnsConfig,
+    pub dns_config: PodDnsConfig,
 
     pub node_name: String,
     pub node_selector: BTreeMap<String, String>,
@@ -107,23 +114,16 @@ pub struct PodSpec {
     pub tolerations: Vec<Toleration>,
     pub priority: i32,
     pub priority_class_name: String,
-    pub os: Option<Reference>,
-    pub resources: Requirements,
+    pub os: Option<LocalObjectReference>,
+    pub resources: ResourceRequirements,
     pub overhead: ResourceList,
 
+    // keelet does not support these fields. They are read so that admission can reject the pod.
     pub resource_claims: Vec<IgnoredAny>,
     pub hostname_override: Option<IgnoredAny>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub enum RestartPolicy {
-    #[default]
-    #[serde(alias = "")]
-    Always,
-    OnFailure,
-    Never,
-}
-
+/// Says where the base of a pod's `resolv.conf` comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub enum DnsPolicy {
     #[default]
@@ -134,21 +134,16 @@ pub enum DnsPolicy {
     None,
 }
 
+/// Additions to the `resolv.conf` that the DNS policy gives.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct DnsConfig {
+pub struct PodDnsConfig {
     pub nameservers: Vec<String>,
     pub searches: Vec<String>,
     pub options: Vec<NameValue>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, serde::Serialize)]
-#[serde(default)]
-pub struct NameValue {
-    pub name: String,
-    pub value: String,
-}
-
+/// An extra line for a pod's `/etc/hosts`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct HostAlias {
@@ -156,50 +151,37 @@ pub struct HostAlias {
     pub hostnames: Vec<String>,
 }
 
+/// Names a condition that has to be true before the pod is ready.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ReadinessGate {
+pub struct PodReadinessGate {
     pub condition_type: String,
 }
 
-/// Why a pod does not get the sizes that it asks for.
+/// The reason why a pod does not get the resources that a resize asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PendingResize {
-    /// Else it is only deferred.
+    /// If this is false, the resize is only deferred.
     pub is_infeasible: bool,
     pub message: String,
 }
 
-/// Names another object in the pod's namespace.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Reference {
-    pub name: String,
-    pub optional: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    Init,
-    /// An init container that keeps running.
-    Sidecar,
-    Main,
-    Ephemeral,
-}
-
 impl Pod {
-    pub fn from_json(mut json: Value, source: Source) -> Result<Self, document::Error> {
+    /// Reads a pod, and ignores fields that the model does not have. [`Self::from_api`] also records those.
+    pub fn from_json(mut json: Value, source: PodSource) -> Result<Self, document::Error> {
         document::drop_nulls(&mut json);
-        let (pod, _) = document::interpret::<Self>(&json)?;
+        let (pod, _) = document::deserialize::<Self>(&json)?;
         if let Some(metadata) = json.get_mut("metadata").and_then(Value::as_object_mut) {
             metadata.remove("managedFields");
         }
-        json.as_object_mut().map(|fields| fields.remove("status"));
-        // A clone's lists have no spare capacity, which would be most of a small pod.
+        if let Some(fields) = json.as_object_mut() {
+            fields.remove("status");
+        }
+        // Cloning drops the spare capacity of the lists, which would be most of a small pod's memory.
         Ok(Self { source, json: serde_json::value::to_raw_value(&json).ok().map(Arc::from), ..pod.clone() })
     }
 
-    /// The object as its source gave it, without a status.
+    /// Returns the object as its source gave it, without a status.
     pub fn to_json(&self) -> Value {
         self.json.as_ref().and_then(|raw| raw.get().parse().ok()).unwrap_or_default()
     }
@@ -208,50 +190,62 @@ impl Pod {
         format!("/api/v1/namespaces/{}/pods/{}", self.meta.namespace, self.meta.name)
     }
 
-    /// Unique among running pods, while the UID is unique for ever.
+    /// Returns the namespace and the name. Unlike the UID, a later pod may reuse them.
     pub fn full_name(&self) -> (&str, &str) {
         (&self.meta.namespace, &self.meta.name)
     }
 
     pub fn is_static(&self) -> bool {
-        self.source != Source::Api
+        self.source != PodSource::Api
     }
 
-    /// The UID of the static pod that this one stands for in the API.
+    /// For a mirror pod, returns the UID of its static pod.
     pub fn mirror_of(&self) -> Option<&str> {
-        self.meta.annotations.get(MIRROR_ANNOTATION).map(String::as_str)
+        self.meta.annotations.get(CONFIG_MIRROR_ANNOTATION).map(String::as_str)
     }
 
+    /// Whether the pod is static or has a system-critical priority.
     pub fn is_critical(&self) -> bool {
-        self.is_static() || self.spec.priority >= CRITICAL_PRIORITY
+        self.is_static() || self.spec.priority >= SYSTEM_CRITICAL_PRIORITY
     }
 
-    pub fn has_own_users(&self) -> bool {
+    /// Whether the pod runs in a user namespace of its own.
+    pub fn has_user_namespace(&self) -> bool {
         self.spec.host_users == Some(false)
     }
 
-    /// Every container, in the order in which they start.
-    pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &Container)> {
-        let init = self
-            .spec
-            .init_containers
-            .iter()
-            .map(|one| (if one.is_sidecar() { Role::Sidecar } else { Role::Init }, one));
-        let main = self.spec.containers.iter().map(|one| (Role::Main, one));
-        init.chain(main).chain(self.spec.ephemeral_containers.iter().map(|one| (Role::Ephemeral, one)))
+    /// Returns every container, in the order in which they start.
+    pub fn containers(&self) -> impl DoubleEndedIterator<Item = (ContainerType, &Container)> {
+        let init = self.spec.init_containers.iter().map(|container| {
+            (if container.is_sidecar() { ContainerType::Sidecar } else { ContainerType::Init }, container)
+        });
+        let main = self.spec.containers.iter().map(|container| (ContainerType::Main, container));
+        init.chain(main)
+            .chain(self.spec.ephemeral_containers.iter().map(|container| (ContainerType::Ephemeral, container)))
     }
 
-    pub fn container(&self, name: &str) -> Option<(Role, &Container)> {
+    pub fn container(&self, name: &str) -> Option<(ContainerType, &Container)> {
         self.containers().find(|(_, container)| container.name == name)
     }
 
-    pub fn spec_grace_seconds(&self) -> i64 {
+    /// Returns `terminationGracePeriodSeconds`, or its default.
+    pub fn termination_grace_period_seconds(&self) -> i64 {
         self.spec.termination_grace_period_seconds.unwrap_or(30)
     }
 
-    /// How long its containers have to end.
-    pub fn grace(&self) -> Duration {
-        seconds(self.meta.deletion_grace_period_seconds.unwrap_or(self.spec_grace_seconds()).max(1))
+    /// Returns how long the containers have to stop, at least a second. A deletion's grace period overrides the spec's.
+    pub fn grace_period(&self) -> Duration {
+        seconds(self.meta.deletion_grace_period_seconds.unwrap_or(self.termination_grace_period_seconds()).max(1))
+    }
+
+    /// Whether both `nodeSelector` and the required node affinity match this node.
+    pub fn matches_node(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.spec.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.spec.affinity.matches(node_name, labels)
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.spec.tolerations.iter().any(|toleration| toleration.tolerates(taint))
     }
 }
 
@@ -261,40 +255,12 @@ impl fmt::Display for Pod {
     }
 }
 
-/// Questions to a pod's status.
-pub trait StatusExt {
-    fn is_terminal(&self) -> bool;
-    fn holds(&self, condition: &str) -> bool;
-    fn containers(&self) -> impl Iterator<Item = &ContainerStatus>;
-
-    fn container(&self, name: &str) -> Option<&ContainerStatus> {
-        self.containers().find(|status| status.name == name)
-    }
-}
-
-impl StatusExt for PodStatus {
-    fn is_terminal(&self) -> bool {
-        matches!(self.phase.as_deref(), Some("Succeeded" | "Failed"))
-    }
-
-    fn holds(&self, condition: &str) -> bool {
-        self.conditions.iter().flatten().any(|found| found.type_ == condition && found.status == "True")
-    }
-
-    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
-        [&self.init_container_statuses, &self.container_statuses, &self.ephemeral_container_statuses]
-            .into_iter()
-            .flatten()
-            .flatten()
-    }
-}
-
 #[cfg(any(test, feature = "samples"))]
 impl Pod {
-    /// A pod whose spec is this YAML.
+    /// Builds a pod for a test from the YAML of its spec.
     pub fn sample(spec: &str) -> Self {
         let spec = document::parse(spec.as_bytes()).unwrap();
         let metadata = serde_json::json!({"name": "p", "namespace": "ns", "uid": "u"});
-        Self::from_json(serde_json::json!({"metadata": metadata, "spec": spec}), Source::Api).unwrap()
+        Self::from_json(serde_json::json!({"metadata": metadata, "spec": spec}), PodSource::Api).unwrap()
     }
 }

@@ -6,11 +6,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
-const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+const BINARY_SUFFIXES: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 const MAX_MILLI: i128 = i64::MAX as i128 * 1000;
 
-/// An amount that is not negative, rounded up to thousandths. It remembers its spelling.
+/// An amount that is not negative, rounded up to thousandths. It keeps its text, so it is written as it was read.
 #[derive(Clone, Debug)]
 pub struct Quantity {
     milli: i128,
@@ -19,39 +19,40 @@ pub struct Quantity {
 
 impl Quantity {
     pub fn from_milli(milli: i64) -> Self {
-        Self::spelled(milli.into(), if milli % 1000 == 0 { (milli / 1000).to_string() } else { format!("{milli}m") })
+        Self::with_text(milli.into(), if milli % 1000 == 0 { (milli / 1000).to_string() } else { format!("{milli}m") })
     }
 
     pub fn from_count(count: i64) -> Self {
-        Self::spelled(i128::from(count) * 1000, count.to_string())
+        Self::with_text(i128::from(count) * 1000, count.to_string())
     }
 
-    /// Spelled with the largest binary suffix that leaves a whole number.
+    /// The text has the largest binary suffix that leaves a whole number.
     pub fn from_bytes(bytes: i64) -> Self {
         let steps = if bytes == 0 { 0 } else { bytes.trailing_zeros() as usize / 10 };
-        let suffix = steps.checked_sub(1).and_then(|index| BINARY.get(index)).unwrap_or(&"");
-        Self::spelled(i128::from(bytes) * 1000, format!("{}{suffix}", bytes >> (10 * steps)))
+        let suffix = steps.checked_sub(1).and_then(|index| BINARY_SUFFIXES.get(index)).unwrap_or(&"");
+        Self::with_text(i128::from(bytes) * 1000, format!("{}{suffix}", bytes >> (10 * steps)))
     }
 
-    fn spelled(milli: i128, text: String) -> Self {
+    fn with_text(milli: i128, text: String) -> Self {
         Self { milli, text: text.into() }
     }
 
+    /// Returns thousandths of a unit, capped at `i64::MAX`.
     pub fn milli(&self) -> i64 {
         self.milli.try_into().unwrap_or(i64::MAX)
     }
 
-    /// Whole units, rounded up.
+    /// Returns whole units, rounded up.
     pub fn value(&self) -> i64 {
         ((self.milli + 999) / 1000).try_into().unwrap_or(i64::MAX)
     }
 
-    /// As it is, unless it has a fraction, as `0.1Gi` does. That is rounded up.
+    /// Rounds up a fraction of a byte, such as `0.1Gi` has. Any other quantity keeps its text.
     pub fn in_whole_bytes(&self) -> Self {
         if self.milli % 1000 == 0 { self.clone() } else { Self::from_bytes(self.value()) }
     }
 
-    /// Thousandths, without the bound of [`Self::milli`].
+    /// Returns thousandths of a unit, without the cap of [`Self::milli`].
     pub fn exact_milli(&self) -> i128 {
         self.milli
     }
@@ -63,13 +64,19 @@ impl PartialEq for Quantity {
     }
 }
 
-impl FromStr for Quantity {
-    type Err = String;
+/// The text is not a quantity, or the quantity is negative.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{text:?} is not a quantity such as 100m or 64Mi")]
+pub struct ParseQuantityError {
+    text: String,
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let milli =
-            parse_milli(text.trim()).ok_or_else(|| format!("{text:?} is not a quantity such as 100m or 64Mi"))?;
-        Ok(Self::spelled(milli, text.trim().to_owned()))
+impl FromStr for Quantity {
+    type Err = ParseQuantityError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let milli = parse_milli(text.trim()).ok_or_else(|| ParseQuantityError { text: text.into() })?;
+        Ok(Self::with_text(milli, text.trim().to_owned()))
     }
 }
 
@@ -79,7 +86,7 @@ fn parse_milli(text: &str) -> Option<i128> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: i128 = format!("{whole}{fraction}").parse().ok()?;
     let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|index| index as i64);
-    let (factor, exponent) = match (position(&BINARY), position(&DECIMAL)) {
+    let (factor, exponent) = match (position(&BINARY_SUFFIXES), position(&DECIMAL_SUFFIXES)) {
         (Some(index), _) => (1i128 << (10 * (index + 1)), 0),
         (_, Some(index)) => (1, 3 * index - 9),
         _ => (1, suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into()),
@@ -109,7 +116,7 @@ impl<'de> Deserialize<'de> for Quantity {
     }
 }
 
-/// The text of a value that YAML lets people write with or without quotes.
+/// Reads a value as text, since YAML lets people write it with or without quotes.
 pub fn scalar_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     Ok(match Value::deserialize(deserializer)? {
         Value::String(text) => text,
@@ -119,6 +126,9 @@ pub fn scalar_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String,
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -141,5 +151,46 @@ mod tests {
         let bytes = [0, 1000, 2048, 3 << 30, (1 << 20) + 1024].map(|bytes| Quantity::from_bytes(bytes).to_string());
         assert_eq!(bytes, ["0", "1000", "2Ki", "3Gi", "1025Ki"]);
         assert_eq!([2000, 1900].map(|milli| Quantity::from_milli(milli).to_string()), ["2", "1900m"]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn fuzz_accepted_quantities_are_bounded_and_round_trip(
+            text in r".{0,12}|[ +-]?[0-9.]{0,45}([numkMGTPE]i?|[eE][+-]?[0-9]{1,11})?.?",
+        ) {
+            if let Ok(quantity) = text.parse::<Quantity>() {
+                prop_assert!((0..=MAX_MILLI).contains(&quantity.exact_milli()));
+                prop_assert_eq!(quantity.to_string(), text.trim());
+                let whole = quantity.in_whole_bytes();
+                prop_assert!((0..1000).contains(&(whole.exact_milli() - quantity.exact_milli())));
+                prop_assert_eq!(whole.to_string().parse::<Quantity>().unwrap(), whole);
+            }
+        }
+
+        #[test]
+        fn fuzz_suffixes_scale_a_quantity(whole in 0..1000i128, thousandths in 0..1000i128, index in 0..5u32) {
+            let milli = |suffix: &str| {
+                format!("{whole}.{thousandths:03}{suffix}").parse::<Quantity>().unwrap().exact_milli()
+            };
+            let unscaled = whole * 1000 + thousandths;
+            prop_assert_eq!(milli(["Ki", "Mi", "Gi", "Ti", "Pi"][index as usize]), unscaled * 1024i128.pow(index + 1));
+            prop_assert_eq!(milli(["k", "M", "G", "T", "P"][index as usize]), unscaled * 1000i128.pow(index + 1));
+            prop_assert_eq!(milli(&format!("e{index}")), unscaled * 10i128.pow(index));
+            prop_assert_eq!(milli("m"), whole + i128::from(thousandths > 0));
+        }
+
+        #[test]
+        fn fuzz_written_quantities_read_back(bits in 0..=i64::MAX, shift in 0..63) {
+            let number = (bits << shift) & i64::MAX;
+            for quantity in [Quantity::from_milli(number), Quantity::from_count(number), Quantity::from_bytes(number)] {
+                prop_assert_eq!(quantity.to_string().parse::<Quantity>().unwrap(), quantity);
+            }
+        }
     }
 }

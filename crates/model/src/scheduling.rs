@@ -1,15 +1,22 @@
-//! Whether a pod's selectors and tolerations suit a node.
+//! Node selectors, node affinity and tolerations, which say on which nodes a pod may run.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::{Pod, Taint};
+use crate::Taint;
 
+/// A pod's `affinity`. A node checks only the required node affinity; the rest is for the scheduler.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Affinity {
     node_affinity: NodeAffinity,
+}
+
+impl Affinity {
+    pub(crate) fn matches(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.node_affinity.required.as_ref().is_none_or(|selector| selector.matches(node_name, labels))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -19,39 +26,47 @@ struct NodeAffinity {
     required: Option<NodeSelector>,
 }
 
+/// Selects nodes for a pod or a PersistentVolume.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeSelector {
-    node_selector_terms: Vec<Term>,
+    node_selector_terms: Vec<NodeSelectorTerm>,
 }
 
 impl NodeSelector {
+    /// Whether all requirements of at least one term hold. An empty term matches no node.
     pub fn matches(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
         self.node_selector_terms.iter().any(|term| {
-            *term != Term::default()
-                && term.match_expressions.iter().all(|one| one.holds_for(labels.get(&one.key).map(String::as_str)))
-                && term.match_fields.iter().all(|one| one.holds_for((one.key == "metadata.name").then_some(node_name)))
+            *term != NodeSelectorTerm::default()
+                && term
+                    .match_expressions
+                    .iter()
+                    .all(|requirement| requirement.matches(labels.get(&requirement.key).map(String::as_str)))
+                && term
+                    .match_fields
+                    .iter()
+                    .all(|requirement| requirement.matches((requirement.key == "metadata.name").then_some(node_name)))
         })
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Term {
-    match_expressions: Vec<Requirement>,
-    match_fields: Vec<Requirement>,
+struct NodeSelectorTerm {
+    match_expressions: Vec<NodeSelectorRequirement>,
+    match_fields: Vec<NodeSelectorRequirement>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-struct Requirement {
+struct NodeSelectorRequirement {
     key: String,
     operator: String,
     values: Vec<String>,
 }
 
-impl Requirement {
-    fn holds_for(&self, value: Option<&str>) -> bool {
+impl NodeSelectorRequirement {
+    fn matches(&self, value: Option<&str>) -> bool {
         let is_listed = value.is_some_and(|value| self.values.iter().any(|listed| listed == value));
         let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));
         match self.operator.as_str() {
@@ -75,29 +90,22 @@ pub struct Toleration {
     effect: String,
 }
 
-impl Pod {
-    pub fn selects(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
-        let required = self.spec.affinity.node_affinity.required.as_ref();
-        self.spec.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && required.is_none_or(|selector| selector.matches(node_name, labels))
-    }
-
-    pub fn tolerates(&self, taint: &Taint) -> bool {
-        self.spec.tolerations.iter().any(|toleration| {
-            ["", taint.effect.name()].contains(&toleration.effect.as_str())
-                && ["", &taint.key].contains(&toleration.key.as_str())
-                && match toleration.operator.as_str() {
-                    "Exists" => true,
-                    "" | "Equal" => toleration.value == taint.value,
-                    _ => false,
-                }
-        })
+impl Toleration {
+    pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
+        ["", taint.effect.name()].contains(&self.effect.as_str())
+            && ["", &taint.key].contains(&self.key.as_str())
+            && match self.operator.as_str() {
+                "Exists" => true,
+                "" | "Equal" => self.value == taint.value,
+                _ => false,
+            }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Pod;
 
     #[test]
     fn an_unknown_operator_tolerates_nothing() {
@@ -114,7 +122,7 @@ mod tests {
             let affinity =
                 format!("{{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: {terms}}}}}");
             let labels = BTreeMap::from([("zone".into(), "a".into()), ("size".into(), "8".into())]);
-            Pod::sample(&format!("affinity: {{nodeAffinity: {affinity}}}")).selects("node", &labels)
+            Pod::sample(&format!("affinity: {{nodeAffinity: {affinity}}}")).matches_node("node", &labels)
         };
         assert!(selects(
             "[{}, {matchExpressions: [{key: size, operator: Gt, values: ['4']}, {key: gpu, operator: NotIn}]}]"

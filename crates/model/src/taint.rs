@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Keeps pods off a node unless they tolerate it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Taint {
     pub key: String,
@@ -10,6 +11,7 @@ pub struct Taint {
     pub effect: TaintEffect,
 }
 
+/// Says what happens to a pod that does not tolerate a taint.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum TaintEffect {
     NoSchedule,

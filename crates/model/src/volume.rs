@@ -1,4 +1,4 @@
-//! A pod's volumes.
+//! The volumes in a pod's spec.
 
 use std::path::PathBuf;
 
@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use crate::{FieldRef, Quantity, ResourceFieldRef, Storage};
+use crate::{ObjectFieldSelector, PluginVolumeSource, Quantity, ResourceFieldSelector};
 
+/// An entry of `spec.volumes`. One without a source is an emptyDir.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
 pub struct Volume {
@@ -15,40 +16,46 @@ pub struct Volume {
     pub source: VolumeSource,
 }
 
+/// Says where a volume's content comes from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum VolumeSource {
-    EmptyDir(EmptyDir),
-    HostPath(HostPath),
-    Files(Files),
-    Inline(Box<Storage>),
-    Claim(ClaimRef),
-    /// A claim that a controller makes for this pod alone.
+    EmptyDir(EmptyDirVolumeSource),
+    HostPath(HostPathVolumeSource),
+    Projected(ProjectedVolumeSource),
+    /// The pod's spec itself describes a volume that a plugin mounts.
+    Inline(Box<PluginVolumeSource>),
+    Claim(PersistentVolumeClaimVolumeSource),
+    /// A generic ephemeral volume, whose claim a controller creates for this pod alone.
     Ephemeral,
-    /// The field name of a kind that has no plugin.
+    /// No plugin serves this kind. The text is the name of its field.
     Unsupported(String),
 }
 
+/// Names a claim in the pod's namespace.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ClaimRef {
+pub struct PersistentVolumeClaimVolumeSource {
     pub claim_name: String,
     pub read_only: bool,
 }
 
+/// A directory that starts empty and is deleted with its pod.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct EmptyDir {
+pub struct EmptyDirVolumeSource {
     pub medium: String,
     pub size_limit: Option<Quantity>,
 }
 
+/// A file or directory of the node.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct HostPath {
+pub struct HostPathVolumeSource {
     pub path: PathBuf,
     pub r#type: HostPathType,
 }
 
+/// Says what has to be at a host path, and whether it is created if it is missing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub enum HostPathType {
     #[default]
@@ -63,70 +70,77 @@ pub enum HostPathType {
     BlockDevice,
 }
 
-/// A configMap, secret, downwardAPI or projected volume. The first three are projections with one source.
+/// A configMap, secret, downwardAPI or projected volume. The first three are treated as projections with one source.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Files {
-    pub kind: FilesKind,
+pub struct ProjectedVolumeSource {
+    pub kind: ProjectedVolumeKind,
     pub default_mode: u32,
-    pub sources: Vec<Projection>,
+    pub sources: Vec<VolumeProjection>,
 }
 
+/// The field of the API that a [`ProjectedVolumeSource`] was read from.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FilesKind {
+pub enum ProjectedVolumeKind {
     ConfigMap,
     Secret,
     DownwardApi,
     Projected,
 }
 
+/// One source of a projected volume's files.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Projection {
-    ConfigMap(Keys),
-    Secret(Keys),
+pub enum VolumeProjection {
+    ConfigMap(KeyProjection),
+    Secret(KeyProjection),
     #[serde(rename = "downwardAPI")]
-    DownwardApi(Fields),
-    ServiceAccountToken(TokenFile),
+    DownwardApi(DownwardApiProjection),
+    ServiceAccountToken(ServiceAccountTokenProjection),
     ClusterTrustBundle(IgnoredAny),
     PodCertificate(IgnoredAny),
 }
 
+/// Projects the keys of a ConfigMap or a Secret into files.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Keys {
+pub struct KeyProjection {
     #[serde(alias = "secretName")]
     pub name: String,
     pub optional: bool,
-    /// None stands for every key, each under its own name.
-    pub items: Vec<KeyFile>,
+    /// An empty list projects every key, each under its own name.
+    pub items: Vec<KeyToPath>,
 }
 
+/// Gives the path and mode of the file for one key.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct KeyFile {
+pub struct KeyToPath {
     pub key: String,
     pub path: String,
     pub mode: Option<u32>,
 }
 
+/// Projects fields of the pod into files.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Fields {
-    pub items: Vec<FieldFile>,
+pub struct DownwardApiProjection {
+    pub items: Vec<DownwardApiVolumeFile>,
 }
 
+/// One file of the downward API. If `resource_field_ref` is set, `field_ref` is ignored.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct FieldFile {
+pub struct DownwardApiVolumeFile {
     pub path: String,
     pub mode: Option<u32>,
-    pub field_ref: FieldRef,
-    pub resource_field_ref: Option<ResourceFieldRef>,
+    pub field_ref: ObjectFieldSelector,
+    pub resource_field_ref: Option<ResourceFieldSelector>,
 }
 
+/// Projects a service account token into a file.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct TokenFile {
+pub struct ServiceAccountTokenProjection {
     pub path: String,
     pub audience: String,
     pub expiration_seconds: Option<i64>,
@@ -142,18 +156,26 @@ impl TryFrom<Map<String, Value>> for Volume {
             return Err(serde::de::Error::custom(format!("volume {name:?} has more than one source: {kinds:?}")));
         }
         let Some((kind, body)) = fields.iter().next() else {
-            return Ok(Self { name, source: VolumeSource::EmptyDir(EmptyDir::default()) });
+            return Ok(Self { name, source: VolumeSource::EmptyDir(EmptyDirVolumeSource::default()) });
         };
         let files = |kind, sources| {
             let default_mode = Option::deserialize(&body["defaultMode"])?.unwrap_or(0o644);
-            Ok::<_, Self::Error>(VolumeSource::Files(Files { kind, default_mode, sources }))
+            Ok::<_, Self::Error>(VolumeSource::Projected(ProjectedVolumeSource { kind, default_mode, sources }))
         };
         let source = match kind.as_str() {
-            "emptyDir" => VolumeSource::EmptyDir(EmptyDir::deserialize(body)?),
-            "hostPath" => VolumeSource::HostPath(HostPath::deserialize(body)?),
-            "configMap" => files(FilesKind::ConfigMap, vec![Projection::ConfigMap(Keys::deserialize(body)?)])?,
-            "secret" => files(FilesKind::Secret, vec![Projection::Secret(Keys::deserialize(body)?)])?,
-            "downwardAPI" => files(FilesKind::DownwardApi, vec![Projection::DownwardApi(Fields::deserialize(body)?)])?,
+            "emptyDir" => VolumeSource::EmptyDir(EmptyDirVolumeSource::deserialize(body)?),
+            "hostPath" => VolumeSource::HostPath(HostPathVolumeSource::deserialize(body)?),
+            "configMap" => files(
+                ProjectedVolumeKind::ConfigMap,
+                vec![VolumeProjection::ConfigMap(KeyProjection::deserialize(body)?)],
+            )?,
+            "secret" => {
+                files(ProjectedVolumeKind::Secret, vec![VolumeProjection::Secret(KeyProjection::deserialize(body)?)])?
+            }
+            "downwardAPI" => files(
+                ProjectedVolumeKind::DownwardApi,
+                vec![VolumeProjection::DownwardApi(DownwardApiProjection::deserialize(body)?)],
+            )?,
             "projected" => {
                 // An API server empties a source whose feature gate is off.
                 let listed = body["sources"]
@@ -161,11 +183,14 @@ impl TryFrom<Map<String, Value>> for Volume {
                     .into_iter()
                     .flatten()
                     .filter(|source| **source != Value::Object(Map::new()));
-                files(FilesKind::Projected, listed.map(Projection::deserialize).collect::<Result<_, _>>()?)?
+                files(
+                    ProjectedVolumeKind::Projected,
+                    listed.map(VolumeProjection::deserialize).collect::<Result<_, _>>()?,
+                )?
             }
-            "persistentVolumeClaim" => VolumeSource::Claim(ClaimRef::deserialize(body)?),
+            "persistentVolumeClaim" => VolumeSource::Claim(PersistentVolumeClaimVolumeSource::deserialize(body)?),
             "ephemeral" => VolumeSource::Ephemeral,
-            other => match Storage::of_kind(other, body).filter(|_| other != "local") {
+            other => match PluginVolumeSource::from_kind(other, body).filter(|_| other != "local") {
                 Some(storage) => VolumeSource::Inline(Box::new(storage?)),
                 None => VolumeSource::Unsupported(other.to_owned()),
             },

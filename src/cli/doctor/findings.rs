@@ -1,10 +1,11 @@
-//! What the doctor has found, and what that adds up to.
+//! The doctor's findings, their text and JSON output, and the exit code that they add up to.
 
 use std::fmt;
 use std::process::ExitCode;
 
 use serde::Serialize;
 
+/// The severity of a finding, from the least to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Level {
@@ -23,16 +24,19 @@ struct Finding {
     remedy: Option<String>,
 }
 
+/// The findings in the order of the checks. It serialises as the output of `-o json`.
 #[derive(Default, Serialize)]
 pub struct Findings {
     findings: Vec<Finding>,
 }
 
 impl Findings {
-    pub fn fine(&mut self, topic: &'static str, text: impl ToString) {
+    /// Records a check that has passed.
+    pub fn add_ok(&mut self, topic: &'static str, text: impl ToString) {
         self.findings.push(Finding { level: Level::Ok, topic, text: text.to_string(), remedy: None });
     }
 
+    /// Records a problem, unless the same one is there already.
     pub fn add(&mut self, level: Level, topic: &'static str, text: impl ToString, remedy: impl ToString) {
         let finding = Finding { level, topic, text: text.to_string(), remedy: Some(remedy.to_string()) };
         if !self.findings.contains(&finding) {
@@ -40,11 +44,17 @@ impl Findings {
         }
     }
 
-    /// Makes a blocker of an error.
-    pub fn expect<T>(&mut self, outcome: Result<T, impl ToString>, topic: &'static str, remedy: &str) -> Option<T> {
+    /// Returns the value, or records the error as a blocker.
+    pub fn ok_or_blocker<T>(
+        &mut self,
+        outcome: Result<T, impl ToString>,
+        topic: &'static str,
+        remedy: &str,
+    ) -> Option<T> {
         outcome.map_err(|error| self.add(Level::Blocker, topic, error, remedy)).ok()
     }
 
+    /// Returns 0 if the node can be switched, 1 if it cannot, and 2 if the way back would disturb pods.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(match self.worst() {
             Level::Ok | Level::Warning => 0,

@@ -1,10 +1,10 @@
-//! `keelet doctor`: whether this node can be switched to keelet, and back. It changes nothing.
+//! `keelet doctor`, which checks whether this node can be switched to keelet, and back. It changes nothing.
 
 mod findings;
 mod images;
 mod node;
 mod pods;
-mod running;
+mod running_agent;
 mod services;
 
 use std::io::Write;
@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{ArgMatches, Command};
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use keelet_config::flags::Flags;
 use keelet_config::{Config, flags};
 use keelet_host::kernel::modules;
@@ -20,8 +21,8 @@ use keelet_host::mounts::namespace::on_host;
 use serde_json::{Value, json};
 
 use self::findings::{Findings, Level};
-use super::{output_flag, wants_json};
-use crate::client::ApiClient;
+use super::output::{output_flag, wants_json};
+use crate::client::{ApiClient, resource_path};
 use crate::dynamic_config;
 
 pub fn command() -> Command {
@@ -30,43 +31,46 @@ pub fn command() -> Command {
     flags::declare(Command::new("doctor").about(about)).arg(output_flag())
 }
 
-pub fn run(given: ArgMatches) -> anyhow::Result<ExitCode> {
-    let as_json = wants_json(&given);
+pub fn run(matches: ArgMatches) -> anyhow::Result<ExitCode> {
+    let as_json = wants_json(&matches);
     let mut findings = Findings::default();
-    if let Some(flags) = flags_to_judge(given, &mut findings) {
-        findings = judge(&flags, findings)?;
+    if let Some(flags) = flags_to_check(matches, &mut findings) {
+        findings = check_node(&flags, findings)?;
     }
     let report = if as_json { format!("{:#}\n", json!(findings)) } else { findings.to_string() };
     std::io::stdout().write_all(report.as_bytes())?;
     Ok(findings.exit_code())
 }
 
-/// The defaults would describe a node without a cluster or pods, and so pass whatever this one has.
-fn flags_to_judge(given: ArgMatches, findings: &mut Findings) -> Option<Flags> {
-    if given.ids().any(|id| id != "output") {
-        return Some(Flags(given));
+/// Returns the given flags, or else those of the running agent. The defaults would not do: they describe a node without
+/// a cluster or pods, so every check would pass.
+fn flags_to_check(matches: ArgMatches, findings: &mut Findings) -> Option<Flags> {
+    if matches.ids().any(|id| id != "output") {
+        return Some(Flags(matches));
     }
-    let found = running::flags().map_err(|error| format!("{error:#}"));
-    let (flags, whose) = findings.expect(found, "configuration", "run it as root, or give it the daemon's flags")?;
-    findings.fine("configuration", format!("using the flags of {whose}"));
+    let found = running_agent::flags().map_err(|error| format!("{error:#}"));
+    let (flags, agent) =
+        findings.ok_or_blocker(found, "configuration", "run it as root, or give it the daemon's flags")?;
+    findings.add_ok("configuration", format!("using the flags of {agent}"));
     Some(flags)
 }
 
-fn judge(flags: &Flags, mut findings: Findings) -> anyhow::Result<Findings> {
+fn check_node(flags: &Flags, mut findings: Findings) -> anyhow::Result<Findings> {
     let Some((config, warnings)) =
-        findings.expect(dynamic_config::preview(flags), "configuration", "correct or remove that setting")
+        findings.ok_or_blocker(dynamic_config::preview(flags), "configuration", "correct or remove that setting")
     else {
         return Ok(findings);
     };
-    findings.fine("configuration", "keelet accepts the flags and files");
+    findings.add_ok("configuration", "keelet accepts the flags and files");
     for warning in warnings {
         findings.add(Level::Warning, "configuration", warning, "correct or remove it");
     }
     let mut doctor = Doctor { config, machine: Machine::inspect()?, findings };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(doctor.examine());
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(doctor.run_checks());
     Ok(doctor.findings)
 }
 
+/// What the checks share. Each file of this folder adds the checks of one topic.
 struct Doctor {
     config: Arc<Config>,
     machine: Machine,
@@ -74,7 +78,7 @@ struct Doctor {
 }
 
 impl Doctor {
-    async fn examine(&mut self) {
+    async fn run_checks(&mut self) {
         self.check_host().await;
         let runtime = self.check_runtime().await;
         let api = self.check_api().await;
@@ -84,31 +88,37 @@ impl Doctor {
         }
     }
 
-    /// `modules` have a name and a sign, as for [`modules::has_module`].
+    /// Records a blocker for each program or kernel module that `user` needs and the host lacks. A module is given by
+    /// its name and a path that exists while it is loaded, as for [`modules::has_module`].
     async fn require(&mut self, user: &str, programs: &[&'static str], modules: &[(&str, &str)]) {
         for &program in programs {
-            if !on_host(move || std::io::Result::Ok(modules::has_program(program))).await.unwrap_or(false) {
+            if !on_host(move || std::io::Result::Ok(keelet_host::process::command::has_program(program)))
+                .await
+                .unwrap_or(false)
+            {
                 self.findings.add(Level::Blocker, "tools", format!("{user} needs {program}"), "install it on the PATH");
             }
         }
-        for (name, sign) in modules {
-            let words = [&*self.machine.kernel, name, sign].map(String::from);
-            let look = move || std::io::Result::Ok(modules::has_module(&words[0], &words[1], &words[2]));
-            if !on_host(look).await.unwrap_or(false) {
+        for (name, loaded_path) in modules {
+            let arguments = [&*self.machine.kernel, name, loaded_path].map(String::from);
+            let has_module =
+                move || std::io::Result::Ok(modules::has_module(&arguments[0], &arguments[1], &arguments[2]));
+            if !on_host(has_module).await.unwrap_or(false) {
                 let problem = format!("{user} needs the kernel module {name}");
                 self.findings.add(Level::Blocker, "kernel", problem, "install the kernel's extra modules");
             }
         }
     }
 
-    /// `subject` has the fields of a review's `resourceAttributes`, all but the verb.
+    /// Records a blocker unless keelet may list and watch a resource. `subject` has the fields of a review's
+    /// `resourceAttributes` except the verb, and `manifest` is the file that would grant the access.
     async fn require_watch(&mut self, api: &ApiClient, mut subject: Value, manifest: &str) {
         for verb in ["list", "watch"] {
             subject["verb"] = verb.into();
             let review = json!({"spec": {"resourceAttributes": subject}});
-            let answer = api.create::<Value>("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await;
+            let response = api.create::<Value>(&resource_path::collection::<SelfSubjectAccessReview>(), &review).await;
             let resource = subject["resource"].as_str().unwrap_or_default();
-            let (problem, remedy) = match answer {
+            let (problem, remedy) = match response {
                 Ok(review) if review["status"]["allowed"] == true => continue,
                 Ok(_) => (format!("keelet may not {verb} {resource}"), format!("kubectl apply -f {manifest}")),
                 Err(error) => (format!("cannot ask about {resource}: {error}"), "check the kubeconfig".into()),

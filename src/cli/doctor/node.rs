@@ -1,5 +1,6 @@
-//! The machine, the runtime and the API server: all that could refuse the daemon's start.
+//! Checks the machine, the runtime and the API server, for all that could refuse the daemon's start.
 
+use k8s_openapi::api::core::v1 as core_v1;
 use keelet_config::CgroupDriver;
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
 use keelet_host::machine;
@@ -8,13 +9,14 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Doctor, Level};
-use crate::client::ApiClient;
+use crate::client::{ApiClient, resource_path};
 use crate::flow_control::RateLimiter;
-use crate::images::Images;
-use crate::resources::{Capacity, CpuManager, kernel};
+use crate::images::ImageManager;
+use crate::resources::{Capacity, CpuManager, kernel_tunables};
 use crate::runtime::{Health, Runtime};
 
 impl Doctor {
+    /// Checks privileges, swap, sysctls, reservations and cgroups.
     pub async fn check_host(&mut self) {
         let Self { config, machine, findings } = self;
         let kubelet = &config.kubelet;
@@ -22,22 +24,23 @@ impl Doctor {
             findings.add(Level::Blocker, "permissions", "keelet and this check need root", "run it as root");
         }
         if config.options.containerized {
-            let reached = namespace::reach_through("/rootfs".as_ref(), &config.paths.root).await;
-            findings.expect(reached, "host", "run it as packaging/container/run does");
+            let reached = namespace::use_host_namespace("/rootfs".as_ref(), &config.paths.root).await;
+            findings.ok_or_blocker(reached, "host", "run it as packaging/container/run does");
         }
         if kubelet.fail_swap_on && machine::swap_is_on().unwrap_or(false) {
             findings.add(Level::Blocker, "host", "swap is on", "turn it off, or set failSwapOn: false");
         }
         if kubelet.protect_kernel_defaults {
-            findings.expect(kernel::apply_defaults(true), "kernel", "set that sysctl");
+            findings.ok_or_blocker(kernel_tunables::apply_defaults(true), "kernel", "set that sysctl");
         }
-        findings.expect(Capacity::new(config, machine, 0).leaves_room_for_pods(machine), "host", "reserve less");
-        findings.expect(CpuManager::check(config, machine), "host", "correct the CPU manager's settings");
+        findings.ok_or_blocker(Capacity::new(config, machine, 0).leaves_room_for_pods(machine), "host", "reserve less");
+        findings.ok_or_blocker(CpuManager::check(config, machine), "host", "correct the CPU manager's settings");
 
-        let Some(cgroups) = findings.expect(Cgroupfs::detect(), "cgroups", "mount them at /sys/fs/cgroup") else {
+        let Some(cgroups) = findings.ok_or_blocker(Cgroupfs::detect(), "cgroups", "mount them at /sys/fs/cgroup")
+        else {
             return;
         };
-        findings.fine("cgroups", if cgroups.is_v2() { "version 2" } else { "version 1" });
+        findings.add_ok("cgroups", if cgroups.is_v2() { "version 2" } else { "version 1" });
         if !cgroups.is_v2() && kubelet.fail_cgroup_v1 {
             findings.add(Level::Blocker, "cgroups", "failCgroupV1 is set", "boot with version 2, or unset it");
         }
@@ -49,15 +52,16 @@ impl Doctor {
         }
     }
 
+    /// Returns the runtime and its health, if it answers.
     pub async fn check_runtime(&mut self) -> Option<(Runtime, Health)> {
         let Self { config, findings, .. } = self;
         let remedy = format!(
             "start the runtime, or correct containerRuntimeEndpoint ({})",
             config.kubelet.container_runtime_endpoint
         );
-        let runtime = findings.expect(Runtime::new(&config.kubelet), "runtime", &remedy)?;
-        let health = findings.expect(Health::ask(&runtime).await, "runtime", &remedy)?;
-        findings.fine("runtime", format!("{} {} answers", health.name, health.version));
+        let runtime = findings.ok_or_blocker(Runtime::new(&config.kubelet), "runtime", &remedy)?;
+        let health = findings.ok_or_blocker(Health::query(&runtime).await, "runtime", &remedy)?;
+        findings.add_ok("runtime", format!("{} {} answers", health.name, health.version));
         if let Some(problem) = &health.runtime_problem {
             findings.add(Level::Blocker, "runtime", problem, "see the runtime's log");
         }
@@ -74,12 +78,12 @@ impl Doctor {
             let remedy = "make cgroupDriver agree with containerd's SystemdCgroup";
             findings.add(Level::Blocker, "cgroups", "keelet and the runtime have different drivers", remedy);
         }
-        let images = Images::new(config.clone(), runtime.clone(), ApiClient::standalone());
-        findings.expect(images, "images", "correct the credential providers");
+        let images = ImageManager::new(config.clone(), runtime.clone(), ApiClient::standalone());
+        findings.ok_or_blocker(images, "images", "correct the credential providers");
         Some((runtime, health))
     }
 
-    /// With the credentials as they are: it requests and renews nothing.
+    /// Returns a client, if the API server answers. It uses the credentials as they are, and requests or renews none.
     pub async fn check_api(&mut self) -> Option<ApiClient> {
         let config = self.config.clone();
         let findings = &mut self.findings;
@@ -89,9 +93,9 @@ impl Doctor {
             return None;
         }
         let api = ApiClient::new(Some(kubeconfig), RateLimiter::new(0, 0)).await;
-        let api = findings.expect(api, "API server", "correct --kubeconfig")?;
-        match api.get::<IgnoredAny>(&format!("/api/v1/nodes/{}", config.node_name)).await {
-            Ok(_) => findings.fine("API server", format!("it knows the Node {}", config.node_name)),
+        let api = findings.ok_or_blocker(api, "API server", "correct --kubeconfig")?;
+        match api.get::<IgnoredAny>(&resource_path::object::<core_v1::Node>(&config.node_name)).await {
+            Ok(_) => findings.add_ok("API server", format!("it knows the Node {}", config.node_name)),
             Err(error) if error.is(http::StatusCode::NOT_FOUND) => {
                 findings.add(Level::Warning, "API server", error, "if it should exist, correct --hostname-override");
             }

@@ -31,7 +31,7 @@ async fn a_request_may_take_as_long_as_the_api_server_allows() {
     let outcome = tokio::spawn(request(api.clone(), "GET"));
     let _unanswered = server.next().await;
     assert_eq!(outcome.await.unwrap(), Err(Error::Unreachable("no answer within 70s".into())));
-    assert!(api.contact().unwrap().outage().is_some());
+    assert!(api.reachability().unwrap().outage().is_some());
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +56,7 @@ async fn every_verb_is_sent_again_after_the_time_that_the_server_names() {
 async fn the_last_refusal_is_returned_only_when_the_caller_may_ask_again() {
     let (api, mut server) = fake::start();
     let outcome = tokio::spawn(request(api, "GET"));
-    for _ in 0..=RETRIES {
+    for _ in 0..=MAX_RETRIES {
         server.next().await.reply_busy(429, 5).await;
     }
     let refused_at = Instant::now();
@@ -75,7 +75,7 @@ async fn a_refusal_that_names_no_time_is_the_callers_to_handle() {
 #[tokio::test(start_paused = true)]
 async fn an_offline_copy_stands_in_for_a_server_that_only_asks_to_wait() {
     let (api, mut server) = fake::start();
-    let outcome = tokio::spawn(async move { api.unless_away(api.get::<Value>("/x")).await });
+    let outcome = tokio::spawn(async move { api.unless_unreachable(api.get::<Value>("/x")).await });
     server.next().await.reply_busy(503, 30).await;
     assert_eq!(outcome.await.unwrap(), None);
 }

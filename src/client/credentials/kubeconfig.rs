@@ -1,4 +1,4 @@
-//! The cluster and the user of a kubeconfig's current context.
+//! Reads and writes kubeconfig files.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::{HeaderMap, HeaderValue, Uri};
 use hyper_rustls::ConfigBuilderExt;
-use keelet_config::{Error, Lines};
+use keelet_config::{Error, LineNumbers};
 use keelet_host::files;
 use keelet_model::document;
 use rustls::client::WantsClientCert;
@@ -16,11 +16,12 @@ use rustls::{ClientConfig, ConfigBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::exec_plugin::ExecPlugin;
 use super::identity;
 use super::identity::Identity;
-use super::plugin::Plugin;
 use crate::transport::tls;
 
+/// The cluster and the user of a kubeconfig's current context.
 #[derive(Clone)]
 pub struct Kubeconfig {
     path: PathBuf,
@@ -28,6 +29,7 @@ pub struct Kubeconfig {
     pub user: User,
 }
 
+/// Where the API server is, and how to verify it.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Cluster {
@@ -38,9 +40,10 @@ pub struct Cluster {
     certificate_authority_data: Option<String>,
     pub proxy_url: Option<String>,
     #[serde(skip_serializing)]
-    extensions: Vec<Named>,
+    extensions: Vec<NamedEntry>,
 }
 
+/// How to authenticate to the API server, and whom to impersonate.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct User {
@@ -53,7 +56,7 @@ pub struct User {
     pub token_file: Option<PathBuf>,
     pub username: Option<String>,
     pub password: Option<String>,
-    pub exec: Option<Plugin>,
+    pub exec: Option<ExecPlugin>,
     r#as: Option<String>,
     as_uid: Option<String>,
     as_groups: Vec<String>,
@@ -63,17 +66,17 @@ pub struct User {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct File {
+struct KubeconfigFile {
     current_context: String,
-    contexts: Vec<Named>,
-    clusters: Vec<Named>,
-    users: Vec<Named>,
+    contexts: Vec<NamedEntry>,
+    clusters: Vec<NamedEntry>,
+    users: Vec<NamedEntry>,
 }
 
 /// An entry of any of the file's lists.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Named {
+struct NamedEntry {
     name: String,
     context: Context,
     cluster: Cluster,
@@ -89,28 +92,28 @@ struct Context {
 }
 
 impl Kubeconfig {
-    /// Reads the file alone, and none that it points to.
+    /// Reads the kubeconfig itself, but none of the files that it points to.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let origin = path.display().to_string();
         let bytes = document::read_bytes(path).map_err(|error| Error::new(&origin, error))?;
-        let invalid = |error| Lines::of(&bytes).place(&origin, error);
+        let invalid = |error| LineNumbers::of(&bytes).document_error(&origin, error);
         let document::Document { mut fields, warnings } = document::Document::parse(&bytes).map_err(invalid)?;
         warnings.iter().for_each(|warning| tracing::warn!("{origin}: {warning}"));
-        drop_empty_texts(&mut fields);
+        drop_empty_strings(&mut fields);
         let (cluster, user) =
-            document::interpret(&fields).and_then(|(file, _)| File::current(file)).map_err(invalid)?;
+            document::deserialize(&fields).and_then(|(file, _)| KubeconfigFile::current(file)).map_err(invalid)?;
         let path = std::path::absolute(path).map_err(|error| Error::new(&origin, error))?;
         let mut kubeconfig = Self { path, cluster, user };
-        kubeconfig.anchor_paths();
+        kubeconfig.resolve_relative_paths();
         if kubeconfig.server()?.scheme_str() == Some("http") {
-            // As upstream, send no secret in the clear.
+            // Like upstream, keelet sends no secret over plain HTTP.
             kubeconfig.user = User::default();
         }
         Ok(kubeconfig)
     }
 
-    /// Relative paths start at the file.
-    fn anchor_paths(&mut self) {
+    /// Relative paths start at the kubeconfig's directory. A plugin's command without a slash is left for `PATH`.
+    fn resolve_relative_paths(&mut self) {
         let dir = self.path.with_file_name("");
         let User { client_certificate, client_key, token_file, exec, .. } = &mut self.user;
         let command = exec.as_mut().map(|plugin| &mut plugin.command).filter(|path| path.components().count() > 1);
@@ -118,13 +121,14 @@ impl Kubeconfig {
         files.into_iter().flatten().chain(command).for_each(|path| *path = dir.join(&path));
     }
 
-    /// The same cluster, for a user whose certificate and key are in `pem`, to be saved at `path`.
+    /// A kubeconfig to be saved at `path`, for the same cluster and a user whose certificate and key are in the file
+    /// `pem`.
     pub fn for_certificate(&self, path: &Path, pem: &Path) -> Self {
         let user = User { client_certificate: Some(pem.into()), client_key: Some(pem.into()), ..User::default() };
         Self { path: path.into(), cluster: self.cluster.clone(), user }
     }
 
-    /// Writes one that [`Self::for_certificate`] has made, with the names that upstream uses.
+    /// Writes a kubeconfig that [`Self::for_certificate`] has made, with upstream's names for its entries.
     pub fn save(&self) -> io::Result<()> {
         let user = json!({"client-certificate": self.user.client_certificate, "client-key": self.user.client_key});
         let context = json!({"cluster": "default-cluster", "user": "default-auth", "namespace": "default"});
@@ -142,7 +146,7 @@ impl Kubeconfig {
         files::write_durably(&path, format!("{file:#}\n").as_bytes(), 0o600)
     }
 
-    fn fault(&self, field: &str, problem: impl std::fmt::Display) -> Error {
+    fn field_error(&self, field: &str, problem: impl std::fmt::Display) -> Error {
         Error::new(self.path.display(), format!("{field}: {problem}"))
     }
 
@@ -150,30 +154,36 @@ impl Kubeconfig {
         let text = self.cluster.server.trim();
         let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
         let url = url.ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        url.ok_or_else(|| self.fault("server", format!("{text:?} is not a URL such as https://192.0.2.1:6443")))
+        url.ok_or_else(|| self.field_error("server", format!("{text:?} is not a URL such as https://192.0.2.1:6443")))
     }
 
     pub fn server_name(&self) -> Result<Option<ServerName<'static>>, Error> {
         let name = self.cluster.tls_server_name.clone().map(ServerName::try_from);
-        name.transpose().map_err(|error| self.fault("tls-server-name", error))
+        name.transpose().map_err(|error| self.field_error("tls-server-name", error))
     }
 
-    pub fn trust(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
-        let fault = |problem: String| self.fault("certificate-authority", problem);
+    /// A TLS configuration that trusts the cluster's authorities, or else the system's.
+    pub fn tls_config(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+        let field_error = |problem: String| self.field_error("certificate-authority", problem);
         let is_insecure = self.cluster.insecure_skip_tls_verify == Some(true);
-        match self.authorities()? {
-            Some(_) if is_insecure => Err(fault("cannot go together with insecure-skip-tls-verify".into())),
-            Some(pem) => tls::trusting(identity::chain(&pem).map_err(fault)?).map_err(|error| fault(error.to_string())),
+        match self.ca_bundle()? {
+            Some(_) if is_insecure => Err(field_error("cannot go together with insecure-skip-tls-verify".into())),
+            Some(pem) => {
+                let roots = identity::chain(&pem).map_err(|error| field_error(error.to_string()))?;
+                tls::trusting(roots).map_err(|error| field_error(error.to_string()))
+            }
             None if is_insecure || self.server()?.scheme_str() == Some("http") => Ok(tls::trusting_any_server()),
-            None => tls::client().with_native_roots().map_err(|error| fault(format!("none is given, and {error}"))),
+            None => {
+                tls::client().with_native_roots().map_err(|error| field_error(format!("none is given, and {error}")))
+            }
         }
     }
 
-    fn authorities(&self) -> Result<Option<Vec<u8>>, Error> {
+    fn ca_bundle(&self) -> Result<Option<Vec<u8>>, Error> {
         self.pem("certificate-authority", &self.cluster.certificate_authority_data, &self.cluster.certificate_authority)
     }
 
-    /// The user's certificate and key, in one text.
+    /// The user's certificate followed by its key, as PEM.
     pub fn certificate_pem(&self) -> Result<Option<Vec<u8>>, Error> {
         let certificate =
             self.pem("client-certificate", &self.user.client_certificate_data, &self.user.client_certificate)?;
@@ -183,17 +193,19 @@ impl Kubeconfig {
 
     pub fn identity(&self) -> Result<Option<Identity>, Error> {
         let identity = self.certificate_pem()?.map(|pem| Identity::from_pem(&pem, &pem));
-        identity.transpose().map_err(|problem| self.fault("client-certificate", problem))
+        identity.transpose().map_err(|problem| self.field_error("client-certificate", problem))
     }
 
+    /// The content of a field that can be given inline, in base64, or as a file. The inline form wins.
     fn pem(&self, field: &str, inline: &Option<String>, file: &Option<PathBuf>) -> Result<Option<Vec<u8>>, Error> {
         let Some(text) = inline else {
-            return file.as_deref().map(identity::read_pem).transpose().map_err(|error| self.fault(field, error));
+            return file.as_deref().map(identity::read_pem).transpose().map_err(|error| self.field_error(field, error));
         };
         let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
-        decoded.map(Some).map_err(|_| self.fault(&format!("{field}-data"), "is not base64"))
+        decoded.map(Some).map_err(|_| self.field_error(&format!("{field}-data"), "is not base64"))
     }
 
+    /// The `Impersonate-*` headers that every request carries.
     pub fn impersonation(&self) -> Result<HeaderMap, Error> {
         let User { r#as, as_uid, as_groups, .. } = &self.user;
         let given = [
@@ -204,17 +216,17 @@ impl Kubeconfig {
         let mut headers = HeaderMap::new();
         for (name, texts) in given {
             for text in texts {
-                headers.append(name, HeaderValue::from_str(text).map_err(|error| self.fault("as", error))?);
+                headers.append(name, HeaderValue::from_str(text).map_err(|error| self.field_error("as", error))?);
             }
         }
         Ok(headers)
     }
 
-    /// The cluster, as a credential plugin is told of it.
+    /// The `spec.cluster` of the ExecCredential that a plugin is given.
     pub fn cluster_info(&self) -> Result<Value, Error> {
-        let authorities = self.authorities()?.map(|pem| BASE64_STANDARD.encode(pem));
+        let ca_bundle = self.ca_bundle()?.map(|pem| BASE64_STANDARD.encode(pem));
         let inline =
-            Cluster { certificate_authority: None, certificate_authority_data: authorities, ..self.cluster.clone() };
+            Cluster { certificate_authority: None, certificate_authority_data: ca_bundle, ..self.cluster.clone() };
         let for_plugins = self.cluster.extensions.iter().find(|one| one.name == "client.authentication.k8s.io/exec");
         let mut info = json!(inline);
         info["config"] = json!(for_plugins.map(|one| &one.extension));
@@ -232,10 +244,10 @@ impl User {
     }
 }
 
-impl File {
+impl KubeconfigFile {
     fn current(self) -> Result<(Cluster, User), document::Error> {
         let invalid = |field: String, problem: String| document::Error::Field { field, problem };
-        let find = |list: Vec<Named>, field: &str, name: &str| {
+        let find = |list: Vec<NamedEntry>, field: &str, name: &str| {
             let found = list.into_iter().enumerate().find(|(_, entry)| entry.name == name);
             found.ok_or_else(|| invalid(field.into(), format!("none is named {name:?}")))
         };
@@ -245,7 +257,7 @@ impl File {
         let context = find(self.contexts, "contexts", &self.current_context)?.1.context;
         let cluster = find(self.clusters, "clusters", &context.cluster)?.1.cluster;
         let named = context.user.map(|name| find(self.users, "users", &name)).transpose()?;
-        let (index, Named { user, .. }) = named.unwrap_or_default();
+        let (index, NamedEntry { user, .. }) = named.unwrap_or_default();
         for (field, given) in [("auth-provider", &user.auth_provider), ("as-user-extra", &user.as_user_extra)] {
             if given.as_ref().is_some_and(|given| *given != json!({})) {
                 let problem = "keelet does not support this; use a certificate, a token or an exec plugin";
@@ -256,14 +268,14 @@ impl File {
     }
 }
 
-/// Go reads `""` as "not given".
-fn drop_empty_texts(value: &mut Value) {
+/// Removes the fields that hold an empty string, which Go cannot tell from missing ones.
+fn drop_empty_strings(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| *field != "");
-            fields.values_mut().for_each(drop_empty_texts);
+            fields.values_mut().for_each(drop_empty_strings);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_empty_texts),
+        Value::Array(items) => items.iter_mut().for_each(drop_empty_strings),
         _ => {}
     }
 }
@@ -272,14 +284,14 @@ fn drop_empty_texts(value: &mut Value) {
 mod tests {
     use super::*;
 
-    fn read(cluster: &str, user: &str) -> Result<Kubeconfig, String> {
+    fn read(cluster: &str, user: &str) -> Result<Kubeconfig, Error> {
         let text = format!(
             "\u{feff}current-context: c\r\ncontexts: [{{name: c, context: {{cluster: k, user: u}}}}]\r\n\
              clusters: [{{name: other}}, {{name: k, cluster: {{{cluster}}}}}]\r\nusers: [{{name: u, user: {{{user}}}}}]\r\n"
         );
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        Kubeconfig::read(file.path()).map_err(|error| error.to_string())
+        Kubeconfig::read(file.path())
     }
 
     #[test]
@@ -305,7 +317,7 @@ mod tests {
             ("server: a", "exec: {command: c, apiVersion: v1}", "line 4: users[0].user.exec.apiVersion: unknown"),
             ("server: a", "exec: {interactiveMode: Always}", "line 4: users[0].user.exec.interactiveMode: unknown"),
         ] {
-            let refusal = read(cluster, user).err().unwrap();
+            let refusal = read(cluster, user).err().unwrap().to_string();
             assert!(refusal.contains(wanted), "{refusal}");
         }
     }

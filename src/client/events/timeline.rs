@@ -1,4 +1,5 @@
-//! What `keelet explain` shows of a pod or the node: what it waits for, what has happened, and where its start went.
+//! What `keelet explain` shows of a pod or the node: its current waits, its recent events, and the steps of its
+//! start-up.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -7,20 +8,22 @@ use jiff::Timestamp;
 use keelet_host::lock;
 use serde::Serialize;
 
-const HISTORY: usize = 16;
-const STEPS: usize = 32;
-const MAX_TEXT: usize = 1 << 10;
+const MAX_HISTORY: usize = 16;
+const MAX_STEPS: usize = 32;
+const MAX_TEXT_BYTES: usize = 1 << 10;
 
+/// The waits and the recent events of one object.
 #[derive(Clone, Default)]
 pub struct Timeline {
-    /// Oldest first.
+    /// Keyed by an id that grows, so the oldest wait comes first.
     pub waits: BTreeMap<u64, Wait>,
     pub history: VecDeque<Entry>,
-    /// `None` for what was there before this process.
+    /// This is `None` for a pod that was started before this process.
     pub start_up: Option<StartUp>,
-    last_wait: u64,
+    last_wait_id: u64,
 }
 
+/// Something that the object is waiting for.
 #[derive(Clone, Serialize)]
 pub struct Wait {
     pub what: String,
@@ -28,7 +31,7 @@ pub struct Wait {
     pub cause: Option<String>,
 }
 
-/// An event, and how often it has come.
+/// An event, with the number of its occurrences and the time of the last one.
 #[derive(Clone, Serialize)]
 pub struct Entry {
     pub time: Timestamp,
@@ -38,6 +41,7 @@ pub struct Entry {
     pub count: u32,
 }
 
+/// The time from a pod's start until it is ready, and the waits in between.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StartUp {
@@ -54,35 +58,36 @@ pub struct Step {
     pub seconds: f64,
 }
 
-/// A wait, which lasts until this is dropped.
-pub struct Waiting {
+/// A guard that keeps a wait in the timeline until it is dropped.
+pub struct WaitGuard {
     timeline: Arc<Mutex<Timeline>>,
     pub(super) id: u64,
 }
 
 impl Timeline {
-    pub(super) fn note(&mut self, severity: &'static str, reason: &str, message: &str) {
+    pub(super) fn record_event(&mut self, event_type: &'static str, reason: &str, message: &str) {
         let time = Timestamp::now();
-        let message = shortened(message);
+        let message = truncated(message);
         let earlier = self.history.iter().position(|entry| entry.reason == reason && entry.message == message);
-        let count = earlier.and_then(|index| self.history.remove(index)).map_or(1, |old| old.count.saturating_add(1));
-        if self.history.len() == HISTORY {
+        let count =
+            earlier.and_then(|index| self.history.remove(index)).map_or(1, |previous| previous.count.saturating_add(1));
+        if self.history.len() == MAX_HISTORY {
             self.history.pop_front();
         }
-        self.history.push_back(Entry { time, r#type: severity, reason: reason.into(), message, count });
+        self.history.push_back(Entry { time, r#type: event_type, reason: reason.into(), message, count });
     }
 
-    pub(super) fn blame(&mut self, wait: u64, cause: Option<&str>) {
-        self.waits.entry(wait).and_modify(|wait| wait.cause = cause.map(shortened));
+    pub(super) fn set_cause(&mut self, wait: u64, cause: Option<&str>) {
+        self.waits.entry(wait).and_modify(|wait| wait.cause = cause.map(truncated));
     }
 
+    /// Removes a wait. During a start-up, its duration is kept as a step.
     fn end(&mut self, wait: u64) {
+        let Some(Wait { what, since, .. }) = self.waits.remove(&wait) else { return };
         let starting = self.start_up.as_mut().filter(|start_up| start_up.ready_at.is_none());
-        let (Some(Wait { what, since, .. }), Some(StartUp { steps, .. })) = (self.waits.remove(&wait), starting) else {
-            return;
-        };
+        let Some(StartUp { steps, .. }) = starting else { return };
         let seconds = Timestamp::now().duration_since(since).as_secs_f64();
-        let has_room = steps.len() < STEPS;
+        let has_room = steps.len() < MAX_STEPS;
         match steps.iter_mut().find(|step| step.what == what) {
             Some(step) => step.seconds += seconds,
             None if has_room => steps.push(Step { what, began: since, seconds }),
@@ -92,29 +97,30 @@ impl Timeline {
     }
 }
 
-impl Waiting {
+impl WaitGuard {
     pub(super) fn begin(timeline: Arc<Mutex<Timeline>>, what: String) -> Self {
         let mut open = lock(&timeline);
-        open.last_wait += 1;
-        let id = open.last_wait;
+        open.last_wait_id += 1;
+        let id = open.last_wait_id;
         open.waits.insert(id, Wait { what, since: Timestamp::now(), cause: None });
         drop(open);
         Self { timeline, id }
     }
 
-    pub fn because(&self, cause: Option<&str>) {
-        lock(&self.timeline).blame(self.id, cause);
+    /// Sets or clears the reason why the wait goes on.
+    pub fn set_cause(&self, cause: Option<&str>) {
+        lock(&self.timeline).set_cause(self.id, cause);
     }
 }
 
-impl Drop for Waiting {
+impl Drop for WaitGuard {
     fn drop(&mut self) {
         lock(&self.timeline).end(self.id);
     }
 }
 
-fn shortened(text: &str) -> String {
-    text[..text.floor_char_boundary(MAX_TEXT)].into()
+fn truncated(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into()
 }
 
 #[cfg(test)]
@@ -125,10 +131,10 @@ mod tests {
     fn history_is_bounded_and_counts_repeats() {
         let mut timeline = Timeline::default();
         for index in 0..100 {
-            timeline.note("Normal", "Other", &index.to_string());
-            timeline.note("Warning", "Same", &"é".repeat(MAX_TEXT));
+            timeline.record_event("Normal", "Other", &index.to_string());
+            timeline.record_event("Warning", "Same", &"é".repeat(MAX_TEXT_BYTES));
         }
         let last = timeline.history.back().unwrap();
-        assert_eq!((timeline.history.len(), last.count, last.message.len()), (HISTORY, 100, MAX_TEXT));
+        assert_eq!((timeline.history.len(), last.count, last.message.len()), (MAX_HISTORY, 100, MAX_TEXT_BYTES));
     }
 }

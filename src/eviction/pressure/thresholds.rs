@@ -1,17 +1,19 @@
-//! Which eviction thresholds are met, and since when. Pure.
+//! Decides which eviction thresholds are met, and since when. It does no I/O and reads no clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use keelet_config::{KubeletConfig, Signal};
-use keelet_host::machine::Supply;
-use keelet_model::{Amounts, MEMORY};
+use keelet_config::{EvictionSignal, KubeletConfig};
+use keelet_host::machine::Availability;
+use keelet_model::{MEMORY, ResourceAmounts};
 use tokio::time::Instant;
 
-use super::Pressure;
+use super::conditions::Pressure;
 
-pub type Supplies = BTreeMap<Signal, Supply>;
+/// The available amount and the capacity of each signal that could be measured.
+pub type Observations = BTreeMap<EvictionSignal, Availability>;
 
+/// What the node can be under pressure for. Each has one condition and one eviction loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
     Memory,
@@ -19,93 +21,111 @@ pub enum Resource {
     Pids,
 }
 
-/// A threshold beside its signal's present value.
+/// An eviction threshold, with the observed value of its signal.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shortage {
-    pub signal: Signal,
+pub struct Threshold {
+    pub signal: EvictionSignal,
     pub is_hard: bool,
-    pub threshold: i64,
+    /// The threshold is met while less than this is available.
+    pub value: i64,
     pub available: i64,
-    /// Once met, a threshold stays so until this much more is free.
+    /// Once met, a threshold stays met until this much more than its value is available.
     minimum_reclaim: i64,
-    grace: Duration,
+    grace_period: Duration,
 }
 
-impl Shortage {
+impl Threshold {
     pub fn resource(&self) -> Resource {
         match self.signal {
-            Signal::Memory | Signal::AllocatableMemory => Resource::Memory,
-            Signal::Pids => Resource::Pids,
+            EvictionSignal::Memory | EvictionSignal::AllocatableMemory => Resource::Memory,
+            EvictionSignal::Pids => Resource::Pids,
             _ => Resource::Disk,
         }
     }
 }
 
-/// Every threshold of `config` whose signal was measured, whether or not it is met.
-fn compare(config: &KubeletConfig, supplies: &Supplies) -> Vec<Shortage> {
-    let reserved = Amounts::of(&config.kube_reserved).get(MEMORY) + Amounts::of(&config.system_reserved).get(MEMORY);
+/// Returns every threshold of `config` whose signal was observed, whether or not it is met.
+fn thresholds_of(config: &KubeletConfig, observations: &Observations) -> Vec<Threshold> {
+    let reserved = ResourceAmounts::of(&config.kube_reserved).get(MEMORY)
+        + ResourceAmounts::of(&config.system_reserved).get(MEMORY);
     let mut all = Vec::new();
     // Some filesystems have no fixed number of inodes, and report none.
-    for (&signal, supply) in supplies.iter().filter(|(_, supply)| supply.capacity > 0) {
-        let withheld = if signal == Signal::AllocatableMemory { reserved } else { 0 };
-        let available = supply.available - withheld;
-        let capacity = supply.capacity - withheld;
-        // Where pods are held to what is allocatable, the node's threshold is theirs too.
-        let is_enforced = signal == Signal::AllocatableMemory && config.enforces("pods");
-        let named = if is_enforced { Signal::Memory } else { signal };
-        let minimum_reclaim = config.eviction_minimum_reclaim.get(&named).map_or(0, |amount| amount.of(capacity));
-        let hard = config.eviction_hard.get(&named).map(|hard| hard.of(capacity)).or(is_enforced.then_some(0));
+    for (&signal, observation) in observations.iter().filter(|(_, observation)| observation.capacity > 0) {
+        let unallocatable = if signal == EvictionSignal::AllocatableMemory { reserved } else { 0 };
+        let available = observation.available - unallocatable;
+        let capacity = observation.capacity - unallocatable;
+        // If node allocatable is enforced, the hard threshold of `memory.available` also applies to all pods together.
+        let is_enforced = signal == EvictionSignal::AllocatableMemory && config.enforces("pods");
+        let configured_signal = if is_enforced { EvictionSignal::Memory } else { signal };
+        let minimum_reclaim =
+            config.eviction_minimum_reclaim.get(&configured_signal).map_or(0, |amount| amount.of(capacity));
+        let hard =
+            config.eviction_hard.get(&configured_signal).map(|hard| hard.of(capacity)).or(is_enforced.then_some(0));
         let soft = config.eviction_soft.get(&signal).zip(config.eviction_soft_grace_period.get(&signal));
-        let soft = soft.map(|(soft, grace)| (false, soft.of(capacity), grace.0));
-        for (is_hard, threshold, grace) in hard.map(|hard| (true, hard, Duration::ZERO)).into_iter().chain(soft) {
-            all.push(Shortage { signal, is_hard, threshold, available, minimum_reclaim, grace });
+        let soft = soft.map(|(soft, grace_period)| (false, soft.of(capacity), grace_period.0));
+        for (is_hard, value, grace_period) in hard.map(|hard| (true, hard, Duration::ZERO)).into_iter().chain(soft) {
+            all.push(Threshold { signal, is_hard, value, available, minimum_reclaim, grace_period });
         }
     }
     all
 }
 
-pub fn met(config: &KubeletConfig, supplies: &Supplies) -> Vec<Shortage> {
-    compare(config, supplies).into_iter().filter(|one| one.available < one.threshold).collect()
+/// Returns the thresholds that are met now, regardless of grace periods and minimum reclaims.
+pub fn met(config: &KubeletConfig, observations: &Observations) -> Vec<Threshold> {
+    thresholds_of(config, observations).into_iter().filter(|threshold| threshold.available < threshold.value).collect()
 }
 
-/// How much more memory can be used before the next threshold is met.
-pub fn memory_headroom(config: &KubeletConfig, supplies: &Supplies) -> Option<i64> {
-    let of_memory = compare(config, supplies).into_iter().filter(|one| one.resource() == Resource::Memory);
-    of_memory.map(|one| one.available - one.threshold).min()
+/// Returns how much more memory can be used before the nearest threshold is met.
+pub fn memory_headroom(config: &KubeletConfig, observations: &Observations) -> Option<i64> {
+    let of_memory =
+        thresholds_of(config, observations).into_iter().filter(|threshold| threshold.resource() == Resource::Memory);
+    of_memory.map(|threshold| threshold.available - threshold.value).min()
 }
 
+/// Remembers what grace periods, minimum reclaims and the pressure transition period depend on.
 #[derive(Default)]
-pub struct History {
-    /// By signal, and whether the threshold is hard.
-    met_since: BTreeMap<(Signal, bool), Instant>,
-    last_short: BTreeMap<Resource, Instant>,
+pub struct ThresholdTracker {
+    /// Keyed by signal, and by whether the threshold is hard.
+    met_since: BTreeMap<(EvictionSignal, bool), Instant>,
+    /// When each resource last met a threshold, if that was within the transition period.
+    last_met: BTreeMap<Resource, Instant>,
 }
 
-impl History {
-    /// The pressure outlasts its cause by the transition period, so that it does not flap.
-    /// The shortages are those whose grace period is over, the hard ones first.
-    pub fn judge(&mut self, config: &KubeletConfig, supplies: &Supplies, now: Instant) -> (Pressure, Vec<Shortage>) {
-        self.last_short.retain(|_, last| now.duration_since(*last) < config.eviction_pressure_transition_period.0);
+impl ThresholdTracker {
+    /// Returns the pressure, and the met thresholds whose grace period is over, hard ones first. The pressure outlasts
+    /// its cause by the transition period, so that the conditions do not flap.
+    pub fn update(
+        &mut self,
+        config: &KubeletConfig,
+        observations: &Observations,
+        now: Instant,
+    ) -> (Pressure, Vec<Threshold>) {
+        self.last_met.retain(|_, last| now.duration_since(*last) < config.eviction_pressure_transition_period.0);
         let before = std::mem::take(&mut self.met_since);
         let mut due = Vec::new();
-        for one in compare(config, supplies) {
-            let since = before.get(&(one.signal, one.is_hard)).copied();
-            if one.available < one.threshold.saturating_add(since.map_or(0, |_| one.minimum_reclaim)) {
+        for threshold in thresholds_of(config, observations) {
+            let since = before.get(&(threshold.signal, threshold.is_hard)).copied();
+            if threshold.available < threshold.value.saturating_add(since.map_or(0, |_| threshold.minimum_reclaim)) {
                 let since = since.unwrap_or(now);
-                self.met_since.insert((one.signal, one.is_hard), since);
-                self.last_short.insert(one.resource(), now);
-                due.extend((now.duration_since(since) >= one.grace).then_some(one));
+                self.met_since.insert((threshold.signal, threshold.is_hard), since);
+                self.last_met.insert(threshold.resource(), now);
+                if now.duration_since(since) >= threshold.grace_period {
+                    due.push(threshold);
+                }
             }
         }
-        due.sort_by_key(|one| !one.is_hard);
+        due.sort_by_key(|threshold| !threshold.is_hard);
         let [memory, disk, pids] =
-            [Resource::Memory, Resource::Disk, Resource::Pids].map(|one| self.last_short.contains_key(&one));
+            [Resource::Memory, Resource::Disk, Resource::Pids].map(|resource| self.last_met.contains_key(&resource));
         (Pressure { memory, disk, pids, ..Pressure::default() }, due)
     }
 
-    /// The first whose resource is under no pressure as it is.
-    pub fn news_among(&self, shortages: &[Shortage]) -> Option<Signal> {
-        shortages.iter().find(|one| !self.last_short.contains_key(&one.resource())).map(|one| one.signal)
+    /// Returns the signal of the first of `thresholds` whose resource is not under pressure already.
+    pub fn first_without_pressure(&self, thresholds: &[Threshold]) -> Option<EvictionSignal> {
+        thresholds
+            .iter()
+            .find(|threshold| !self.last_met.contains_key(&threshold.resource()))
+            .map(|threshold| threshold.signal)
     }
 }
 
@@ -115,26 +135,26 @@ mod tests {
 
     use super::*;
 
-    /// Judges one reading after another: its second, its signal, and what is available of 1000.
-    fn judged(flags: &str, readings: &[(u64, Signal, i64)]) -> Vec<String> {
+    /// Feeds readings to a tracker. Each is a time in seconds, a signal, and how much of 1000 is available.
+    fn track(flags: &str, readings: &[(u64, EvictionSignal, i64)]) -> Vec<String> {
         let config = Config::sample(flags).kubelet;
         let start = Instant::now();
-        let mut history = History::default();
-        let judge = |&(second, signal, available): &(u64, Signal, i64)| {
-            let supplies = [(signal, Supply { available, capacity: 1000 })].into();
-            let (pressure, due) = history.judge(&config, &supplies, start + Duration::from_secs(second));
+        let mut tracker = ThresholdTracker::default();
+        let update = |&(second, signal, available): &(u64, EvictionSignal, i64)| {
+            let observations = [(signal, Availability { available, capacity: 1000 })].into();
+            let (pressure, due) = tracker.update(&config, &observations, start + Duration::from_secs(second));
             let words = [(pressure.memory, "memory"), (pressure.disk, "disk"), (pressure.pids, "pids")];
-            let due = due.iter().map(|one| (true, if one.is_hard { "hard" } else { "soft" }));
+            let due = due.iter().map(|threshold| (true, if threshold.is_hard { "hard" } else { "soft" }));
             words.into_iter().chain(due).filter(|(holds, _)| *holds).map(|(_, word)| word).collect::<Vec<_>>().join(" ")
         };
-        readings.iter().map(judge).collect()
+        readings.iter().map(update).collect()
     }
 
     #[test]
     fn a_hard_threshold_holds_until_the_minimum_is_reclaimed_and_its_pressure_lingers() {
         let flags = "--eviction-hard=nodefs.available<10% --eviction-minimum-reclaim=nodefs.available=50";
         let readings = [(0, 100), (10, 99), (20, 149), (30, 150), (40, 120), (319, 120), (320, 120)];
-        let found = judged(flags, &readings.map(|(second, free)| (second, Signal::NodeFsBytes, free)));
+        let found = track(flags, &readings.map(|(second, free)| (second, EvictionSignal::NodeFsBytes, free)));
         assert_eq!(found, ["", "disk hard", "disk hard", "disk", "disk", "disk", ""]);
     }
 
@@ -142,16 +162,20 @@ mod tests {
     fn a_soft_threshold_has_to_be_met_for_its_whole_grace_period() {
         let flags = "--eviction-hard=pid.available<5 --eviction-soft=pid.available<7 --eviction-soft-grace-period=pid.available=1m";
         let readings = [(0, 6), (50, 7), (60, 6), (119, 6), (120, 6), (121, 4)];
-        let found = judged(flags, &readings.map(|(second, free)| (second, Signal::Pids, free)));
+        let found = track(flags, &readings.map(|(second, free)| (second, EvictionSignal::Pids, free)));
         assert_eq!(found, ["pids", "pids", "pids", "pids", "pids soft", "pids hard soft"]);
     }
 
     #[test]
-    fn pods_are_short_of_what_the_reservations_leave() {
+    fn the_threshold_of_pods_applies_to_what_the_reservations_leave() {
         let flags = "--eviction-hard=memory.available<100 --kube-reserved=memory=300";
-        let found = judged(
+        let found = track(
             flags,
-            &[(0, Signal::Memory, 399), (1, Signal::AllocatableMemory, 400), (2, Signal::AllocatableMemory, 399)],
+            &[
+                (0, EvictionSignal::Memory, 399),
+                (1, EvictionSignal::AllocatableMemory, 400),
+                (2, EvictionSignal::AllocatableMemory, 399),
+            ],
         );
         assert_eq!(found, ["", "", "memory hard"]);
     }

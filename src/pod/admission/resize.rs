@@ -1,58 +1,64 @@
-//! Whether a pod may have the new sizes that its spec asks for. Until it may, its worker is given the old ones.
+//! Admits in-place resizes. Until a resize is admitted, the pod's worker is given the resources that were allocated
+//! before.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use keelet_config::{CpuPolicy, SwapBehavior};
+use keelet_config::{CpuManagerPolicy, SwapBehavior};
 use keelet_model::{
-    CPU, Container, MEMORY, PendingResize, Pod, QosClass, Requirements, ResourceList, StatusExt, amount,
+    CPU, Container, MEMORY, PendingResize, Pod, PodStatusExt, QosClass, ResourceList, ResourceRequirements, amount,
 };
 
-use super::{Node, Resident, shortages};
+use super::inputs::{AdmittedPod, NodeInfo};
+use super::resource_fit::{InsufficientResource, insufficient_resources};
 
-fn sized(pod: &Pod) -> impl Iterator<Item = &Container> {
+fn resizable(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.init_containers.iter().chain(&pod.spec.containers)
 }
 
-fn sized_mut(pod: &mut Pod) -> impl Iterator<Item = &mut Container> {
+fn resizable_mut(pod: &mut Pod) -> impl Iterator<Item = &mut Container> {
     pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers)
 }
 
-pub fn have_same_sizes(a: &Pod, b: &Pod) -> bool {
-    sized(a).map(|one| &one.resources).eq(sized(b).map(|one| &one.resources))
+pub fn have_same_resources(a: &Pod, b: &Pod) -> bool {
+    resizable(a).map(|one| &one.resources).eq(resizable(b).map(|one| &one.resources))
 }
 
-pub fn with_sizes_of(wanted: &Pod, allocated: &Pod, pending: PendingResize) -> Pod {
+/// Returns the `wanted` pod with the resources of the `allocated` one, and with its resize marked as pending.
+pub fn with_resources_of(wanted: &Pod, allocated: &Pod, pending: PendingResize) -> Pod {
     let mut pod = wanted.clone();
-    sized_mut(&mut pod).zip(sized(allocated)).for_each(|(container, old)| container.resources = old.resources.clone());
+    resizable_mut(&mut pod)
+        .zip(resizable(allocated))
+        .for_each(|(container, old)| container.resources = old.resources.clone());
     pod.pending_resize = Some(pending);
     pod
 }
 
-/// The pod with the sizes that its status records, unless they are its spec's. So they outlast a restart of keelet.
+/// Returns the pod with the resources that its status records, or `None` if they equal its spec's. This is how an
+/// allocation outlasts a restart of keelet.
 pub fn as_last_allocated(wanted: &Pod) -> Option<Pod> {
     let mut pod = wanted.clone();
-    for container in sized_mut(&mut pod) {
+    for container in resizable_mut(&mut pod) {
         let Some(status) = wanted.status.container(&container.name) else { continue };
         let Some(actual) = &status.resources else { continue };
         let requests = status.allocated_resources.as_ref().or(actual.requests.as_ref());
-        container.resources = with_recorded(&container.resources, requests, actual.limits.as_ref());
+        container.resources = with_status_resources(&container.resources, requests, actual.limits.as_ref());
     }
     let pending = wanted.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodResizePending");
     pod.pending_resize = pending.map(|condition| PendingResize {
         is_infeasible: condition.reason.as_deref() == Some("Infeasible"),
         message: condition.message.clone().unwrap_or_default(),
     });
-    (!have_same_sizes(&pod, wanted)).then_some(pod)
+    (!have_same_resources(&pod, wanted)).then_some(pod)
 }
 
-/// With the CPU and memory of a status, the two resources that can change. A status shows them rounded up, and the
-/// kubelet's also shows a limit that only the pod as a whole has. Neither is a resize.
-pub fn with_recorded(
-    spec: &Requirements,
+/// Returns `spec` with the CPU and memory of a status, the two resources that can change. A status shows them rounded
+/// up, and the kubelet's status also shows a limit that only the pod as a whole has. Neither counts as a resize.
+pub fn with_status_resources(
+    spec: &ResourceRequirements,
     requests: Option<&BTreeMap<String, Quantity>>,
     limits: Option<&BTreeMap<String, Quantity>>,
-) -> Requirements {
+) -> ResourceRequirements {
     let replaced = |list: &ResourceList, recorded: Option<&BTreeMap<String, Quantity>>| {
         let entries = list.iter().filter_map(|(name, wanted)| {
             if ![CPU, MEMORY].contains(&name.as_str()) {
@@ -63,24 +69,26 @@ pub fn with_recorded(
         });
         entries.collect()
     };
-    Requirements { requests: replaced(&spec.requests, requests), limits: replaced(&spec.limits, limits) }
+    ResourceRequirements { requests: replaced(&spec.requests, requests), limits: replaced(&spec.limits, limits) }
 }
 
-/// Pods that give something back come first, then those of higher priority, then Guaranteed ones.
-pub fn urgency(wanted: &Pod, allocated: &Pod) -> impl Ord + use<> {
+/// The sort key of pending resizes. Pods that do not grow come first, then those of higher priority, then Guaranteed
+/// ones.
+pub fn retry_order(wanted: &Pod, allocated: &Pod) -> impl Ord + use<> {
     let grows = [CPU, MEMORY].iter().any(|name| wanted.requests().get(name) > allocated.requests().get(name));
     (grows, std::cmp::Reverse(wanted.spec.priority), wanted.qos() != QosClass::Guaranteed)
 }
 
-pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) -> Result<(), PendingResize> {
+/// Admits the resize from `allocated` to `wanted`, or says why it is deferred or infeasible.
+pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedPod]) -> Result<(), PendingResize> {
     let infeasible = |message: String| Err(PendingResize { is_infeasible: true, message });
     let changed = |name| {
-        let pairs = sized(wanted).zip(sized(allocated));
+        let pairs = resizable(wanted).zip(resizable(allocated));
         pairs
             .filter(move |(new, old)| new.resources.requested().get(name) != old.resources.requested().get(name))
             .map(|(new, _)| new)
     };
-    if node.config.cpu_manager_policy == CpuPolicy::Static
+    if node.config.cpu_manager_policy == CpuManagerPolicy::Static
         && wanted.qos() == QosClass::Guaranteed
         && changed(CPU).next().is_some()
     {
@@ -92,19 +100,19 @@ pub fn judge(wanted: &Pod, allocated: &Pod, node: &Node, others: &[Resident]) ->
         return infeasible("In-place resize of containers with swap is not supported.".into());
     }
     // A node that has become smaller must not keep a pod from shrinking.
-    let first_shortage = |others: &[&Resident]| {
-        shortages(wanted, node.facts, others)
+    let first_insufficient = |others: &[&AdmittedPod]| {
+        insufficient_resources(wanted, node.facts, others)
             .into_iter()
             .find(|one| one.requested > allocated.requests().get(&one.resource) && one.resource != keelet_model::PODS)
     };
-    if let Some(short) = first_shortage(&[]) {
-        let resource = short.resource;
-        let requested = short.requested;
-        let capacity = short.capacity;
+    if let Some(insufficient) = first_insufficient(&[]) {
+        let InsufficientResource { resource, requested, capacity, .. } = insufficient;
         return infeasible(format!(
             "Node didn't have enough capacity: {resource}, requested: {requested}, capacity: {capacity}"
         ));
     }
-    let short = first_shortage(&others.iter().collect::<Vec<_>>());
-    short.map_or(Ok(()), |short| Err(PendingResize { is_infeasible: false, message: short.failure().message }))
+    let insufficient = first_insufficient(&others.iter().collect::<Vec<_>>());
+    insufficient.map_or(Ok(()), |insufficient| {
+        Err(PendingResize { is_infeasible: false, message: insufficient.failure().message })
+    })
 }

@@ -3,9 +3,10 @@
 use keelet_model::Pod;
 use keelet_model::names::{KernelNamespace, dotted_sysctl, sysctl_namespace};
 
-use super::{Failure, Node};
+use super::inputs::NodeInfo;
+use crate::pod::Failure;
 
-/// Each with the kernel version from which on it is confined to a namespace.
+/// The safe sysctls, each with the first kernel version that confines it to a namespace.
 const SAFE: [(&str, (u32, u32)); 12] = [
     ("kernel.shm_rmid_forced", (0, 0)),
     ("net.ipv4.ip_local_port_range", (0, 0)),
@@ -21,7 +22,8 @@ const SAFE: [(&str, (u32, u32)); 12] = [
     ("net.ipv4.tcp_wmem", (4, 15)),
 ];
 
-pub fn objection(pod: &Pod, node: &Node) -> Option<Failure> {
+/// Rejects a pod that sets a sysctl which is not allowed, or which would change the host's namespace.
+pub fn rejection(pod: &Pod, node: &NodeInfo) -> Option<Failure> {
     pod.spec.security_context.sysctls.iter().find_map(|sysctl| {
         let name = dotted_sysctl(&sysctl.name);
         let is_safe =

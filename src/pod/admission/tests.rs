@@ -1,14 +1,19 @@
+//! Tests of admission on a small node.
+
+use std::sync::Arc;
+
 use keelet_config::Config;
-use keelet_model::{Source, Taint};
+use keelet_model::{CPU, MEMORY, PODS, PodSource, ResourceAmounts, Taint, TaintEffect};
 
 use super::*;
 
-/// Judges `pod` on a node with 1 CPU. A resident is a UID and a spec; it is leaving if its UID says so.
-fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut runtime::Health)) -> Verdict {
+/// Runs admission for `pod` on a node with 1 CPU. An admitted pod is a UID and a spec, and is terminating if its UID
+/// says so.
+fn result_of(pod: &Pod, admitted: &[(&str, String)], adjust: fn(&mut Machine, &mut runtime::Health)) -> AdmitResult {
     let facts = NodeFacts {
         labels: [("zone".into(), "a".into())].into(),
         taints: vec![Taint { key: "drain".into(), value: String::new(), effect: TaintEffect::NoExecute }],
-        allocatable: Amounts(
+        allocatable: ResourceAmounts(
             [(CPU.into(), 1000), (MEMORY.into(), 1000), (PODS.into(), 4), ("x.example/gpu".into(), 1)].into(),
         ),
         ..NodeFacts::default()
@@ -17,20 +22,20 @@ fn judged(pod: &Pod, residents: &[(&str, String)], adjust: fn(&mut Machine, &mut
     let mut runtime = runtime::Health::default();
     adjust(&mut machine, &mut runtime);
     let config = Config::sample("--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn").kubelet;
-    let pods: Vec<_> = residents
+    let pods: Vec<_> = admitted
         .iter()
         .map(|(uid, spec)| (uid, Pod::sample(spec)))
         .map(|(uid, pod)| (uid, pod.requests(), pod))
         .collect();
-    let residents = pods.iter().map(|(uid, requests, pod)| {
+    let admitted = pods.iter().map(|(uid, requests, pod)| {
         let mut pod = pod.clone();
         pod.meta.uid = uid.to_string();
-        Resident { pod: Arc::new(pod), requests, is_leaving: uid.starts_with("leaving") }
+        AdmittedPod { pod: Arc::new(pod), requests, is_terminating: uid.starts_with("terminating") }
     });
-    judge(
+    admit(
         pod,
-        &Node { facts: &facts, config: &config, machine: &machine, runtime: &runtime },
-        &residents.collect::<Vec<_>>(),
+        &NodeInfo { facts: &facts, config: &config, machine: &machine, runtime: &runtime },
+        &admitted.collect::<Vec<_>>(),
     )
 }
 
@@ -38,10 +43,10 @@ fn tolerant(spec: &str) -> Pod {
     Pod::sample(&format!("tolerations: [{{operator: Exists}}]\n{spec}"))
 }
 
-fn reason(verdict: Verdict) -> String {
-    match verdict {
-        Verdict::Admit { .. } => "admitted".into(),
-        Verdict::Refuse { failure, .. } => failure.reason,
+fn reason(result: AdmitResult) -> String {
+    match result {
+        AdmitResult::Admit { .. } => "admitted".into(),
+        AdmitResult::Reject { failure, .. } => failure.reason,
     }
 }
 
@@ -55,7 +60,7 @@ fn on_port(port: &str) -> String {
 
 #[test]
 fn each_rule_has_its_reason() {
-    let residents = [("a", requesting("cpu: 600m, x.example/gpu: 1")), ("b", on_port("hostIP: 10.0.0.1"))];
+    let admitted = [("a", requesting("cpu: 600m, x.example/gpu: 1")), ("b", on_port("hostIP: 10.0.0.1"))];
     let sysctl = |name: &str, more: &str| format!("securityContext: {{sysctls: [{{name: {name}}}]}}\n{more}");
     let cases = [
         (requesting("cpu: 400m, elsewhere.example/licence: 9"), "admitted"),
@@ -76,45 +81,46 @@ fn each_rule_has_its_reason() {
         (sysctl("net.ipv4.tcp_rmem", ""), "SysctlForbidden"),
     ];
     for (spec, wanted) in cases {
-        assert_eq!(reason(judged(&tolerant(&spec), &residents, |_, _| {})), wanted, "{spec}");
+        assert_eq!(reason(result_of(&tolerant(&spec), &admitted, |_, _| {})), wanted, "{spec}");
     }
-    assert_eq!(reason(judged(&Pod::sample("containers: []"), &[], |_, _| {})), "TaintToleration");
+    assert_eq!(reason(result_of(&Pod::sample("containers: []"), &[], |_, _| {})), "TaintToleration");
     let full = ["a", "b", "c", "d"].map(|uid| (uid, requesting("")));
-    assert_eq!(reason(judged(&tolerant(""), &full, |_, _| {})), "OutOfpods");
+    assert_eq!(reason(result_of(&tolerant(""), &full, |_, _| {})), "OutOfpods");
 }
 
 #[test]
 fn a_label_that_the_runtime_would_drop_is_refused() {
     let labelled = |label: &str| tolerant(&format!("containers: [{{securityContext: {{seLinuxOptions: {label}}}}}]"));
-    let careless = |machine: &mut Machine, runtime: &mut runtime::Health| {
-        (machine.selinux, runtime.ignores_selinux) = (true, true)
+    let ignore_selinux = |machine: &mut Machine, runtime: &mut runtime::Health| {
+        machine.selinux = true;
+        runtime.ignores_selinux = true;
     };
-    assert_eq!(reason(judged(&labelled("{level: 's0:c1'}"), &[], careless)), "SELinux");
-    assert_eq!(reason(judged(&labelled("{type: spc_t}"), &[], careless)), "admitted");
+    assert_eq!(reason(result_of(&labelled("{level: 's0:c1'}"), &[], ignore_selinux)), "SELinux");
+    assert_eq!(reason(result_of(&labelled("{type: spc_t}"), &[], ignore_selinux)), "admitted");
 }
 
 #[test]
-fn a_pod_waits_for_leaving_pods_only_if_they_are_in_its_way() {
-    let residents = [("leaving-big", requesting("cpu: 900m")), ("leaving-port", on_port(""))];
-    let after = |spec: String| match judged(&tolerant(&spec), &residents, |_, _| {}) {
-        Verdict::Admit { after, .. } => after,
-        refusal => panic!("{refusal:?}"),
+fn a_pod_waits_for_terminating_pods_only_if_they_are_in_its_way() {
+    let admitted = [("terminating-big", requesting("cpu: 900m")), ("terminating-port", on_port(""))];
+    let after = |spec: String| match result_of(&tolerant(&spec), &admitted, |_, _| {}) {
+        AdmitResult::Admit { after, .. } => after,
+        rejection => panic!("{rejection:?}"),
     };
     assert_eq!(after(requesting("cpu: 100m")), [""; 0]);
-    assert_eq!(after(on_port("")), ["leaving-port"]);
-    assert!(after(requesting("cpu: 200m")).contains(&"leaving-big".into()));
+    assert_eq!(after(on_port("")), ["terminating-port"]);
+    assert!(after(requesting("cpu: 200m")).contains(&"terminating-big".into()));
 }
 
 #[test]
 fn a_critical_pod_preempts_the_least_that_will_do() {
     let guaranteed = "containers: [{resources: {limits: {cpu: 500m, memory: 1}}}]".to_owned();
-    let residents =
+    let admitted =
         [("guaranteed", guaranteed), ("small", requesting("cpu: 100m")), ("medium", requesting("cpu: 400m"))];
     let victims = |cpu: &str| {
         let mut pod = Pod::sample(&requesting(&format!("cpu: {cpu}")));
-        pod.source = Source::File;
-        match judged(&pod, &residents, |_, _| {}) {
-            Verdict::Admit { after, preempt } if after == preempt => preempt.join(" "),
+        pod.source = PodSource::File;
+        match result_of(&pod, &admitted, |_, _| {}) {
+            AdmitResult::Admit { after, preempt } if after == preempt => preempt.join(" "),
             other => reason(other),
         }
     };

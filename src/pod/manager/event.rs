@@ -6,7 +6,7 @@ use keelet_model::Pod;
 
 use crate::pod::admission;
 use crate::pod::desired_state::DesiredState;
-use crate::pod::mirror::Mirrors;
+use crate::pod::mirror::MirrorPodChanges;
 use crate::pod::relist::Relist;
 use crate::pod::sources::Update;
 use crate::pod::store::{Coverage, WorkerNotice};
@@ -22,7 +22,7 @@ pub enum Event {
 
 /// What admission consults. All of it is in memory.
 pub struct Inputs<'a> {
-    pub node: admission::Node<'a>,
+    pub node: admission::NodeInfo<'a>,
     pub resources: &'a dyn ResourceManager,
 }
 
@@ -47,7 +47,7 @@ pub enum Effect {
         uid: String,
         message: &'static str,
     },
-    SetMirrors(Mirrors),
+    SetMirrors(MirrorPodChanges),
     SetCoverage(Coverage),
     /// The CPU requests of all Burstable pods in thousandths, by which their common cgroup is weighted.
     SetBurstableCpu(i64),

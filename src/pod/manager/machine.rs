@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelet_model::{Pod, Source, StatusExt};
+use keelet_model::{Pod, PodSource, PodStatusExt};
 use tokio::time::Instant;
 use tracing::info;
 
@@ -15,9 +15,9 @@ use super::mirrors;
 use super::source_pods::{PodsOfSource, SourcePods};
 use super::workers::{self, Worker, WorkerState, Workers};
 use crate::pod::Failure;
-use crate::pod::admission::{self, Verdict, resize};
+use crate::pod::admission::{self, AdmitResult, resize};
 use crate::pod::desired_state::{DesiredState, Hold};
-use crate::pod::mirror::Mirrors;
+use crate::pod::mirror::MirrorPodChanges;
 use crate::pod::relist::Relist;
 use crate::pod::sources::Update;
 use crate::pod::store::{Coverage, WorkerNotice};
@@ -78,17 +78,17 @@ impl PodManager {
                 let pods = pods.into_iter().map(|pod| (pod.meta.uid.clone(), self.with_known_spec(pod))).collect();
                 *self.sources.of_mut(source) = PodsOfSource { pods, unreadable };
             }
-            Update::Recalled(pods) => {
-                for (pod, objection) in pods {
-                    self.resume_from_cache(pod, objection, inputs);
+            Update::Cached(pods) => {
+                for (pod, reason_to_wait) in pods {
+                    self.resume_from_cache(pod, reason_to_wait, inputs);
                 }
             }
             Update::Applied(pod) => {
                 let pod = self.with_known_spec(pod);
-                self.sources.of_mut(Source::Api).pods.insert(pod.meta.uid.clone(), pod);
+                self.sources.of_mut(PodSource::Api).pods.insert(pod.meta.uid.clone(), pod);
             }
             Update::Deleted(uid) => {
-                let source = self.sources.of_mut(Source::Api);
+                let source = self.sources.of_mut(PodSource::Api);
                 source.pods.remove(&uid);
                 source.unreadable.remove(&uid);
             }
@@ -98,28 +98,31 @@ impl PodManager {
     /// A pod that has become unreadable goes on with the spec that it had, so that its deletion still reaches it.
     fn with_known_spec(&self, pod: Arc<Pod>) -> Arc<Pod> {
         match self.workers.get(&pod.meta.uid) {
-            Some(worker) if pod.is_outline() && !worker.wanted.is_outline() => {
-                Arc::new(worker.wanted.with_news_of(&pod))
+            Some(worker) if pod.is_partially_read() && !worker.wanted.is_partially_read() => {
+                Arc::new(worker.wanted.with_metadata_and_status_of(&pod))
             }
             _ => pod,
         }
     }
 
     /// Takes up a pod from the offline cache, if it was admitted before. Its source still counts as unread.
-    fn resume_from_cache(&mut self, pod: Arc<Pod>, objection: Option<String>, inputs: &Inputs) {
-        let objection = match self.unmanaged.get(&pod.meta.uid) {
+    fn resume_from_cache(&mut self, pod: Arc<Pod>, reason_to_wait: Option<String>, inputs: &Inputs) {
+        let reason_to_wait = match self.unmanaged.get(&pod.meta.uid) {
             _ if pod.mirror_of().is_some() => return self.cached_mirrors.push(pod),
-            _ if pod.is_outline() => return,
-            Some(found) => objection.filter(|_| !found.is_running),
+            _ if pod.is_partially_read() => return,
+            Some(found) => reason_to_wait.filter(|_| !found.is_running),
             None if pod.status.start_time.is_some() => Some("the node has no trace of it".into()),
             None => return,
         };
-        info!(%pod, objection, "taking up a pod from the offline cache");
+        info!(%pod, objection = reason_to_wait, "taking up a pod from the offline cache");
         let state = if pod.status.is_terminal() { WorkerState::Inactive } else { WorkerState::Admitted };
         if state == WorkerState::Admitted {
             inputs.resources.restore(&pod);
         }
-        self.start_worker(DesiredState { held: objection.map(Hold::Unconfirmed), ..DesiredState::new(pod) }, state);
+        self.start_worker(
+            DesiredState { held: reason_to_wait.map(Hold::Unconfirmed), ..DesiredState::new(pod) },
+            state,
+        );
     }
 
     fn take_relist(&mut self, mut relist: Relist) {
@@ -204,7 +207,7 @@ impl PodManager {
                 continue;
             }
             let is_ending = pod.status.is_terminal() || pod.meta.deletion_timestamp.is_some();
-            if is_running && pod.is_outline() && !is_ending {
+            if is_running && pod.is_partially_read() && !is_ending {
                 // A worker would restart the containers of an unreadable pod without their commands and volumes.
             } else if is_running {
                 inputs.resources.restore(&pod);
@@ -221,16 +224,16 @@ impl PodManager {
     /// With `defer_until`, a rejection that a newer Node could overturn is put off.
     fn admit(&mut self, pod: Arc<Pod>, inputs: &Inputs, defer_until: Option<Instant>) {
         let allocated = resize::as_last_allocated(&pod);
-        let residents = workers::residents(&self.workers, "");
-        match (admission::judge(allocated.as_ref().unwrap_or(&pod), &inputs.node, &residents), defer_until) {
-            (Verdict::Refuse { rests_on_node: true, .. }, Some(until)) => {
+        let admitted_pods = workers::admitted_pods(&self.workers, "");
+        match (admission::admit(allocated.as_ref().unwrap_or(&pod), &inputs.node, &admitted_pods), defer_until) {
+            (AdmitResult::Reject { depends_on_node_object: true, .. }, Some(until)) => {
                 self.deferred_rejections.insert(pod.meta.uid.clone(), until);
             }
-            (Verdict::Refuse { failure, .. }, _) => {
+            (AdmitResult::Reject { failure, .. }, _) => {
                 let failure = Some(self.reject(&pod, failure));
                 self.start_worker(DesiredState { failure, ..DesiredState::new(pod) }, WorkerState::Inactive);
             }
-            (Verdict::Admit { after, preempt }, _) => {
+            (AdmitResult::Admit { after, preempt }, _) => {
                 preempt.into_iter().for_each(|victim| self.preempt(victim));
                 let mut desired = DesiredState::new(pod);
                 if after.is_empty() {
@@ -269,13 +272,13 @@ impl PodManager {
         let is_open = |worker: &&Worker| worker.is_resize_pending || !Arc::ptr_eq(&worker.judged, &worker.wanted);
         let open = self.workers.values().filter(is_open);
         let mut open: Vec<_> = open.map(|worker| (worker.wanted.clone(), worker.desired().pod.clone())).collect();
-        open.sort_by_cached_key(|(wanted, allocated)| resize::urgency(wanted, allocated));
+        open.sort_by_cached_key(|(wanted, allocated)| resize::retry_order(wanted, allocated));
         for (wanted, allocated) in open {
             let uid = &allocated.meta.uid;
             let mut pending = None;
-            if !wanted.is_static() && !resize::have_same_sizes(&wanted, &allocated) {
+            if !wanted.is_static() && !resize::have_same_resources(&wanted, &allocated) {
                 pending =
-                    resize::judge(&wanted, &allocated, &inputs.node, &workers::residents(&self.workers, uid)).err();
+                    resize::admit(&wanted, &allocated, &inputs.node, &workers::admitted_pods(&self.workers, uid)).err();
             }
             let Some(worker) = self.workers.get_mut(uid) else { continue };
             let is_news = !Arc::ptr_eq(&worker.judged, &wanted) || pending != allocated.pending_resize;
@@ -283,7 +286,7 @@ impl PodManager {
             worker.is_resize_pending = pending.is_some();
             let pod = match pending {
                 None => wanted,
-                Some(pending) if is_news => Arc::new(resize::with_sizes_of(&wanted, &allocated, pending)),
+                Some(pending) if is_news => Arc::new(resize::with_resources_of(&wanted, &allocated, pending)),
                 Some(_) => continue,
             };
             worker.requests = pod.requests();
@@ -300,7 +303,7 @@ impl PodManager {
                     let pod = self.workers[&uid].wanted.clone();
                     self.allocate(&pod, inputs).err()
                 }
-                Hold::Unconfirmed(_) if self.sources.of(Source::Api).is_some() => None,
+                Hold::Unconfirmed(_) if self.sources.of(PodSource::Api).is_some() => None,
                 _ => continue,
             };
             let Some(worker) = self.workers.get_mut(&uid) else { continue };
@@ -312,14 +315,14 @@ impl PodManager {
     }
 
     fn match_mirrors(&mut self) {
-        let Some(from_api) = self.sources.of(Source::Api) else {
+        let Some(from_api) = self.sources.of(PodSource::Api) else {
             mirrors::assign(&mut self.workers, &self.cached_mirrors);
             return;
         };
         let existing: Vec<_> = from_api.pods.values().filter(|pod| pod.mirror_of().is_some()).cloned().collect();
         let missing = mirrors::assign(&mut self.workers, &existing);
         let stale = mirrors::stale(&existing, &missing, |uid| self.may_exist(uid));
-        self.effects.push(Effect::SetMirrors(Mirrors { missing, stale }));
+        self.effects.push(Effect::SetMirrors(MirrorPodChanges { missing, stale }));
     }
 
     fn coverage(&self) -> Coverage {

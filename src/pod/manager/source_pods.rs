@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use keelet_model::{Pod, Source};
+use keelet_model::{Pod, PodSource};
 
 use crate::pod::relist::RuntimePod;
 
@@ -17,15 +17,15 @@ pub struct PodsOfSource {
 
 /// A source that has not been read has no entry, and none of its pods is stopped.
 #[derive(Default)]
-pub struct SourcePods(BTreeMap<Source, PodsOfSource>);
+pub struct SourcePods(BTreeMap<PodSource, PodsOfSource>);
 
 impl SourcePods {
-    pub fn of(&self, source: Source) -> Option<&PodsOfSource> {
+    pub fn of(&self, source: PodSource) -> Option<&PodsOfSource> {
         self.0.get(&source)
     }
 
     /// The source counts as read from now on.
-    pub fn of_mut(&mut self, source: Source) -> &mut PodsOfSource {
+    pub fn of_mut(&mut self, source: PodSource) -> &mut PodsOfSource {
         self.0.entry(source).or_default()
     }
 
@@ -38,21 +38,21 @@ impl SourcePods {
     }
 
     pub fn are_all_read(&self) -> bool {
-        Source::ALL.iter().all(|source| self.0.contains_key(source))
+        PodSource::ALL.iter().all(|source| self.0.contains_key(source))
     }
 
     /// Whether every source that could own this pod has been read, and does not have it.
     pub fn is_orphan(&self, uid: &str, found: &RuntimePod) -> bool {
-        let disowns = |source: &Source| {
+        let disowns = |source: &PodSource| {
             self.0.get(source).is_some_and(|PodsOfSource { pods, unreadable }| {
                 // The kubelet does not record a pod's manifest, so any unreadable one could be it.
                 let may_be_unreadable = match &found.manifest {
                     Some(manifest) => unreadable.contains(manifest),
-                    None => found.source == Some(Source::File) && !unreadable.is_empty(),
+                    None => found.source == Some(PodSource::File) && !unreadable.is_empty(),
                 };
                 !pods.contains_key(uid) && !unreadable.contains(uid) && !may_be_unreadable
             })
         };
-        found.source.as_ref().map_or_else(|| Source::ALL.iter().all(disowns), disowns)
+        found.source.as_ref().map_or_else(|| PodSource::ALL.iter().all(disowns), disowns)
     }
 }

@@ -17,11 +17,11 @@ use super::event::{Effect, Event, Inputs};
 use super::machine::PodManager;
 use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
-use crate::flow_control::Queue;
+use crate::flow_control::ConcurrencyLimiter;
 use crate::pod::desired_state::DesiredState;
-use crate::pod::mirror::{self, Mirrors};
+use crate::pod::mirror::{self, MirrorPodChanges};
 use crate::pod::sources::{self, SourceInputs};
-use crate::pod::store::{Channels, PodStore, WorkerNotice};
+use crate::pod::store::{PodStore, WorkerChannels, WorkerNotice};
 use crate::pod::worker::{WorkerFactory, WorkerLink};
 use crate::pod::{admission, relist};
 use crate::resources::{CgroupManager, ResourceManagers};
@@ -53,15 +53,15 @@ struct Outputs {
     /// Makes each worker observe the runtime again. Keyed by pod UID.
     resyncs: BTreeMap<String, Arc<Notify>>,
     /// A start may find hundreds of leftovers. They go one at a time, so that Services and live pods get the CPUs.
-    leftovers: Queue,
-    mirrors: watch::Sender<Mirrors>,
+    leftovers: ConcurrencyLimiter,
+    mirrors: watch::Sender<MirrorPodChanges>,
     burstable_cpu: watch::Sender<i64>,
 }
 
 impl ManagerTask {
     /// Runs the node's pods, for as long as keelet runs. It feeds the watchdog, so a stuck manager leads to a restart.
     pub async fn run(self, mut watchdog: Watchdog) {
-        let found = relist::take(&self.config, &self.runtime).await;
+        let found = relist::once(&self.config, &self.runtime).await;
         let source_inputs = SourceInputs {
             config: self.config.clone(),
             api: self.api.clone(),
@@ -75,12 +75,12 @@ impl ManagerTask {
         let mut outputs = Outputs {
             notices: notice_sender,
             resyncs: BTreeMap::new(),
-            leftovers: Queue::new(1, LEFTOVER_TURN),
+            leftovers: ConcurrencyLimiter::new(1, LEFTOVER_TURN),
             mirrors: watch::Sender::default(),
             burstable_cpu: watch::Sender::default(),
         };
-        supervisor::spawn_vital("relist", relist::repeat(self.config.clone(), self.runtime.clone(), relist_sender));
-        let keep_mirrors = mirror::keep(self.api.clone(), self.node.clone(), outputs.mirrors.subscribe());
+        supervisor::spawn_vital("relist", relist::run(self.config.clone(), self.runtime.clone(), relist_sender));
+        let keep_mirrors = mirror::run(self.api.clone(), self.node.clone(), outputs.mirrors.subscribe());
         supervisor::spawn_vital("mirror pods", keep_mirrors);
         let weigh = weigh_burstable(self.cgroups.clone(), outputs.burstable_cpu.subscribe());
         supervisor::spawn_vital("Burstable CPU weight", weigh);
@@ -108,8 +108,12 @@ impl ManagerTask {
         // Copies, because the resource managers take locks of their own while the machine holds these.
         let facts = self.node.borrow().clone();
         let runtime = self.runtime_health.borrow().clone();
-        let node =
-            admission::Node { facts: &facts, config: &self.config.kubelet, machine: &self.machine, runtime: &runtime };
+        let node = admission::NodeInfo {
+            facts: &facts,
+            config: &self.config.kubelet,
+            machine: &self.machine,
+            runtime: &runtime,
+        };
         manager.handle(event, &Inputs { node, resources: &self.resource_managers }, Instant::now())
     }
 
@@ -150,12 +154,14 @@ impl ManagerTask {
             notices: outputs.notices.clone(),
             store_changed: self.store.changes.clone(),
         };
-        self.store
-            .add(&uid, Channels { desired, view: link.view.subscribe(), events, notices: outputs.notices.clone() });
+        self.store.add(
+            &uid,
+            WorkerChannels { desired, view: link.view.subscribe(), events, notices: outputs.notices.clone() },
+        );
         outputs.resyncs.insert(uid, link.runtime_changed.clone());
         let worker = self.workers.clone().run_worker(link);
         if is_leftover {
-            supervisor::spawn("pod worker", outputs.leftovers.clone().join(worker));
+            supervisor::spawn("pod worker", outputs.leftovers.clone().run(worker));
         } else {
             supervisor::spawn("pod worker", worker);
         }
@@ -174,7 +180,7 @@ fn send_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
 async fn weigh_burstable(cgroups: Arc<CgroupManager>, mut milli_cpus: watch::Receiver<i64>) {
     while milli_cpus.changed().await.is_ok() {
         let requested = *milli_cpus.borrow_and_update();
-        if let Err(error) = cgroups.weigh_burstable(requested).await {
+        if let Err(error) = cgroups.set_burstable_cpu(requested).await {
             warn!(%error, "cannot set the CPU weight of Burstable pods");
         }
     }

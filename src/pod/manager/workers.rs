@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelet_model::{Amounts, CPU, Pod, QosClass};
+use keelet_model::{CPU, Pod, QosClass, ResourceAmounts};
 
-use crate::pod::admission::{Resident, resize};
+use crate::pod::admission::{AdmittedPod, resize};
 use crate::pod::desired_state::DesiredState;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +25,7 @@ pub struct Worker {
     pub judged: Arc<Pod>,
     /// Whether the desired state has other sizes than that version asks for.
     pub is_resize_pending: bool,
-    pub requests: Amounts,
+    pub requests: ResourceAmounts,
     qos: QosClass,
     desired: DesiredState,
     has_unsent_change: bool,
@@ -76,14 +76,16 @@ impl Worker {
 pub type Workers = BTreeMap<String, Worker>;
 
 /// The pods that hold resources, without the one whose UID is `except`.
-pub fn residents<'a>(workers: &'a Workers, except: &str) -> Vec<Resident<'a>> {
+pub fn admitted_pods<'a>(workers: &'a Workers, except: &str) -> Vec<AdmittedPod<'a>> {
     let others = workers.iter().filter(|(uid, worker)| *uid != except && worker.holds_resources());
-    let resident = |(_, worker): (_, &'a Worker)| Resident {
-        is_leaving: worker.desired.removed || worker.desired.failure.is_some() || worker.state == WorkerState::Evicted,
+    let admitted_pod = |(_, worker): (_, &'a Worker)| AdmittedPod {
+        is_terminating: worker.desired.removed
+            || worker.desired.failure.is_some()
+            || worker.state == WorkerState::Evicted,
         pod: worker.desired.pod.clone(),
         requests: &worker.requests,
     };
-    others.map(resident).collect()
+    others.map(admitted_pod).collect()
 }
 
 pub fn burstable_cpu(workers: &Workers) -> i64 {

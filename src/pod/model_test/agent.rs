@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use keelet_config::KubeletConfig;
 use keelet_host::machine::Machine;
-use keelet_model::{Amounts, NodeFacts, PODS};
+use keelet_model::{NodeFacts, PODS, ResourceAmounts};
 use tokio::time::Instant;
 
 use super::runtime::FakeRuntime;
@@ -90,9 +90,9 @@ impl Agent {
     }
 
     fn run_manager(&mut self, event: manager::Event, config: &KubeletConfig, now: Now) {
-        let facts = NodeFacts { allocatable: Amounts([(PODS.into(), 100)].into()), ..NodeFacts::default() };
+        let facts = NodeFacts { allocatable: ResourceAmounts([(PODS.into(), 100)].into()), ..NodeFacts::default() };
         let node =
-            admission::Node { facts: &facts, config, machine: &Machine::default(), runtime: &Default::default() };
+            admission::NodeInfo { facts: &facts, config, machine: &Machine::default(), runtime: &Default::default() };
         let inputs = manager::Inputs { node, resources: &ResourceManagers::default() };
         for effect in self.manager.handle(event, &inputs, now.instant) {
             match effect {

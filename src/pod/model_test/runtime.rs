@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use jiff::Timestamp;
-use keelet_model::{Pod, RestartPolicy, Source};
+use keelet_model::{Pod, PodSource, RestartPolicy};
 
 use crate::pod::observed_state::{Exit, Instance, InstanceState, Marker, Markers, Observation, ObservedState, Sandbox};
 use crate::pod::relist::{Relist, RuntimePod};
@@ -59,7 +59,7 @@ impl FakeRuntime {
             let mut hasher = DefaultHasher::new();
             (pod.running(), pod.sandboxes.len(), pod.instances.len()).hash(&mut hasher);
             let mut found = RuntimePod::default();
-            found.source = Some(Source::Api);
+            found.source = Some(PodSource::Api);
             found.is_running = pod.sandboxes.iter().any(|sandbox| sandbox.ready);
             found.fingerprint = hasher.finish();
             (uid.clone(), found)

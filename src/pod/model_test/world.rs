@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_config::{Config, KubeletConfig};
-use keelet_model::{Pod, RestartPolicy, Source, StatusExt};
+use keelet_model::{Pod, PodSource, PodStatusExt, RestartPolicy};
 use tokio::time::Instant;
 
 use super::agent::Agent;
@@ -105,7 +105,7 @@ impl World {
             assert!(pod.meta.deletion_timestamp.is_none(), "{uid} is still being deleted");
             assert!(!self.runtime.pods[uid].running().is_empty() || pod.status.is_terminal(), "{uid} does not run");
             assert!(
-                pod.spec.restart_policy != RestartPolicy::Always || pod.status.holds("Ready"),
+                pod.spec.restart_policy != RestartPolicy::Always || pod.status.has_condition("Ready"),
                 "{uid} is not ready"
             );
         }
@@ -178,7 +178,7 @@ impl World {
             return;
         }
         self.agent = Some(Agent::start(&self.runtime));
-        for source in [Source::File, Source::Http] {
+        for source in [PodSource::File, PodSource::Http] {
             self.tell_manager(Event::Source(Update::All { source, pods: Vec::new(), unreadable: BTreeSet::new() }));
         }
         self.list_pods();
@@ -191,7 +191,7 @@ impl World {
 
     fn list_pods(&mut self) {
         let pods = self.pods.values().cloned().collect();
-        self.send_watch_event(Update::All { source: Source::Api, pods, unreadable: BTreeSet::new() });
+        self.send_watch_event(Update::All { source: PodSource::Api, pods, unreadable: BTreeSet::new() });
     }
 
     fn send_watch_event(&mut self, update: Update) {

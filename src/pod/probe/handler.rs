@@ -1,4 +1,4 @@
-//! Carries out what a probe or a hook says: a command, an HTTP request, a connection, a gRPC health check, a sleep.
+//! Runs the handler of a probe or a lifecycle hook: exec, httpGet, tcpSocket, grpc or sleep.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use keelet_host::with_causes;
-use keelet_model::{Container, Handler, HttpGet, PortRef, Probe, Scheme, seconds};
+use keelet_model::{Container, Handler, HttpGetAction, PortNumberOrName, Probe, UriScheme, seconds};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
@@ -19,177 +19,217 @@ use crate::pod::spec::expand;
 use crate::runtime;
 use crate::runtime::Runtime;
 use crate::transport::grpc_client;
-use crate::transport::http_client::{Client, read_start};
+use crate::transport::http_client::{Client, read_prefix};
 
-#[expect(clippy::enum_variant_names, reason = "the names are the protocol's")]
 mod health {
     include!(concat!(env!("OUT_DIR"), "/grpc.health.v1.rs"));
 }
 
-const PROBE_AGENT: &str = "kube-probe/1.34";
-const HOOK_AGENT: &str = "kube-lifecycle/1.34";
+const PROBE_USER_AGENT: &str = "kube-probe/1.34";
+const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
 const MAX_OUTPUT: usize = 10 << 10;
 
-pub enum Outcome {
-    Passed,
-    /// Passed, with a warning.
-    Doubtful(String),
-    Failed(String),
-    /// It could not be carried out, which says nothing about the container.
-    Error(String),
+/// The outcome of one attempt of a probe.
+pub enum ProbeOutcome {
+    Success,
+    /// The probe has passed, and the text goes into a warning event.
+    Warning(String),
+    Failure(String),
+    /// The probe could not be carried out, which says nothing about the container.
+    Unknown(HandlerError),
 }
 
-/// A running container.
+/// Why a probe could not be carried out, or why a hook has failed.
+#[derive(Debug, thiserror::Error)]
+pub enum HandlerError {
+    #[error("a probe cannot sleep")]
+    UnsupportedProbe,
+    #[error("a hook must be exec, httpGet or sleep")]
+    UnsupportedHook,
+    #[error("the command {command:?} exited with {exit_code}: {output}")]
+    CommandFailed { command: Vec<String>, exit_code: i32, output: String },
+    #[error("GET {path}: {cause}")]
+    RequestFailed { path: String, cause: std::io::Error },
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+    #[error(transparent)]
+    GrpcEndpoint(#[from] tonic::transport::Error),
+    #[error(transparent)]
+    UnknownPort(Box<dyn std::error::Error + Send + Sync>),
+    #[error("the pod has no address")]
+    NoPodIp,
+    #[error("{0:?} is not a host")]
+    InvalidHost(String),
+    #[error("{url}: {cause}")]
+    InvalidUrl { url: String, cause: http::uri::InvalidUri },
+    #[error("the header {0:?} is invalid")]
+    InvalidHeader(String),
+}
+
+/// The running container that a handler acts on.
 pub struct HandlerTarget {
     pub runtime: Runtime,
     pub objects: Arc<Reader>,
     pub id: String,
     pub container: Container,
     pub pod_ip: Option<IpAddr>,
-    /// The feature gate `ExecProbeTimeout`.
-    pub slow_commands_fail: bool,
+    /// Whether a command that times out fails its probe, which is the feature gate `ExecProbeTimeout`.
+    pub exec_timeout_fails: bool,
 }
 
 impl HandlerTarget {
-    pub async fn probe(&self, probe: &Probe) -> Outcome {
+    /// Makes one attempt, within the probe's timeout.
+    pub async fn probe(&self, probe: &Probe) -> ProbeOutcome {
         let limit = Duration::from_secs(probe.timeout_seconds().into());
-        let over_the_network = async {
+        let network_probe = async {
             match &probe.handler {
                 Handler::HttpGet(get) => self.probe_http(get).await,
                 Handler::TcpSocket { host, port } => self.probe_tcp(host, port).await,
                 Handler::Grpc { port, service } => self.probe_grpc(*port, service).await,
-                _ => Err("a probe cannot sleep".into()),
+                _ => Err(HandlerError::UnsupportedProbe),
             }
         };
         let outcome = match &probe.handler {
             // The runtime times a command itself, because only it can kill it.
             Handler::Exec { command } => return self.probe_command(command, probe.timeout_seconds()).await,
-            _ => Box::pin(timeout(limit, over_the_network)).await,
+            _ => Box::pin(timeout(limit, network_probe)).await,
         };
         outcome
-            .unwrap_or_else(|_| Ok(Outcome::Failed(format!("no answer within {limit:?}"))))
-            .unwrap_or_else(Outcome::Error)
+            .unwrap_or_else(|_| Ok(ProbeOutcome::Failure(format!("no answer within {limit:?}"))))
+            .unwrap_or_else(ProbeOutcome::Unknown)
     }
 
-    /// Any HTTP reply counts as success, whatever its status.
-    pub async fn hook(&self, hook: &Handler) -> Result<(), String> {
+    /// Runs a postStart or preStop hook. Any HTTP response counts as success, whatever its status.
+    pub async fn run_hook(&self, hook: &Handler) -> Result<(), HandlerError> {
         match hook {
             Handler::Exec { command } => match self.runtime.exec_sync(&self.id, command.clone(), None).await {
                 Ok(result) if result.exit_code == 0 => Ok(()),
-                Ok(result) => {
-                    Err(format!("the command {command:?} exited with {}: {}", result.exit_code, output(&result)))
-                }
-                Err(error) => Err(error.to_string()),
+                Ok(result) => Err(HandlerError::CommandFailed {
+                    command: command.clone(),
+                    exit_code: result.exit_code,
+                    output: output(&result),
+                }),
+                Err(error) => Err(error.into()),
             },
             Handler::HttpGet(get) => {
-                let (mut url, mut headers) = self.request(get, HOOK_AGENT)?;
-                let mut reply = Client::local().get(&url, &headers).await;
+                let (mut url, mut headers) = self.request(get, HOOK_USER_AGENT)?;
+                let mut response = Client::local().get(&url, &headers).await;
                 // The kubelet used to ignore a hook's scheme, and pods still rely on that.
-                if reply.is_err() && get.scheme == Scheme::Https {
-                    (url, _) = self.request(&HttpGet { scheme: Scheme::Http, ..get.clone() }, HOOK_AGENT)?;
+                if response.is_err() && get.scheme == UriScheme::Https {
+                    (url, _) =
+                        self.request(&HttpGetAction { scheme: UriScheme::Http, ..get.clone() }, HOOK_USER_AGENT)?;
                     headers.remove(AUTHORIZATION);
-                    reply = Client::local().get(&url, &headers).await.or(reply);
+                    response = Client::local().get(&url, &headers).await.or(response);
                 }
-                let reply = reply.map_err(|error| format!("GET {}: {error}", get.path))?;
-                drop(read_start(reply.into_body(), MAX_OUTPUT).await);
+                let response =
+                    response.map_err(|cause| HandlerError::RequestFailed { path: get.path.clone(), cause })?;
+                drop(read_prefix(response.into_body(), MAX_OUTPUT).await);
                 Ok(())
             }
             Handler::Sleep { seconds: count } => {
                 sleep(seconds(*count)).await;
                 Ok(())
             }
-            Handler::TcpSocket { .. } | Handler::Grpc { .. } => Err("a hook must be exec, httpGet or sleep".into()),
+            Handler::TcpSocket { .. } | Handler::Grpc { .. } => Err(HandlerError::UnsupportedHook),
         }
     }
 
-    async fn probe_command(&self, command: &[String], timeout_seconds: u32) -> Outcome {
+    async fn probe_command(&self, command: &[String], timeout_seconds: u32) -> ProbeOutcome {
         let literal = |name: &str| {
             self.container.env.iter().rfind(|variable| variable.name == name).map(|variable| variable.value.clone())
         };
         let argv: Vec<String> = command.iter().map(|word| expand(word, literal)).collect();
         match self.runtime.exec_sync(&self.id, argv, Some(timeout_seconds)).await {
-            Ok(result) if result.exit_code == 0 => Outcome::Passed,
-            Ok(result) => Outcome::Failed(output(&result)),
-            Err(error) if error.code == Code::DeadlineExceeded && self.slow_commands_fail => Outcome::Failed(format!(
-                "command timed out: {:?} timed out after {timeout_seconds}s",
-                command.join(" ")
-            )),
-            Err(error) => Outcome::Error(error.to_string()),
+            Ok(result) if result.exit_code == 0 => ProbeOutcome::Success,
+            Ok(result) => ProbeOutcome::Failure(output(&result)),
+            Err(error) if error.code == Code::DeadlineExceeded && self.exec_timeout_fails => ProbeOutcome::Failure(
+                format!("command timed out: {:?} timed out after {timeout_seconds}s", command.join(" ")),
+            ),
+            Err(error) => ProbeOutcome::Unknown(error.into()),
         }
     }
 
-    async fn probe_http(&self, get: &HttpGet) -> Result<Outcome, String> {
-        let (url, headers) = self.request(get, PROBE_AGENT)?;
+    async fn probe_http(&self, get: &HttpGetAction) -> Result<ProbeOutcome, HandlerError> {
+        let (url, headers) = self.request(get, PROBE_USER_AGENT)?;
         let exchange = async {
-            let reply = Client::local().get(&url, &headers).await?;
-            Ok::<_, std::io::Error>((reply.status().as_u16(), read_start(reply.into_body(), MAX_OUTPUT).await?))
+            let response = Client::local().get(&url, &headers).await?;
+            Ok::<_, std::io::Error>((response.status().as_u16(), read_prefix(response.into_body(), MAX_OUTPUT).await?))
         };
         Ok(match exchange.await {
-            Ok((200..300, _)) => Outcome::Passed,
-            Ok((300..400, body)) => Outcome::Doubtful(format!(
+            Ok((200..300, _)) => ProbeOutcome::Success,
+            Ok((300..400, body)) => ProbeOutcome::Warning(format!(
                 "Probe terminated redirects, Response body: {}",
                 String::from_utf8_lossy(&body)
             )),
-            Ok((code, _)) => Outcome::Failed(format!("HTTP probe failed with statuscode: {code}")),
-            Err(error) => Outcome::Failed(format!("Get \"{url}\": {error}")),
+            Ok((code, _)) => ProbeOutcome::Failure(format!("HTTP probe failed with statuscode: {code}")),
+            Err(error) => ProbeOutcome::Failure(format!("Get \"{url}\": {error}")),
         })
     }
 
-    async fn probe_tcp(&self, host: &str, port: &PortRef) -> Result<Outcome, String> {
+    async fn probe_tcp(&self, host: &str, port: &PortNumberOrName) -> Result<ProbeOutcome, HandlerError> {
         let address = self.address(host, port)?;
         Ok(match TcpStream::connect(&address).await {
-            Ok(_) => Outcome::Passed,
-            Err(error) => Outcome::Failed(format!("dial tcp {address}: {error}")),
+            Ok(_) => ProbeOutcome::Success,
+            Err(error) => ProbeOutcome::Failure(format!("dial tcp {address}: {error}")),
         })
     }
 
-    async fn probe_grpc(&self, port: u16, service: &str) -> Result<Outcome, String> {
-        let address = self.address("", &PortRef::Number(port))?;
-        let endpoint =
-            Endpoint::from_shared(format!("http://{address}")).and_then(|endpoint| endpoint.user_agent(PROBE_AGENT));
-        let channel = match endpoint.map_err(|error| error.to_string())?.connect().await {
+    async fn probe_grpc(&self, port: u16, service: &str) -> Result<ProbeOutcome, HandlerError> {
+        let address = self.address("", &PortNumberOrName::Number(port))?;
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .and_then(|endpoint| endpoint.user_agent(PROBE_USER_AGENT));
+        let channel = match endpoint?.connect().await {
             Ok(channel) => channel,
             Err(error) => {
-                return Ok(Outcome::Failed(format!("failed to connect service at {address}: {}", with_causes(&error))));
+                return Ok(ProbeOutcome::Failure(format!(
+                    "failed to connect service at {address}: {}",
+                    with_causes(&error)
+                )));
             }
         };
         let request = health::HealthCheckRequest { service: service.into() };
         let check = |request| async { health::health_client::HealthClient::new(channel).check(request).await };
         Ok(match grpc_client::call_within(Duration::MAX, request, check).await {
             Ok(response) if response.status() == health::health_check_response::ServingStatus::Serving => {
-                Outcome::Passed
+                ProbeOutcome::Success
             }
-            Ok(response) => {
-                Outcome::Failed(format!("service unhealthy (responded with {:?})", response.status().as_str_name()))
+            Ok(response) => ProbeOutcome::Failure(format!(
+                "service unhealthy (responded with {:?})",
+                response.status().as_str_name()
+            )),
+            Err(status) => {
+                ProbeOutcome::Failure(format!("health rpc failed: {:?}: {}", status.code(), status.message()))
             }
-            Err(status) => Outcome::Failed(format!("health rpc failed: {:?}: {}", status.code(), status.message())),
         })
     }
 
     /// `host:port`, where the host defaults to the pod.
-    fn address(&self, host: &str, port: &PortRef) -> Result<String, String> {
-        let port = self.container.port_number(port)?;
-        match if host.is_empty() { self.pod_ip.ok_or("the pod has no address")?.to_string() } else { host.to_owned() } {
+    fn address(&self, host: &str, port: &PortNumberOrName) -> Result<String, HandlerError> {
+        let port = self.container.port_number(port).map_err(|error| HandlerError::UnknownPort(error.into()))?;
+        let host =
+            if host.is_empty() { self.pod_ip.ok_or(HandlerError::NoPodIp)?.to_string() } else { host.to_owned() };
+        match host {
             host if host.contains(':') => Ok(format!("[{host}]:{port}")),
-            host if host.contains(['/', '@', '?', '#', '\\']) => Err(format!("{host:?} is not a host")),
+            host if host.contains(['/', '@', '?', '#', '\\']) => Err(HandlerError::InvalidHost(host)),
             host => Ok(format!("{host}:{port}")),
         }
     }
 
-    fn request(&self, get: &HttpGet, agent: &'static str) -> Result<(Uri, HeaderMap), String> {
-        let scheme = if get.scheme == Scheme::Https { "https" } else { "http" };
-        let url = format!("{scheme}://{}{}", self.address(&get.host, &get.port)?, request_target::of(&get.path));
-        let url = url.parse().map_err(|error| format!("{url}: {error}"))?;
+    fn request(&self, get: &HttpGetAction, agent: &'static str) -> Result<(Uri, HeaderMap), HandlerError> {
+        let scheme = if get.scheme == UriScheme::Https { "https" } else { "http" };
+        let url = format!("{scheme}://{}{}", self.address(&get.host, &get.port)?, request_target::from_path(&get.path));
+        let url = url.parse().map_err(|cause| HandlerError::InvalidUrl { url, cause })?;
         let mut headers = HeaderMap::new();
         for header in &get.http_headers {
             let parsed =
                 header.name.parse::<HeaderName>().ok().zip(HeaderValue::from_bytes(header.value.as_bytes()).ok());
-            let (name, value) = parsed.ok_or_else(|| format!("the header {:?} is invalid", header.name))?;
+            let (name, value) = parsed.ok_or_else(|| HandlerError::InvalidHeader(header.name.clone()))?;
             headers.append(name, value);
         }
-        // An empty value takes a default away.
+        // A header that the pod sets to an empty value removes the default.
         for (name, default) in [(USER_AGENT, agent), (ACCEPT, "*/*"), (CONNECTION, "close")] {
-            if headers.entry(&name).or_insert(HeaderValue::from_static(default)).is_empty() {
+            let value = headers.entry(&name).or_insert(HeaderValue::from_static(default));
+            if value.is_empty() {
                 headers.remove(name);
             }
         }
@@ -197,7 +237,7 @@ impl HandlerTarget {
     }
 }
 
-fn output(result: &runtime::wire::ExecSyncResponse) -> String {
+fn output(result: &runtime::cri::ExecSyncResponse) -> String {
     String::from_utf8_lossy(&result.stdout.iter().chain(&result.stderr).copied().take(MAX_OUTPUT).collect::<Vec<_>>())
         .into_owned()
 }

@@ -1,26 +1,27 @@
-//! What the kubelet asks a server for, given the `path` of a probe. Dots and repeated slashes stay as they are.
+//! Turns the `path` of an httpGet handler into the request target that the kubelet sends. Dots and repeated slashes
+//! stay as they are.
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-const UNFIT_FOR_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>');
-const UNFIT_FOR_PATH: &AsciiSet = &UNFIT_FOR_QUERY.add(b'\\').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
-const UNFIT_FOR_TEXT: &AsciiSet = &UNFIT_FOR_PATH.add(b'%').add(b'?').add(b'#');
+const ESCAPED_IN_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>');
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_QUERY.add(b'\\').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
+const ESCAPED_IN_TEXT: &AsciiSet = &ESCAPED_IN_PATH.add(b'%').add(b'?').add(b'#');
 
-pub fn of(written: &str) -> String {
+pub fn from_path(written: &str) -> String {
     let (reference, _fragment) = written.split_once('#').unwrap_or((written, ""));
     let (path, query) = reference.split_at(reference.find('?').unwrap_or(reference.len()));
     let is_escape = |after: &str| after.get(..2).is_some_and(|digits| hex::decode(digits).is_ok());
     let target = if path.split('%').skip(1).all(is_escape) {
-        let path = utf8_percent_encode(without_host(path), UNFIT_FOR_PATH);
-        format!("{path}{}", utf8_percent_encode(query, UNFIT_FOR_QUERY))
+        let path = utf8_percent_encode(without_host(path), ESCAPED_IN_PATH);
+        format!("{path}{}", utf8_percent_encode(query, ESCAPED_IN_QUERY))
     } else {
-        // What is no URL is taken as the plain text of a path.
-        utf8_percent_encode(written, UNFIT_FOR_TEXT).to_string()
+        // A path with an invalid escape is not a URL, so it is escaped as plain text.
+        utf8_percent_encode(written, ESCAPED_IN_TEXT).to_string()
     };
     if target.starts_with('/') { target } else { format!("/{target}") }
 }
 
-/// The probe's own host takes the place of one in its path.
+/// Strips a scheme and a host from the path, because the probe's own host takes their place.
 fn without_host(path: &str) -> &str {
     let after_scheme = ["http:", "https:"].iter().find_map(|scheme| path.strip_prefix(scheme)).unwrap_or(path);
     match after_scheme.strip_prefix("//") {
@@ -44,7 +45,7 @@ mod tests {
             ("//host/a", "/a"),
             ("http://host:80/a?b", "/a?b"),
         ] {
-            assert_eq!(super::of(written), sent);
+            assert_eq!(super::from_path(written), sent);
         }
     }
 }

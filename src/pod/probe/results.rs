@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::ContainerStatus;
 use keelet_model::{Container, Probe};
 
+/// The variants' names appear in events and metrics.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ProbeKind {
     Startup,
@@ -22,7 +23,7 @@ impl ProbeKind {
     }
 }
 
-/// `None` until a probe has reached its threshold.
+/// The result of each of a container's probes, which is `None` until the probe has reached a threshold.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ProbeResults {
     pub started: Option<bool>,
@@ -40,8 +41,8 @@ pub struct ProbeStatus {
 }
 
 impl ProbeStatus {
-    /// Until a probe has a result, what the API server has `reported` of this very instance holds. So a restart of
-    /// keelet changes no condition.
+    /// Until a probe has a result, the status that the API server has `reported` for this same instance holds. So a
+    /// restart of keelet changes no condition.
     pub fn new(container: &Container, results: ProbeResults, reported: Option<&ContainerStatus>) -> Self {
         let had_started =
             container.startup_probe.is_none() || reported.is_some_and(|status| status.started == Some(true));

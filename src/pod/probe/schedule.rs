@@ -1,17 +1,19 @@
-//! When a probe runs, and what its results add up to. All times are ages of the container.
+//! When a probe runs, and when its outcomes reach a threshold. All times count from the container's start.
 
 use std::time::Duration;
 
 use keelet_model::Probe;
 
-use super::ProbeKind;
+use super::results::ProbeKind;
 
-const FIRST_EXTRA: Duration = Duration::from_millis(250);
+const FIRST_EXTRA_PROBE: Duration = Duration::from_millis(250);
 
+/// The timing and the consecutive outcomes of one probe.
 pub struct Schedule<'a> {
     kind: ProbeKind,
     probe: &'a Probe,
     period: Duration,
+    /// When the next probe is due, whether it is a regular or an extra one.
     pub next: Duration,
     next_regular: Duration,
     /// The last result, and how often in a row it came.
@@ -31,12 +33,12 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// False for an extra probe between two periods.
+    /// Returns false if the next probe is an extra one between two periods.
     pub fn is_regular(&self) -> bool {
         self.next == self.next_regular
     }
 
-    /// Takes the result of the probe that was due, and returns the verdict if a threshold is met.
+    /// Takes the outcome of the probe that was due, and returns it as the result if it reaches its threshold.
     ///
     /// The first probe comes so early that few servers are up. So in a container's first period, a failure
     /// cannot count towards a kill, and readiness is tried again at doubling ages instead of a period later.
@@ -45,7 +47,7 @@ impl<'a> Schedule<'a> {
         if self.is_regular() || passed == Some(true) {
             self.next_regular = (self.next + self.period).max(age);
         }
-        let extra = (is_early_failure && self.kind == ProbeKind::Readiness).then(|| (2 * age).max(FIRST_EXTRA));
+        let extra = (is_early_failure && self.kind == ProbeKind::Readiness).then(|| (2 * age).max(FIRST_EXTRA_PROBE));
         self.next = extra.filter(|age| *age < self.period).unwrap_or(Duration::MAX).min(self.next_regular);
 
         let passed = passed?;
@@ -59,7 +61,8 @@ impl<'a> Schedule<'a> {
 mod tests {
     use super::*;
 
-    /// Plays results (`+`, `-`, or `?` for an error), and returns each probe's time in ms with its verdict.
+    /// Feeds outcomes (`+`, `-`, or `?` for an error), and returns each probe's time in ms with the result that it
+    /// gave.
     fn play(kind: ProbeKind, settings: &str, results: &str) -> String {
         let probe = serde_json::from_value(
             keelet_model::document::parse(format!("{{exec: {{}}, {settings}}}").as_bytes()).unwrap(),
@@ -68,8 +71,8 @@ mod tests {
         let mut schedule = Schedule::new(kind, &probe, Duration::ZERO);
         let step = |result: char| {
             let at = schedule.next;
-            let verdict = schedule.record((result != '?').then_some(result == '+'), at);
-            format!("{}{}", at.as_millis(), verdict.map_or("", |passed| if passed { "+" } else { "-" }))
+            let reached = schedule.record((result != '?').then_some(result == '+'), at);
+            format!("{}{}", at.as_millis(), reached.map_or("", |passed| if passed { "+" } else { "-" }))
         };
         results.chars().map(step).collect::<Vec<_>>().join(" ")
     }

@@ -10,12 +10,13 @@ use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
 use crate::runtime::Runtime;
 
+/// The clients and the configuration that all sources share.
 pub struct SourceInputs {
     pub config: Arc<Config>,
     pub api: ApiClient,
-    /// About the Node.
+    /// It records events about the Node.
     pub events: EventRecorder,
     pub node: watch::Receiver<NodeFacts>,
-    /// For the sandboxes of static pods that the kubelet has started.
+    /// It is asked for the sandboxes of static pods that the kubelet has started.
     pub runtime: Runtime,
 }

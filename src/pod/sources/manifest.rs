@@ -1,37 +1,54 @@
-//! From a manifest to a static pod: its name, its UID, and the defaults that an API server would have given it.
+//! Turns a manifest into a static pod, with its name, its UID, and the defaults that an API server would have given it.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use keelet_config::Config;
-use keelet_model::{HASH_ANNOTATION, MIRROR_ANNOTATION, Pod, Source, Unknown, document};
+use keelet_model::{CONFIG_HASH_ANNOTATION, CONFIG_MIRROR_ANNOTATION, Pod, PodSource, UnknownContent, document};
 use serde_json::{Value, json};
 
-use super::{MANIFEST_ANNOTATION, stamp, validate};
+use super::annotations::annotate_source;
+use super::validation::{self, ValidationError};
+use crate::runtime::labels::MANIFEST_ANNOTATION;
 
-pub struct Origin<'a> {
-    pub source: Source,
+/// Why a manifest does not describe a pod that can run.
+#[derive(Debug, thiserror::Error)]
+pub enum ManifestError {
+    #[error(transparent)]
+    Document(#[from] document::Error),
+    #[error("it needs apiVersion: v1 and kind: Pod")]
+    NotAPod,
+    #[error("metadata.name: must be given")]
+    NoName,
+    #[error(transparent)]
+    Invalid(#[from] ValidationError),
+}
+
+/// Where a manifest was read.
+pub struct ManifestOrigin<'a> {
+    pub source: PodSource,
     /// The file or the URL.
     pub location: &'a str,
-    pub node: &'a NodeRules,
+    pub node: &'a StaticPodConfig,
 }
 
 /// What the node's configuration says about its static pods.
-pub struct NodeRules {
+pub struct StaticPodConfig {
     pub name: String,
     pub allows_api_references: bool,
 }
 
-impl NodeRules {
+impl StaticPodConfig {
     pub fn of(config: &Config) -> Self {
         let gate = config.kubelet.feature_gates.get("PreventStaticPodAPIReferences");
         Self { name: config.node_name.clone(), allows_api_references: gate == Some(&false) }
     }
 }
 
-/// The pod, and what no Pod has. `json` still has its nulls.
-pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<Unknown>), String> {
+/// Returns the pod, and the fields and values in the manifest that keelet does not know. `json` must still have its
+/// nulls.
+pub fn to_pod(mut json: Value, origin: &ManifestOrigin) -> Result<(Pod, Vec<UnknownContent>), ManifestError> {
     if json["apiVersion"] != "v1" || json["kind"] != "Pod" {
-        return Err("it needs apiVersion: v1 and kind: Pod".into());
+        return Err(ManifestError::NotAPod);
     }
     // What `kubectl get -o yaml` adds says nothing about the pod that is wanted.
     json.as_object_mut().map(|fields| fields.remove("status"));
@@ -43,11 +60,11 @@ pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<Unknown>), S
     let derived_uid = derive_uid(&json, origin);
     fill_null_strings(&mut json);
     document::drop_nulls(&mut json);
-    let unknown = Unknown::all_in(&json).map_err(|error| error.to_string())?;
+    let unknown = UnknownContent::find_all(&json)?;
     drop_unknown_fields(&mut json, &unknown);
-    let (given, _) = document::interpret::<Pod>(&json).map_err(|error| error.to_string())?;
+    let (given, _) = document::deserialize::<Pod>(&json)?;
     if given.meta.name.is_empty() {
-        return Err("metadata.name: must be given".into());
+        return Err(ManifestError::NoName);
     }
     let has_derived_uid = given.meta.uid.is_empty();
     let uid = if has_derived_uid { derived_uid } else { given.meta.uid };
@@ -56,27 +73,29 @@ pub fn to_pod(mut json: Value, origin: &Origin) -> Result<(Pod, Vec<Unknown>), S
     let namespace = Some(given.meta.namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
     let name = format!("{}-{}", given.meta.name, origin.node.name);
     // A URL may hold credentials.
-    let manifest = if origin.source == Source::File { origin.location } else { "staticPodURL" };
-    let annotations = json!({HASH_ANNOTATION: uid, MANIFEST_ANNOTATION: manifest, MIRROR_ANNOTATION: null});
+    let manifest = if origin.source == PodSource::File { origin.location } else { "staticPodURL" };
+    let annotations =
+        json!({CONFIG_HASH_ANNOTATION: uid, MANIFEST_ANNOTATION: manifest, CONFIG_MIRROR_ANNOTATION: null});
     let metadata = json!({"name": name, "namespace": namespace, "uid": uid, "annotations": annotations});
     document::merge(&mut json, json!({"metadata": metadata, "spec": {"nodeName": origin.node.name}}));
-    stamp(&mut json, origin.source, Timestamp::now());
+    annotate_source(&mut json, origin.source, Timestamp::now());
 
-    let mut pod = Pod::from_json(json, origin.source).map_err(|error| error.to_string())?;
+    let mut pod = Pod::from_json(json, origin.source)?;
     pod.has_derived_uid = has_derived_uid;
-    validate::check(&pod, origin.node.allows_api_references)?;
+    validation::validate(&pod, origin.node.allows_api_references)?;
     Ok((pod, unknown))
 }
 
+/// Returns the pod under another UID, which is also its config hash.
 pub fn with_uid(pod: &Pod, uid: &str) -> Option<Pod> {
     let mut json = pod.to_json();
-    document::merge(&mut json, json!({"metadata": {"uid": uid, "annotations": {HASH_ANNOTATION: uid}}}));
+    document::merge(&mut json, json!({"metadata": {"uid": uid, "annotations": {CONFIG_HASH_ANNOTATION: uid}}}));
     Pod::from_json(json, pod.source).ok()
 }
 
 /// The same content at the same place on the same node is the same pod, whatever its layout and comments.
 /// A change here would restart every static pod at an upgrade.
-fn derive_uid(manifest: &Value, origin: &Origin) -> String {
+fn derive_uid(manifest: &Value, origin: &ManifestOrigin) -> String {
     let mut manifest = manifest.clone();
     document::drop_nulls(&mut manifest);
     let text = format!("{manifest}\n{}\n{}", origin.node.name, origin.location);
@@ -106,10 +125,10 @@ fn fill_null_strings(pod: &mut Value) {
 
 /// The kubelet never sees unknown fields. A misspelt volume source stays, so that its pod is refused: the kubelet
 /// makes an emptyDir of such a volume, and what is written there is lost with the pod.
-fn drop_unknown_fields(pod: &mut Value, unknown: &[Unknown]) {
+fn drop_unknown_fields(pod: &mut Value, unknown: &[UnknownContent]) {
     let before = pod["spec"]["volumes"].clone();
     for one in unknown {
-        if let Unknown::Field { path } = one {
+        if let UnknownContent::Field { path } = one {
             remove(pod, path);
         }
     }
@@ -123,7 +142,8 @@ fn drop_unknown_fields(pod: &mut Value, unknown: &[Unknown]) {
 
 /// Only the last key of a path can hold dots, since all before it are known fields or indexes.
 fn remove(parent: &mut Value, path: &str) {
-    if parent.as_object_mut().and_then(|fields| fields.remove(path)).is_none()
+    let removed = parent.as_object_mut().and_then(|fields| fields.remove(path));
+    if removed.is_none()
         && let Some((first, rest)) = path.split_once('.')
         && let Some(child) = parent.pointer_mut(&format!("/{first}"))
     {
@@ -131,8 +151,8 @@ fn remove(parent: &mut Value, path: &str) {
     }
 }
 
-/// Only those that the model does not have built in.
-fn apply_defaults(spec: &mut Value, source: Source) {
+/// Applies those defaults of the API server and the kubelet that the model does not have built in.
+fn apply_defaults(spec: &mut Value, source: PodSource) {
     let host_network = spec["hostNetwork"] == true;
     for list in ["initContainers", "containers"] {
         for container in items(spec, list) {
@@ -148,7 +168,7 @@ fn apply_defaults(spec: &mut Value, source: Source) {
             }
         }
     }
-    if source == Source::File {
+    if source == PodSource::File {
         // No taint may evict its mirror pod: the static pod would go on running unseen.
         let everything = json!({"operator": "Exists", "effect": "NoExecute"});
         let is_like = |one: &Value| {
@@ -177,16 +197,16 @@ pub mod tests {
         format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n")
     }
 
-    pub fn node() -> NodeRules {
-        NodeRules { name: "n".into(), allows_api_references: false }
+    pub fn node() -> StaticPodConfig {
+        StaticPodConfig { name: "n".into(), allows_api_references: false }
     }
 
-    fn read_on(node: &NodeRules, text: &str) -> Result<(Pod, Vec<Unknown>), String> {
-        let origin = Origin { source: Source::File, location: "/m/a.yaml", node };
+    fn read_on(node: &StaticPodConfig, text: &str) -> Result<(Pod, Vec<UnknownContent>), ManifestError> {
+        let origin = ManifestOrigin { source: PodSource::File, location: "/m/a.yaml", node };
         to_pod(document::Document::parse_with_nulls(text.as_bytes()).unwrap().fields, &origin)
     }
 
-    fn read(text: &str) -> Result<(Pod, Vec<Unknown>), String> {
+    fn read(text: &str) -> Result<(Pod, Vec<UnknownContent>), ManifestError> {
         read_on(&node(), text)
     }
 
@@ -230,7 +250,7 @@ pub mod tests {
     fn a_gate_allows_references_to_the_api() {
         let text = manifest("p", "containers: [{name: c, image: i}], volumes: [{name: v, configMap: {name: m}}]");
         assert!(read(&text).is_err());
-        assert!(read_on(&NodeRules { allows_api_references: true, ..node() }, &text).is_ok());
+        assert!(read_on(&StaticPodConfig { allows_api_references: true, ..node() }, &text).is_ok());
     }
 
     #[test]
@@ -241,7 +261,7 @@ pub mod tests {
             (pod.full_name(), pod.meta.uid.as_str()),
             (("default", "web-n"), "5c2358b50e4c8f7c474f5a69f4526561")
         );
-        assert_eq!(unknown, [Unknown::Field { path: "spec.containers.0.comand".into() }]);
+        assert_eq!(unknown, [UnknownContent::Field { path: "spec.containers.0.comand".into() }]);
         let container = &pod.spec.containers[0];
         assert_eq!((container.ports[0].host_port, container.resources.requests["cpu"].milli()), (80, 1000));
         assert_eq!(
@@ -276,7 +296,7 @@ pub mod tests {
             (with("", "hostname: a/b"), "spec.hostname"),
         ];
         for (text, wanted) in cases {
-            let problem = read(&text).map(drop).unwrap_err();
+            let problem = read(&text).map(drop).unwrap_err().to_string();
             assert!(problem.contains(wanted), "{text}: {problem}");
         }
     }

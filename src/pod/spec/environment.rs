@@ -1,23 +1,24 @@
-//! A container's environment, and `$(NAME)` in its words.
+//! Generates a container's environment variables, and expands references of the form `$(NAME)`.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use keelet_model::{EnvFrom, EnvSource, KeyRef, Pod};
+use keelet_model::{EnvFromSource, EnvVarSource, KeySelector, Pod};
 
 use super::Error;
-use super::container::Recipe;
+use super::container_inputs::ContainerInputs;
 use crate::client::objects::{Kind, Reader};
 
-/// Values are bytes, because a Secret's are.
+/// Environment variables by name. The values are bytes, because a Secret's values are.
 pub type Variables = BTreeMap<String, Vec<u8>>;
 
-/// Services come first, then `envFrom`, then `env`. The later wins, and sees the earlier.
-pub async fn of(recipe: &Recipe<'_>) -> Result<Variables, Error> {
-    let Recipe { generator, pod, container, objects, .. } = recipe;
-    let linked = (pod.spec.enable_service_links != Some(false)).then_some(pod.meta.namespace.as_str());
+/// Collects the variables of Services, then `envFrom`, then `env`. A later one overrides an earlier one, and can refer
+/// to it.
+pub async fn of_container(inputs: &ContainerInputs<'_>) -> Result<Variables, Error> {
+    let ContainerInputs { generator, pod, container, objects, .. } = inputs;
+    let linked_namespace = (pod.spec.enable_service_links != Some(false)).then_some(pod.meta.namespace.as_str());
     let mut variables: Variables =
-        generator.services.variables(linked).into_iter().map(|(name, value)| (name, value.into())).collect();
+        generator.services.variables(linked_namespace).into_iter().map(|(name, value)| (name, value.into())).collect();
 
     for from in &container.env_from {
         for (kind, reference) in [(Kind::ConfigMap, &from.config_map_ref), (Kind::Secret, &from.secret_ref)] {
@@ -28,74 +29,79 @@ pub async fn of(recipe: &Recipe<'_>) -> Result<Variables, Error> {
     }
     for variable in &container.env {
         let value = match variable.value_from.as_deref().filter(|_| variable.value.is_empty()) {
-            None => Some(expand(&variable.value, |name| text(&variables, name)).into()),
-            Some(source) => resolve(recipe, source).await?,
+            None => Some(expand(&variable.value, |name| lookup(&variables, name)).into()),
+            Some(source) => resolve(inputs, source).await?,
         };
         variables.extend(value.map(|value| (variable.name.clone(), value)));
     }
-    // The runtime's own complaint would quote the value.
+    // A NUL byte is refused here, because the runtime's error would quote the value, which may be a secret.
     match variables.iter().find(|(_, value)| value.contains(&0)) {
-        Some((name, _)) => Err(Error::Invalid(format!("the environment variable {name} holds a NUL byte"))),
+        Some((name, _)) => Err(Error::NulInVariable(name.clone())),
         None => Ok(variables),
     }
 }
 
-/// Watches all that the pod's containers are made from, so that one can restart while the API server is away.
+/// Watches the ConfigMaps and Secrets that the pod's containers need, so that a container can restart while the API
+/// server is unreachable.
 pub fn follow_references(pod: &Pod, objects: &Reader) {
     for secret in pod.spec.image_pull_secrets.iter().filter(|secret| !secret.name.is_empty()) {
-        objects.follow(Kind::Secret, &secret.name);
+        objects.prefetch(Kind::Secret, &secret.name);
     }
     for (_, container) in pod.containers() {
-        for EnvFrom { config_map_ref, secret_ref, .. } in &container.env_from {
-            config_map_ref.iter().for_each(|map| objects.follow(Kind::ConfigMap, &map.name));
-            secret_ref.iter().for_each(|secret| objects.follow(Kind::Secret, &secret.name));
+        for EnvFromSource { config_map_ref, secret_ref, .. } in &container.env_from {
+            config_map_ref.iter().for_each(|map| objects.prefetch(Kind::ConfigMap, &map.name));
+            secret_ref.iter().for_each(|secret| objects.prefetch(Kind::Secret, &secret.name));
         }
         for source in container.env.iter().filter_map(|variable| variable.value_from.as_deref()) {
             match source {
-                EnvSource::ConfigMapKey(key) => objects.follow(Kind::ConfigMap, &key.name),
-                EnvSource::SecretKey(key) => objects.follow(Kind::Secret, &key.name),
+                EnvVarSource::ConfigMapKey(key) => objects.prefetch(Kind::ConfigMap, &key.name),
+                EnvVarSource::SecretKey(key) => objects.prefetch(Kind::Secret, &key.name),
                 _ => {}
             }
         }
     }
 }
 
-/// `None` for an optional key that is missing.
-async fn resolve(recipe: &Recipe<'_>, source: &EnvSource) -> Result<Option<Vec<u8>>, Error> {
+/// Resolves a `valueFrom`. Returns `None` for an optional key that is missing.
+async fn resolve(inputs: &ContainerInputs<'_>, source: &EnvVarSource) -> Result<Option<Vec<u8>>, Error> {
     let list =
-        |ips: &[IpAddr], most: usize| Ok(ips.iter().take(most).map(ToString::to_string).collect::<Vec<_>>().join(","));
+        |ips: &[IpAddr], limit: usize| ips.iter().take(limit).map(ToString::to_string).collect::<Vec<_>>().join(",");
     let text = match source {
-        EnvSource::ConfigMapKey(key) => return value_of(recipe, Kind::ConfigMap, key).await,
-        EnvSource::SecretKey(key) => return value_of(recipe, Kind::Secret, key).await,
-        EnvSource::Resource(field) => {
-            field.resolve(recipe.pod, Some(recipe.container), &recipe.generator.node.borrow().allocatable)
-        }
-        EnvSource::Field(field) => match field.field_path.as_str() {
-            "status.podIP" => list(recipe.pod_ips, 1),
-            "status.podIPs" => list(recipe.pod_ips, 2),
-            "status.hostIP" => list(&recipe.generator.node.borrow().ips, 1),
-            "status.hostIPs" => list(&recipe.generator.node.borrow().ips, 2),
-            _ => field.resolve(recipe.pod),
+        EnvVarSource::ConfigMapKey(key) => return key_value(inputs, Kind::ConfigMap, key).await,
+        EnvVarSource::SecretKey(key) => return key_value(inputs, Kind::Secret, key).await,
+        EnvVarSource::Resource(field) => field
+            .resolve(inputs.pod, Some(inputs.container), &inputs.generator.node.borrow().allocatable)
+            .map_err(|error| Error::DownwardApi(error.to_string()))?,
+        EnvVarSource::Field(field) => match field.field_path.as_str() {
+            "status.podIP" => list(inputs.pod_ips, 1),
+            "status.podIPs" => list(inputs.pod_ips, 2),
+            "status.hostIP" => list(&inputs.generator.node.borrow().ips, 1),
+            "status.hostIPs" => list(&inputs.generator.node.borrow().ips, 2),
+            _ => field.resolve(inputs.pod).map_err(|error| Error::DownwardApi(error.to_string()))?,
         },
-        EnvSource::FileKey(_) => Err("keelet does not support fileKeyRef".into()),
+        EnvVarSource::FileKey(_) => return Err(Error::FileKeyRefUnsupported),
     };
-    Ok(Some(text.map_err(Error::Invalid)?.into()))
+    Ok(Some(text.into()))
 }
 
-async fn value_of(
-    recipe: &Recipe<'_>,
+async fn key_value(
+    inputs: &ContainerInputs<'_>,
     kind: Kind,
-    KeyRef { name, key, optional }: &KeyRef,
+    KeySelector { name, key, optional }: &KeySelector,
 ) -> Result<Option<Vec<u8>>, Error> {
-    match recipe.objects.get(kind, name, *optional).await?.and_then(|content| content.data.get(key).cloned()) {
-        None if !optional => {
-            Err(Error::Invalid(format!("couldn't find key {key} in {kind:?} {}/{name}", recipe.pod.meta.namespace)))
-        }
+    match inputs.objects.get(kind, name, *optional).await?.and_then(|content| content.data.get(key).cloned()) {
+        None if !optional => Err(Error::MissingKey {
+            key: key.clone(),
+            kind,
+            namespace: inputs.pod.meta.namespace.clone(),
+            name: name.clone(),
+        }),
         value => Ok(value),
     }
 }
 
-pub fn text(variables: &Variables, name: &str) -> Option<String> {
+/// Returns a variable's value as text, for use with [`expand`].
+pub fn lookup(variables: &Variables, name: &str) -> Option<String> {
     variables.get(name).map(|value| String::from_utf8_lossy(value).into_owned())
 }
 

@@ -7,23 +7,25 @@ use keelet_host::machine::Machine;
 use keelet_model::NodeFacts;
 use tokio::sync::watch;
 
-use super::user_ids::UserIds;
+use super::user_namespaces::UserNamespaceManager;
 use crate::client::ApiClient;
 use crate::client::services::Services;
-use crate::resources::devices::DeviceManager;
-use crate::resources::{CgroupManager, ResourceCalculator};
+use crate::resources::{CgroupManager, ResourceCalculator, ResourceManager};
 use crate::runtime;
 
+/// The node's inputs to every configuration. All pod workers share one.
 pub struct ConfigGenerator {
     pub config: Arc<Config>,
     pub machine: Arc<Machine>,
     pub node: watch::Receiver<NodeFacts>,
-    /// For RuntimeClasses.
+    /// Reads RuntimeClasses.
     pub api: ApiClient,
+    /// Gives the environment variables of Services.
     pub services: Services,
     pub runtime_health: watch::Receiver<runtime::Health>,
     pub cgroups: Arc<CgroupManager>,
-    pub devices: Arc<DeviceManager>,
+    /// Adds what has been allocated to a container, such as its devices.
+    pub resource_manager: Arc<dyn ResourceManager>,
     pub resource_calculator: ResourceCalculator,
-    pub user_ids: UserIds,
+    pub user_namespaces: UserNamespaceManager,
 }

@@ -1,4 +1,4 @@
-//! A pod's hostname and its /etc/hosts.
+//! Generates a pod's hostname and its `/etc/hosts`.
 
 use std::io;
 use std::net::IpAddr;
@@ -22,20 +22,18 @@ fn qualified_name(pod: &Pod, cluster_domain: &str) -> Option<String> {
     Some(format!("{}.{subdomain}.{}.svc.{cluster_domain}", short_name(pod), pod.meta.namespace))
 }
 
-/// Empty for a pod that has the node's.
+/// Returns the hostname of the pod's UTS namespace. It is empty for a pod on the host's network, which has the node's.
 pub fn kernel_hostname(pod: &Pod, cluster_domain: &str) -> Result<String, Error> {
     match qualified_name(pod, cluster_domain).filter(|_| pod.spec.set_hostname_as_fqdn) {
         _ if pod.spec.host_network => Ok(String::new()),
-        Some(name) if name.len() > 64 => {
-            Err(Error::Invalid(format!("setHostnameAsFQDN: {name} is longer than the kernel's 64 characters")))
-        }
+        Some(name) if name.len() > 64 => Err(Error::FqdnTooLong(name)),
         Some(name) => Ok(name),
         None => Ok(short_name(pod).into()),
     }
 }
 
-/// A pod on the node's network starts from the node's file.
-pub async fn file(pod: &Pod, cluster_domain: &str, ips: &[IpAddr]) -> io::Result<Vec<u8>> {
+/// Returns the content of `/etc/hosts`. A pod on the host's network gets the node's file, plus its aliases.
+pub async fn content(pod: &Pod, cluster_domain: &str, ips: &[IpAddr]) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     if pod.spec.host_network {
         text.extend(b"# Kubernetes-managed hosts file (host network).\n");
@@ -57,7 +55,8 @@ pub async fn file(pod: &Pod, cluster_domain: &str, ips: &[IpAddr]) -> io::Result
     Ok(text)
 }
 
-/// Running containers read this very file, so it is not emptied without need. They can write it too.
+/// Writes the file only if it differs, because running containers have it mounted and would see it empty for a moment.
+/// They can also write to it, so its size and type are not trusted.
 pub fn write(path: &Path, text: &[u8]) -> io::Result<()> {
     if files::has_content(path, text) {
         return Ok(());

@@ -1,30 +1,20 @@
-//! From a pod's spec to what the runtime is asked to make.
+//! Generates the CRI configuration of sandboxes and containers from a pod's spec.
 
-pub mod container;
-mod devices;
+mod container;
+mod container_inputs;
 mod dns;
 mod environment;
+mod error;
 mod generator;
 mod hosts;
 mod mounts;
 pub mod sandbox;
-mod security;
-mod user_ids;
+mod security_context;
+mod user_namespaces;
 
-use std::io;
-
+pub use self::container_inputs::ContainerInputs;
 pub use self::environment::{expand, follow_references};
+pub use self::error::Error;
 pub use self::generator::ConfigGenerator;
 pub use self::mounts::is_recursively_read_only;
-pub use self::user_ids::UserIds;
-use crate::client::objects;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Host(#[from] io::Error),
-    #[error(transparent)]
-    Object(#[from] objects::Error),
-    #[error("{0}")]
-    Invalid(String),
-}
+pub use self::user_namespaces::UserNamespaceManager;

@@ -1,4 +1,4 @@
-//! One container's status.
+//! Computes the status of one container from its instances in the runtime.
 
 use std::collections::BTreeMap;
 
@@ -7,48 +7,49 @@ use k8s_openapi::api::core::v1::{
     ContainerUser, LinuxContainerUser, ResourceRequirements, VolumeMountStatus,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use keelet_model::{Container, MEMORY, ResourceList, Role};
+use keelet_model::{Container, ContainerType, MEMORY, ResourceList};
 
+use super::api_values::{time, unless_empty};
+use super::inputs::StatusInputs;
 use super::transitions::is_final;
-use super::{Facts, time, unless_empty};
 use crate::pod::observed_state::{Exit, Instance, InstanceState};
 use crate::pod::restart_policy::{SyncPhase, is_restarted};
 use crate::pod::spec::is_recursively_read_only;
-use crate::runtime::wire;
+use crate::runtime::cri;
 
-/// All termination messages of a pod share this.
+/// The bytes that all termination messages of a pod share.
 const MAX_MESSAGES: usize = 12 << 10;
 /// A waiting message quotes the runtime or a hook, and the API server limits the size of a pod.
 const MAX_WAITING_MESSAGE: usize = 10 << 10;
 
-pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStatus {
+pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container) -> ContainerStatus {
     // A container that was only created has not run, and does not count as a restart.
-    let mut instances = facts.observed.instances_of(&container.name).iter().filter(|instance| instance.has_started());
+    let mut instances = inputs.observed.instances_of(&container.name).iter().filter(|instance| instance.has_started());
     let latest = instances.next();
     let earlier = instances.next();
     let waiting_reason =
-        facts.waiting_reasons.get(container.name.as_str()).filter(|_| facts.sync_phase == SyncPhase::Active);
-    let of = |instance: &Instance| state_of(facts, instance);
-    let creating = if facts.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
+        inputs.waiting_reasons.get(container.name.as_str()).filter(|_| inputs.sync_phase == SyncPhase::Active);
+    let of = |instance: &Instance| state_of(inputs, instance);
+    let creating = if inputs.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
     let (state, last_state) = match (latest, waiting_reason) {
-        (Some(instance), Some(waiting_reason)) if has_successor(facts, role, instance) => {
+        (Some(instance), Some(waiting_reason)) if has_successor(inputs, role, instance) => {
             (waiting(waiting_reason.reason, &waiting_reason.message), Some(of(instance)))
         }
-        (Some(instance), None) if has_successor(facts, role, instance) && would_seem_final(facts, role, instance) => {
+        (Some(instance), None) if has_successor(inputs, role, instance) && would_seem_final(inputs, role, instance) => {
             (waiting(creating, ""), Some(of(instance)))
         }
         (Some(instance), _) => (of(instance), earlier.map(of)),
         (None, Some(waiting_reason)) => (waiting(waiting_reason.reason, &waiting_reason.message), None),
-        (None, None) if was_cut_short(facts, role, container) => (terminated(facts, &Exit::unseen(), None), None),
+        (None, None) if was_next_to_start(inputs, role, container) => (terminated(inputs, &Exit::unseen(), None), None),
         (None, None) => (waiting(creating, ""), None),
     };
-    let probe_status = facts.probe_status_of(container);
-    let given = latest
+    let probe_status = inputs.probe_status_of(container);
+    let actuated_resources = latest
         .filter(|instance| instance.is_alive())
-        .and_then(|instance| facts.given.get(&instance.id))
+        .and_then(|instance| inputs.actuated_resources.get(&instance.id))
         .unwrap_or(&container.resources);
-    let requests = quantities(&given.requests);
-    let mut limits = given.limits.clone();
+    let requests = quantities(&actuated_resources.requests);
+    let mut limits = actuated_resources.limits.clone();
     // A running container shows the limit that its cgroup has, which is in whole bytes.
     if let Some(memory) = limits.get_mut(MEMORY).filter(|_| latest.is_some_and(Instance::is_alive)) {
         *memory = memory.in_whole_bytes();
@@ -59,15 +60,19 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
         name: container.name.clone(),
         state: Some(state),
         last_state: Some(last_state.unwrap_or_default()),
-        ready: if role == Role::Init { latest.is_some_and(Instance::has_succeeded) } else { probe_status.ready },
-        started: (role != Role::Ephemeral).then_some(probe_status.started),
+        ready: if role == ContainerType::Init {
+            latest.is_some_and(Instance::has_succeeded)
+        } else {
+            probe_status.ready
+        },
+        started: (role != ContainerType::Ephemeral).then_some(probe_status.started),
         restart_count: latest.map_or(0, |instance| instance.attempt.try_into().unwrap_or(i32::MAX)),
         image: latest.map_or(&container.image, |instance| &instance.image).clone(),
         image_id: latest.map(|instance| instance.image_ref.clone()).unwrap_or_default(),
-        container_id: latest.map(|instance| id_of(facts, instance)),
+        container_id: latest.map(|instance| id_of(inputs, instance)),
         allocated_resources: latest.and(quantities(&container.resources.requests)),
         resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
-        volume_mounts: unless_empty(volume_mounts(facts, container)),
+        volume_mounts: unless_empty(volume_mounts(inputs, container)),
         user: user.map(|user| ContainerUser {
             linux: Some(LinuxContainerUser {
                 uid: user.uid,
@@ -79,44 +84,45 @@ pub fn status(facts: &Facts, role: Role, container: &Container) -> ContainerStat
     }
 }
 
-/// Whether this run has ended, and another is to follow or has been created.
-fn has_successor(facts: &Facts, role: Role, instance: &Instance) -> bool {
-    let is_created = facts.observed.latest(&instance.name).is_some_and(|newest| newest.id != instance.id);
-    facts.sync_phase == SyncPhase::Active
+/// Whether this instance has exited, and another is to follow or has been created.
+fn has_successor(inputs: &StatusInputs, role: ContainerType, instance: &Instance) -> bool {
+    let is_created = inputs.observed.latest(&instance.name).is_some_and(|newest| newest.id != instance.id);
+    inputs.sync_phase == SyncPhase::Active
         && instance.exit().is_some()
-        && (is_created || is_restarted(facts.pod, facts.observed, role, instance))
+        && (is_created || is_restarted(inputs.pod, inputs.observed, role, instance))
 }
 
-/// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is
-/// shown so all the same, though a new sandbox runs it again.
-fn would_seem_final(facts: &Facts, role: Role, instance: &Instance) -> bool {
-    let has_initialized = role == Role::Init && instance.has_succeeded();
-    !has_initialized && instance.exit().is_some_and(|exit| is_final(facts.pod.spec.restart_policy, role, exit.code))
+/// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is still
+/// shown as terminated, though a new sandbox runs it again.
+fn would_seem_final(inputs: &StatusInputs, role: ContainerType, instance: &Instance) -> bool {
+    let has_initialized = role == ContainerType::Init && instance.has_succeeded();
+    !has_initialized && instance.exit().is_some_and(|exit| is_final(inputs.pod.spec.restart_policy, role, exit.code))
 }
 
 /// An image may name ids up to 2^32 - 1, and the API server takes only those below 2^31.
-fn is_valid_user(user: &wire::LinuxContainerUser) -> bool {
+fn is_valid_user(user: &cri::LinuxContainerUser) -> bool {
     let mut ids = [&user.uid, &user.gid].into_iter().chain(&user.supplemental_groups);
     ids.all(|id| (0..=i64::from(i32::MAX)).contains(id))
 }
 
 /// Whether the pod has ended while this container was next to start. Those further back keep waiting.
-fn was_cut_short(facts: &Facts, role: Role, container: &Container) -> bool {
-    let next_init = facts.incomplete_init().first().copied();
-    facts.sync_phase == SyncPhase::Terminated && next_init.map_or(role == Role::Main, |name| name == container.name)
+fn was_next_to_start(inputs: &StatusInputs, role: ContainerType, container: &Container) -> bool {
+    let next_init = inputs.incomplete_init().first().copied();
+    inputs.sync_phase == SyncPhase::Terminated
+        && next_init.map_or(role == ContainerType::Main, |name| name == container.name)
 }
 
-fn id_of(facts: &Facts, instance: &Instance) -> String {
-    format!("{}://{}", facts.runtime.name, instance.id)
+fn id_of(inputs: &StatusInputs, instance: &Instance) -> String {
+    format!("{}://{}", inputs.runtime.name, instance.id)
 }
 
-fn state_of(facts: &Facts, instance: &Instance) -> ContainerState {
+fn state_of(inputs: &StatusInputs, instance: &Instance) -> ContainerState {
     match &instance.state {
         InstanceState::Running(since) => ContainerState {
             running: Some(ContainerStateRunning { started_at: Some(time(*since)) }),
             ..ContainerState::default()
         },
-        InstanceState::Exited(exit) => terminated(facts, exit, Some(id_of(facts, instance))),
+        InstanceState::Exited(exit) => terminated(inputs, exit, Some(id_of(inputs, instance))),
         InstanceState::Created | InstanceState::Unknown => {
             waiting("ContainerStatusUnknown", "the runtime has lost track of the container")
         }
@@ -131,8 +137,8 @@ fn waiting(reason: &str, message: &str) -> ContainerState {
     }
 }
 
-fn terminated(facts: &Facts, exit: &Exit, container_id: Option<String>) -> ContainerState {
-    let share = MAX_MESSAGES / facts.pod.containers().count().max(1);
+fn terminated(inputs: &StatusInputs, exit: &Exit, container_id: Option<String>) -> ContainerState {
+    let share = MAX_MESSAGES / inputs.pod.containers().count().max(1);
     let ended = ContainerStateTerminated {
         exit_code: exit.code,
         reason: text(&exit.reason),
@@ -145,8 +151,8 @@ fn terminated(facts: &Facts, exit: &Exit, container_id: Option<String>) -> Conta
     ContainerState { terminated: Some(ended), ..ContainerState::default() }
 }
 
-fn volume_mounts(facts: &Facts, container: &Container) -> Vec<VolumeMountStatus> {
-    let features = facts.runtime.features_of(facts.observed.sandboxes.first().map_or("", |sandbox| &sandbox.handler));
+fn volume_mounts(inputs: &StatusInputs, container: &Container) -> Vec<VolumeMountStatus> {
+    let features = inputs.runtime.features_of(inputs.observed.sandboxes.first().map_or("", |sandbox| &sandbox.handler));
     let statuses = container.volume_mounts.iter().map(|mount| VolumeMountStatus {
         name: mount.name.clone(),
         mount_path: mount.mount_path.clone(),

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
-use keelet_model::{Pod, RestartPolicy, Role, StatusExt};
+use keelet_model::{ContainerType, Pod, PodStatusExt, RestartPolicy};
 
 /// The first rule that the update breaks.
 pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {
@@ -14,7 +14,7 @@ pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {
         let Some(code) = exit(before) else { continue };
         let policy = pod.spec.restart_policy;
         let by_policy = policy == RestartPolicy::Always || (policy == RestartPolicy::OnFailure && code != 0);
-        let is_sidecar = pod.container(&before.name).is_some_and(|(role, _)| role == Role::Sidecar);
+        let is_sidecar = pod.container(&before.name).is_some_and(|(role, _)| role == ContainerType::Sidecar);
         let may_leave = !listed_in(&old.ephemeral_container_statuses, &before.name) && (by_policy || is_sidecar);
         if !may_leave && new.container(&before.name).is_some_and(|after| exit(after).is_none()) {
             return Some(format!("{} leaves the terminated state", before.name));

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::plan::ActionKey;
 use crate::flow_control::BackOff;
-use crate::images::{PULL_BACK_OFF, PULL_FAILED};
+use crate::images::{ERR_IMAGE_PULL, IMAGE_PULL_BACK_OFF};
 use crate::pod::waiting_reason::{CONFIG_ERROR, WaitingReason};
 
 const RETRY: BackOff = BackOff::new(Duration::from_secs(1), Duration::from_secs(10));
@@ -37,11 +37,11 @@ impl BackOffs {
         };
         let entry = self.0.entry(key).or_insert_with(first);
         entry.retry_at = now + wait.unwrap_or_else(|| entry.pace.step());
-        if waiting_reason.reason == PULL_FAILED {
+        if waiting_reason.reason == ERR_IMAGE_PULL {
             entry.failed_pull = Some((waiting_reason.message.clone(), now + entry.pull_pace.step()));
             entry.retry_at = now + Duration::from_secs(2);
         } else if let Some((_, next_pull)) =
-            entry.failed_pull.as_ref().filter(|_| waiting_reason.reason == PULL_BACK_OFF)
+            entry.failed_pull.as_ref().filter(|_| waiting_reason.reason == IMAGE_PULL_BACK_OFF)
         {
             entry.retry_at = (now + Duration::from_secs(15)).min(*next_pull);
         }
@@ -57,7 +57,7 @@ impl BackOffs {
         for entry in self
             .0
             .values_mut()
-            .filter(|entry| [CONFIG_ERROR, PULL_FAILED, PULL_BACK_OFF].contains(&entry.waiting_reason.reason))
+            .filter(|entry| [CONFIG_ERROR, ERR_IMAGE_PULL, IMAGE_PULL_BACK_OFF].contains(&entry.waiting_reason.reason))
         {
             entry.retry_at = now;
             entry.failed_pull = None;
@@ -110,7 +110,7 @@ mod tests {
             pulls.extend((!is_backing_off).then(|| (now - start).as_secs()));
             back_offs.record(
                 key.clone(),
-                WaitingReason::new(if is_backing_off { PULL_BACK_OFF } else { PULL_FAILED }, ""),
+                WaitingReason::new(if is_backing_off { IMAGE_PULL_BACK_OFF } else { ERR_IMAGE_PULL }, ""),
                 None,
                 now,
             );

@@ -33,7 +33,7 @@ use tracing::{Instrument, debug_span};
 pub use self::actions::PodRuntime;
 pub use self::link::WorkerLink;
 use self::sync_task::SyncTask;
-use super::report;
+use super::status_manager;
 use super::store::WorkerNotice;
 use crate::client::ApiClient;
 use crate::client::objects::ObjectCache;
@@ -70,7 +70,8 @@ impl WorkerFactory {
     }
 
     async fn work(&self, mut link: WorkerLink) {
-        let report = report::run(self.api.clone(), link.desired.clone(), link.view.subscribe(), link.events.clone());
+        let report =
+            status_manager::run(self.api.clone(), link.desired.clone(), link.view.subscribe(), link.events.clone());
         let _reporter = AbortOnDropHandle::new(supervisor::spawn("pod status", report));
         let mut runner =
             Box::pin(SyncTask::new(self.runtime.clone(), &self.objects, link.clone()).run(&self.cpus)).await;

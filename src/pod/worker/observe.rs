@@ -11,8 +11,8 @@ use keelet_model::{Container, seconds};
 use crate::pod::observed_state::{
     ActuatedResources, Exit, Instance, InstanceState, Markers, Observation, ObservedState, Sandbox,
 };
-use crate::runtime::wire::{ContainerState, NamespaceMode, PodSandboxState};
-use crate::runtime::{self, Runtime, exits, labels, logs, wire};
+use crate::runtime::cri::{ContainerState, NamespaceMode, PodSandboxState};
+use crate::runtime::{self, Runtime, cri, exits, labels, logs};
 
 const MAX_MESSAGE: u64 = 4 << 10;
 /// The most lines and bytes of a log that stand in for a termination message.
@@ -52,7 +52,7 @@ pub async fn observe(
     Ok(observation)
 }
 
-async fn inspect_sandbox(runtime: &Runtime, listed: wire::PodSandbox) -> Result<Option<Sandbox>, runtime::Error> {
+async fn inspect_sandbox(runtime: &Runtime, listed: cri::PodSandbox) -> Result<Option<Sandbox>, runtime::Error> {
     let ready = listed.state() == PodSandboxState::SandboxReady;
     let attempt = listed.metadata.map_or(0, |name| name.attempt);
     let sandbox = Sandbox { id: listed.id, attempt, handler: listed.runtime_handler, ready, ..Sandbox::default() };
@@ -75,7 +75,7 @@ async fn inspect_sandbox(runtime: &Runtime, listed: wire::PodSandbox) -> Result<
     }))
 }
 
-async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result<Option<Instance>, runtime::Error> {
+async fn inspect_container(runtime: &Runtime, listed: cri::Container) -> Result<Option<Instance>, runtime::Error> {
     let Some(report) = runtime.container_status(&listed.id, listed.state() == ContainerState::ContainerRunning).await?
     else {
         return Ok(None);
@@ -149,6 +149,6 @@ async fn inspect_container(runtime: &Runtime, listed: wire::Container) -> Result
 /// What a container wrote to its termination message file, else the end of `log`.
 fn termination_message(file: Option<PathBuf>, log: Option<PathBuf>) -> String {
     let written = file.and_then(|file| files::read_tail(&file, MAX_MESSAGE).ok()).filter(|text| !text.is_empty());
-    let text = written.or_else(|| logs::last_words(&log?, LOG_FALLBACK.0, LOG_FALLBACK.1).ok());
+    let text = written.or_else(|| logs::read_tail(&log?, LOG_FALLBACK.0, LOG_FALLBACK.1).ok());
     String::from_utf8_lossy(&text.unwrap_or_default()).into_owned()
 }

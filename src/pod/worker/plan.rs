@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelet_model::{Container, Pod, RestartPolicy, Role};
+use keelet_model::{Container, ContainerType, Pod, RestartPolicy};
 
 use super::resize::ResizeNeeds;
 use crate::pod::observed_state::{INSTANCES_KEPT, Instance, InstanceState, Marker, ObservedState, Sandbox};
@@ -143,7 +143,7 @@ impl PlanInputs<'_> {
         let init_failed = self
             .pod
             .containers()
-            .any(|(role, container)| role == Role::Init && latest(container).is_some_and(has_failed));
+            .any(|(role, container)| role == ContainerType::Init && latest(container).is_some_and(has_failed));
         // A new sandbox would run the init containers again.
         let lost_sandbox = self.observed.usable_sandbox(self.pod).is_none()
             && self.observed.all_instances().any(|instance| instance.state != InstanceState::Created);
@@ -156,17 +156,20 @@ impl PlanInputs<'_> {
 
     /// Whether a main container starts again after this instance has exited.
     fn restarts_after(&self, instance: &Instance) -> bool {
-        is_restarted(self.pod, self.observed, Role::Main, instance)
+        is_restarted(self.pod, self.observed, ContainerType::Main, instance)
     }
 
     /// Stops the containers, and then the sandboxes. Says whether all of that is done.
     fn stop_everything(&self, cause: StopReason) -> (bool, Vec<Action>) {
         let alive: Vec<&Instance> = self.observed.all_instances().filter(|instance| instance.is_alive()).collect();
         // A sidecar outlasts the main containers, and the sidecars that started after it. It serves no ephemeral container.
-        let is_ephemeral =
-            |instance: &Instance| self.pod.container(&instance.name).is_some_and(|(role, _)| role == Role::Ephemeral);
+        let is_ephemeral = |instance: &Instance| {
+            self.pod.container(&instance.name).is_some_and(|(role, _)| role == ContainerType::Ephemeral)
+        };
         let turn = |instance: &Instance| {
-            self.pod.containers().position(|(role, container)| role == Role::Sidecar && container.name == instance.name)
+            self.pod
+                .containers()
+                .position(|(role, container)| role == ContainerType::Sidecar && container.name == instance.name)
         };
         let before = |instance: &Instance| {
             let earlier = alive
@@ -206,7 +209,7 @@ impl PlanInputs<'_> {
 
     /// A pod that cannot have its volumes should hold no address. Only its API token is not waited for, as that takes one request.
     fn has_storage(&self) -> bool {
-        let containers = self.pod.containers().filter(|(role, _)| *role != Role::Ephemeral);
+        let containers = self.pod.containers().filter(|(role, _)| *role != ContainerType::Ephemeral);
         let mut names = containers.flat_map(|(_, container)| container.volume_names());
         names.all(|name| name.starts_with(API_TOKEN_PREFIX) || self.volumes.contains_key(name))
     }
@@ -234,7 +237,7 @@ impl PlanInputs<'_> {
         match self.pod.container(&instance.name).filter(|_| is_current) {
             None => Some(StopReason::Stray),
             Some(_) if instance.state == InstanceState::Unknown => Some(StopReason::StateUnknown),
-            Some((Role::Main | Role::Sidecar, container)) if instance.is_outdated(container) => {
+            Some((ContainerType::Main | ContainerType::Sidecar, container)) if instance.is_outdated(container) => {
                 Some(StopReason::SpecChanged)
             }
             Some(_) if self.sizes.restarts.contains(&instance.id) => Some(StopReason::Resized),
@@ -262,14 +265,14 @@ impl PlanInputs<'_> {
     fn starts(&self, sandbox: &Sandbox) -> Vec<Action> {
         let is_starting = |container: &Container| self.in_flight.contains(&ActionKey::Start(container.name.clone()));
         let mut has_turn =
-            !self.pod.containers().any(|(role, container)| role != Role::Ephemeral && is_starting(container));
+            !self.pod.containers().any(|(role, container)| role != ContainerType::Ephemeral && is_starting(container));
         let mut actions = Vec::new();
         for (role, container) in self.due(sandbox) {
             if self.backing_off.contains(&ActionKey::Start(container.name.clone())) || !self.has_volumes(container) {
                 continue;
             }
             match self.start(container, sandbox) {
-                Some(start @ Action::Start(_)) if role != Role::Ephemeral => {
+                Some(start @ Action::Start(_)) if role != ContainerType::Ephemeral => {
                     actions.extend(has_turn.then_some(start));
                     has_turn = false;
                 }
@@ -280,15 +283,15 @@ impl PlanInputs<'_> {
     }
 
     /// The containers that should be running and are not, in the order of the spec.
-    fn due(&self, sandbox: &Sandbox) -> Vec<(Role, &Container)> {
+    fn due(&self, sandbox: &Sandbox) -> Vec<(ContainerType, &Container)> {
         let here = |container: &Container| {
             self.observed.latest(&container.name).filter(|instance| instance.sandbox_id == sandbox.id)
         };
         // Whatever came before a container of this sandbox has done its part, even if the runtime has lost it since.
-        let staged: Vec<(Role, &Container)> = self.pod.containers().collect();
+        let staged: Vec<(ContainerType, &Container)> = self.pod.containers().collect();
         let reached = staged
             .iter()
-            .rposition(|(role, container)| *role != Role::Ephemeral && here(container).is_some())
+            .rposition(|(role, container)| *role != ContainerType::Ephemeral && here(container).is_some())
             .unwrap_or(0);
         let mut due = Vec::new();
         let mut is_blocked = false;
@@ -296,24 +299,24 @@ impl PlanInputs<'_> {
             let latest = self.observed.latest(&container.name);
             let has_ended = latest.filter(|instance| instance.exit().is_some());
             let (is_wanted, lets_pass) = match role {
-                Role::Init => {
+                ContainerType::Init => {
                     let is_done = index < reached || here(container).is_some_and(Instance::has_succeeded);
                     (!is_done, is_done)
                 }
-                Role::Sidecar => (
+                ContainerType::Sidecar => (
                     true,
                     index < reached
                         || here(container)
                             .and_then(|instance| self.probe_status.get(&instance.id))
                             .is_some_and(|probe_status| probe_status.started),
                 ),
-                Role::Main => (has_ended.is_none_or(|instance| self.restarts_after(instance)), true),
-                Role::Ephemeral => (has_ended.is_none(), true),
+                ContainerType::Main => (has_ended.is_none_or(|instance| self.restarts_after(instance)), true),
+                ContainerType::Ephemeral => (has_ended.is_none(), true),
             };
             let needs_hook =
                 |instance: &Instance| instance.awaits_post_start() && self.cause_to_stop(instance, sandbox).is_none();
             let needs_start = latest.is_none_or(|instance| !instance.is_alive() || needs_hook(instance));
-            if is_wanted && (!is_blocked || role == Role::Ephemeral) && needs_start {
+            if is_wanted && (!is_blocked || role == ContainerType::Ephemeral) && needs_start {
                 due.push((role, container));
             }
             is_blocked |= !lets_pass;
@@ -387,7 +390,7 @@ impl PlanInputs<'_> {
 
 /// Whether a container that is stopped for this reason starts again, however it exits.
 pub fn is_replaced_after(pod: &Pod, name: &str, reason: StopReason) -> bool {
-    let is_sidecar = pod.container(name).is_some_and(|(role, _)| role == Role::Sidecar);
+    let is_sidecar = pod.container(name).is_some_and(|(role, _)| role == ContainerType::Sidecar);
     let may_restart = pod.spec.restart_policy != RestartPolicy::Never || is_sidecar;
     matches!(reason, StopReason::SpecChanged | StopReason::Resized)
         || (may_restart && !matches!(reason, StopReason::PodTerminating | StopReason::Unfinished))

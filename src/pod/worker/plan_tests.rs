@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{Pod, RestartPolicy, Role, StatusExt};
+use keelet_model::{ContainerType, Pod, PodStatusExt, RestartPolicy};
 
 use super::plan::{Action, ActionKey, PlanInputs, plan};
 use crate::pod::observed_state::{Exit, Instance, InstanceState, ObservedState, Sandbox};
@@ -56,12 +56,12 @@ impl World {
         });
         self.sync_phase = sync_phase;
         self.pending.extend(actions.into_iter().filter(|action| !matches!(action, Action::BackOff { .. })));
-        self.status = status::compute(&status::Facts {
+        self.status = status::compute(&status::StatusInputs {
             pod: &self.pod,
             observed: &self.observed,
             probe_status: &probe_status,
             waiting_reasons: &BTreeMap::new(),
-            given: &BTreeMap::new(),
+            actuated_resources: &BTreeMap::new(),
             resizing: None,
             sync_phase,
             is_removed: false,
@@ -279,13 +279,13 @@ fn check_promises(world: &World, before: &PodStatus, seed: u64) {
     }
     for (role, container) in world.pod.containers() {
         let starts = world.history.iter().filter(|entry| **entry == format!("start {}", container.name)).count();
-        let may_restart = role == Role::Sidecar || world.pod.spec.restart_policy != RestartPolicy::Never;
+        let may_restart = role == ContainerType::Sidecar || world.pod.spec.restart_policy != RestartPolicy::Never;
         assert!(may_restart || starts <= 1, "seed {seed}: {} ran twice", container.name);
         for instance in world
             .observed
             .instances_of(&container.name)
             .iter()
-            .filter(|instance| role == Role::Main && instance.is_alive())
+            .filter(|instance| role == ContainerType::Main && instance.is_alive())
         {
             let init = world.observed.latest("i").filter(|init| init.sandbox_id == instance.sandbox_id);
             assert!(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{Role, StatusExt};
+use keelet_model::{ContainerType, PodStatusExt};
 
 use super::effect::Effect;
 use super::event::Inputs;
@@ -27,7 +27,7 @@ impl Probers {
     ) -> BTreeMap<String, ProbeStatus> {
         let mut previous = std::mem::take(&mut self.0);
         let mut statuses = BTreeMap::new();
-        for (_, container) in inputs.desired.pod.containers().filter(|(role, _)| *role != Role::Ephemeral) {
+        for (_, container) in inputs.desired.pod.containers().filter(|(role, _)| *role != ContainerType::Ephemeral) {
             let Some(instance) = observed.latest(&container.name).filter(|instance| instance.has_started()) else {
                 continue;
             };

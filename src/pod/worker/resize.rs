@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{CPU, MEMORY, Pod, Requirements, Role, StatusExt, amount};
+use keelet_model::{CPU, ContainerType, MEMORY, Pod, PodStatusExt, ResourceRequirements, amount};
 
-use crate::pod::admission::resize::{as_last_allocated, with_recorded};
+use crate::pod::admission::resize::{as_last_allocated, with_status_resources};
 use crate::pod::observed_state::{ActuatedResources, InstanceState, ObservedState};
-use crate::resources::{Limits, ResourceCalculator};
-use crate::runtime::wire;
+use crate::resources::{CgroupLimits, ResourceCalculator};
+use crate::runtime::cri;
 
 /// What a pod and its containers have been given.
 pub struct ResizeState {
-    of_pod: Limits,
+    of_pod: CgroupLimits,
     /// Each container's requests and limits, keyed by its id. This is what the status shows.
-    pub given: BTreeMap<String, Requirements>,
+    pub given: BTreeMap<String, ResourceRequirements>,
     /// Each container's resources as CRI spells them, if the runtime reports them.
     actual: BTreeMap<String, ActuatedResources>,
     underway: Option<ResizeChange>,
@@ -34,7 +34,7 @@ pub struct ResizeNeeds {
 #[derive(Clone)]
 pub struct ResizeChange {
     /// The pod's limits, if they change: first wide enough for old and new, then the new.
-    pub of_pod: Option<[Limits; 2]>,
+    pub of_pod: Option<[CgroupLimits; 2]>,
     pub updates: Vec<ContainerUpdate>,
 }
 
@@ -43,8 +43,8 @@ pub struct ContainerUpdate {
     pub id: String,
     pub name: String,
     pub cgroup: Option<PathBuf>,
-    pub requirements: Requirements,
-    pub resources: wire::LinuxContainerResources,
+    pub requirements: ResourceRequirements,
+    pub resources: cri::LinuxContainerResources,
 }
 
 impl ResizeState {
@@ -72,7 +72,9 @@ impl ResizeState {
                     .container(&instance.name)
                     .filter(|status| status.container_id.as_ref().is_some_and(|id| id.ends_with(&instance.id)));
                 match status.and_then(|status| status.resources.as_ref()).filter(|_| !pod.is_static()) {
-                    Some(told) => with_recorded(&container.resources, told.requests.as_ref(), told.limits.as_ref()),
+                    Some(told) => {
+                        with_status_resources(&container.resources, told.requests.as_ref(), told.limits.as_ref())
+                    }
                     None => container.resources.clone(),
                 }
             });
@@ -80,7 +82,7 @@ impl ResizeState {
             let is_running = matches!(instance.state, InstanceState::Running(_));
             let is_outgrown = differs(CPU) || differs(MEMORY);
             let size = actual.remove(&instance.id).or(instance.size.clone());
-            if role != Role::Init
+            if role != ContainerType::Init
                 && [CPU, MEMORY].iter().any(|name| differs(name) && container.restarts_to_resize(name))
             {
                 needs.restarts.insert(instance.id.clone());
@@ -123,7 +125,7 @@ impl ResizeState {
         match of_pod {
             Some([_, wanted]) if has_succeeded => self.of_pod = wanted,
             // The cgroup has either value now. No pod has zero shares, so the next try sets it whatever it aims at.
-            Some([wide, _]) => self.of_pod = Limits { cpu_shares: 0, ..wide },
+            Some([wide, _]) => self.of_pod = CgroupLimits { cpu_shares: 0, ..wide },
             None => {}
         }
         for update in updates {
@@ -138,6 +140,6 @@ impl ResizeState {
 }
 
 /// The request and the limit as a cgroup gets them, so that a fraction of a byte is no reason to resize.
-fn amounts(requirements: &Requirements, name: &str) -> [Option<i64>; 2] {
+fn amounts(requirements: &ResourceRequirements, name: &str) -> [Option<i64>; 2] {
     [&requirements.requests, &requirements.limits].map(|list| list.get(name).map(|quantity| amount(name, quantity)))
 }

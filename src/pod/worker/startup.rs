@@ -1,7 +1,7 @@
 //! Follows a pod's first start, for its metric and for `keelet explain`.
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::StatusExt;
+use keelet_model::PodStatusExt;
 use tokio::time::Instant;
 
 use super::effect::Effect;
@@ -26,7 +26,7 @@ impl Startup {
             self.began = None;
             effects.push(Effect::StartupTook(now - began));
         }
-        if self.awaits_readiness && (status.holds("Ready") || phase > SyncPhase::Active) {
+        if self.awaits_readiness && (status.has_condition("Ready") || phase > SyncPhase::Active) {
             self.awaits_readiness = false;
             effects.push(Effect::StartupEnded);
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_config::GoDuration;
-use keelet_model::{Pod, StatusExt, one_of_each_family, seconds};
+use keelet_model::{Pod, PodStatusExt, one_of_each_family, seconds};
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
@@ -347,7 +347,7 @@ impl PodSync {
             Termination { ended: ended.map(|instance| instance.id.clone()).collect(), deadline: None };
         if self.phase > SyncPhase::Active {
             let imposed_grace = desired.failure.as_ref().and_then(|failure| failure.grace);
-            let deadlines = imposed_grace.into_iter().chain([self.pod.grace()]).map(|grace| now.instant + grace);
+            let deadlines = imposed_grace.into_iter().chain([self.pod.grace_period()]).map(|grace| now.instant + grace);
             termination.deadline = deadlines.chain(self.termination.deadline).min();
         }
         if termination != self.termination {
@@ -434,12 +434,12 @@ impl PodSync {
         }
         let back_offs = &self.operations.back_offs;
         let is_resizing = self.resize_needs.is_resize && self.phase == SyncPhase::Active;
-        let status = status::compute(&status::Facts {
+        let status = status::compute(&status::StatusInputs {
             pod: &self.pod,
             observed: &self.observed,
             probe_status,
             waiting_reasons: &back_offs.waiting_reasons(),
-            given: &self.resize.given,
+            actuated_resources: &self.resize.given,
             resizing: is_resizing.then(|| back_offs.waiting_reason(&ActionKey::Resize)),
             sync_phase: self.phase,
             is_removed: inputs.desired.removed,

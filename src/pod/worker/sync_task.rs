@@ -22,14 +22,14 @@ use super::plan::ActionKey;
 use super::sync::PodSync;
 use super::waits::NamedWait;
 use super::watchers::Watchers;
-use crate::client::events::timeline::Waiting;
+use crate::client::events::timeline::WaitGuard;
 use crate::client::objects::{ObjectCache, Reader};
 use crate::flow_control::RateLimiter;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::{WaitingReason, metrics, spec};
 use crate::resources::CpuManager;
-use crate::volume::PodVolumes;
+use crate::volume::PodVolumesHandle;
 
 /// This is far more than a pod needs. Whatever keeps waking a worker, it cannot take a whole CPU.
 const SYNCS_PER_SECOND: u32 = 20;
@@ -44,13 +44,13 @@ pub struct SyncTask {
     node_ips: Vec<std::net::IpAddr>,
     /// For the volumes, which show the pod's labels and annotations.
     pod_for_volumes: watch::Sender<Arc<Pod>>,
-    volumes: Option<PodVolumes>,
+    volumes: Option<PodVolumesHandle>,
     watchers: Watchers,
     operations: JoinSet<(ActionKey, Result<(), WaitingReason>)>,
     cancellations: BTreeMap<ActionKey, CancellationToken>,
     termination: watch::Sender<Termination>,
     /// Keyed by what is waited for.
-    waits: BTreeMap<String, Waiting>,
+    waits: BTreeMap<String, WaitGuard>,
 }
 
 impl SyncTask {
@@ -78,7 +78,7 @@ impl SyncTask {
         let rate_limiter = RateLimiter::new(SYNCS_PER_SECOND, SYNC_BURST);
         let mut event = Event::InputsChanged;
         loop {
-            rate_limiter.pass().await;
+            rate_limiter.wait().await;
             let cpu_changes = cpus.changes();
             let timer = self.sync(event).instrument(debug_span!("sync")).await;
             if self.machine.is_terminated() {
@@ -88,7 +88,7 @@ impl SyncTask {
         }
         metrics::forget_probes(self.machine.pod());
         if let Some(volumes) = self.volumes.take() {
-            volumes.let_go().await;
+            volumes.stop_syncing().await;
         }
         self.runner()
     }
@@ -116,7 +116,7 @@ impl SyncTask {
                 }
             }
         }
-        metrics::PASS.with_label_values(&[operation]).observe(began.elapsed().as_secs_f64());
+        metrics::WORKER_DURATION.with_label_values(&[operation]).observe(began.elapsed().as_secs_f64());
         timer
     }
 
@@ -190,7 +190,8 @@ impl SyncTask {
             Effect::StopProber { id } => self.watchers.stop_prober(&id),
             Effect::SetUpVolumes => {
                 spec::follow_references(self.machine.pod(), &self.objects);
-                self.volumes = Some(self.runtime.volumes.hold(self.pod_for_volumes.subscribe(), events.clone()));
+                self.volumes =
+                    Some(self.runtime.volumes.start_syncing(self.pod_for_volumes.subscribe(), events.clone()));
             }
             Effect::UpdateVolumes => self.pod_for_volumes.send_modify(|_| {}),
             Effect::UpdateTermination(termination) => {
@@ -208,7 +209,9 @@ impl SyncTask {
                 if is_warning { events.warning(reason, message) } else { events.normal(reason, message) }
             }
             Effect::StartupBegan => events.note_start(),
-            Effect::StartupTook(time) => metrics::START.with_label_values::<&str>(&[]).observe(time.as_secs_f64()),
+            Effect::StartupTook(time) => {
+                metrics::START_DURATION.with_label_values::<&str>(&[]).observe(time.as_secs_f64())
+            }
             Effect::StartupEnded => events.note_ready(),
         }
     }
@@ -218,15 +221,13 @@ impl SyncTask {
         self.cancellations.insert(key.clone(), cancel.clone());
         let work = self.runner().run(operation, cancel.clone());
         let delayed_work = async move {
-            match delay {
-                // A pod that terminates meanwhile needs no sandbox any more.
-                Some(delay) if key == ActionKey::Sandbox => {
-                    if cancel.run_until_cancelled(sleep(delay)).await.is_none() {
-                        return (key, Ok(()));
-                    }
+            if let Some(delay) = delay {
+                if key != ActionKey::Sandbox {
+                    sleep(delay).await;
+                } else if cancel.run_until_cancelled(sleep(delay)).await.is_none() {
+                    // A pod that has begun to terminate meanwhile needs no sandbox any more.
+                    return (key, Ok(()));
                 }
-                Some(delay) => sleep(delay).await,
-                None => {}
             }
             (key, work.await)
         };
@@ -238,7 +239,7 @@ impl SyncTask {
         let mut previous = std::mem::take(&mut self.waits);
         for (what, cause) in waits {
             let wait = previous.remove(&what).unwrap_or_else(|| self.link.events.waiting_for(&what));
-            wait.because(cause.as_deref());
+            wait.set_cause(cause.as_deref());
             self.waits.insert(what, wait);
         }
     }

@@ -1,7 +1,7 @@
 //! Names what a pod waits for between its actions, for `keelet explain`. An action under way names its own waits.
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{Role, StatusExt};
+use keelet_model::{ContainerType, PodStatusExt};
 
 use super::back_off::BackOffs;
 use super::plan::ActionKey;
@@ -32,15 +32,15 @@ pub fn of_active_pod(desired: &DesiredState, back_offs: &BackOffs, status: &PodS
             continue;
         };
         let what = match role {
-            Role::Init => "the end of init container",
-            Role::Main | Role::Sidecar if found.started != Some(true) => "the startup probe of",
-            Role::Main | Role::Sidecar if !found.ready => "the readiness probe of",
+            ContainerType::Init => "the end of init container",
+            ContainerType::Main | ContainerType::Sidecar if found.started != Some(true) => "the startup probe of",
+            ContainerType::Main | ContainerType::Sidecar if !found.ready => "the readiness probe of",
             _ => continue,
         };
         waits.push((format!("{what} {}", container.name), None));
     }
     let reported = &desired.api_object().unwrap_or(pod).status;
-    let closed = pod.spec.readiness_gates.iter().filter(|gate| !reported.holds(&gate.condition_type));
+    let closed = pod.spec.readiness_gates.iter().filter(|gate| !reported.has_condition(&gate.condition_type));
     waits.extend(closed.map(|gate| (format!("the readiness gate {}", gate.condition_type), None)));
     waits
 }

@@ -41,9 +41,9 @@ impl Watchers {
                 let listener = listener.clone();
                 AbortOnDropHandle::new(supervisor::spawn("exit watcher", async move {
                     if is_sandbox {
-                        exits::of_sandbox(&runtime, &id, pid).await;
+                        exits::wait_for_sandbox(&runtime, &id, pid).await;
                     } else {
-                        exits::of_container(&runtime, &id, pid).await;
+                        exits::wait_for_container(&runtime, &id, pid).await;
                     }
                     listener.notify_one();
                 }))
@@ -66,8 +66,8 @@ impl Watchers {
             started_at,
             events: runner.events.about_container(role, name),
             labels: ProbeLabels::new(&runner.pod, name),
-            ending: self.terminating.clone(),
-            listener: self.probe_result_changed.clone(),
+            terminating: self.terminating.clone(),
+            result_changed: self.probe_result_changed.clone(),
             results: watch::Sender::default(),
         };
         self.probers.insert(id, prober.spawn(has_started));

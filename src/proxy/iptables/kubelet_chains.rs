@@ -1,4 +1,4 @@
-//! The chains of `makeIPTablesUtilChains`, which a node has with any proxier or none.
+//! Maintains the kubelet's chains of `makeIPTablesUtilChains`, which a node needs whichever proxier it runs, if any.
 
 use std::io;
 use std::sync::Mutex;
@@ -10,19 +10,24 @@ use keelet_host::{blocking, lock};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::ruleset::{Script, Table};
+use super::restore::RestoreScript;
+use super::table::Table;
 
 const CANARY: &str = "KUBE-KUBELET-CANARY";
 const FIREWALL: &str = "KUBE-FIREWALL";
-const GUARD_LOOPBACK: &str = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m comment --comment \"block incoming localnet connections\" \
+const BLOCK_LOCALNET: &str = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m comment --comment \"block incoming localnet connections\" \
     -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP";
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
 
-pub async fn keep() {
+/// Restores missing chains once a minute. It never returns.
+pub async fn maintain() {
     let mut last_problems = Vec::new();
     loop {
         let outcomes = blocking(|| {
-            [ensure_firewall()].into_iter().chain(IpFamily::of_this_kernel().map(ensure_markers)).collect::<Vec<_>>()
+            [ensure_firewall()]
+                .into_iter()
+                .chain(IpFamily::of_this_kernel().map(ensure_hint_chains))
+                .collect::<Vec<_>>()
         });
         let errors: Vec<_> = outcomes.await.into_iter().filter_map(Result::err).collect();
         let problems: Vec<_> = errors.iter().map(ToString::to_string).collect();
@@ -38,18 +43,18 @@ pub async fn keep() {
     }
 }
 
-/// Bars the way from other machines to loopback addresses, which `route_localnet` opens.
+/// Blocks packets from other machines to loopback addresses, which `route_localnet` would let in.
 pub fn ensure_firewall() -> io::Result<()> {
-    // The proxier asks too, and a jump must not be added twice.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = lock(&TURN);
-    let iptables = Iptables::of_this_host(IpFamily::V4);
-    let mut script = Script::default();
+    // The proxier calls this too, and two callers at once could each add the same jump.
+    static EXCLUSIVE: Mutex<()> = Mutex::new(());
+    let _guard = lock(&EXCLUSIVE);
+    let iptables = Iptables::detect(IpFamily::V4);
+    let mut script = RestoreScript::default();
     let lacks =
         |chain, rule| !iptables.run(&["-S", chain]).is_ok_and(|rules| rules.contains(&format!("-A {chain} {rule}\n")));
     let jump = format!("-j {FIREWALL}");
-    if lacks(FIREWALL, GUARD_LOOPBACK) {
-        script.fill(&(Table::Filter, FIREWALL.into()), [&GUARD_LOOPBACK.into()]);
+    if lacks(FIREWALL, BLOCK_LOCALNET) {
+        script.write_chain(&(Table::Filter, FIREWALL.into()), [&BLOCK_LOCALNET.into()]);
     }
     for chain in ["INPUT", "OUTPUT"] {
         if iptables.run(&["-C", chain, "-j", FIREWALL]).is_err() {
@@ -59,18 +64,18 @@ pub fn ensure_firewall() -> io::Result<()> {
     apply(iptables, &script)
 }
 
-/// Empty chains, by which network plugins tell which variant of iptables to use.
-fn ensure_markers(family: IpFamily) -> io::Result<()> {
-    let iptables = Iptables::of_this_host(family);
-    let mut script = Script::default();
+/// Creates the empty chains by which network plugins tell which variant of iptables to use.
+fn ensure_hint_chains(family: IpFamily) -> io::Result<()> {
+    let iptables = Iptables::detect(family);
+    let mut script = RestoreScript::default();
     for (table, chain) in Table::ALL.map(|table| (table, CANARY)).into_iter().chain([(Table::Mangle, HINT_CHAIN)]) {
         if iptables.run(&["-t", table.name(), "-S", chain]).is_err() {
-            script.fill(&(table, chain.into()), []);
+            script.write_chain(&(table, chain.into()), []);
         }
     }
     apply(iptables, &script)
 }
 
-fn apply(iptables: Iptables, script: &Script) -> io::Result<()> {
+fn apply(iptables: Iptables, script: &RestoreScript) -> io::Result<()> {
     if script.is_empty() { Ok(()) } else { iptables.restore(&script.text(iptables.is_nft)) }
 }

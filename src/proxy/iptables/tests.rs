@@ -1,9 +1,12 @@
+//! Tests of the iptables mode against tables in memory.
+
 use std::collections::BTreeMap;
 
+use super::save::SaveOutput;
 use super::*;
-use crate::proxy::model::samples::{Churn, plan, site};
+use crate::proxy::model::samples::{RandomCluster, facts, plan};
 
-/// Follows scripts as strictly as `iptables-restore` does.
+/// Applies scripts as strictly as `iptables-restore` does.
 #[derive(Default)]
 struct FakeTables(BTreeMap<String, BTreeMap<String, Vec<String>>>);
 
@@ -42,8 +45,8 @@ impl FakeTables {
         text
     }
 
-    fn reconcile(&mut self, wanted: &Ruleset) -> String {
-        let script = wanted.script_over(&Saved::parse(&self.save())).text(false);
+    fn full_sync(&mut self, wanted: &Ruleset) -> String {
+        let script = wanted.full_sync_script(&SaveOutput::parse(&self.save())).text(false);
         self.restore(&script);
         script
     }
@@ -53,16 +56,16 @@ impl FakeTables {
 fn chains_have_the_names_that_kube_proxy_gives_them() {
     let service = "{metadata: {namespace: default, name: kubernetes}, spec: {ports: [{name: https, port: 443}]}}";
     let port = plan(service, "{}");
-    let site = site();
-    assert_eq!(common::Chains::of(&port, &site).scope(Default::default()), "KUBE-SVC-NPX46M4PTMTKRN6Y");
+    let facts = facts();
+    assert_eq!(PortChains::of(&port, &facts).policy_chain(Default::default()), "KUBE-SVC-NPX46M4PTMTKRN6Y");
 }
 
 #[test]
 fn an_endpoint_change_writes_only_its_own_chains() {
     let with =
         |host| plan("{}", &format!("endpoints: [{{addresses: [10.244.0.1]}}, {{addresses: [10.244.0.{host}]}}]"));
-    let [old, new] = [2, 3].map(|host| Layout::default().of_ports(&site(), &[&with(host)]));
-    let script = new.script_after(&old).text(false);
+    let [old, new] = [2, 3].map(|host| Layout::default().of_ports(&facts(), &[&with(host)]));
+    let script = new.partial_sync_script(&old).text(false);
     let mut declared: Vec<_> =
         script.lines().filter_map(|line| line.strip_prefix(":KUBE-")).map(|name| &name[..3]).collect();
     declared.sort();
@@ -75,10 +78,10 @@ fn saved_rules_tell_their_udp_frontends() {
     let service = "spec: {ports: [{port: 53, nodePort: 30053, protocol: UDP}]}";
     let udp = plan(service, "{ports: [{port: 53, protocol: UDP}], endpoints: [{addresses: [10.244.0.1]}]}");
     let tcp = plan("{}", "endpoints: [{addresses: [10.244.0.1]}]");
-    for layout in [0, 10_000].map(Layout::for_ports) {
+    for layout in [0, 10_000].map(Layout::for_port_count) {
         let mut tables = FakeTables::default();
-        tables.reconcile(&layout.whole(&site(), &[&udp, &tcp]));
-        let found = Saved::parse(&tables.save()).udp_frontends(IpFamily::V4);
+        tables.full_sync(&layout.complete(&facts(), &[&udp, &tcp]));
+        let found = SaveOutput::parse(&tables.save()).udp_frontends(IpFamily::V4);
         assert_eq!(format!("{found:?}"), "[0.0.0.0:30053, 10.96.0.5:53]");
     }
 }
@@ -86,9 +89,9 @@ fn saved_rules_tell_their_udp_frontends() {
 #[test]
 fn removal_spares_others_rules_and_the_chains_that_they_need() {
     let mut tables = FakeTables::default();
-    tables.reconcile(&Layout::default().whole(&site(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")]));
+    tables.full_sync(&Layout::default().complete(&facts(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")]));
     tables.restore("*nat\n:CNI-HOSTPORT - [0:0]\n-A CNI-HOSTPORT -j KUBE-MARK-MASQ\n:KUBE-KUBELET-CANARY - [0:0]\n");
-    tables.reconcile(&Ruleset::default());
+    tables.full_sync(&Ruleset::default());
     let saved = tables.save();
     let left: Vec<_> = saved.lines().filter(|line| line.contains("KUBE")).collect();
     assert_eq!(left, [":KUBE-KUBELET-CANARY - [0:0]", ":KUBE-MARK-MASQ - [0:0]", "-A CNI-HOSTPORT -j KUBE-MARK-MASQ"]);
@@ -97,15 +100,21 @@ fn removal_spares_others_rules_and_the_chains_that_they_need() {
 #[test]
 fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
     for seed in 0..8 {
-        let mut churn = Churn::new(seed, site());
+        let mut cluster = RandomCluster::new(seed, facts());
         let mut tables = FakeTables::default();
-        let layout = Layout::for_ports(seed as usize % 2 * 10_000);
-        tables.reconcile(&layout.whole(&site(), &[]));
+        let layout = Layout::for_port_count(seed as usize % 2 * 10_000);
+        tables.full_sync(&layout.complete(&facts(), &[]));
         for _ in 0..25 {
-            let changes = churn.step();
+            let changes = cluster.step();
             let (old, new) = changes.borrowed();
-            tables.restore(&layout.of_ports(&site(), &new).script_after(&layout.of_ports(&site(), &old)).text(false));
-            assert_eq!(tables.reconcile(&layout.whole(&site(), &churn.model.ports(IpFamily::V4))), "", "seed {seed}");
+            tables.restore(
+                &layout.of_ports(&facts(), &new).partial_sync_script(&layout.of_ports(&facts(), &old)).text(false),
+            );
+            assert_eq!(
+                tables.full_sync(&layout.complete(&facts(), &cluster.model.ports(IpFamily::V4))),
+                "",
+                "seed {seed}"
+            );
         }
     }
 }

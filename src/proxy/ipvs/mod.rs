@@ -1,10 +1,13 @@
-//! The IPVS mode: a virtual service for each frontend, its address on a dummy device, and a few rules over ipsets.
+//! The IPVS mode. Each frontend is a virtual server whose address is bound to a dummy device, and a few iptables rules
+//! match ipsets to masquerade and filter.
 
-mod balancer;
+mod cleanup;
+mod desired_state;
+pub mod ipsets;
 mod kernel;
-mod layout;
+mod reconciler;
+mod ref_counts;
 mod rules;
-pub mod sets;
 
 use std::io;
 use std::sync::Arc;
@@ -13,44 +16,47 @@ use keelet_config::proxy::ProxyConfig;
 use keelet_host::machine::Machine;
 use keelet_host::network::ip_family::IpFamily;
 
-use self::balancer::Balancer;
-use self::kernel::Linux;
-pub use self::kernel::{DEVICE, remove_services};
-use self::layout::Needs;
-use super::backend::{Backend, Comparison};
-use super::iptables::Tables;
-use super::model::{Port, Site};
+pub use self::cleanup::remove_services;
+use self::desired_state::DesiredState;
+pub use self::kernel::DEVICE;
+use self::kernel::LinuxKernel;
+use self::reconciler::Reconciler;
+use super::backend::{Backend, FullSyncOutcome};
+use super::iptables::RuleWriter;
+use super::model::{NodeFacts, PortPlan};
 
+/// Routes the Services of one family with IPVS.
 pub struct IpvsBackend {
     config: Arc<ProxyConfig>,
     machine: Arc<Machine>,
-    balancer: Balancer<Linux>,
-    tables: Tables,
+    reconciler: Reconciler<LinuxKernel>,
+    writer: RuleWriter,
 }
 
 impl IpvsBackend {
     pub fn new(family: IpFamily, config: Arc<ProxyConfig>, machine: Arc<Machine>) -> io::Result<Self> {
-        let balancer = Balancer::new(Linux::open(family)?, config.ipvs.excluded());
-        Ok(Self { config, machine, balancer, tables: Tables::of_this_host(family) })
+        let reconciler = Reconciler::new(LinuxKernel::open(family)?, config.ipvs.excluded());
+        Ok(Self { config, machine, reconciler, writer: RuleWriter::detect(family) })
     }
 }
 
 impl Backend for IpvsBackend {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
-        self.balancer.kernel.prepare(&self.config, &self.machine)?;
-        let write_rules = || self.tables.reconcile(&rules::whole(site, ports));
-        self.balancer.reconcile(Needs::of(site, &self.config.ipvs.scheduler, ports), write_rules)
+    fn full_sync(&mut self, facts: &NodeFacts, ports: &[&PortPlan]) -> io::Result<FullSyncOutcome> {
+        self.reconciler.kernel.prepare(&self.config, &self.machine)?;
+        let write_rules = || self.writer.full_sync(&rules::complete(facts, ports));
+        self.reconciler.full_sync(DesiredState::of(facts, &self.config.ipvs.scheduler, ports), write_rules)
     }
 
-    fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
-        // The rules go first, so that a drop is never a refusal and the node never passes a new firewall.
-        self.tables.update(&rules::of_ports(site, old), &rules::of_ports(site, new))?;
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+        // The rules are written first. Otherwise, for a moment, traffic that should be dropped would be rejected, and
+        // the node would bypass new source ranges.
+        self.writer.partial_sync(&rules::of_ports(facts, old), &rules::of_ports(facts, new))?;
         let scheduler = &self.config.ipvs.scheduler;
-        self.balancer.update(Needs::of(site, scheduler, old), Needs::of(site, scheduler, new))
+        self.reconciler.partial_sync(DesiredState::of(facts, scheduler, old), DesiredState::of(facts, scheduler, new))
     }
 
-    /// IPVS tells nobody of changes, or that a destination has drained.
-    fn is_known_intact(&mut self) -> bool {
+    /// Always false, because IPVS reports neither changes nor that a destination has drained.
+    fn is_known_in_sync(&mut self) -> bool {
         false
     }
 }

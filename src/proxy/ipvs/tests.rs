@@ -1,3 +1,5 @@
+//! Tests of the IPVS reconciler against a kernel in memory, with injected failures.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
@@ -6,11 +8,11 @@ use std::time::Duration;
 use keelet_host::lock;
 use keelet_host::netlink::ipvs::{Destination, Scheduling, VirtualServer};
 
-use super::balancer::{Kernel, Write};
-use super::sets::Entry;
+use super::ipsets::Entry;
+use super::reconciler::{Kernel, Write};
 use super::*;
-use crate::proxy::lane::Lane;
-use crate::proxy::model::samples::{Churn, plan};
+use crate::proxy::family_syncer::FamilySyncer;
+use crate::proxy::model::samples::{RandomCluster, plan};
 use crate::proxy::model::{Changes, Model, samples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,16 +20,16 @@ struct State {
     services: BTreeMap<VirtualServer, (Scheduling, BTreeMap<SocketAddr, Destination>)>,
     addresses: BTreeSet<IpAddr>,
     entries: BTreeSet<Entry>,
-    /// So many more items are written, and then one write fails.
+    /// If set, this many more items are written, and then one write fails.
     fails_after: Option<usize>,
 }
 
 /// IPVS, the dummy device and the ipsets, in memory.
 #[derive(Clone, Default)]
-struct Fake(Arc<Mutex<State>>);
+struct FakeKernel(Arc<Mutex<State>>);
 
 impl State {
-    fn spend(&mut self) -> io::Result<()> {
+    fn count_write(&mut self) -> io::Result<()> {
         let before = self.fails_after;
         self.fails_after = before.and_then(|left| left.checked_sub(1));
         if before == Some(0) { Err(io::Error::other("injected")) } else { Ok(()) }
@@ -42,7 +44,7 @@ impl State {
     }
 }
 
-impl Kernel for Fake {
+impl Kernel for FakeKernel {
     fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         Ok(lock(&self.0).services.iter().map(|(key, (scheduling, _))| (*key, scheduling.clone())).collect())
     }
@@ -61,13 +63,13 @@ impl Kernel for Fake {
 
     fn write(&mut self, write: Write) -> io::Result<()> {
         let state = &mut *lock(&self.0);
-        state.spend()?;
+        state.count_write()?;
         match write {
             Write::PutService(key, new) => {
                 state.services.entry(key).or_insert((new.clone(), BTreeMap::new())).0 = new.clone()
             }
             Write::DeleteService(key) => assert!(state.services.remove(&key).is_some()),
-            Write::Weigh(key, address, weight) => {
+            Write::SetWeight(key, address, weight) => {
                 let new = Destination { address, weight, is_nat: true, connections: 0 };
                 state.destinations(key).entry(address).or_insert(new).weight = weight;
             }
@@ -77,44 +79,48 @@ impl Kernel for Fake {
             }
             Write::Bind(ip) => assert!(state.addresses.insert(ip)),
             Write::Unbind(ip) => assert!(state.addresses.remove(&ip)),
-            Write::AddEntries(all) => {
-                all.iter().try_for_each(|one| state.spend().map(|()| assert!(state.entries.insert(one.clone()))))?
-            }
+            Write::AddEntries(all) => all
+                .iter()
+                .try_for_each(|one| state.count_write().map(|()| assert!(state.entries.insert(one.clone()))))?,
             Write::DeleteEntries(all) => {
-                all.iter().try_for_each(|one| state.spend().map(|()| assert!(state.entries.remove(one))))?
+                all.iter().try_for_each(|one| state.count_write().map(|()| assert!(state.entries.remove(one))))?
             }
         }
         Ok(())
     }
 }
 
-impl Backend for Balancer<Fake> {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
-        Balancer::reconcile(self, Needs::of(site, "rr", ports), || Ok(Comparison::default()))
+impl Backend for Reconciler<FakeKernel> {
+    fn full_sync(&mut self, facts: &NodeFacts, ports: &[&PortPlan]) -> io::Result<FullSyncOutcome> {
+        Reconciler::full_sync(self, DesiredState::of(facts, "rr", ports), || Ok(FullSyncOutcome::default()))
     }
 
-    fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
-        Balancer::update(self, Needs::of(site, "rr", old), Needs::of(site, "rr", new))
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+        Reconciler::partial_sync(self, DesiredState::of(facts, "rr", old), DesiredState::of(facts, "rr", new))
     }
 
-    fn is_known_intact(&mut self) -> bool {
+    fn is_known_in_sync(&mut self) -> bool {
         false
     }
 }
 
-fn site() -> Site {
+fn facts() -> NodeFacts {
     let host_ips = vec![[10, 0, 0, 1].into(), [10, 0, 1, 1].into()];
-    Site { node_port_ips: Some(host_ips.clone()), spells_out_node_ports: true, host_ips, ..samples::site() }
+    NodeFacts { node_port_ips: Some(host_ips.clone()), expands_node_ports: true, host_ips, ..samples::facts() }
 }
 
-fn lane_on(kernel: &Fake) -> Lane {
+fn syncer_on(kernel: &FakeKernel) -> FamilySyncer {
     let kernel = kernel.clone();
-    Lane::new(IpFamily::V4, Duration::ZERO, Box::new(move || Ok(Box::new(Balancer::new(kernel.clone(), Vec::new())))))
+    FamilySyncer::new(
+        IpFamily::V4,
+        Duration::ZERO,
+        Box::new(move || Ok(Box::new(Reconciler::new(kernel.clone(), Vec::new())))),
+    )
 }
 
 fn fresh_sync(model: &Model) -> State {
-    let kernel = Fake::default();
-    lane_on(&kernel).sync(&site(), model, &Changes::default(), false);
+    let kernel = FakeKernel::default();
+    syncer_on(&kernel).sync(&facts(), model, &Changes::default(), false);
     lock(&kernel.0).clone()
 }
 
@@ -122,32 +128,32 @@ fn fresh_sync(model: &Model) -> State {
 fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
     let mut failures = 0;
     for seed in 0..20 {
-        let mut churn = Churn::new(seed, site());
-        let kernel = Fake::default();
-        let mut lane = lane_on(&kernel);
+        let mut cluster = RandomCluster::new(seed, facts());
+        let kernel = FakeKernel::default();
+        let mut syncer = syncer_on(&kernel);
         for _ in 0..30 {
-            let changes = churn.step();
-            match churn.random.u8(..10) {
-                0 => lane = lane_on(&kernel),
-                1..4 => lock(&kernel.0).fails_after = Some(churn.random.usize(..12)),
-                4..7 => lock(&kernel.0).each_destination().for_each(|one| one.connections = churn.random.u32(..2)),
+            let changes = cluster.step();
+            match cluster.random.u8(..10) {
+                0 => syncer = syncer_on(&kernel),
+                1..4 => lock(&kernel.0).fails_after = Some(cluster.random.usize(..12)),
+                4..7 => lock(&kernel.0).each_destination().for_each(|one| one.connections = cluster.random.u32(..2)),
                 _ => {}
             }
-            lane.sync(&site(), &churn.model, &changes, false);
-            if lane.failure.is_some() {
+            syncer.sync(&facts(), &cluster.model, &changes, false);
+            if syncer.failure.is_some() {
                 failures += 1;
                 continue;
             }
             let mut live = State { fails_after: None, ..lock(&kernel.0).clone() };
             live.services.values_mut().for_each(|(_, destinations)| destinations.retain(|_, one| one.weight > 0));
             live.each_destination().for_each(|one| one.connections = 0);
-            assert_eq!(live, fresh_sync(&churn.fresh()), "seed {seed}");
+            assert_eq!(live, fresh_sync(&cluster.fresh()), "seed {seed}");
         }
 
         lock(&kernel.0).fails_after = None;
         lock(&kernel.0).each_destination().for_each(|one| one.connections = 0);
-        lane.sync(&site(), &churn.model, &Changes::default(), true);
-        assert_eq!(*lock(&kernel.0), fresh_sync(&churn.fresh()), "seed {seed}, once drained");
+        syncer.sync(&facts(), &cluster.model, &Changes::default(), true);
+        assert_eq!(*lock(&kernel.0), fresh_sync(&cluster.fresh()), "seed {seed}, once drained");
     }
     assert!(failures > 50, "only {failures} writes failed");
 }
@@ -156,9 +162,9 @@ fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
 fn a_draining_endpoint_that_returns_gets_its_weight_back_also_after_a_restart() {
     let with = plan("{}", "endpoints: [{addresses: [10.244.0.1]}]");
     let without = plan("{}", "{}");
-    let kernel = Fake::default();
+    let kernel = FakeKernel::default();
     let after = |port| {
-        Backend::reconcile(&mut Balancer::new(kernel.clone(), Vec::new()), &site(), &[port]).unwrap();
+        Backend::full_sync(&mut Reconciler::new(kernel.clone(), Vec::new()), &facts(), &[port]).unwrap();
         let mut state = lock(&kernel.0);
         Vec::from_iter(state.each_destination().map(|one| (one.weight, std::mem::replace(&mut one.connections, 7))))
     };
@@ -167,13 +173,13 @@ fn a_draining_endpoint_that_returns_gets_its_weight_back_also_after_a_restart() 
 
 #[test]
 fn only_excluded_addresses_keep_foreign_services() {
-    let kernel = Fake::default();
+    let kernel = FakeKernel::default();
     let foreign =
         ["192.0.2.1:80", "198.51.100.1:80"].map(|text| VirtualServer { address: text.parse().unwrap(), protocol: 6 });
     let scheduling = Scheduling { scheduler: "wlc".into(), flags: 0, timeout: 0 };
     lock(&kernel.0).services = foreign.map(|key| (key, (scheduling.clone(), BTreeMap::new()))).into();
-    let mut balancer = Balancer::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]);
-    Backend::reconcile(&mut balancer, &site(), &[]).unwrap();
+    let mut reconciler = Reconciler::new(kernel.clone(), vec!["192.0.2.0/24".parse().unwrap()]);
+    Backend::full_sync(&mut reconciler, &facts(), &[]).unwrap();
     assert_eq!(Vec::from_iter(lock(&kernel.0).services.keys()), [&foreign[0]]);
 }
 
@@ -182,9 +188,11 @@ fn nothing_that_the_rules_guard_is_reachable_before_them() {
     let service =
         "{spec: {loadBalancerSourceRanges: [198.51.100.0/24]}, status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}}";
     let port = plan(service, "endpoints: [{addresses: [10.244.0.1]}]");
-    let kernel = Fake::default();
-    let needs = Needs::of(&site(), "rr", &[&port]);
-    Balancer::new(kernel.clone(), Vec::new()).reconcile(needs, || Err(io::Error::other("no iptables"))).unwrap_err();
+    let kernel = FakeKernel::default();
+    let desired = DesiredState::of(&facts(), "rr", &[&port]);
+    Reconciler::new(kernel.clone(), Vec::new())
+        .full_sync(desired, || Err(io::Error::other("no iptables")))
+        .unwrap_err();
     let state = lock(&kernel.0);
     assert_eq!(Vec::from_iter(state.services.keys().map(|key| key.address.to_string())), ["10.96.0.5:80"]);
     assert!(state.addresses.is_empty());

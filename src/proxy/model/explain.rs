@@ -1,4 +1,4 @@
-//! Where one Service's traffic goes, and why, for `keelet explain`.
+//! Describes where one Service's traffic goes, and why, for `keelet explain`.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -7,14 +7,15 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use super::objects::ServicePort;
-use super::plan::{Candidate, Inputs};
-use super::{Fate, Frontend, Kind, Model, Name, Port, Scope, plan};
+use super::planner::{Candidate, Planner, frontends};
+use super::{Action, Frontend, FrontendKind, Model, NamespacedName, PortPlan, TrafficPolicy};
 
+/// The report on one Service. Its field names are the keys of the JSON output.
 #[derive(Serialize)]
 pub struct Explanation {
     service: String,
     pub mode: &'static str,
-    /// Why the kernel may not yet do as this says.
+    /// The errors of failed syncs, because of which the kernel may not yet do what the report says.
     pub problems: Vec<String>,
     ports: Vec<PortReport>,
 }
@@ -24,13 +25,13 @@ struct PortReport {
     name: String,
     protocol: &'static str,
     family: &'static str,
-    frontends: Vec<Door>,
-    endpoints: Vec<Backend>,
+    frontends: Vec<FrontendReport>,
+    endpoints: Vec<EndpointReport>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Door {
+struct FrontendReport {
     kind: String,
     address: SocketAddr,
     goes_to: Vec<SocketAddr>,
@@ -39,7 +40,7 @@ struct Door {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Backend {
+struct EndpointReport {
     address: SocketAddr,
     node: Option<Box<str>>,
     is_used: bool,
@@ -47,52 +48,56 @@ struct Backend {
 }
 
 impl Model {
-    /// `None` for a Service that is not routed.
-    pub fn explain(&self, name: &Name) -> Option<Explanation> {
+    /// Returns `None` for a Service that is not routed.
+    pub fn explain(&self, name: &NamespacedName) -> Option<Explanation> {
         let service = self.services.get(name)?;
         let slices = self.slices_of(name).collect::<Vec<_>>();
         let plans = self.plan(name);
         let mut ports = Vec::new();
-        for site in &self.sites {
-            let inputs = Inputs { name, service, slices: &slices, pods: &self.pods, site };
+        for facts in &self.node_facts {
+            let planner = Planner { name, service, slices: &slices, pods: &self.pods, facts };
             for port in &service.ports {
-                let plan = plans.iter().find(|plan| (plan.family, &plan.name) == (site.family, &port.name));
-                ports.extend(self.report(&inputs, port, plan));
+                let plan = plans.iter().find(|plan| (plan.family, &plan.name) == (facts.family, &port.name));
+                ports.extend(self.report(&planner, port, plan));
             }
         }
         Some(Explanation { service: name.to_string(), mode: "", problems: Vec::new(), ports })
     }
 
-    fn report(&self, inputs: &Inputs, port: &ServicePort, plan: Option<&Port>) -> Option<PortReport> {
-        let door = |frontend: Frontend| {
+    fn report(&self, planner: &Planner, port: &ServicePort, plan: Option<&PortPlan>) -> Option<PortReport> {
+        let report_frontend = |frontend: Frontend| {
             let (goes_to, why) = match plan.filter(|plan| plan.frontends.contains(&frontend)) {
-                Some(plan) => course(plan, frontend.kind),
+                Some(plan) => describe_action(plan, frontend.kind),
                 None => {
-                    let owner = self.owner((frontend.address, port.protocol)).map(|claim| claim.service.to_string());
+                    let owner =
+                        self.owner((frontend.address, port.protocol)).map(|request| request.service.to_string());
                     (Vec::new(), format!("the Service {} has this address", owner.unwrap_or_default()))
                 }
             };
-            Door { kind: format!("{:?}", frontend.kind), address: frontend.address, goes_to, why }
+            FrontendReport { kind: format!("{:?}", frontend.kind), address: frontend.address, goes_to, why }
         };
-        let frontends: Vec<_> = plan::frontends(inputs.service, port, inputs.site).into_iter().map(door).collect();
-        let used = plan.map(|plan| plan.endpoints_in_use(inputs.site)).unwrap_or_default();
-        let backend = |(address, one)| Backend::new(address, &one, &used, inputs.service.internal);
+        let frontends: Vec<_> =
+            frontends(planner.service, port, planner.facts).into_iter().map(report_frontend).collect();
+        let used = plan.map(|plan| plan.endpoints_in_use(planner.facts)).unwrap_or_default();
+        let report_endpoint =
+            |(address, one)| EndpointReport::new(address, &one, &used, planner.service.internal_policy);
         (!frontends.is_empty()).then(|| PortReport {
             name: if port.name.is_empty() { port.port.to_string() } else { port.name.to_string() },
             protocol: port.protocol.name(),
-            family: inputs.site.family.name(),
-            endpoints: inputs.candidates(port).into_iter().map(backend).collect(),
+            family: planner.facts.family.name(),
+            endpoints: planner.candidates(port).into_iter().map(report_endpoint).collect(),
             frontends,
         })
     }
 }
 
-fn course(plan: &Port, kind: Kind) -> (Vec<SocketAddr>, String) {
-    let policy = if kind == Kind::ClusterIp { "internalTrafficPolicy" } else { "externalTrafficPolicy" };
-    let (goes_to, mut why) = match plan.fate(kind) {
-        Fate::Reject => (&[][..], "rejected, because no endpoint is ready".into()),
-        Fate::Drop => (&[][..], format!("dropped, because {policy} is Local and this node has no ready endpoint")),
-        Fate::Forward(scope) => (plan.endpoints_in(scope), format!("{policy} is {scope:?}")),
+/// The endpoints that a frontend forwards to, and the reason in words.
+fn describe_action(plan: &PortPlan, kind: FrontendKind) -> (Vec<SocketAddr>, String) {
+    let field = if kind == FrontendKind::ClusterIp { "internalTrafficPolicy" } else { "externalTrafficPolicy" };
+    let (goes_to, mut why) = match plan.action(kind) {
+        Action::Reject => (&[][..], "rejected, because no endpoint is ready".into()),
+        Action::Drop => (&[][..], format!("dropped, because {field} is Local and this node has no ready endpoint")),
+        Action::Forward(policy) => (plan.endpoints_in(policy), format!("{field} is {policy:?}")),
     };
     if plan.has_firewall(kind) {
         why += &format!("; only from {:?}", plan.allowed_sources());
@@ -103,8 +108,8 @@ fn course(plan: &Port, kind: Kind) -> (Vec<SocketAddr>, String) {
     (goes_to.into(), why)
 }
 
-impl Backend {
-    fn new(address: SocketAddr, one: &Candidate, used: &BTreeSet<SocketAddr>, internal: Scope) -> Self {
+impl EndpointReport {
+    fn new(address: SocketAddr, one: &Candidate, used: &BTreeSet<SocketAddr>, internal: TrafficPolicy) -> Self {
         let is_used = used.contains(&address);
         let in_slice = one.endpoint;
         let why = match (is_used, one.ready) {
@@ -115,7 +120,9 @@ impl Backend {
             (false, false) if in_slice.terminating => "terminating",
             (false, false) if in_slice.ready => "not ready, as this node knows before the EndpointSlice",
             (false, false) => "not ready",
-            (false, true) if internal == Scope::Local && !one.is_local => "on another node, under a Local policy",
+            (false, true) if internal == TrafficPolicy::Local && !one.is_local => {
+                "on another node, under a Local policy"
+            }
             (false, true) => "its topology hints are for another zone or node",
         };
         Self { address, node: in_slice.node.clone(), is_used, why }
@@ -128,10 +135,10 @@ impl fmt::Display for Explanation {
         self.problems.iter().try_for_each(|problem| writeln!(out, "The rules are behind: {problem}"))?;
         for PortReport { name, protocol, family, frontends, endpoints } in &self.ports {
             writeln!(out, "\nPort {name}, {protocol} over {family}")?;
-            for Door { kind, address, goes_to, why } in frontends {
+            for FrontendReport { kind, address, goes_to, why } in frontends {
                 writeln!(out, "  {kind} {address} goes to {} of {} endpoints: {why}", goes_to.len(), endpoints.len())?;
             }
-            for Backend { address, node, is_used, why } in endpoints {
+            for EndpointReport { address, node, is_used, why } in endpoints {
                 let usage = if *is_used { "used" } else { "unused" };
                 let node = node.as_deref().unwrap_or("no node");
                 writeln!(out, "    {usage:6} {address} on {node}: {why}")?;

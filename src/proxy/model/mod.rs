@@ -1,12 +1,14 @@
-//! The pure model: Services, EndpointSlices and the Node in, and out what each address and port should do.
+//! The Service model. From Services, EndpointSlices and facts about the node, it plans what each address and port
+//! should do. It does no I/O.
 //!
-//! Inputs only note which Services they touch. [`Model::settle`] plans those again, so its work follows the change.
+//! A setter only marks the Services that it affects as dirty. [`Model::replan`] plans those again, so that the work is
+//! proportional to the change.
 
 mod explain;
+mod node_facts;
 mod objects;
-mod plan;
-mod port;
-mod site;
+mod planner;
+mod port_plan;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,116 +18,127 @@ use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 
 pub use self::explain::Explanation;
-pub use self::objects::{Name, Object, Scope, Service, Slice};
-pub use self::port::{Client, Endpoints, Fate, Frontend, Kind, Port, short_hash};
-pub use self::site::{PodTraffic, Site, Surroundings};
+pub use self::node_facts::{LocalDetector, NodeFacts, ObservedNode};
+pub use self::objects::{ApiObject, EndpointSlice, MalformedObject, NamespacedName, Service, TrafficPolicy};
+pub use self::planner::LocalPods;
+use self::planner::Planner;
+pub use self::port_plan::{Action, Client, Endpoints, Frontend, FrontendKind, PortPlan};
 
-/// By UID.
-pub type LocalPods = BTreeMap<String, crate::pod::PodEndpoint>;
-
+/// The objects that the proxier knows, and the plans that were last made from them.
 #[derive(Default)]
 pub struct Model {
-    sites: Vec<Site>,
+    /// One for each IP family.
+    node_facts: Vec<NodeFacts>,
     pods: LocalPods,
-    services: BTreeMap<Name, Service>,
-    slices: BTreeMap<Name, Slice>,
+    services: BTreeMap<NamespacedName, Service>,
+    slices: BTreeMap<NamespacedName, EndpointSlice>,
     /// Pairs of a Service and one of its slices.
-    slices_by_service: BTreeSet<(Name, Name)>,
-    with_local_pods: BTreeSet<Name>,
-    claims: BTreeSet<Claim>,
-    touched: BTreeSet<Name>,
-    plans: BTreeMap<Name, Box<[Port]>>,
+    slices_by_service: BTreeSet<(NamespacedName, NamespacedName)>,
+    /// The Services with an endpoint among this node's pods, which have to be planned again when those pods change.
+    with_local_pods: BTreeSet<NamespacedName>,
+    requests: BTreeSet<AddressRequest>,
+    /// The Services whose plans may be out of date.
+    dirty: BTreeSet<NamespacedName>,
+    plans: BTreeMap<NamespacedName, Box<[PortPlan]>>,
 }
 
-/// A Service's wish for an address. Nothing stops two from wishing for the same, and they have their turns in this order.
+/// A Service's request for an address. The API lets several Services ask for the same one, so the order of the fields
+/// decides which comes first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Claim {
-    place: (SocketAddr, Protocol),
-    kind: Kind,
+struct AddressRequest {
+    destination: (SocketAddr, Protocol),
+    kind: FrontendKind,
     created: i64,
-    service: Name,
+    service: NamespacedName,
 }
 
 /// The ports of all Services whose plan has changed, before and after.
 #[derive(Debug, Default)]
 pub struct Changes {
-    pub old: Vec<Port>,
-    pub new: Vec<Port>,
+    pub old: Vec<PortPlan>,
+    pub new: Vec<PortPlan>,
 }
 
 impl Model {
-    pub fn sites(&self) -> &[Site] {
-        &self.sites
+    pub fn node_facts(&self) -> &[NodeFacts] {
+        &self.node_facts
     }
 
-    pub fn ports(&self, family: IpFamily) -> Vec<&Port> {
+    /// The planned ports of one family, ordered by Service.
+    pub fn ports(&self, family: IpFamily) -> Vec<&PortPlan> {
         self.plans.values().flatten().filter(|port| port.family == family).collect()
     }
 
-    pub fn set_sites(&mut self, sites: Vec<Site>) {
-        self.sites = sites;
-        self.claims = self.services.keys().flat_map(|name| self.claims_of(name)).collect();
-        self.touched.extend(self.services.keys().cloned());
+    pub fn set_node_facts(&mut self, node_facts: Vec<NodeFacts>) {
+        self.node_facts = node_facts;
+        self.requests = self.services.keys().flat_map(|name| self.requests_of(name)).collect();
+        self.dirty.extend(self.services.keys().cloned());
     }
 
     pub fn set_pods(&mut self, pods: LocalPods) {
         self.pods = pods;
-        self.touched.extend(self.with_local_pods.iter().cloned());
+        self.dirty.extend(self.with_local_pods.iter().cloned());
     }
 
-    pub fn set_services(&mut self, all: Vec<(Name, Service)>) {
+    /// Replaces all Services, after a list.
+    pub fn set_services(&mut self, all: Vec<(NamespacedName, Service)>) {
         missing_from(&all, &self.services).into_iter().for_each(|name| self.set_service(name, None));
         all.into_iter().for_each(|(name, service)| self.set_service(name, Some(service)));
     }
 
-    pub fn set_slices(&mut self, all: Vec<(Name, Slice)>) {
+    /// Replaces all EndpointSlices, after a list.
+    pub fn set_slices(&mut self, all: Vec<(NamespacedName, EndpointSlice)>) {
         missing_from(&all, &self.slices).into_iter().for_each(|name| self.set_slice(name, None));
         all.into_iter().for_each(|(name, slice)| self.set_slice(name, Some(slice)));
     }
 
-    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+    /// Adds or changes one Service, or removes it with `None`.
+    pub fn set_service(&mut self, name: NamespacedName, service: Option<Service>) {
         if self.services.get(&name) == service.as_ref() {
             return;
         }
-        for claim in self.claims_of(&name) {
-            self.claims.remove(&claim);
-            self.touched.extend(self.claimants(claim.place));
+        for request in self.requests_of(&name) {
+            self.requests.remove(&request);
+            self.dirty.extend(self.requesters(request.destination));
         }
         match service {
             Some(service) => self.services.insert(name.clone(), service),
             None => self.services.remove(&name),
         };
-        self.claims.extend(self.claims_of(&name));
-        self.touched.insert(name);
+        self.requests.extend(self.requests_of(&name));
+        self.dirty.insert(name);
     }
 
-    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+    /// Adds or changes one EndpointSlice, or removes it with `None`.
+    pub fn set_slice(&mut self, name: NamespacedName, slice: Option<EndpointSlice>) {
         if self.slices.get(&name) == slice.as_ref() {
             return;
         }
         if let Some(old) = self.slices.remove(&name) {
             self.slices_by_service.remove(&(old.service.clone(), name.clone()));
-            self.touched.insert(old.service);
+            self.dirty.insert(old.service);
         }
         if let Some(new) = slice {
             self.slices_by_service.insert((new.service.clone(), name.clone()));
-            self.touched.insert(new.service.clone());
+            self.dirty.insert(new.service.clone());
             self.slices.insert(name, new);
         }
     }
 
-    pub fn is_settled(&self) -> bool {
-        self.touched.is_empty()
+    pub fn is_up_to_date(&self) -> bool {
+        self.dirty.is_empty()
     }
 
-    pub fn settle(&mut self) -> Changes {
-        // A shared address can pass to another Service with any change of this one or of its endpoints.
-        let places = self.touched.iter().flat_map(|name| self.claims_of(name)).map(|claim| claim.place);
-        let rivals: Vec<Name> = places.flat_map(|place| self.claimants(place)).collect();
-        self.touched.extend(rivals);
+    /// Plans the dirty Services again, and returns the plans that have changed.
+    pub fn replan(&mut self) -> Changes {
+        // Any change of a Service or of its endpoints can hand an address that it shares to another Service.
+        let destinations = self.dirty.iter().flat_map(|name| self.requests_of(name)).map(|request| request.destination);
+        let competitors: Vec<NamespacedName> =
+            destinations.flat_map(|destination| self.requesters(destination)).collect();
+        self.dirty.extend(competitors);
 
         let mut changes = Changes::default();
-        for name in std::mem::take(&mut self.touched) {
+        for name in std::mem::take(&mut self.dirty) {
             let new = self.plan(&name);
             if self.slices_of(&name).any(|slice| self.has_local_pods(slice)) {
                 self.with_local_pods.insert(name.clone());
@@ -144,69 +157,79 @@ impl Model {
         changes
     }
 
-    fn plan(&self, name: &Name) -> Vec<Port> {
+    fn plan(&self, name: &NamespacedName) -> Vec<PortPlan> {
         let Some((name, service)) = self.services.get_key_value(name) else { return Vec::new() };
         let slices: Vec<_> = self.slices_of(name).collect();
         let owns = |Frontend { address, kind }, protocol| {
-            self.owner((address, protocol)).is_some_and(|claim| (claim.kind, &claim.service) == (kind, name))
+            self.owner((address, protocol)).is_some_and(|request| (request.kind, &request.service) == (kind, name))
         };
-        let plan = |site| plan::Inputs { name, service, slices: &slices, pods: &self.pods, site }.plan(owns);
-        self.sites.iter().flat_map(plan).collect()
+        let plan = |facts| Planner { name, service, slices: &slices, pods: &self.pods, facts }.plan(owns);
+        self.node_facts.iter().flat_map(plan).collect()
     }
 
-    fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> {
-        let pairs = self.slices_by_service.range((service.clone(), Name::default())..);
+    fn slices_of(&self, service: &NamespacedName) -> impl Iterator<Item = &EndpointSlice> {
+        let pairs = self.slices_by_service.range((service.clone(), NamespacedName::default())..);
         pairs.take_while(move |(owner, _)| owner == service).filter_map(|(_, slice)| self.slices.get(slice))
     }
 
-    fn has_local_pods(&self, slice: &Slice) -> bool {
-        let here = self.sites.first().map(|site| site.node_name.as_str());
+    fn has_local_pods(&self, slice: &EndpointSlice) -> bool {
+        let here = self.node_facts.first().map(|facts| facts.node_name.as_str());
         slice.endpoints.iter().any(|endpoint| endpoint.pod.is_some() && endpoint.node.as_deref() == here)
     }
 
-    fn claims_of(&self, name: &Name) -> Vec<Claim> {
+    fn requests_of(&self, name: &NamespacedName) -> Vec<AddressRequest> {
         let Some((name, service)) = self.services.get_key_value(name) else { return Vec::new() };
-        let mut claims = Vec::new();
-        for (site, port) in self.sites.iter().flat_map(|site| service.ports.iter().map(move |port| (site, port))) {
-            claims.extend(plan::frontends(service, port, site).into_iter().map(|Frontend { address, kind }| Claim {
-                place: (address, port.protocol),
-                kind,
-                created: service.created,
-                service: name.clone(),
-            }));
+        let mut requests = Vec::new();
+        for facts in &self.node_facts {
+            for port in &service.ports {
+                let request = |Frontend { address, kind }| AddressRequest {
+                    destination: (address, port.protocol),
+                    kind,
+                    created: service.created,
+                    service: name.clone(),
+                };
+                requests.extend(planner::frontends(service, port, facts).into_iter().map(request));
+            }
         }
-        claims
+        requests
     }
 
-    fn claims_on(&self, place: (SocketAddr, Protocol)) -> impl Iterator<Item = &Claim> {
-        let earliest = Claim { place, kind: Kind::ClusterIp, created: i64::MIN, service: Name::default() };
-        self.claims.range(earliest..).take_while(move |claim| claim.place == place)
+    fn requests_for(&self, destination: (SocketAddr, Protocol)) -> impl Iterator<Item = &AddressRequest> {
+        let earliest = AddressRequest {
+            destination,
+            kind: FrontendKind::ClusterIp,
+            created: i64::MIN,
+            service: NamespacedName::default(),
+        };
+        self.requests.range(earliest..).take_while(move |request| request.destination == destination)
     }
 
-    fn claimants(&self, place: (SocketAddr, Protocol)) -> Vec<Name> {
-        self.claims_on(place).map(|claim| claim.service.clone()).collect()
+    fn requesters(&self, destination: (SocketAddr, Protocol)) -> Vec<NamespacedName> {
+        self.requests_for(destination).map(|request| request.service.clone()).collect()
     }
 
-    /// A Service without endpoints yields to one that has some. It never yields its cluster IP, or anyone could take it.
-    fn owner(&self, place: (SocketAddr, Protocol)) -> Option<&Claim> {
-        let first = self.claims_on(place).next()?;
-        if first.kind == Kind::ClusterIp || self.claims_on(place).nth(1).is_none() {
+    /// The request that gets an address. A Service without endpoints yields to one that has some. It never yields its
+    /// cluster IP, or any Service could take that over.
+    fn owner(&self, destination: (SocketAddr, Protocol)) -> Option<&AddressRequest> {
+        let first = self.requests_for(destination).next()?;
+        if first.kind == FrontendKind::ClusterIp || self.requests_for(destination).nth(1).is_none() {
             return Some(first);
         }
-        self.claims_on(place).find(|claim| self.has_endpoints(claim)).or(Some(first))
+        self.requests_for(destination).find(|request| self.has_endpoints(request)).or(Some(first))
     }
 
-    fn has_endpoints(&self, Claim { place: (address, protocol), kind, service: name, .. }: &Claim) -> bool {
-        let site = self.sites.iter().find(|site| site.family.has(address.ip()));
-        let Some((site, service)) = site.zip(self.services.get(name)) else { return false };
+    fn has_endpoints(&self, request: &AddressRequest) -> bool {
+        let AddressRequest { destination: (address, protocol), kind, service: name, .. } = request;
+        let facts = self.node_facts.iter().find(|facts| facts.family.has(address.ip()));
+        let Some((facts, service)) = facts.zip(self.services.get(name)) else { return false };
         let slices: Vec<_> = self.slices_of(name).collect();
-        let inputs = plan::Inputs { name, service, slices: &slices, pods: &self.pods, site };
-        inputs.serves(Frontend { address: *address, kind: *kind }, *protocol)
+        let planner = Planner { name, service, slices: &slices, pods: &self.pods, facts };
+        planner.serves(Frontend { address: *address, kind: *kind }, *protocol)
     }
 }
 
-fn missing_from<T>(listed: &[(Name, T)], known: &BTreeMap<Name, T>) -> Vec<Name> {
-    let listed: BTreeSet<&Name> = listed.iter().map(|(name, _)| name).collect();
+fn missing_from<T>(listed: &[(NamespacedName, T)], known: &BTreeMap<NamespacedName, T>) -> Vec<NamespacedName> {
+    let listed: BTreeSet<&NamespacedName> = listed.iter().map(|(name, _)| name).collect();
     known.keys().filter(|name| !listed.contains(name)).cloned().collect()
 }
 

@@ -1,4 +1,4 @@
-//! Objects for tests: written by hand in short, or drawn at random.
+//! Objects for tests, either given as short YAML or drawn at random.
 
 use std::collections::BTreeMap;
 
@@ -7,93 +7,102 @@ use serde_json::{Value, json};
 
 use super::*;
 
-pub fn site() -> Site {
-    Site {
+pub fn facts() -> NodeFacts {
+    NodeFacts {
         node_name: "here".into(),
         zone: Some("north".into()),
         node_ip: Some([10, 0, 0, 1].into()),
-        pods: Some(PodTraffic::From("10.244.0.0/16".parse().unwrap())),
+        local_detector: Some(LocalDetector::Cidr("10.244.0.0/16".parse().unwrap())),
         masquerade_mark: 0x4000,
-        ..Site::default()
+        ..NodeFacts::default()
     }
 }
 
-pub fn read<T: Object>(mut base: Value, yaml: &str) -> (Name, Result<Option<T>, String>) {
+pub fn read<T: ApiObject>(mut base: Value, yaml: &str) -> (NamespacedName, Result<Option<T>, MalformedObject>) {
     document::merge(&mut base, document::parse(yaml.as_bytes()).unwrap());
     T::read(&base.to_string())
 }
 
-pub fn service(yaml: &str) -> (Name, Result<Option<Service>, String>) {
+pub fn service(yaml: &str) -> (NamespacedName, Result<Option<Service>, MalformedObject>) {
     let spec = json!({"clusterIP": "10.96.0.5", "ports": [{"port": 80}]});
     read(json!({"metadata": {"namespace": "n", "name": "s"}, "spec": spec}), yaml)
 }
 
-pub fn slice(yaml: &str) -> (Name, Result<Option<Slice>, String>) {
+pub fn slice(yaml: &str) -> (NamespacedName, Result<Option<EndpointSlice>, MalformedObject>) {
     let metadata = json!({"namespace": "n", "name": "s-1", "labels": {"kubernetes.io/service-name": "s"}});
     read(json!({"metadata": metadata, "addressType": "IPv4", "ports": [{"port": 8080}]}), yaml)
 }
 
 pub fn model(services: &[&str], slices: &[&str]) -> Model {
     let mut model = Model::default();
-    model.set_sites(vec![site(), Site { family: IpFamily::V6, pods: None, node_ip: None, ..site() }]);
+    model.set_node_facts(vec![
+        facts(),
+        NodeFacts { family: IpFamily::V6, local_detector: None, node_ip: None, ..facts() },
+    ]);
     model.set_services(
         services.iter().map(|yaml| service(yaml)).map(|(name, one)| (name, one.unwrap().unwrap())).collect(),
     );
     model.set_slices(slices.iter().map(|yaml| slice(yaml)).map(|(name, one)| (name, one.unwrap().unwrap())).collect());
-    model.settle();
+    model.replan();
     model
 }
 
-/// The first port of one Service with one slice.
-pub fn plan(service: &str, slice: &str) -> Port {
+/// Plans one Service with one slice, and returns its first port.
+pub fn plan(service: &str, slice: &str) -> PortPlan {
     model(&[service], &[slice]).ports(IpFamily::V4)[0].clone()
 }
 
-/// A small cluster in which anything may change, and whose Services often want the same addresses and endpoints.
-pub struct Churn {
+/// A small cluster that changes at random, and whose Services often ask for the same addresses and endpoints.
+pub struct RandomCluster {
     pub random: fastrand::Rng,
     pub model: Model,
-    site: Site,
-    services: BTreeMap<Name, String>,
-    slices: BTreeMap<Name, String>,
+    facts: NodeFacts,
+    services: BTreeMap<NamespacedName, String>,
+    slices: BTreeMap<NamespacedName, String>,
 }
 
-impl Churn {
-    pub fn new(seed: u64, site: Site) -> Self {
+impl RandomCluster {
+    pub fn new(seed: u64, facts: NodeFacts) -> Self {
         let mut model = Model::default();
-        model.set_sites(vec![site.clone()]);
-        Self { random: fastrand::Rng::with_seed(seed), model, site, services: BTreeMap::new(), slices: BTreeMap::new() }
+        model.set_node_facts(vec![facts.clone()]);
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            model,
+            facts,
+            services: BTreeMap::new(),
+            slices: BTreeMap::new(),
+        }
     }
 
-    /// Makes a few changes.
+    /// Makes a few random changes, and plans again.
     pub fn step(&mut self) -> Changes {
         for _ in 0..self.random.usize(1..4) {
             let number = self.random.u8(1..6);
             let stays = self.random.u8(..5) > 0;
-            let name = Name::new("n", &format!("s{number}"));
+            let name = NamespacedName::new("n", &format!("s{number}"));
             if self.random.bool() {
                 let json = self.service(number).to_string();
                 self.model.set_service(name.clone(), Service::read(&json).1.unwrap().filter(|_| stays));
                 _ = if stays { self.services.insert(name, json) } else { self.services.remove(&name) };
             } else {
                 let json = self.slice(number).to_string();
-                self.model.set_slice(name.clone(), Slice::read(&json).1.unwrap().filter(|_| stays));
+                self.model.set_slice(name.clone(), EndpointSlice::read(&json).1.unwrap().filter(|_| stays));
                 _ = if stays { self.slices.insert(name, json) } else { self.slices.remove(&name) };
             }
         }
-        self.model.settle()
+        self.model.replan()
     }
 
-    /// A model that has seen only the present.
+    /// A new model that is given only the current objects, and none of their history.
     pub fn fresh(&self) -> Model {
-        fn all<T: Object>(objects: &BTreeMap<Name, String>) -> Vec<(Name, T)> {
+        fn all<T: ApiObject>(objects: &BTreeMap<NamespacedName, String>) -> Vec<(NamespacedName, T)> {
             objects.values().map(|json| T::read(json)).map(|(name, one)| (name, one.unwrap().unwrap())).collect()
         }
         let mut model = Model::default();
         model.set_services(all(&self.services));
         model.set_slices(all(&self.slices));
-        model.set_sites(vec![self.site.clone()]);
-        model.settle();
+        model.set_node_facts(vec![self.facts.clone()]);
+        model.replan();
         model
     }
 
@@ -144,7 +153,7 @@ impl Churn {
 }
 
 impl Changes {
-    pub fn borrowed(&self) -> (Vec<&Port>, Vec<&Port>) {
+    pub fn borrowed(&self) -> (Vec<&PortPlan>, Vec<&PortPlan>) {
         (self.old.iter().collect(), self.new.iter().collect())
     }
 }

@@ -1,12 +1,15 @@
+//! Tests of how objects are validated, and how frontends and endpoints are selected.
+
 use keelet_config::proxy::ProxyConfig;
 use serde_json::{Value, json};
 
-use super::samples::{Churn, model, plan, service, site, slice};
+use super::samples::{RandomCluster, facts, model, plan, service, slice};
 use super::*;
+use crate::pod::PodEndpoint;
 
 const TERMINATING: &str = "conditions: {ready: false, serving: true, terminating: true}";
 
-/// Endpoints 10.244.0.1 and onwards, each with these fields.
+/// A slice's YAML with the endpoints 10.244.0.1, 10.244.0.2 and so on, each with the given fields.
 fn endpoints(each: &[&str]) -> String {
     let each = (1..).zip(each).map(|(host, fields)| format!("{{addresses: [10.244.0.{host}], {fields}}}"));
     format!("endpoints: [{}]", each.collect::<Vec<_>>().join(", "))
@@ -18,13 +21,12 @@ fn hosts(addresses: &[SocketAddr]) -> String {
 
 fn frontends(model: &Model, family: IpFamily) -> Vec<String> {
     let of_port =
-        |port: &Port| Vec::from_iter(port.frontends.iter().map(|one| format!("{} {}", port.service, one.address)));
+        |port: &PortPlan| Vec::from_iter(port.frontends.iter().map(|one| format!("{} {}", port.service, one.address)));
     model.ports(family).into_iter().flat_map(of_port).collect()
 }
-use crate::pod::PodEndpoint;
 
 #[test]
-fn terminating_endpoints_are_the_last_resort_of_each_scope() {
+fn terminating_endpoints_are_the_fallback_of_each_policy() {
     let local = "spec: {internalTrafficPolicy: Local}";
     let leaving = format!("nodeName: here, {TERMINATING}");
     let port = plan(local, &endpoints(&["nodeName: there", &leaving, "conditions: {ready: false}"]));
@@ -37,14 +39,19 @@ fn terminating_endpoints_are_the_last_resort_of_each_scope() {
 #[test]
 fn no_endpoint_rejects_and_no_local_one_drops() {
     let local = "spec: {externalTrafficPolicy: Local, externalIPs: [192.0.2.1]}";
-    let fates = |each| [Kind::ClusterIp, Kind::ExternalIp].map(|kind| plan(local, &endpoints(each)).fate(kind));
-    assert_eq!(fates(&["conditions: {ready: false}"]), [Fate::Reject, Fate::Reject]);
-    assert_eq!(fates(&["nodeName: there"]), [Fate::Forward(Scope::Cluster), Fate::Drop]);
-    assert_eq!(fates(&["nodeName: here"]), [Fate::Forward(Scope::Cluster), Fate::Forward(Scope::Local)]);
+    let actions = |each| {
+        [FrontendKind::ClusterIp, FrontendKind::ExternalIp].map(|kind| plan(local, &endpoints(each)).action(kind))
+    };
+    assert_eq!(actions(&["conditions: {ready: false}"]), [Action::Reject, Action::Reject]);
+    assert_eq!(actions(&["nodeName: there"]), [Action::Forward(TrafficPolicy::Cluster), Action::Drop]);
+    assert_eq!(
+        actions(&["nodeName: here"]),
+        [Action::Forward(TrafficPolicy::Cluster), Action::Forward(TrafficPolicy::Local)]
+    );
 
-    let routes = plan(local, &endpoints(&["nodeName: there"])).external_routes(&site());
+    let routes = plan(local, &endpoints(&["nodeName: there"])).external_routes(&facts());
     let routes: Vec<_> = routes.iter().map(|route| (route.client, route.masquerade, route.to)).collect();
-    assert_eq!(routes, [(Client::Pod, false, Scope::Cluster), (Client::Node, true, Scope::Cluster)]);
+    assert_eq!(routes, [(Client::Pod, false, TrafficPolicy::Cluster), (Client::Node, true, TrafficPolicy::Cluster)]);
 }
 
 #[test]
@@ -67,7 +74,7 @@ fn hints_apply_only_if_every_ready_endpoint_has_one_and_one_fits() {
 }
 
 #[test]
-fn slices_join_by_port_name_and_protocol_and_the_living_duplicate_counts() {
+fn slices_join_by_port_name_and_protocol_and_the_duplicate_that_is_not_terminating_wins() {
     let leaving = format!("{{metadata: {{name: a}}, {}}}", endpoints(&[TERMINATING, ""]));
     let arriving = format!("{{metadata: {{name: b}}, {}}}", endpoints(&[""]));
     let other = format!("{{ports: [{{port: 1, name: x}}, {{port: 2, protocol: UDP}}, {{}}], {}}}", endpoints(&[""; 3]));
@@ -76,7 +83,7 @@ fn slices_join_by_port_name_and_protocol_and_the_living_duplicate_counts() {
 }
 
 #[test]
-fn the_node_knows_best_whether_its_own_pods_are_ready() {
+fn the_node_overrides_the_slice_on_whether_its_own_pods_are_ready() {
     let each = endpoints(&[
         "nodeName: here, targetRef: {uid: a}",
         "nodeName: here, targetRef: {uid: b}, conditions: {ready: false}",
@@ -94,7 +101,7 @@ fn the_node_knows_best_whether_its_own_pods_are_ready() {
                 .map(|(uid, is_ready)| (uid.into(), PodEndpoint { is_ready, ips: vec![] }))
                 .into(),
         );
-        model.settle();
+        model.replan();
         assert_eq!(hosts(&model.ports(IpFamily::V4)[0].endpoints.cluster), wanted, "{service} by {manager}");
     }
 }
@@ -115,7 +122,7 @@ fn source_ranges_admit_the_balancer_itself_if_they_admit_the_node() {
         let service = format!(
             "{{spec: {{loadBalancerSourceRanges: [{ranges}]}}, status: {{loadBalancer: {{ingress: [{{ip: 192.0.2.1}}]}}}}}}"
         );
-        plan(&service, "{}").sources.map_or("all".into(), |ranges| format!("{ranges:?}"))
+        plan(&service, "{}").source_ranges.map_or("all".into(), |ranges| format!("{ranges:?}"))
     };
     assert_eq!(sources("' 198.51.100.9/24 '"), "[198.51.100.0/24]");
     assert_eq!(sources("'::ffff:198.51.100.0/120'"), "[198.51.100.0/24]");
@@ -136,8 +143,8 @@ fn a_contested_address_goes_to_its_cluster_ip_or_else_to_the_older_service() {
     };
     let mut model = model(&[&wanting("a", 2021, "10.96.0.1"), &wanting("b", 2020, "10.96.0.2")], &[]);
     assert_eq!(frontends(&model, IpFamily::V4), ["n/a 10.96.0.1:80", "n/b 10.96.0.2:80", "n/b 192.0.2.1:80"]);
-    model.set_service(Name::new("n", "b"), None);
-    model.settle();
+    model.set_service(NamespacedName::new("n", "b"), None);
+    model.replan();
     assert_eq!(frontends(&model, IpFamily::V4), ["n/a 10.96.0.1:80", "n/a 192.0.2.1:80"]);
 }
 
@@ -148,8 +155,8 @@ fn a_shared_address_follows_the_endpoints_unless_it_is_a_cluster_ip() {
     let newer = "{metadata: {creationTimestamp: '2021-01-01T00:00:00Z'}, spec: {externalIPs: [10.96.0.1, 192.0.2.1]}}";
     let mut model = model(&[older, newer], &[&endpoints(&[""])]);
     assert_eq!(frontends(&model, IpFamily::V4), ["n/older 10.96.0.1:80", "n/s 10.96.0.5:80", "n/s 192.0.2.1:80"]);
-    model.set_slice(Name::new("n", "s-1"), None);
-    model.settle();
+    model.set_slice(NamespacedName::new("n", "s-1"), None);
+    model.replan();
     assert_eq!(frontends(&model, IpFamily::V4), ["n/older 10.96.0.1:80", "n/older 192.0.2.1:80", "n/s 10.96.0.5:80"]);
 }
 
@@ -170,14 +177,17 @@ fn malformed_objects_are_named_and_refused() {
     for address in ["'fd44::2'", "224.0.0.1", "pod"] {
         assert!(slice(&format!("endpoints: [{{addresses: [{address}]}}]")).1.is_err(), "{address}");
     }
-    assert_eq!([service("spec: {clusterIP: None}").1, service("spec: {type: ExternalName}").1], [Ok(None), Ok(None)]);
-    assert_eq!(slice("addressType: FQDN").1, Ok(None));
+    assert_eq!(
+        ["spec: {clusterIP: None}", "spec: {type: ExternalName}"].map(|yaml| service(yaml).1.unwrap()),
+        [None, None]
+    );
+    assert_eq!(slice("addressType: FQDN").1.unwrap(), None);
 }
 
 #[test]
 fn node_ports_are_served_where_the_mode_and_the_configuration_say() {
     let host_ips = ["10.0.0.1", "127.0.0.1", "172.16.0.1"].map(|ip| ip.parse().unwrap()).to_vec();
-    let seen = Surroundings { node_ips: host_ips[..1].into(), host_ips, ..Surroundings::default() };
+    let observed = ObservedNode { node_ips: host_ips[..1].into(), host_ips, ..ObservedNode::default() };
     for (config, ips, on_localhost) in [
         (json!({}), Value::Null, true),
         (json!({"iptables": {"localhostNodePorts": false}}), Value::Null, false),
@@ -187,8 +197,9 @@ fn node_ports_are_served_where_the_mode_and_the_configuration_say() {
         (json!({"mode": "nftables", "nodePortAddresses": ["0.0.0.0/0"]}), Value::Null, false),
         (json!({"mode": "ipvs"}), json!(["10.0.0.1", "172.16.0.1"]), false),
     ] {
-        let site = Site::new(IpFamily::V4, &serde_json::from_value::<ProxyConfig>(config.clone()).unwrap(), &seen);
-        assert_eq!((json!(site.node_port_ips), site.localhost_node_ports), (ips, on_localhost), "{config}");
+        let facts =
+            NodeFacts::new(IpFamily::V4, &serde_json::from_value::<ProxyConfig>(config.clone()).unwrap(), &observed);
+        assert_eq!((json!(facts.node_port_ips), facts.localhost_node_ports), (ips, on_localhost), "{config}");
     }
 }
 
@@ -197,20 +208,20 @@ fn a_change_plans_only_the_service_that_it_touches() {
     let mut model = model(&["{}", "{metadata: {name: other}, spec: {clusterIP: 10.96.0.6}}"], &[]);
     let (name, one) = slice(&endpoints(&[""]));
     model.set_slice(name, one.unwrap());
-    assert_eq!(Vec::from_iter(&model.touched), [&Name::new("n", "s")]);
+    assert_eq!(Vec::from_iter(&model.dirty), [&NamespacedName::new("n", "s")]);
 }
 
 #[test]
 fn any_sequence_of_changes_ends_where_a_fresh_start_does() {
     for seed in 0..15 {
-        let mut churn = Churn::new(seed, site());
-        let mut told = Vec::new();
+        let mut cluster = RandomCluster::new(seed, facts());
+        let mut reported = Vec::new();
         for _ in 0..30 {
-            let changes = churn.step();
-            told.retain(|port| !changes.old.contains(port));
-            told.extend(changes.new);
-            told.sort_by_key(Port::label);
-            assert_eq!(Vec::from_iter(&told), churn.fresh().ports(IpFamily::V4), "seed {seed}");
+            let changes = cluster.step();
+            reported.retain(|port| !changes.old.contains(port));
+            reported.extend(changes.new);
+            reported.sort_by_key(PortPlan::label);
+            assert_eq!(Vec::from_iter(&reported), cluster.fresh().ports(IpFamily::V4), "seed {seed}");
         }
     }
 }

@@ -1,10 +1,12 @@
-//! The fields of Services and EndpointSlices that are read, as the API server spells them.
+//! The fields of Services and EndpointSlices that the proxier reads, in the shape of the API server's JSON.
 
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::objects::{Hints, Name, Scope, ServicePort};
+use super::objects::{Hints, NamespacedName, ServicePort, TrafficPolicy};
 
+/// Declares structs whose fields may all be missing. A string before a field is its JSON key, where that is not the
+/// field's name in camel case.
 macro_rules! wire {
     ($($name:ident { $($($key:literal)? $field:ident: $type:ty,)* })*) => {$(
         #[derive(Default, Deserialize)]
@@ -25,10 +27,10 @@ wire! {
     }
     Labels {
         "kubernetes.io/service-name" service: Option<String>,
-        "endpointslice.kubernetes.io/managed-by" manager: String,
+        "endpointslice.kubernetes.io/managed-by" managed_by: String,
     }
     Annotations {
-        "endpoints.kubernetes.io/last-change-trigger-time" triggered: String,
+        "endpoints.kubernetes.io/last-change-trigger-time" last_change_trigger_time: String,
     }
 
     Service {
@@ -43,23 +45,23 @@ wire! {
         "externalIPs" external_ips: Vec<String>,
         load_balancer_source_ranges: Vec<String>,
         ports: Box<[ServicePort]>,
-        internal_traffic_policy: Scope,
-        external_traffic_policy: Scope,
+        internal_traffic_policy: TrafficPolicy,
+        external_traffic_policy: TrafficPolicy,
         session_affinity: String,
-        session_affinity_config: Affinity,
+        session_affinity_config: SessionAffinityConfig,
         health_check_node_port: u16,
         publish_not_ready_addresses: bool,
     }
-    Affinity {
+    SessionAffinityConfig {
         "clientIP" client_ip: ClientIp,
     }
     ClientIp {
         timeout_seconds: Option<u32>,
     }
     Status {
-        load_balancer: Balancer,
+        load_balancer: LoadBalancerStatus,
     }
-    Balancer {
+    LoadBalancerStatus {
         ingress: Vec<Ingress>,
     }
     Ingress {
@@ -67,7 +69,7 @@ wire! {
         ip_mode: String,
     }
 
-    Slice {
+    EndpointSlice {
         metadata: Metadata,
         address_type: String,
         ports: Option<Vec<ServicePort>>,
@@ -77,7 +79,7 @@ wire! {
         addresses: Vec<String>,
         conditions: Conditions,
         node_name: Option<Box<str>>,
-        target_ref: Target,
+        target_ref: TargetRef,
         hints: Option<Box<Hints>>,
     }
     Conditions {
@@ -85,13 +87,13 @@ wire! {
         serving: Option<bool>,
         terminating: Option<bool>,
     }
-    Target {
+    TargetRef {
         uid: Option<Box<str>>,
     }
 }
 
 impl Metadata {
-    pub fn name(&self) -> Name {
-        Name::new(&self.namespace, &self.name)
+    pub fn name(&self) -> NamespacedName {
+        NamespacedName::new(&self.namespace, &self.name)
     }
 }

@@ -1,25 +1,26 @@
-//! What has to be written so that a table holds what is wanted.
+//! Computes the changes that turn the actual table into the desired one.
 
 use std::collections::BTreeMap;
 
 use keelet_host::netlink::nftables::{Elements, SetKind, Snapshot, Transaction, Verdict, digest};
 
-use super::layout::Contents;
+use super::desired_table::DesiredTable;
 
-/// What a table holds, or the part of it that belongs to some Services.
+/// What the kernel's table holds, or the part of it that belongs to some Services.
 #[derive(Debug, Default, PartialEq)]
-pub struct Found {
+pub struct ActualTable {
     pub objects: Snapshot,
     pub elements: BTreeMap<&'static str, Elements>,
 }
 
-impl From<Contents> for Found {
-    fn from(Contents { hooks, chains, sets, elements }: Contents) -> Self {
+impl From<DesiredTable> for ActualTable {
+    fn from(DesiredTable { hooks, chains, sets, elements }: DesiredTable) -> Self {
         let chains = chains.into_iter().map(|(name, rules)| (name, rules.iter().map(digest).collect())).collect();
-        Self { objects: Snapshot { is_sound: true, hooks, chains, sets: sets.into_keys().collect() }, elements }
+        Self { objects: Snapshot { is_active: true, hooks, chains, sets: sets.into_keys().collect() }, elements }
     }
 }
 
+/// The objects to add, rewrite and delete.
 #[derive(Debug, Default)]
 pub struct Difference<'a> {
     pub new_sets: Vec<(&'a str, SetKind)>,
@@ -34,23 +35,23 @@ pub struct Difference<'a> {
 type Element<'a> = (&'a [u8], Option<&'a Verdict>);
 
 impl<'a> Difference<'a> {
-    pub fn between(found: &'a Found, wanted: &'a Contents) -> Self {
-        let Snapshot { chains, sets, .. } = &found.objects;
+    pub fn between(actual: &'a ActualTable, desired: &'a DesiredTable) -> Self {
+        let Snapshot { chains, sets, .. } = &actual.objects;
         let mut all = Self::default();
-        for (name, rules) in &wanted.chains {
+        for (name, rules) in &desired.chains {
             match chains.get(name) {
                 None => all.new_chains.push(name),
                 Some(digests) if !rules.iter().map(digest).eq(digests.iter().copied()) => all.changed_chains.push(name),
                 Some(_) => {}
             }
         }
-        all.stale_chains.extend(chains.keys().filter(|name| !wanted.chains.contains_key(*name)).map(String::as_str));
+        all.stale_chains.extend(chains.keys().filter(|name| !desired.chains.contains_key(*name)).map(String::as_str));
         all.new_sets
-            .extend(wanted.sets.iter().filter(|(name, _)| !sets.contains(*name)).map(|(name, kind)| (&**name, *kind)));
-        all.stale_sets.extend(sets.iter().filter(|name| !wanted.sets.contains_key(*name)).map(String::as_str));
-        all.new_elements = only_in(&wanted.elements, &found.elements).collect();
+            .extend(desired.sets.iter().filter(|(name, _)| !sets.contains(*name)).map(|(name, kind)| (&**name, *kind)));
+        all.stale_sets.extend(sets.iter().filter(|name| !desired.sets.contains_key(*name)).map(String::as_str));
+        all.new_elements = only_in(&desired.elements, &actual.elements).collect();
         let keys = |(set, elements): (_, Vec<Element<'a>>)| (set, elements.into_iter().map(|(key, _)| key).collect());
-        all.stale_elements = only_in(&found.elements, &wanted.elements).map(keys).collect();
+        all.stale_elements = only_in(&actual.elements, &desired.elements).map(keys).collect();
         all
     }
 
@@ -61,14 +62,15 @@ impl<'a> Difference<'a> {
             && (self.new_sets.is_empty() && self.new_elements.is_empty() && self.stale_elements.is_empty())
     }
 
-    /// Stale chains are only emptied. Nothing may be named before it exists, or deleted while it is named.
-    pub fn write(&self, wanted: &Contents, out: &mut Transaction) {
+    /// Adds the changes to a transaction, in an order in which no object is referred to before it exists or after its
+    /// deletion. Stale chains are only flushed, and the caller deletes them.
+    pub fn write(&self, desired: &DesiredTable, out: &mut Transaction) {
         self.new_sets.iter().for_each(|(name, kind)| out.add_set(name, *kind));
-        self.new_chains.iter().for_each(|name| out.add_chain(name, wanted.hooks.get(*name).copied()));
+        self.new_chains.iter().for_each(|name| out.add_chain(name, desired.hooks.get(*name).copied()));
         self.changed_chains.iter().chain(&self.stale_chains).for_each(|name| out.flush_chain(name));
         self.stale_elements.iter().for_each(|(set, keys)| out.delete_elements(set, keys));
         for name in self.new_chains.iter().chain(&self.changed_chains) {
-            wanted.chains[*name].iter().for_each(|rule| out.add_rule(name, rule));
+            desired.chains[*name].iter().for_each(|rule| out.add_rule(name, rule));
         }
         self.new_elements.iter().for_each(|(set, elements)| out.add_elements(set, elements));
         self.stale_sets.iter().for_each(|name| out.delete_set(name));
@@ -77,6 +79,7 @@ impl<'a> Difference<'a> {
 
 type Sets = BTreeMap<&'static str, Elements>;
 
+/// The elements of `these` that `those` lacks, or has with another verdict.
 fn only_in<'a>(these: &'a Sets, those: &'a Sets) -> impl Iterator<Item = (&'static str, Vec<Element<'a>>)> {
     let of_set = |(set, elements): (&&'static str, &'a Elements)| {
         let others = those.get(set);

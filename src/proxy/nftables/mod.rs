@@ -1,61 +1,66 @@
-//! The nftables mode: verdict maps, and one transaction for each change.
+//! The nftables mode. It finds a Service through verdict maps, and writes each change as one transaction.
 
+mod desired_table;
 mod difference;
-mod layout;
+mod names;
+mod port_chains;
+mod rules;
 
 use std::io;
 
-use keelet_host::netlink::nftables::{Commits, Table};
+use keelet_host::netlink::nftables::{GenerationTracker, Table};
 use keelet_host::network::ip_family::IpFamily;
 use tracing::debug;
 
-use self::difference::{Difference, Found};
-use self::layout::Contents;
-use super::backend::{Backend, Comparison};
+use self::desired_table::DesiredTable;
+use self::difference::{ActualTable, Difference};
+use super::backend::{Backend, FullSyncOutcome};
 use super::metrics::METRICS;
-use super::model::{Port, Site};
+use super::model::{NodeFacts, PortPlan};
 
 const TABLE: &str = "kube-proxy";
 
+/// Owns the table `kube-proxy` of one family.
 pub struct NftablesBackend {
     table: Table,
     family: IpFamily,
-    commits: Commits,
+    generation: GenerationTracker,
 }
 
 impl NftablesBackend {
     pub fn new(family: IpFamily) -> io::Result<Self> {
-        Ok(Self { table: Table::named(family, TABLE)?, family, commits: Commits::default() })
+        Ok(Self { table: Table::named(family, TABLE)?, family, generation: GenerationTracker::default() })
     }
 
-    /// `None` if the table cannot be mended piece by piece.
-    fn read(&self, wanted: &Contents) -> io::Result<Option<Found>> {
+    /// Returns `None` if the table is missing or its base chains are wrong, so that it has to be replaced.
+    fn read(&self, desired: &DesiredTable) -> io::Result<Option<ActualTable>> {
         let objects = self.table.read()?;
-        if !objects.is_sound || objects.hooks != wanted.hooks {
+        if !objects.is_active || objects.hooks != desired.hooks {
             return Ok(None);
         }
-        let elements = wanted.elements.keys().map(|set| Ok((*set, self.table.elements(set)?)));
-        Ok(Some(Found { objects, elements: elements.collect::<io::Result<_>>()? }))
+        let elements = desired.elements.keys().map(|set| Ok((*set, self.table.elements(set)?)));
+        Ok(Some(ActualTable { objects, elements: elements.collect::<io::Result<_>>()? }))
     }
 
-    /// Returns whether anything differed.
-    fn mend(&mut self, found: &Found, wanted: &Contents) -> io::Result<bool> {
-        let difference = Difference::between(found, wanted);
+    /// Writes what differs between the two tables, and returns whether anything did.
+    fn apply_difference(&mut self, actual: &ActualTable, desired: &DesiredTable) -> io::Result<bool> {
+        let difference = Difference::between(actual, desired);
         if difference.is_empty() {
             return Ok(false);
         }
         debug!(family = self.family.name(), "nftables: {:.4000}", format!("{difference:?}"));
         let commit = |stale_chains: &[&str]| {
             let mut transaction = self.table.begin();
-            difference.write(wanted, &mut transaction);
+            difference.write(desired, &mut transaction);
             stale_chains.iter().for_each(|name| transaction.delete_chain(name));
             self.table.commit(transaction)
         };
         match commit(&difference.stale_chains) {
-            // Older kernels notice only after the commit that a map has let go of a chain. The next check deletes it.
+            // Older kernels notice only after the commit that a map no longer refers to a chain. The next drift check
+            // deletes the chain.
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                 METRICS.nftables_cleanup_failures.with_label_values(&[self.family.name()]).inc();
-                self.commits.forget_mark();
+                self.generation.clear_mark();
                 commit(&[])
             }
             other => other,
@@ -64,12 +69,12 @@ impl NftablesBackend {
         Ok(true)
     }
 
-    /// Also at one stroke, but clients lose their session affinity.
-    fn replace(&self, wanted: &Contents) -> io::Result<bool> {
+    /// Deletes and recreates the table. That is atomic too, but clients lose their session affinity.
+    fn replace(&self, desired: &DesiredTable) -> io::Result<bool> {
         let mut transaction = self.table.begin();
         transaction.delete_table();
         transaction.add_table();
-        Difference::between(&Found::default(), wanted).write(wanted, &mut transaction);
+        Difference::between(&ActualTable::default(), desired).write(desired, &mut transaction);
         self.table.commit(transaction).inspect_err(|_| self.count_failure()).map(|()| true)
     }
 
@@ -79,27 +84,29 @@ impl NftablesBackend {
 }
 
 impl Backend for NftablesBackend {
-    fn reconcile(&mut self, site: &Site, ports: &[&Port]) -> io::Result<Comparison> {
-        self.commits.mark();
-        let wanted = Contents::whole(site, ports);
-        let found = self.read(&wanted)?;
-        let has_written = match &found {
-            Some(found) => self.mend(found, &wanted).or_else(|_| self.replace(&wanted))?,
-            None => self.replace(&wanted)?,
+    fn full_sync(&mut self, facts: &NodeFacts, ports: &[&PortPlan]) -> io::Result<FullSyncOutcome> {
+        self.generation.mark();
+        let desired = DesiredTable::complete(facts, ports);
+        let actual = self.read(&desired)?;
+        let has_written = match &actual {
+            Some(actual) => self.apply_difference(actual, &desired).or_else(|_| self.replace(&desired))?,
+            None => self.replace(&desired)?,
         };
-        let udp_frontends = found.map(|found| layout::udp_frontends(self.family, &found.elements)).unwrap_or_default();
-        Ok(Comparison { has_written, udp_frontends })
+        let udp_frontends =
+            actual.map(|actual| rules::udp_frontends(self.family, &actual.elements)).unwrap_or_default();
+        Ok(FullSyncOutcome { has_written, udp_frontends })
     }
 
-    fn update(&mut self, site: &Site, old: &[&Port], new: &[&Port]) -> io::Result<()> {
-        self.mend(&Contents::of_ports(site, old).into(), &Contents::of_ports(site, new)).map(drop)
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+        self.apply_difference(&DesiredTable::of_ports(facts, old).into(), &DesiredTable::of_ports(facts, new)).map(drop)
     }
 
-    fn is_known_intact(&mut self) -> bool {
-        self.commits.all_ours_since_mark()
+    fn is_known_in_sync(&mut self) -> bool {
+        self.generation.has_only_own_commits_since_mark()
     }
 }
 
+/// Deletes the table, if it exists.
 pub fn remove(family: IpFamily) -> io::Result<()> {
     // A kernel without nfnetlink has no table either.
     let Some(table) = Table::named(family, TABLE).ok().filter(Table::exists) else { return Ok(()) };

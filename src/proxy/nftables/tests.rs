@@ -1,15 +1,17 @@
-use keelet_host::netlink::nftables::{Step, Verdict, digest};
+//! Tests that partial syncs write little, and lead to the same table as a full sync.
+
+use keelet_host::netlink::nftables::{Statement, Verdict, digest};
 
 use super::*;
-use crate::proxy::model::samples::{Churn, plan, site};
+use crate::proxy::model::samples::{RandomCluster, facts, plan};
 
-/// Refuses what the kernel would.
-fn apply(table: &mut Found, difference: &Difference, wanted: &Contents) {
+/// Applies a difference to a table in memory, and panics where the kernel would refuse it.
+fn apply(table: &mut ActualTable, difference: &Difference, desired: &DesiredTable) {
     let objects = &mut table.objects;
     difference.new_sets.iter().for_each(|(name, _)| assert!(objects.sets.insert(name.to_string())));
     difference.stale_sets.iter().for_each(|name| assert!(objects.sets.remove(*name)));
     for name in difference.new_chains.iter().chain(&difference.changed_chains) {
-        let former = objects.chains.insert(name.to_string(), wanted.chains[*name].iter().map(digest).collect());
+        let former = objects.chains.insert(name.to_string(), desired.chains[*name].iter().map(digest).collect());
         assert_eq!(former.is_none(), difference.new_chains.contains(name));
     }
     difference.stale_chains.iter().for_each(|name| assert!(objects.chains.remove(*name).is_some()));
@@ -23,9 +25,9 @@ fn apply(table: &mut Found, difference: &Difference, wanted: &Contents) {
     }
 }
 
-fn assert_targets_exist(all: &Contents) {
-    let in_rules = all.chains.values().flatten().flatten().filter_map(|step| match step {
-        Step::Then(verdict) => Some(verdict),
+fn assert_targets_exist(all: &DesiredTable) {
+    let in_rules = all.chains.values().flatten().flatten().filter_map(|statement| match statement {
+        Statement::Immediate(verdict) => Some(verdict),
         _ => None,
     });
     for verdict in in_rules.chain(all.elements.values().flat_map(|set| set.values().flatten())) {
@@ -39,9 +41,9 @@ fn assert_targets_exist(all: &Contents) {
 fn an_endpoint_change_writes_only_its_own_chains() {
     let with =
         |host| plan("{}", &format!("endpoints: [{{addresses: [10.244.0.1]}}, {{addresses: [10.244.0.{host}]}}]"));
-    let [old, new] = [2, 3].map(|host| Contents::of_ports(&site(), &[&with(host)]));
-    let found = old.into();
-    let difference = Difference::between(&found, &new);
+    let [old, new] = [2, 3].map(|host| DesiredTable::of_ports(&facts(), &[&with(host)]));
+    let actual = old.into();
+    let difference = Difference::between(&actual, &new);
     let ends = |names: &[&str]| Vec::from_iter(names.iter().map(|name| name.rsplit('-').next().unwrap())).join(" ");
     assert_eq!(
         [&difference.changed_chains, &difference.new_chains, &difference.stale_chains].map(|names| ends(names)),
@@ -53,15 +55,15 @@ fn an_endpoint_change_writes_only_its_own_chains() {
 #[test]
 fn after_any_updates_the_table_equals_a_fresh_one() {
     for seed in 0..8 {
-        let mut churn = Churn::new(seed, site());
-        let mut table = Found::from(Contents::whole(&site(), &[]));
+        let mut cluster = RandomCluster::new(seed, facts());
+        let mut table = ActualTable::from(DesiredTable::complete(&facts(), &[]));
         for _ in 0..25 {
-            let changes = churn.step();
+            let changes = cluster.step();
             let (old, new) = changes.borrowed();
-            let found = Contents::of_ports(&site(), &old).into();
-            let wanted = Contents::of_ports(&site(), &new);
-            apply(&mut table, &Difference::between(&found, &wanted), &wanted);
-            let fresh = Contents::whole(&site(), &churn.model.ports(IpFamily::V4));
+            let actual = DesiredTable::of_ports(&facts(), &old).into();
+            let desired = DesiredTable::of_ports(&facts(), &new);
+            apply(&mut table, &Difference::between(&actual, &desired), &desired);
+            let fresh = DesiredTable::complete(&facts(), &cluster.model.ports(IpFamily::V4));
             assert_targets_exist(&fresh);
             assert_eq!(table, fresh.into(), "seed {seed}");
         }

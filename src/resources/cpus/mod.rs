@@ -1,129 +1,140 @@
-//! The static CPU policy: Guaranteed containers that ask for whole CPUs get their own, and all others share the rest.
+//! The CPU manager. Under the static policy, containers of Guaranteed pods that request whole CPUs get exclusive ones,
+//! and all other containers share the rest.
 
-mod ledger;
-mod picking;
+mod checkpoint;
+mod selection;
+mod state;
 
 use std::io;
 use std::sync::Arc;
 
-use keelet_config::{Config, CpuPolicy};
+use futures::future::BoxFuture;
+use keelet_config::{Config, CpuManagerPolicy};
 use keelet_host::machine::Machine;
 use keelet_host::machine::cpus::CpuSet;
-use keelet_model::Pod;
+use keelet_model::{Container, Pod};
 use tokio::sync::watch;
 use tracing::warn;
 
-pub use self::ledger::Refusal;
-use self::ledger::{Ledger, Stored};
+use self::checkpoint::CpuCheckpoint;
+use self::state::CpuState;
 use super::checkpoint::Checkpoint;
+use super::{AllocationError, CgroupLimits, ResourceManager};
+use crate::runtime::cri::LinuxContainerResources;
 use crate::supervisor;
 
+/// The value of a CFS quota that means "unlimited".
+const NO_QUOTA: i64 = -1;
+
+/// Owns the CPU assignments and their checkpoint.
 pub struct CpuManager {
-    /// `None` under the policy `none`.
-    ledger: watch::Sender<Option<Ledger>>,
+    /// The state is `None` under the policy `none`.
+    state: watch::Sender<Option<CpuState>>,
     checkpoint: Checkpoint,
 }
 
 impl CpuManager {
+    /// Restores the assignments from the checkpoint, and starts a task that saves each change.
     pub fn new(config: &Config, machine: &Machine) -> io::Result<Arc<Self>> {
-        let mut ledger = None;
+        let mut state = None;
         let checkpoint = Checkpoint::new(config.paths.root.join("cpu_manager_state"));
-        if config.kubelet.cpu_manager_policy == CpuPolicy::Static {
-            let stored = checkpoint.load(Stored::is_sound)?.unwrap_or_default();
-            ledger = Some(Ledger::new(&config.kubelet, machine.topology.clone(), stored).map_err(io::Error::other)?);
+        if config.kubelet.cpu_manager_policy == CpuManagerPolicy::Static {
+            let restored = checkpoint.load(CpuCheckpoint::has_valid_checksum)?.unwrap_or_default();
+            state = Some(CpuState::new(&config.kubelet, machine.topology.clone(), restored).map_err(io::Error::other)?);
         } else {
-            // A kubelet that returns would not start on the record of another policy.
+            // A kubelet that replaces keelet would refuse to start on the checkpoint of another policy.
             checkpoint.remove()?;
         }
-        let cpus = Arc::new(Self { ledger: watch::Sender::new(ledger), checkpoint });
-        let own = cpus.clone();
+        let cpus = Arc::new(Self { state: watch::Sender::new(state), checkpoint });
+        let manager = cpus.clone();
         let mut changes = cpus.changes();
         supervisor::spawn_vital("CPU checkpoint", async move {
             while changes.changed().await.is_ok() {
-                own.save().await.unwrap_or_else(|error| warn!(%error, "cannot record the exclusive CPUs"));
+                manager.save().await.unwrap_or_else(|error| warn!(%error, "cannot record the exclusive CPUs"));
             }
         });
         Ok(cpus)
     }
 
-    /// Whether [`Self::new`] would accept the settings. It reads and changes no file.
+    /// Checks that [`Self::new`] would accept the settings. It reads and changes no file.
     pub fn check(config: &Config, machine: &Machine) -> io::Result<()> {
-        if config.kubelet.cpu_manager_policy == CpuPolicy::Static {
-            Ledger::new(&config.kubelet, machine.topology.clone(), Stored::default()).map_err(io::Error::other)?;
+        if config.kubelet.cpu_manager_policy == CpuManagerPolicy::Static {
+            CpuState::new(&config.kubelet, machine.topology.clone(), CpuCheckpoint::default())
+                .map_err(io::Error::other)?;
         }
         Ok(())
     }
 
-    /// Gives a pod's containers their CPUs, or none of them any. Does no I/O.
-    pub fn assign(&self, pod: &Pod) -> Result<(), Refusal> {
+    async fn save(&self) -> io::Result<()> {
+        if !self.is_static() {
+            return Ok(());
+        }
+        self.checkpoint.save(|| self.read(CpuState::to_json)).await
+    }
+
+    /// Notifies of each change of the assignments, after which containers in the shared pool need a new cpuset.
+    pub fn changes(&self) -> watch::Receiver<Option<CpuState>> {
+        self.state.subscribe()
+    }
+
+    fn is_static(&self) -> bool {
+        self.state.borrow().is_some()
+    }
+
+    /// Returns a container's exclusive CPUs, if it has any.
+    pub fn exclusive(&self, uid: &str, container: &str) -> Option<CpuSet> {
+        self.read(|state| state.assignments.get(uid)?.get(container).cloned())
+    }
+
+    /// Returns all CPUs that can be exclusive. The set is empty under the policy `none`.
+    pub fn allocatable(&self) -> CpuSet {
+        self.read(CpuState::allocatable)
+    }
+
+    fn read<T: Default>(&self, reader: impl FnOnce(&CpuState) -> T) -> T {
+        self.state.borrow().as_ref().map(reader).unwrap_or_default()
+    }
+}
+
+impl ResourceManager for CpuManager {
+    fn allocate(&self, pod: &Pod) -> Result<(), AllocationError> {
         let mut outcome = Ok(false);
-        self.ledger.send_if_modified(|ledger| {
-            outcome = ledger.as_mut().map_or(Ok(false), |ledger| ledger.assign(pod));
+        self.state.send_if_modified(|state| {
+            outcome = state.as_mut().map_or(Ok(false), |state| state.assign(pod));
             matches!(outcome, Ok(true))
         });
         outcome.map(drop)
     }
 
-    /// Frees the CPUs of all other pods. Does no I/O.
-    pub fn keep_only(&self, is_kept: impl Fn(&str) -> bool) {
-        self.ledger.send_if_modified(|ledger| ledger.as_mut().is_some_and(|ledger| ledger.keep_only(is_kept)));
-    }
-
-    /// To be awaited before a container gets its CPUs.
-    pub async fn save(&self) -> io::Result<()> {
-        if !self.is_static() {
-            return Ok(());
-        }
-        self.checkpoint.save(|| self.read(Ledger::to_json)).await
-    }
-
-    pub fn changes(&self) -> watch::Receiver<Option<Ledger>> {
-        self.ledger.subscribe()
-    }
-
-    pub fn is_static(&self) -> bool {
-        self.ledger.borrow().is_some()
-    }
-
-    pub fn exclusive(&self, uid: &str, container: &str) -> Option<CpuSet> {
-        self.read(|ledger| ledger.assigned.get(uid)?.get(container).cloned())
-    }
-
-    pub fn has_exclusive(&self, uid: &str) -> bool {
-        self.read(|ledger| ledger.assigned.contains_key(uid))
-    }
-
-    /// Empty under the policy `none`, where containers are not confined.
-    pub fn shared(&self) -> CpuSet {
-        self.read(Ledger::shared)
-    }
-
-    /// All that could be given out.
-    pub fn allocatable(&self) -> CpuSet {
-        self.read(Ledger::allocatable)
-    }
-
-    fn read<T: Default>(&self, look: impl FnOnce(&Ledger) -> T) -> T {
-        self.ledger.borrow().as_ref().map(look).unwrap_or_default()
-    }
-}
-
-impl super::ResourceManager for CpuManager {
-    fn allocate(&self, pod: &Pod) -> Result<(), super::AllocationError> {
-        self.assign(pod).map_err(|(reason, message)| super::AllocationError { reason, message })
-    }
-
     fn restore(&self, pod: &Pod) {
-        if let Err((_, problem)) = self.assign(pod) {
-            warn!(%pod, problem, "a pod stays on the shared CPUs");
+        if let Err(error) = self.allocate(pod) {
+            warn!(%pod, problem = error.message, "a pod stays on the shared CPUs");
         }
     }
 
     fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
-        self.keep_only(is_kept);
+        self.state.send_if_modified(|state| state.as_mut().is_some_and(|state| state.release_except(is_kept)));
     }
 
-    fn checkpoint(&self) -> futures::future::BoxFuture<'_, io::Result<()>> {
+    fn checkpoint(&self) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(self.save())
+    }
+
+    /// A pod with exclusive CPUs gets no CFS quota, which would only throttle it.
+    fn apply_to_pod_cgroup(&self, pod: &Pod, limits: &mut CgroupLimits) {
+        if self.read(|state| state.assignments.contains_key(&pod.meta.uid)) {
+            limits.cpu_quota = None;
+        }
+    }
+
+    /// Under the policy `none`, the cpuset is empty, which leaves the container unconfined.
+    fn apply_to_container_cgroup(&self, pod: &Pod, container: &Container, resources: &mut LinuxContainerResources) {
+        match self.exclusive(&pod.meta.uid, &container.name) {
+            Some(cpus) => {
+                resources.cpuset_cpus = cpus.to_string();
+                resources.cpu_quota = NO_QUOTA;
+            }
+            None => resources.cpuset_cpus = self.read(CpuState::shared).to_string(),
+        }
     }
 }

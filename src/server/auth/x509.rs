@@ -1,4 +1,4 @@
-//! Users by their client certificates.
+//! Authentication by client certificate, against the CA bundle in `authentication.x509.clientCAFile`.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,42 +8,58 @@ use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use x509_parser::error::X509Error;
 use x509_parser::x509::AttributeTypeAndValue;
 
-use super::User;
+use super::user::UserInfo;
 use crate::client::credentials;
-use crate::server::reloaded::Reloaded;
+use crate::server::file_reloader::FileReloader;
 use crate::transport::tls;
 use crate::transport::tls::chain;
 use crate::transport::tls::chain::Role;
 
-pub struct Authorities(Reloaded<Arc<Verifier>, 1>);
+/// Why a client certificate names no user.
+#[derive(Debug, thiserror::Error)]
+pub enum CertificateError {
+    #[error(transparent)]
+    Untrusted(rustls::Error),
+    #[error(transparent)]
+    Malformed(#[from] x509_parser::nom::Err<X509Error>),
+    #[error("the certificate has no common name")]
+    NoCommonName,
+}
+
+/// Verifies client certificates. The CA bundle is loaded again when its file changes.
+pub struct X509Authenticator(FileReloader<Arc<Verifier>, 1>);
 
 struct Verifier {
     webpki: Arc<dyn ClientCertVerifier>,
     roots: Vec<CertificateDer<'static>>,
 }
 
-impl Authorities {
-    /// `None` if no file is named.
+impl X509Authenticator {
+    /// Returns `None` if no file is named.
     pub fn load(path: &Path) -> Result<Option<Self>, Error> {
-        (!path.as_os_str().is_empty()).then(|| Reloaded::new([path.to_owned()], verifier).map(Self)).transpose()
+        (!path.as_os_str().is_empty())
+            .then(|| FileReloader::new([path.to_owned()], load_verifier).map(Self))
+            .transpose()
     }
 
-    /// The common name is the user, and the organisations are the groups. `None` for an empty chain.
-    pub(super) fn identify(&self, presented: &[CertificateDer]) -> Option<Result<User, String>> {
-        let (own, intermediates) = presented.split_first()?;
+    /// The common name is the user, and the organisations are the groups. Returns `None` for an empty chain.
+    pub fn authenticate(&self, presented: &[CertificateDer]) -> Option<Result<UserInfo, CertificateError>> {
+        let (leaf, intermediates) = presented.split_first()?;
         let verifier = self.0.get();
         let now = UnixTime::now();
+        // webpki refuses some chains that the kubelet accepts, so those are verified again by the rules of Go.
         let go_accepts = || chain::is_trusted(&Vec::from_iter(presented), &verifier.roots, Role::Client, now);
-        Some(match verifier.webpki.verify_client_cert(own, intermediates, now) {
-            Err(refusal) if !go_accepts() => Err(refusal.to_string()),
-            _ => subject_of(own),
+        Some(match verifier.webpki.verify_client_cert(leaf, intermediates, now) {
+            Err(error) if !go_accepts() => Err(CertificateError::Untrusted(error)),
+            _ => user_of(leaf),
         })
     }
 }
 
-fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
+fn load_verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
     let roots = credentials::certificates(path)?;
     let mut store = RootCertStore::empty();
     for certificate in &roots {
@@ -53,13 +69,13 @@ fn verifier([path]: &[PathBuf; 1]) -> Result<Arc<Verifier>, Error> {
     Ok(Arc::new(Verifier { webpki: webpki.map_err(|error| Error::new(path.display(), error))?, roots }))
 }
 
-fn subject_of(certificate: &CertificateDer) -> Result<User, String> {
-    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).map_err(|error| error.to_string())?;
+fn user_of(certificate: &CertificateDer) -> Result<UserInfo, CertificateError> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
     let text = |attribute: &AttributeTypeAndValue| attribute.as_str().ok().map(str::to_owned);
     let username = parsed.subject().iter_common_name().last().and_then(text).filter(|name| !name.is_empty());
-    Ok(User {
-        username: username.ok_or("the certificate has no common name")?,
+    Ok(UserInfo {
+        username: username.ok_or(CertificateError::NoCommonName)?,
         groups: parsed.subject().iter_organization().filter_map(text).collect(),
-        ..User::default()
+        ..UserInfo::default()
     })
 }

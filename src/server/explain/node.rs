@@ -1,4 +1,4 @@
-//! The node, its configuration, and every pod that is stuck.
+//! The report on the node: its configuration, its health, and every pod that is stuck.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,17 +8,19 @@ use keelet_config::VERSION;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{Explainer, text};
-use crate::client::contact::{Contact, Outage};
+use super::explainer::{Explainer, StartedNode};
+use super::text;
 use crate::client::events::timeline::{Entry, Wait};
+use crate::client::reachability::{Outage, Reachability};
 use crate::pod::PodSnapshot;
 
-/// A wait without a known cause counts from this age on.
+/// A pod counts as stuck once a wait has a known cause, or has lasted this long.
 const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(5);
 
+/// The field names are the keys of `keelet explain -o json`, which scripts read.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct NodeReport {
     node: String,
     version: &'static str,
     configuration: Configuration,
@@ -29,7 +31,7 @@ pub struct Report {
     problems: Vec<String>,
     proxier_problem: Option<String>,
     pods: usize,
-    stuck: Vec<Stuck>,
+    stuck: Vec<StuckPod>,
     waiting_for: Vec<Wait>,
     history: Vec<Entry>,
 }
@@ -45,59 +47,60 @@ struct Configuration {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Stuck {
+struct StuckPod {
     pod: String,
     uid: String,
     waiting_for: Vec<Wait>,
 }
 
-impl Report {
-    pub fn new(node: &Explainer) -> Self {
-        let config = &node.config;
-        let timeline = node.events.timeline();
-        let pods = node.pods.with_leftovers();
+impl NodeReport {
+    pub fn new(explainer: &Explainer) -> Self {
+        let config = &explainer.config;
+        let timeline = explainer.events.timeline();
+        let pods = explainer.pods.all_including_removed();
         let mut runtime = None;
         let mut problems = Vec::new();
-        if let Some((runtime_health, facts)) = node.runtime_and_node.get() {
+        if let Some(StartedNode { runtime_health, facts }) = explainer.started_node.get() {
             let health = runtime_health.borrow().clone();
             runtime = Some(format!("{} {}", health.name, health.version));
             problems.extend(health.runtime_problem.into_iter().chain(health.network_problem));
             problems.extend(facts.borrow().pressures.iter().map(ToString::to_string));
         }
-        let is_behind = !node.proxier_health.borrow().takes_traffic(Instant::now());
+        let is_behind = !explainer.proxier_health.borrow().is_ready_for_traffic(Instant::now());
         Self {
             node: config.node_name.clone(),
             version: VERSION,
             configuration: Configuration {
-                origin: node.origin.clone(),
-                is_on_trial: !Arc::ptr_eq(config, &node.last_known_good.borrow()),
+                origin: explainer.origin.clone(),
+                is_on_trial: !Arc::ptr_eq(config, &explainer.last_known_good.borrow()),
                 offline_start: config.options.offline_start,
                 warnings: config.warnings.clone(),
             },
-            is_standalone: node.api.is_standalone(),
-            api_outage: node.api.contact().and_then(Contact::outage),
+            is_standalone: explainer.api.is_standalone(),
+            api_outage: explainer.api.reachability().and_then(Reachability::outage),
             runtime,
             problems,
-            proxier_problem: node.proxier.problem().or(is_behind.then(|| "its rules are behind".into())),
+            proxier_problem: explainer.proxier.problem().or(is_behind.then(|| "its rules are behind".into())),
             pods: pods.len(),
-            stuck: pods.iter().filter_map(Stuck::among).collect(),
+            stuck: pods.iter().filter_map(StuckPod::from_snapshot).collect(),
             waiting_for: timeline.waits.into_values().collect(),
             history: timeline.history.into(),
         }
     }
 }
 
-impl Stuck {
-    fn among(listing: &PodSnapshot) -> Option<Self> {
-        let counts = |wait: &Wait| wait.cause.is_some() || Timestamp::now().duration_since(wait.since) >= STUCK_AFTER;
-        let waiting_for: Vec<_> = listing.events().timeline().waits.into_values().filter(counts).collect();
-        let pod = listing.pod.to_string();
-        let uid = listing.pod.meta.uid.clone();
+impl StuckPod {
+    /// Returns `None` for a pod that is not stuck.
+    fn from_snapshot(snapshot: &PodSnapshot) -> Option<Self> {
+        let is_stuck = |wait: &Wait| wait.cause.is_some() || Timestamp::now().duration_since(wait.since) >= STUCK_AFTER;
+        let waiting_for: Vec<_> = snapshot.events().timeline().waits.into_values().filter(is_stuck).collect();
+        let pod = snapshot.pod.to_string();
+        let uid = snapshot.pod.meta.uid.clone();
         (!waiting_for.is_empty()).then_some(Self { pod, uid, waiting_for })
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for NodeReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Configuration { origin, is_on_trial, offline_start, warnings } = &self.configuration;
         let trial = if *is_on_trial { ", on trial" } else { "" };
@@ -107,7 +110,7 @@ impl fmt::Display for Report {
             None => if self.is_standalone { "none, without --kubeconfig" } else { "answers" }.into(),
         };
         writeln!(out, "Node {}, {}", self.node, self.version)?;
-        let mut row = |name: &str, value: &str| writeln!(out, "  {name:14} {}", text::plain(value));
+        let mut row = |name: &str, value: &str| writeln!(out, "  {name:14} {}", text::sanitize(value));
         row("Configuration", &format!("{origin}{trial}{offline}"))?;
         warnings.iter().try_for_each(|warning| row("", warning))?;
         row("API server", &api)?;
@@ -115,11 +118,11 @@ impl fmt::Display for Report {
         row("Proxier", self.proxier_problem.as_deref().unwrap_or("keeps up"))?;
         row("Pods", &format!("{}, of which stuck: {}", self.pods, self.stuck.len()))?;
         self.problems.iter().try_for_each(|problem| row("Problem", problem))?;
-        for Stuck { pod, uid, waiting_for } in &self.stuck {
+        for StuckPod { pod, uid, waiting_for } in &self.stuck {
             // Of some orphans, only the UID is known.
             writeln!(out, "\nPod {} waits for", if pod == "/" { uid } else { pod })?;
-            text::waits(out, waiting_for)?;
+            text::write_waits(out, waiting_for)?;
         }
-        text::waits_and_history(out, &self.waiting_for, &self.history)
+        text::write_waits_and_history(out, &self.waiting_for, &self.history)
     }
 }

@@ -17,11 +17,12 @@ use crate::transport::http_server::{KEEPALIVE_PERIOD, KEEPALIVE_PROBES};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Which proxy to use for which target. The default uses none.
 #[derive(Clone, Default)]
 pub struct Proxies {
     http: String,
     https: String,
-    exceptions: String,
+    no_proxy: String,
     /// Loopback is exempt from the environment's proxies, but not from one that was asked for by name.
     also_for_loopback: bool,
 }
@@ -38,21 +39,23 @@ impl Proxies {
         Self {
             http: variable("HTTP_PROXY"),
             https: variable("HTTPS_PROXY"),
-            exceptions: variable("NO_PROXY"),
+            no_proxy: variable("NO_PROXY"),
             also_for_loopback: false,
         }
     }
 
+    /// Uses one proxy for every target, as a kubeconfig's `proxy-url` asks.
     pub fn always(proxy: &str) -> Self {
-        Self { http: proxy.to_owned(), https: proxy.to_owned(), exceptions: String::new(), also_for_loopback: true }
+        Self { http: proxy.to_owned(), https: proxy.to_owned(), no_proxy: String::new(), also_for_loopback: true }
     }
 
+    /// The proxy that applies to `target`, if any.
     pub fn for_target(&self, target: &Uri) -> Option<Intercept> {
         let host = bare_host(target);
         let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         // Go also takes `*.domain`, and an entry that holds for one port only.
         let own_port = format!(":{}", port(target));
-        let entries = self.exceptions.split(',').map(str::trim).map(|entry| {
+        let entries = self.no_proxy.split(',').map(str::trim).map(|entry| {
             let entry = entry.strip_suffix(&own_port).unwrap_or(entry).trim_matches(['[', ']']);
             entry.strip_prefix("*.").unwrap_or(entry)
         });
@@ -113,17 +116,17 @@ mod tests {
 
     #[test]
     fn exceptions_follow_go() {
-        let proxied = |exceptions: &str, target: &str| {
+        let proxied = |no_proxy: &str, target: &str| {
             let proxies =
-                Proxies { https: "proxy.example:3128".into(), exceptions: exceptions.into(), ..Proxies::default() };
+                Proxies { https: "proxy.example:3128".into(), no_proxy: no_proxy.into(), ..Proxies::default() };
             proxies.for_target(&target.parse().unwrap()).is_some()
         };
-        let exceptions = "10.96.0.0/12, fd00::/8,.svc,*.corp.example,api.example:6443,192.0.2.1:6443";
+        let no_proxy = "10.96.0.0/12, fd00::/8,.svc,*.corp.example,api.example:6443,192.0.2.1:6443";
         for direct in ["10.99.0.1:6443", "[fd00::1]", "a.svc", "x.corp.example", "api.example:6443", "192.0.2.1:6443"] {
-            assert!(!proxied(exceptions, &format!("https://{direct}")), "{direct}");
+            assert!(!proxied(no_proxy, &format!("https://{direct}")), "{direct}");
         }
         for far in ["10.0.0.1", "api.example", "192.0.2.1:443", "notsvc"] {
-            assert!(proxied(exceptions, &format!("https://{far}")), "{far}");
+            assert!(proxied(no_proxy, &format!("https://{far}")), "{far}");
         }
         assert!(!proxied("", "https://127.0.0.1:6443") && !proxied("", "https://localhost"));
         assert!(!proxied("*", "https://192.0.2.9") && !proxied("", "http://192.0.2.9"));

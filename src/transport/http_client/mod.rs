@@ -1,7 +1,7 @@
-//! Single HTTP/1.1 requests, each on a connection of its own.
+//! A client for single HTTP/1.1 requests, each on a connection of its own.
 
 pub mod dialer;
-mod forgiving;
+mod lenient_stream;
 
 use std::io;
 use std::sync::{Arc, LazyLock};
@@ -21,7 +21,7 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use self::dialer::{Proxies, bare_host, dial_directly};
-use self::forgiving::Forgiving;
+use self::lenient_stream::LenientStream;
 use super::tls;
 use crate::supervisor;
 
@@ -30,13 +30,15 @@ pub const MAX_REDIRECTS: usize = 10;
 const MAX_HEADER_BYTES: usize = 10 << 20;
 const MAX_HEADERS: usize = 10_000;
 
+/// The proxies and the TLS configuration for requests. It keeps no connections.
 pub struct Client {
     proxies: Proxies,
     tls: Arc<ClientConfig>,
 }
 
 impl Client {
-    /// For pods and the runtime: no proxy, and no check of certificates, which nobody issued to them.
+    /// The client for pods and the runtime. It uses no proxy, and does not verify their certificates, which no known
+    /// authority has issued.
     pub fn local() -> &'static Self {
         static LOCAL: LazyLock<Client> = LazyLock::new(|| Client {
             proxies: Proxies::default(),
@@ -45,7 +47,7 @@ impl Client {
         &LOCAL
     }
 
-    /// For the wider world: the environment's proxies, and the system's certificate authorities.
+    /// A client for other hosts, with the environment's proxies and the system's certificate authorities.
     pub fn public() -> Self {
         let tls = tls::client()
             .with_native_roots()
@@ -67,14 +69,14 @@ impl Client {
         if uri.scheme_str() == Some("https") {
             let name = ServerName::try_from(bare_host(&uri).to_owned()).map_err(io::Error::other)?;
             let tcp = self.proxies.dial(uri).await?.into_inner();
-            return exchange(TlsConnector::from(self.tls.clone()).connect(name, tcp).await?, request).await;
+            return send_on(TlsConnector::from(self.tls.clone()).connect(name, tcp).await?, request).await;
         }
         let Some(proxy) = self.proxies.for_target(&uri) else {
-            return exchange(dial_directly(uri).await?.into_inner(), request).await;
+            return send_on(dial_directly(uri).await?.into_inner(), request).await;
         };
         request.headers_mut().extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));
         *request.uri_mut() = uri;
-        exchange(dial_directly(proxy.uri().clone()).await?.into_inner(), request).await
+        send_on(dial_directly(proxy.uri().clone()).await?.into_inner(), request).await
     }
 
     /// A GET that follows redirects on the same host. One to another host is returned as the reply.
@@ -91,25 +93,26 @@ impl Client {
     }
 }
 
+/// Where the reply redirects to, if it does.
 pub fn redirect(from: &Uri, reply: &Response<Incoming>) -> Option<Uri> {
     let location = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection())?;
     let from = Url::parse(&from.to_string()).ok()?;
     from.join(&String::from_utf8_lossy(location.as_bytes())).ok()?.as_str().parse().ok()
 }
 
-/// The first `limit` bytes of a body.
-pub async fn read_start(mut body: Incoming, limit: usize) -> io::Result<Vec<u8>> {
+/// Reads the first `limit` bytes of a body, and drops the rest.
+pub async fn read_prefix(mut body: Incoming, limit: usize) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     while start.len() < limit
         && let Some(frame) = body.frame().await
     {
-        start.extend(frame.map_err(flatten)?.into_data().unwrap_or_default());
+        start.extend(frame.map_err(to_io_error)?.into_data().unwrap_or_default());
     }
     start.truncate(limit);
     Ok(start)
 }
 
-async fn exchange<T>(stream: T, request: Request<Empty<Bytes>>) -> io::Result<Response<Incoming>>
+async fn send_on<T>(stream: T, request: Request<Empty<Bytes>>) -> io::Result<Response<Incoming>>
 where
     T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
@@ -120,13 +123,13 @@ where
         .ignore_invalid_headers_in_responses(true)
         .max_buf_size(MAX_HEADER_BYTES)
         .max_headers(MAX_HEADERS)
-        .handshake(TokioIo::new(Forgiving::new(stream)))
+        .handshake(TokioIo::new(LenientStream::new(stream)))
         .await;
-    let (mut sender, connection) = handshake.map_err(flatten)?;
+    let (mut sender, connection) = handshake.map_err(to_io_error)?;
     supervisor::spawn_isolated("HTTP client connection", connection.with_upgrades());
-    sender.send_request(request).await.map_err(flatten)
+    sender.send_request(request).await.map_err(to_io_error)
 }
 
-fn flatten(error: hyper::Error) -> io::Error {
+fn to_io_error(error: hyper::Error) -> io::Error {
     io::Error::other(with_causes(&error))
 }

@@ -1,4 +1,4 @@
-//! Accepting connections, in HTTP/1.1 or 2, with or without TLS.
+//! Serves HTTP/1.1 and HTTP/2 over TCP, with or without TLS.
 
 pub mod long_query;
 
@@ -27,21 +27,23 @@ use tracing::{debug, warn};
 use crate::supervisor;
 
 const BACKLOG: u32 = 1024;
-/// Go's values, which notice a dead peer after 150 s.
+/// These are Go's values, which notice a dead peer after 150 s.
 pub const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
 pub const KEEPALIVE_PROBES: u32 = 9;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection without a request is told to close after the first, and closed after the second.
-const SILENCE: Duration = Duration::from_secs(70);
-const LAST_WORDS: Duration = Duration::from_secs(5);
-/// For a request's headers, and for what a client has yet to read of a reply.
-const MAX_BUFFER: usize = 128 << 10;
+/// A connection that has had no open request for this long is shut down gracefully.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(70);
+/// If it stays idle for this much longer, it is closed.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// Limits a request's headers, and the part of a response that a client has yet to read.
+const MAX_BUFFER_BYTES: usize = 128 << 10;
 
-/// The chain that a client has shown. It has proved that it holds the key, and nothing else.
+/// The certificate chain that a client has presented. The handshake proves only that the client holds the key, not that
+/// the chain is trusted.
 #[derive(Clone, Default)]
-pub struct ClientChain(pub Arc<[CertificateDer<'static>]>);
+pub struct PeerCertificates(pub Arc<[CertificateDer<'static>]>);
 
-/// As in Go, `0.0.0.0` and `::` stand for both families where the kernel has both.
+/// Listens on a TCP port. As in Go, `0.0.0.0` and `::` stand for both IP families where the kernel has both.
 pub async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
     if ip.is_unspecified()
         && let Ok(listener) = listen_on_both_families(port)
@@ -72,6 +74,7 @@ fn keep_alive(stream: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
+/// Accepts connections forever, and serves each in a task of its own.
 pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
     loop {
         let (stream, peer) = match listener.accept().await {
@@ -87,11 +90,11 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
         supervisor::spawn_isolated("HTTP connection", async move {
             stream.set_nodelay(true).ok();
             keep_alive(&stream).ok();
-            let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
-            match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+            let Some(tls) = tls else { return serve_connection(stream, PeerCertificates::default(), routes).await };
+            match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                 Ok(stream) => {
-                    let chain = ClientChain(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
-                    converse(stream, chain, routes).await;
+                    let chain = PeerCertificates(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
+                    serve_connection(stream, chain, routes).await;
                 }
                 Err(error) => debug!(%peer, %error, "a TLS handshake failed"),
             }
@@ -99,55 +102,62 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Rout
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
-    let Ok(Ok((stream, long_query))) = timeout(SILENCE, long_query::take_from(stream)).await else { return };
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    chain: PeerCertificates,
+    routes: Router,
+) {
+    let Ok(Ok((stream, long_query))) = timeout(IDLE_TIMEOUT, long_query::extract(stream)).await else { return };
     let requests = watch::Sender::new(0);
     let long_query = Mutex::new(long_query);
     let service = service_fn(|mut request: http::Request<_>| {
         request.extensions_mut().insert(chain.clone());
-        if let Some(query) = lock(&long_query).take() {
+        let query = lock(&long_query).take();
+        if let Some(query) = query {
             request.extensions_mut().insert(query);
         }
-        let open = Open::among(&requests);
-        // The reply's body owns this, so a followed log counts until its end.
+        let open = OpenRequest::new(&requests);
+        // The reply's body owns the guard, so that a followed log counts as an open request until it ends.
         let keep_open = move |error| (&open, error).1;
         routes.clone().oneshot(request).map_ok(|reply| reply.map(|body| body.map_err(keep_open)))
     });
     let mut server = auto::Builder::new(TokioExecutor::new());
-    server.http1().header_read_timeout(None).max_buf_size(MAX_BUFFER).title_case_headers(true);
-    server.http2().max_header_list_size(MAX_BUFFER as u32).max_send_buf_size(MAX_BUFFER);
-    server.http2().timer(TokioTimer::new()).keep_alive_interval(SILENCE);
+    server.http1().header_read_timeout(None).max_buf_size(MAX_BUFFER_BYTES).title_case_headers(true);
+    server.http2().max_header_list_size(MAX_BUFFER_BYTES as u32).max_send_buf_size(MAX_BUFFER_BYTES);
+    server.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
     let mut connection = std::pin::pin!(server.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    for patience in [SILENCE, LAST_WORDS] {
+    for limit in [IDLE_TIMEOUT, SHUTDOWN_GRACE] {
         tokio::select! {
-            outcome = &mut connection => return outcome.unwrap_or_else(|error| debug!(%error, "a connection ended badly")),
-            () = idle_for(patience, &requests) => connection.as_mut().graceful_shutdown(),
+            outcome = &mut connection => {
+                return outcome.unwrap_or_else(|error| debug!(%error, "a connection ended badly"));
+            }
+            () = idle_for(limit, &requests) => connection.as_mut().graceful_shutdown(),
         }
     }
 }
 
-/// Returns once no request has been open for this long. A header that never ends is no request.
-async fn idle_for(span: Duration, requests: &watch::Sender<usize>) {
+/// Returns once no request has been open for this long. Headers that never end do not count as an open request.
+async fn idle_for(duration: Duration, requests: &watch::Sender<usize>) {
     let mut open = requests.subscribe();
     loop {
         drop(open.wait_for(|count| *count == 0).await);
-        if timeout(span, open.changed()).await.is_err() {
+        if timeout(duration, open.changed()).await.is_err() {
             return;
         }
     }
 }
 
 /// Counts a request as open until it is dropped.
-struct Open(watch::Sender<usize>);
+struct OpenRequest(watch::Sender<usize>);
 
-impl Open {
-    fn among(requests: &watch::Sender<usize>) -> Self {
+impl OpenRequest {
+    fn new(requests: &watch::Sender<usize>) -> Self {
         requests.send_modify(|count| *count += 1);
         Self(requests.clone())
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
         self.0.send_modify(|count| *count -= 1);
     }

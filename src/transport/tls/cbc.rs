@@ -19,28 +19,29 @@ use rustls::crypto::cipher::{
 };
 use rustls::{CipherSuite, ConnectionTrafficSecrets, Error, SupportedCipherSuite, Tls12CipherSuite};
 
-const BLOCK: usize = 16;
-const MAC: usize = 20;
+const BLOCK_BYTES: usize = 16;
+const MAC_BYTES: usize = 20;
 
+/// The suites, to be offered after those of rustls.
 pub fn suites() -> impl Iterator<Item = SupportedCipherSuite> {
-    static SHORT: Cbc = Cbc { aes: &AES_128, key_len: 16 };
-    static LONG: Cbc = Cbc { aes: &AES_256, key_len: 32 };
+    static AES_128_CBC: Cbc = Cbc { aes: &AES_128, key_len: 16 };
+    static AES_256_CBC: Cbc = Cbc { aes: &AES_256, key_len: 32 };
     static SUITES: LazyLock<Vec<Tls12CipherSuite>> = LazyLock::new(|| {
         let ecdsa = TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256;
         let rsa = TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256;
         let suites = [
-            like(ecdsa, CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA, &SHORT),
-            like(rsa, CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA, &SHORT),
-            like(ecdsa, CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA, &LONG),
-            like(rsa, CipherSuite::TLS_ECDHE_RSA_WITH_AES_256_CBC_SHA, &LONG),
+            derive_suite(ecdsa, CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA, &AES_128_CBC),
+            derive_suite(rsa, CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA, &AES_128_CBC),
+            derive_suite(ecdsa, CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA, &AES_256_CBC),
+            derive_suite(rsa, CipherSuite::TLS_ECDHE_RSA_WITH_AES_256_CBC_SHA, &AES_256_CBC),
         ];
         suites.into_iter().flatten().collect()
     });
     SUITES.iter().map(SupportedCipherSuite::Tls12)
 }
 
-/// A suite with the handshake of `model`.
-fn like(model: SupportedCipherSuite, suite: CipherSuite, cipher: &'static Cbc) -> Option<Tls12CipherSuite> {
+/// Makes a suite that has the handshake of `model` and a CBC cipher.
+fn derive_suite(model: SupportedCipherSuite, suite: CipherSuite, cipher: &'static Cbc) -> Option<Tls12CipherSuite> {
     let SupportedCipherSuite::Tls12(model) = model else { return None };
     Some(Tls12CipherSuite { common: CipherSuiteCommon { suite, ..model.common }, aead_alg: cipher, ..*model })
 }
@@ -67,7 +68,7 @@ impl Cbc {
 impl Tls12AeadAlgorithm for Cbc {
     /// rustls cuts the key block into two keys and then two IVs. Here, it holds two MAC keys and then two AES keys.
     fn key_block_shape(&self) -> KeyBlockShape {
-        KeyBlockShape { enc_key_len: MAC, fixed_iv_len: self.key_len, explicit_nonce_len: 0 }
+        KeyBlockShape { enc_key_len: MAC_BYTES, fixed_iv_len: self.key_len, explicit_nonce_len: 0 }
     }
 
     fn encrypter(&self, mac: AeadKey, secret: &[u8], _: &[u8]) -> Box<dyn MessageEncrypter> {
@@ -93,19 +94,19 @@ impl MessageEncrypter for Keys {
         let mut body = message.payload.to_vec();
         let header = make_tls12_aad(sequence, message.typ, message.version, body.len());
         body.extend(hmac::sign(&self.mac, &[&header[..], &body].concat()).as_ref());
-        let padding = BLOCK - body.len() % BLOCK;
+        let padding = BLOCK_BYTES - body.len() % BLOCK_BYTES;
         body.resize(body.len() + padding, padding as u8 - 1);
 
         let key = UnboundCipherKey::new(self.aes, &self.secret).and_then(EncryptingKey::cbc);
         let context = key.and_then(|key| key.encrypt(&mut body)).map_err(|_| Error::EncryptError)?;
-        let mut record = PrefixedPayload::with_capacity(BLOCK + body.len());
+        let mut record = PrefixedPayload::with_capacity(BLOCK_BYTES + body.len());
         record.extend_from_slice((&context).try_into().map_err(|_| Error::EncryptError)?);
         record.extend_from_slice(&body);
         Ok(OutboundOpaqueMessage::new(message.typ, message.version, record))
     }
 
     fn encrypted_payload_len(&self, length: usize) -> usize {
-        BLOCK + (length + MAC + 1).next_multiple_of(BLOCK)
+        BLOCK_BYTES + (length + MAC_BYTES + 1).next_multiple_of(BLOCK_BYTES)
     }
 }
 
@@ -116,7 +117,7 @@ impl MessageDecrypter for Keys {
         sequence: u64,
     ) -> Result<InboundPlainMessage<'a>, Error> {
         let length = self.open(&mut message, sequence).ok_or(Error::DecryptError)?;
-        message.payload.copy_within(BLOCK..BLOCK + length, 0);
+        message.payload.copy_within(BLOCK_BYTES..BLOCK_BYTES + length, 0);
         message.payload.truncate(length);
         Ok(message.into_plain_message())
     }
@@ -125,12 +126,12 @@ impl MessageDecrypter for Keys {
 impl Keys {
     /// Decrypts a record where it is, and returns the length of the text that follows its IV.
     fn open(&self, message: &mut InboundOpaqueMessage, sequence: u64) -> Option<usize> {
-        let (iv, body) = message.payload.split_first_chunk_mut::<BLOCK>()?;
+        let (iv, body) = message.payload.split_first_chunk_mut::<BLOCK_BYTES>()?;
         let key = UnboundCipherKey::new(self.aes, &self.secret).and_then(DecryptingKey::cbc).ok()?;
         let (padding, body) = key.decrypt(body, DecryptionContext::Iv128((*iv).into())).ok()?.split_last()?;
-        let (text, rest) = body.split_at(body.len().checked_sub(MAC + usize::from(*padding))?);
+        let (text, rest) = body.split_at(body.len().checked_sub(MAC_BYTES + usize::from(*padding))?);
         let header = make_tls12_aad(sequence, message.typ, message.version, text.len());
-        hmac::verify(&self.mac, &[&header[..], text].concat(), &rest[..MAC]).ok()?;
-        rest[MAC..].iter().all(|byte| byte == padding).then_some(text.len())
+        hmac::verify(&self.mac, &[&header[..], text].concat(), &rest[..MAC_BYTES]).ok()?;
+        rest[MAC_BYTES..].iter().all(|byte| byte == padding).then_some(text.len())
     }
 }

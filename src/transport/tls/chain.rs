@@ -1,4 +1,4 @@
-//! Whether a chain of certificates leads to an authority, by the rules of Go's `crypto/x509`.
+//! Verifies that a certificate chain leads to a trusted root, by the rules of Go's `crypto/x509`.
 //!
 //! webpki refuses two forms that Go accepts and installers make: a version 1 certificate, and one that is marked as
 //! an authority's but is used by a peer. This judges what webpki has refused.
@@ -15,30 +15,32 @@ use super::provider;
 /// Bounds the signatures that a peer can make keelet check.
 const MAX_INTERMEDIATES: usize = 8;
 
+/// The peer's side of the connection, which its certificates' extended key usage must allow.
 #[derive(Clone, Copy)]
 pub enum Role {
     Client,
     Server,
 }
 
-/// `chain` starts with the peer's own certificate.
+/// Whether `chain`, which starts with the peer's own certificate, leads to one of `roots`. It checks no host name.
 pub fn is_trusted(chain: &[&CertificateDer], roots: &[CertificateDer], role: Role, now: UnixTime) -> bool {
     let usable = |der| parse(der).filter(|certificate| is_usable(certificate, role, now));
-    let Some((own, others)) = chain.split_first() else { return false };
-    let Some(mut current) = usable(own) else { return false };
-    if roots.contains(own) {
+    let Some((leaf, intermediates)) = chain.split_first() else { return false };
+    let Some(mut current) = usable(leaf) else { return false };
+    if roots.contains(leaf) {
         return true;
     }
     let roots: Vec<_> = roots.iter().filter_map(usable).collect();
-    let mut others: Vec<_> = others.iter().take(MAX_INTERMEDIATES).filter_map(|der| usable(der)).collect();
+    let mut intermediates: Vec<_> =
+        intermediates.iter().take(MAX_INTERMEDIATES).filter_map(|der| usable(der)).collect();
     // Version 1 cannot say that it is an authority, so only the trusted file can vouch for that.
-    others.retain(|other| other.version() == X509Version::V3);
+    intermediates.retain(|other| other.version() == X509Version::V3);
     for below in 0.. {
         if roots.iter().any(|root| has_issued(root, &current, below)) {
             return true;
         }
-        let Some(issuer) = others.iter().position(|other| has_issued(other, &current, below)) else { break };
-        current = others.swap_remove(issuer);
+        let Some(issuer) = intermediates.iter().position(|other| has_issued(other, &current, below)) else { break };
+        current = intermediates.swap_remove(issuer);
     }
     false
 }
@@ -57,6 +59,7 @@ pub fn verify_tls12_signature(
     is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
 }
 
+/// Does the same as [`verify_tls12_signature`] for TLS 1.3.
 pub fn verify_tls13_signature(
     message: &[u8],
     certificate: &CertificateDer,
@@ -90,7 +93,8 @@ fn is_usable(certificate: &X509Certificate, role: Role, now: UnixTime) -> bool {
         && certificate.extensions().iter().all(permits)
 }
 
-/// `below` counts the authorities between the issuer and the peer.
+/// Whether `issuer` has signed `subject`, and was allowed to. `below` counts the authorities between the issuer and the
+/// peer.
 fn has_issued(issuer: &X509Certificate, subject: &X509Certificate, below: u32) -> bool {
     let is_authority = match issuer.basic_constraints() {
         Ok(Some(limits)) => limits.value.ca && limits.value.path_len_constraint.is_none_or(|most| below <= most),
@@ -126,46 +130,46 @@ mod tests {
 
     use super::*;
 
-    type Party = CertifiedIssuer<'static, KeyPair>;
+    type Certificate = CertifiedIssuer<'static, KeyPair>;
     type Change = fn(&mut CertificateParams);
 
     /// Every party is marked as an authority, unless `change` says otherwise.
-    fn party(name: &str, issuer: Option<&Party>, change: Change) -> Party {
+    fn certificate(name: &str, issuer: Option<&Certificate>, change: Change) -> Certificate {
         let mut fields = CertificateParams::default();
         let key = KeyPair::generate().unwrap();
         fields.distinguished_name.push(DnType::CommonName, name);
         fields.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         change(&mut fields);
         match issuer {
-            Some(issuer) => Party::signed_by(fields, key, issuer).unwrap(),
-            None => Party::self_signed(fields, key).unwrap(),
+            Some(issuer) => Certificate::signed_by(fields, key, issuer).unwrap(),
+            None => Certificate::self_signed(fields, key).unwrap(),
         }
     }
 
-    fn passes(chain: &[&Party], root: &Party) -> bool {
-        let chain: Vec<_> = chain.iter().map(|party| party.der()).collect();
+    fn passes(chain: &[&Certificate], root: &Certificate) -> bool {
+        let chain: Vec<_> = chain.iter().map(|certificate| certificate.der()).collect();
         is_trusted(&chain, &[root.der().clone()], Role::Client, UnixTime::now())
     }
 
     fn passes_with([of_root, of_middle, of_peer]: [Change; 3]) -> bool {
-        let root = party("root", None, of_root);
-        let middle = party("middle", Some(&root), of_middle);
-        passes(&[&party("peer", Some(&middle), of_peer), &middle], &root)
+        let root = certificate("root", None, of_root);
+        let middle = certificate("middle", Some(&root), of_middle);
+        passes(&[&certificate("peer", Some(&middle), of_peer), &middle], &root)
     }
 
-    const AS_IT_IS: Change = |_| ();
+    const UNCHANGED: Change = |_| ();
 
     #[test]
     fn a_chain_needs_every_link_and_the_real_authority() {
-        let namesake = party("root", None, AS_IT_IS);
-        let root = party("root", None, AS_IT_IS);
-        let middle = party("middle", Some(&root), AS_IT_IS);
-        let peer = party("peer", Some(&middle), AS_IT_IS);
-        assert!(passes(&[&peer, &namesake, &middle], &root));
+        let same_name_root = certificate("root", None, UNCHANGED);
+        let root = certificate("root", None, UNCHANGED);
+        let middle = certificate("middle", Some(&root), UNCHANGED);
+        let peer = certificate("peer", Some(&middle), UNCHANGED);
+        assert!(passes(&[&peer, &same_name_root, &middle], &root));
         assert!(passes(&[&root], &root));
         assert!(!passes(&[&peer], &root));
-        assert!(!passes(&[&peer, &middle, &root], &namesake));
-        assert!(!passes(&[&namesake, &namesake], &root));
+        assert!(!passes(&[&peer, &middle, &root], &same_name_root));
+        assert!(!passes(&[&same_name_root, &same_name_root], &root));
     }
 
     #[test]
@@ -189,12 +193,12 @@ mod tests {
             |fields| fields.key_usages = vec![KeyUsagePurpose::DigitalSignature],
         ];
         let only_peers: Change = |fields| fields.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        assert!(passes_with([AS_IT_IS, only_peers, AS_IT_IS]));
+        assert!(passes_with([UNCHANGED, only_peers, UNCHANGED]));
         for (flaws, links) in [(&anywhere[..], 0..3), (&in_an_issuer, 0..2), (&[only_peers], 0..1)] {
             for ((index, flaw), link) in
                 flaws.iter().enumerate().flat_map(|flaw| links.clone().map(move |link| (flaw, link)))
             {
-                let mut changes = [AS_IT_IS; 3];
+                let mut changes = [UNCHANGED; 3];
                 changes[link] = *flaw;
                 assert!(!passes_with(changes), "flaw {index} of {} in link {link}", flaws.len());
             }

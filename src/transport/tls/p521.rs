@@ -4,19 +4,20 @@ use aws_lc_rs::agreement::{ECDH_P521, PrivateKey, PublicKey, UnparsedPublicKey, 
 use rustls::crypto::{ActiveKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved};
 
+/// The group `secp521r1`, which rustls lacks.
 #[derive(Debug)]
-pub struct Group;
+pub struct P521;
 
-struct Exchange {
+struct KeyExchange {
     private: PrivateKey,
     public: PublicKey,
 }
 
-impl SupportedKxGroup for Group {
+impl SupportedKxGroup for P521 {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let private = PrivateKey::generate(&ECDH_P521).map_err(|_| Error::FailedToGetRandomBytes)?;
         let public = private.compute_public_key().map_err(|error| Error::General(error.to_string()))?;
-        Ok(Box::new(Exchange { private, public }))
+        Ok(Box::new(KeyExchange { private, public }))
     }
 
     fn name(&self) -> NamedGroup {
@@ -24,7 +25,7 @@ impl SupportedKxGroup for Group {
     }
 }
 
-impl ActiveKeyExchange for Exchange {
+impl ActiveKeyExchange for KeyExchange {
     fn complete(self: Box<Self>, peer: &[u8]) -> Result<SharedSecret, Error> {
         let peer = UnparsedPublicKey::new(&ECDH_P521, peer);
         agree(&self.private, peer, PeerMisbehaved::InvalidKeyShare.into(), |secret| Ok(secret.into()))

@@ -129,7 +129,7 @@ impl Driver {
                 }
             });
             let (reader, writer) = stream.into_split();
-            let stream = tokio::io::join(authority::mended(reader), writer);
+            let stream = tokio::io::join(authority::rewrite(reader), writer);
             tokio::spawn(
                 hyper::server::conn::http2::Builder::new(TokioExecutor::new())
                     .serve_connection(TokioIo::new(stream), service),

@@ -1,4 +1,4 @@
-//! From a document and an overlay to a valid [`ProxyConfig`].
+//! Builds a valid [`ProxyConfig`] from a document and an overlay.
 
 use std::path::Path;
 
@@ -12,22 +12,22 @@ use crate::{Config, Error, GoDuration};
 const HEADER: [(&str, &str); 2] =
     [("apiVersion", "kubeproxy.config.k8s.io/v1alpha1"), ("kind", "KubeProxyConfiguration")];
 
-/// Fields for which `0` or `0s` is a value of its own. For all others it asks for the default.
+/// In these fields, `0` or `0s` is a value of its own. In all others it asks for the default.
 const ZERO_IS_A_VALUE: &[&str] =
     &["masqueradeBit", "maxPerCore", "min", "tcpCloseWaitTimeout", "tcpEstablishedTimeout"];
 
-/// What `--proxy-config` leads to.
+/// The source of the KubeProxyConfiguration that `--proxy-config` names.
 pub enum ProxySource {
     File {
         config: Box<ProxyConfig>,
         warnings: Vec<String>,
     },
-    /// The ConfigMap `kube-system/kube-proxy`, which only the API server can tell.
+    /// The configuration is in the ConfigMap `kube-system/kube-proxy`, and has to be read from the API server.
     Kubeadm,
 }
 
 impl Config {
-    /// `None` if Services are left to another program.
+    /// Returns `None` if Services are left to another program.
     pub fn proxy_source(&self) -> Result<Option<ProxySource>, Error> {
         let Some(path) = &self.options.proxy_config else { return Ok(None) };
         if path.as_os_str() == "kubeadm" {
@@ -40,34 +40,37 @@ impl Config {
 
 impl ProxyConfig {
     pub fn from_file(path: &Path, overlay: &Value) -> Result<(Self, Vec<String>), Error> {
-        let read = Document::read(path).and_then(|file| Self::of_document(file, overlay));
+        let read = Document::read(path).and_then(|file| Self::from_document(file, overlay));
         let (config, warnings) = read.map_err(|error| Error::new(path.display(), error))?;
         Ok((config, warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect()))
     }
 
-    pub fn of_document(file: Document, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
+    pub fn from_document(file: Document, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
         let (config, warnings) = Self::new(file.fields, overlay)?;
         Ok((config, [file.warnings, warnings].concat()))
     }
 
-    /// The configuration that `overlay` makes of `file`, with warnings. Only `file` needs its kind and version.
+    /// Merges `overlay` into `file`, validates the result, and returns it with warnings. Only `file` needs a kind and
+    /// an API version.
     pub fn new(mut file: Value, overlay: &Value) -> Result<(Self, Vec<String>), document::Error> {
         let invalid = |field: &str, problem| document::Error::Field { field: field.into(), problem };
         if !overlay.is_null() {
             document::merge(&mut file, overlay.clone());
         }
         for (key, wanted) in HEADER {
-            if file.as_object_mut().and_then(|fields| fields.remove(key)).is_none_or(|found| found != wanted) {
+            let found = file.as_object_mut().and_then(|fields| fields.remove(key));
+            if found.is_none_or(|found| found != wanted) {
                 return Err(invalid(key, format!("must be {wanted}")));
             }
         }
         drop_unset(&mut file);
-        let (config, unknown) = document::interpret::<Self>(&file)?;
-        if let Some((field, problem)) = config.first_fault() {
+        let (config, unknown) = document::deserialize::<Self>(&file)?;
+        if let Some((field, problem)) = config.first_invalid_field() {
             return Err(invalid(&field, problem.into()));
         }
         let unknown = unknown.iter().map(|field| format!("unknown field {field}"));
-        let warnings = unknown.chain(config.inert().map(|field| format!("{field} has no effect on keelet"))).collect();
+        let warnings =
+            unknown.chain(config.ignored().map(|field| format!("{field} has no effect on keelet"))).collect();
         Ok((config, warnings))
     }
 
@@ -77,8 +80,8 @@ impl ProxyConfig {
         Ok(Self::new(defaults, overlay)?.1)
     }
 
-    fn first_fault(&self) -> Option<(String, &'static str)> {
-        let of_mode = self.of_mode();
+    fn first_invalid_field(&self) -> Option<(String, &'static str)> {
+        let mode_settings = self.mode_settings();
         let addresses = &self.node_port_addresses;
         let detect = &self.detect_local;
         // These names go into rules and into the name of a kernel module.
@@ -96,7 +99,7 @@ impl ProxyConfig {
             ("iptables.masqueradeBit", self.iptables.masquerade_bit < 32, bit),
             ("nftables.masqueradeBit", self.nftables.masquerade_bit < 32, bit),
             ("ipvs.scheduler", is_name(&self.ipvs.scheduler), name),
-            (&format!("{}.minSyncPeriod", self.mode.name()), of_mode.min_sync_period <= of_mode.sync_period, "must not exceed syncPeriod"),
+            (&format!("{}.minSyncPeriod", self.mode.name()), mode_settings.min_sync_period <= mode_settings.sync_period, "must not exceed syncPeriod"),
             ("nodePortAddresses", addresses.len() == 1 || !addresses.contains(&NodePortAddress::Primary), "must be either primary or CIDRs"),
             ("detectLocal.bridgeInterface", is_interface(DetectLocalMode::BridgeInterface, &detect.bridge_interface), name),
             ("detectLocal.interfaceNamePrefix", is_interface(DetectLocalMode::InterfaceNamePrefix, &detect.interface_name_prefix), name),
@@ -104,7 +107,7 @@ impl ProxyConfig {
         rules.into_iter().find(|(_, holds, _)| !holds).map(|(field, _, problem)| (field.into(), problem))
     }
 
-    fn inert(&self) -> impl Iterator<Item = &'static str> {
+    fn ignored(&self) -> impl Iterator<Item = &'static str> {
         let given = [
             ("enableProfiling", self.enable_profiling),
             ("featureGates", !self.feature_gates.is_empty()),
@@ -114,7 +117,7 @@ impl ProxyConfig {
     }
 }
 
-/// kubeadm writes every field, and those without a value as `null`, `""`, `0` or `0s`.
+/// Removes unset fields. kubeadm writes every field, and those without a value as `null`, `""`, `0` or `0s`.
 fn drop_unset(section: &mut Value) {
     let Value::Object(fields) = section else { return };
     fields.retain(|key, value| {

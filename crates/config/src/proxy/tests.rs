@@ -1,9 +1,12 @@
+//! Tests of loading the KubeProxyConfiguration.
+
 use std::time::Duration;
 
 use keelet_model::document;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::GoDuration;
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
@@ -24,7 +27,7 @@ fn empty_values_ask_for_defaults() {
         iptables: {masqueradeBit: null, syncPeriod: 0s, localhostNodePorts: null}\nconntrack: {maxPerCore: null}\n";
     let config = valid(text);
     assert_eq!(config, ProxyConfig::default());
-    assert_eq!(config.of_mode().min_sync_period, Duration::ZERO);
+    assert_eq!(config.mode_settings().min_sync_period, Duration::ZERO);
     assert_eq!(config.health_address().to_string(), "0.0.0.0:10256");
     assert_eq!(config.metrics_address().to_string(), "127.0.0.1:10249");
 }
@@ -32,7 +35,7 @@ fn empty_values_ask_for_defaults() {
 #[test]
 fn some_zeros_are_values() {
     let config = valid("iptables: {masqueradeBit: 0}\nconntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s}\n");
-    assert_eq!((config.of_mode().masquerade_bit, config.conntrack.max_per_core), (0, 0));
+    assert_eq!((config.mode_settings().masquerade_bit, config.conntrack.max_per_core), (0, 0));
     assert_eq!(config.conntrack.tcp_established_timeout, GoDuration::default());
 }
 
@@ -47,7 +50,7 @@ fn addresses_take_the_usual_port_and_the_family_of_bind_address() {
 fn an_overlay_changes_single_fields() {
     let overlay = json!({"mode": "ipvs", "ipvs": {"syncPeriod": "5s"}, "colour": "red"});
     let (config, warnings) = load("ipvs: {scheduler: lc}\niptables: {masqueradeAll: true}\n", &overlay).unwrap();
-    assert_eq!((config.of_mode().sync_period.as_secs(), config.of_mode().masquerade_all), (5, true));
+    assert_eq!((config.mode_settings().sync_period.as_secs(), config.mode_settings().masquerade_all), (5, true));
     assert_eq!((config.ipvs.scheduler.as_str(), &warnings[..]), ("lc", &["unknown field colour".to_owned()][..]));
     assert!(ProxyConfig::check_overlay(&json!({"mode": "userspace"})).is_err());
 }
@@ -70,7 +73,7 @@ fn a_refusal_names_the_field() {
             "detectLocal.interfaceNamePrefix",
         ),
     ] {
-        let refusal = load(text, &Value::Null).unwrap_err().to_string();
-        assert!(refusal.starts_with(&format!("{field}: ")), "{text}: {refusal}");
+        let error = load(text, &Value::Null).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{field}: ")), "{text}: {error}");
     }
 }

@@ -11,12 +11,12 @@ use crate::{IoContext, if_present, mounts};
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "pids", "hugetlb", "io"];
 
-/// Cgroups are given as paths without a leading slash, such as `kubepods/burstable`.
+/// The mounted cgroup hierarchies. The methods take paths without a leading slash, such as `kubepods/burstable`.
 #[derive(Debug)]
 pub enum Cgroupfs {
-    /// Each hierarchy's mount point, with its controllers.
+    /// Holds each hierarchy's mount point, with its controllers.
     V1(Vec<(PathBuf, Vec<String>)>),
-    /// The controllers that exist.
+    /// Holds the controllers of the unified hierarchy.
     V2(Vec<String>),
 }
 
@@ -42,7 +42,7 @@ impl Cgroupfs {
         matches!(self, Self::V2(_))
     }
 
-    /// The path of a control file such as `memory.max`, if its controller exists.
+    /// Returns the path of a control file such as `memory.max`, if its controller exists.
     pub fn file(&self, cgroup: &Path, name: &str) -> Option<PathBuf> {
         let has = |controllers: &[String]| controllers.iter().any(|known| name.split('.').next() == Some(known));
         let root = match self {
@@ -70,7 +70,7 @@ impl Cgroupfs {
             make_dirs(&root.join(cgroup), 0o755)?;
         }
         match self {
-            // A new cpuset is empty, and could hold no process.
+            // A new cpuset is empty and could hold no process, so it gets its parent's CPUs and memory nodes.
             Self::V1(_) => {
                 for name in ["cpuset.cpus", "cpuset.mems"] {
                     if let Some((own, inherited)) = self.file(cgroup, name).zip(self.file(parent, name))
@@ -94,7 +94,8 @@ impl Cgroupfs {
         Ok(())
     }
 
-    /// Removes a cgroup with all below it. Processes that linger there are killed, and the call has to be repeated.
+    /// Removes a cgroup and all below it. Processes that are left there are killed, and the call may have to be
+    /// repeated.
     pub fn remove(&self, cgroup: &Path) -> io::Result<()> {
         self.roots().try_for_each(|root| remove_tree(&root.join(cgroup)))
     }
@@ -117,7 +118,7 @@ fn remove_tree(dir: &Path) -> io::Result<()> {
     }
     let processes = if_present(read_text(dir.join("cgroup.procs")))?.unwrap_or_default();
     for pid in processes.lines().filter_map(|line| Pid::from_raw(line.parse::<u32>().ok()?.try_into().ok()?)) {
-        // It may have ended by itself meanwhile.
+        // The process may have exited by itself in the meantime.
         kill_process(pid, Signal::KILL).ok();
     }
     if_present(fs::remove_dir(dir)).map(drop).on("remove", dir)

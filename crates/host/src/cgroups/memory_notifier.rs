@@ -1,4 +1,4 @@
-//! The kernel's word that memory is running short.
+//! Notifications from the kernel that memory is running short.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,20 +12,20 @@ use tokio::io::unix::AsyncFd;
 
 use crate::IoContext;
 
-/// Rings once. Dropping it takes it back.
+/// A request for one notification. Dropping it cancels the request.
 pub struct MemoryNotifier(AsyncFd<OwnedFd>, Interest);
 
 impl MemoryNotifier {
-    /// For cgroup v1: when the figure in a `memory.usage_in_bytes` crosses `bytes`.
+    /// Notifies when the value in a `memory.usage_in_bytes` file crosses `bytes`. This needs cgroup v1.
     pub fn at_usage(file: &Path, bytes: i64) -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let event_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let usage = File::open(file).on("open", file)?;
         let control = file.with_file_name("cgroup.event_control");
-        fs::write(&control, format!("{} {} {bytes}", bell.as_raw_fd(), usage.as_raw_fd())).on("write", &control)?;
-        Self::new(bell, Interest::READABLE)
+        fs::write(&control, format!("{} {} {bytes}", event_fd.as_raw_fd(), usage.as_raw_fd())).on("write", &control)?;
+        Self::new(event_fd, Interest::READABLE)
     }
 
-    /// For cgroup v2, which has no thresholds: when tasks have waited for memory for 20 ms.
+    /// Notifies when tasks have stalled on memory for 20 ms within 2 s. This is for cgroup v2, which has no thresholds.
     pub fn at_stall() -> io::Result<Self> {
         let path = "/proc/pressure/memory";
         let mut trigger = File::options().read(true).write(true).open(path).on("open", path)?;
@@ -34,10 +34,11 @@ impl MemoryNotifier {
     }
 
     fn new(fd: OwnedFd, interest: Interest) -> io::Result<Self> {
-        Ok(Self(crate::process::register(fd, interest)?, interest))
+        Ok(Self(crate::async_fd::register(fd, interest)?, interest))
     }
 
-    pub async fn rung(&self) {
+    /// Waits for the notification.
+    pub async fn notified(&self) {
         // An error means that the async runtime is shutting down.
         drop(self.0.ready(self.1).await.map(|mut ready| ready.clear_ready()));
     }

@@ -1,4 +1,4 @@
-//! Files and directories with exact modes, whatever the umask.
+//! Reads and writes files and directories. Written files get exact modes, whatever the umask.
 
 pub mod disk_usage;
 pub mod ownership;
@@ -12,6 +12,7 @@ use std::{fs, io};
 
 use crate::{IoContext, if_present};
 
+/// Creates a directory and its missing parents. The umask applies to their mode.
 pub fn make_dirs(path: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).on("create", path)
 }
@@ -29,13 +30,14 @@ pub fn write(path: &Path, content: &[u8], mode: u32) -> io::Result<File> {
     Ok(file)
 }
 
-/// After a crash or a power cut, the file has either its old content or the new.
+/// Replaces a file atomically. After a crash or a power cut, it has either its old content or the new.
 pub fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    let draft = path.with_added_extension("draft");
-    write(&draft, content, mode)?.sync_all().on("sync", &draft)?;
-    rename_durably(&draft, path)
+    let temporary = path.with_added_extension("draft");
+    write(&temporary, content, mode)?.sync_all().on("sync", &temporary)?;
+    rename_durably(&temporary, path)
 }
 
+/// Renames a file and syncs the directory, so that the rename survives a power cut.
 pub fn rename_durably(from: &Path, path: &Path) -> io::Result<()> {
     fs::rename(from, path).on("replace", path)?;
     let parent = path.parent().unwrap_or(Path::new("/"));
@@ -57,14 +59,14 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Whether a regular file holds exactly this. However large the file is, at most one byte more is read.
+/// Whether a regular file holds exactly `content`. However large the file is, at most one byte more is read.
 pub fn has_content(path: &Path, content: &[u8]) -> bool {
     let mut found = Vec::new();
     let read = open_regular(path).and_then(|file| file.take(content.len() as u64 + 1).read_to_end(&mut found));
     read.is_ok() && found == content
 }
 
-/// At most the last `limit` bytes of a regular file.
+/// Reads at most the last `limit` bytes of a regular file.
 pub fn read_tail(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let mut file = open_regular(path)?;
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(limit)))?;
@@ -73,7 +75,7 @@ pub fn read_tail(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(tail)
 }
 
-/// The sorted names in a directory; none if it is missing.
+/// Returns the sorted names in a directory. A missing directory counts as empty.
 pub fn names_in(dir: &Path) -> io::Result<Vec<String>> {
     let entries = if_present(fs::read_dir(dir)).on("list", dir)?.into_iter().flatten();
     let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
@@ -82,6 +84,7 @@ pub fn names_in(dir: &Path) -> io::Result<Vec<String>> {
     Ok(names)
 }
 
+/// Removes a file. A missing file is not an error.
 pub fn remove_file(path: &Path) -> io::Result<()> {
     if_present(fs::remove_file(path)).map(drop).on("remove", path)
 }

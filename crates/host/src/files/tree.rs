@@ -1,4 +1,4 @@
-//! Directory trees whose content a pod controls: symlinks, mounts and depth are all suspect.
+//! Removes and opens paths in trees that a pod controls, where any symlink, mount or depth may be hostile.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use crate::{IoContext, files, if_present, mounts};
 
-const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const DIRECTORY_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 /// Deeper directories are moved to the top first, which bounds the stack and the open descriptors.
 const MAX_DEPTH: usize = 32;
 
@@ -23,17 +23,21 @@ pub fn remove(dir: &Path) -> io::Result<()> {
     remove_unmounted(dir)
 }
 
-/// [`remove`] for a directory in which no pod can mount. It still stops at any mount.
+/// Does what [`remove`] does without reading the mount table, for a directory in which no pod can mount. It still stops
+/// at any mount.
 pub fn remove_unmounted(dir: &Path) -> io::Result<()> {
-    let opened = openat(CWD, dir, DIRECTORY, Mode::empty()).on("open", dir);
+    let opened = openat(CWD, dir, DIRECTORY_FLAGS, Mode::empty()).on("open", dir);
     let Some(top) = if_present(opened)? else { return Ok(()) };
-    let mount = mount_id(&openat(&top, "..", DIRECTORY, Mode::empty()).on("open the parent of", dir)?)?;
-    while empty(top.as_fd(), &mount, &top, 0).on("empty", dir)? {}
+    let mount = mount_id(&openat(&top, "..", DIRECTORY_FLAGS, Mode::empty()).on("open the parent of", dir)?)?;
+    let mut needs_pass = true;
+    while needs_pass {
+        needs_pass = remove_entries(top.as_fd(), &mount, &top, 0).on("empty", dir)?;
+    }
     fs::remove_dir(dir).on("remove", dir)
 }
 
-/// Returns whether it moved something to `top`, which then needs another pass.
-fn empty(top: BorrowedFd, mount: &str, dir: &OwnedFd, depth: usize) -> io::Result<bool> {
+/// Empties `dir`. Returns whether it moved a directory to `top`, which then needs another pass.
+fn remove_entries(top: BorrowedFd, mount: &str, dir: &OwnedFd, depth: usize) -> io::Result<bool> {
     if mount_id(dir)? != mount {
         return Err(io::Error::new(io::ErrorKind::CrossesDevices, "something is mounted in it; unmount that"));
     }
@@ -51,8 +55,8 @@ fn empty(top: BorrowedFd, mount: &str, dir: &OwnedFd, depth: usize) -> io::Resul
                 moved = true;
             }
             Err(Errno::ISDIR) => {
-                let child = openat(dir, name, DIRECTORY, Mode::empty())?;
-                moved |= empty(top, mount, &child, depth + 1)?;
+                let child = openat(dir, name, DIRECTORY_FLAGS, Mode::empty())?;
+                moved |= remove_entries(top, mount, &child, depth + 1)?;
                 unlinkat(dir, name, AtFlags::REMOVEDIR)?;
             }
             Err(error) => return Err(error.into()),
@@ -61,7 +65,8 @@ fn empty(top: BorrowedFd, mount: &str, dir: &OwnedFd, depth: usize) -> io::Resul
     Ok(moved)
 }
 
-/// Unlike the device number, this tells a bind mount from its surroundings, and unlike `statx` it does so before 5.8.
+/// Returns the ID of the mount that a directory is on. Unlike the device number, it tells a bind mount from its
+/// surroundings. `statx` gives it only from Linux 5.8 on.
 fn mount_id(dir: &OwnedFd) -> io::Result<String> {
     let info = files::read_text(format!("/proc/thread-self/fdinfo/{}", dir.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
@@ -76,20 +81,20 @@ pub fn open_inside(root: &Path, relative: &Path, mode: u32) -> io::Result<OwnedF
     let existing = wanted.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&root);
     let missing = wanted.strip_prefix(existing).map_err(io::Error::other)?;
     let resolved = fs::canonicalize(existing).on("resolve", existing)?.join(missing);
-    let leaves = || io::Error::other(format!("{} leads out of its volume", relative.display()));
+    let escape_error = || io::Error::other(format!("{} leads out of its volume", relative.display()));
 
     // The pod may swap a directory for a symlink at any moment, so the resolved path is walked without following any.
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut current = openat(CWD, &root, flags, Mode::empty()).on("open", &root)?;
-    for component in resolved.strip_prefix(&root).map_err(|_| leaves())?.components() {
-        let Component::Normal(name) = component else { return Err(leaves()) };
+    for component in resolved.strip_prefix(&root).map_err(|_| escape_error())?.components() {
+        let Component::Normal(name) = component else { return Err(escape_error()) };
         current = match openat(&current, name, flags, Mode::empty()) {
             Err(Errno::NOENT) => create_dir(&current, name.as_ref(), Mode::from_raw_mode(mode)),
             opened => opened,
         }
         .on("open", &resolved)?;
         if FileType::from_raw_mode(fstat(&current)?.st_mode) == FileType::Symlink {
-            return Err(leaves());
+            return Err(escape_error());
         }
     }
     Ok(current)
@@ -97,7 +102,7 @@ pub fn open_inside(root: &Path, relative: &Path, mode: u32) -> io::Result<OwnedF
 
 fn create_dir(parent: &OwnedFd, name: &Path, mode: Mode) -> rustix::io::Result<OwnedFd> {
     mkdirat(parent, name, mode)?;
-    let dir = openat(parent, name, DIRECTORY, Mode::empty())?;
+    let dir = openat(parent, name, DIRECTORY_FLAGS, Mode::empty())?;
     fchmod(&dir, mode)?;
     Ok(dir)
 }
@@ -116,7 +121,7 @@ mod tests {
         let top = scratch.path().join("top");
         fs::create_dir(&top).unwrap();
         symlink(outside.path(), top.join("link")).unwrap();
-        let mut dir = openat(CWD, &top, DIRECTORY, Mode::empty()).unwrap();
+        let mut dir = openat(CWD, &top, DIRECTORY_FLAGS, Mode::empty()).unwrap();
         for _ in 0..5000 {
             dir = create_dir(&dir, "d".as_ref(), Mode::RWXU).unwrap();
         }

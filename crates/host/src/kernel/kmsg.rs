@@ -1,4 +1,4 @@
-//! The kernel's log, from now on.
+//! Follows the kernel's log through `/dev/kmsg`.
 
 use std::fs::File;
 use std::io;
@@ -9,12 +9,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::{IoContext, process};
+use crate::{IoContext, async_fd};
 
 const PATH: &str = "/dev/kmsg";
 /// The kernel refuses a read whose buffer cannot hold the whole record.
 const LONGEST_RECORD: usize = 8192;
 
+/// A reader of the messages that the kernel logs after the reader was opened.
 pub struct KernelLog {
     device: AsyncFd<OwnedFd>,
     buffer: Vec<u8>,
@@ -29,7 +30,7 @@ impl KernelLog {
             Err(error) if error.kind() == ErrorKind::NotSeekable => {}
             other => drop(other.on("skip the history of", PATH)?),
         }
-        let device = process::register(file.into(), Interest::READABLE).on("follow", PATH)?;
+        let device = async_fd::register(file.into(), Interest::READABLE).on("follow", PATH)?;
         Ok(Self { device, buffer: vec![0; LONGEST_RECORD] })
     }
 

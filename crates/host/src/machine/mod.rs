@@ -1,6 +1,8 @@
-//! Facts about the machine.
+//! The machine's hardware, operating system and identity.
 
 pub mod cpus;
+mod filesystems;
+mod kernel_files;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,10 +11,12 @@ use std::path::Path;
 use procfs::{Current, LoadAverage, Meminfo};
 
 use self::cpus::Cpu;
-use crate::files::disk_usage::Used;
+pub use self::filesystems::{Availability, FilesystemStats, device_name, filesystem_stats};
+pub use self::kernel_files::read_number;
 use crate::files::{names_in, read_text};
-use crate::{IoContext, if_present};
+use crate::if_present;
 
+/// The facts about the machine that keelet reads once, when it starts.
 #[derive(Debug, Default)]
 pub struct Machine {
     pub cpus: i64,
@@ -20,7 +24,7 @@ pub struct Machine {
     pub memory_bytes: i64,
     pub swap_bytes: i64,
     pub booted_at: jiff::Timestamp,
-    /// Page size in bytes, to the number of such pages.
+    /// The number of huge pages, keyed by page size in bytes.
     pub huge_pages: BTreeMap<i64, i64>,
     pub max_pids: i64,
     pub kernel: String,
@@ -30,7 +34,7 @@ pub struct Machine {
     pub boot_id: String,
     pub apparmor: bool,
     pub selinux: bool,
-    /// The per-CPU files of a thermal side channel, which containers must not see.
+    /// These per-CPU files are a thermal side channel, so containers must not see them.
     pub thermal_paths: Vec<String>,
 }
 
@@ -53,7 +57,7 @@ impl Machine {
             swap_bytes: memory.swap_total.cast_signed(),
             booted_at: booted_at.unwrap_or_default(),
             huge_pages: huge_pages()?,
-            max_pids: number("/proc/sys/kernel/pid_max")?.min(number("/proc/sys/kernel/threads-max")?),
+            max_pids: read_number("/proc/sys/kernel/pid_max")?.min(read_number("/proc/sys/kernel/threads-max")?),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             os_image: os_image.trim_matches(['"', '\'']).to_owned(),
             machine_id: first_of(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
@@ -72,7 +76,7 @@ impl Machine {
     }
 }
 
-/// The architecture as Go and Kubernetes spell it.
+/// Returns the architecture as Go and Kubernetes spell it.
 pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -83,7 +87,7 @@ pub fn architecture() -> &'static str {
 }
 
 pub fn boot_id() -> io::Result<String> {
-    Ok(crate::files::read_text("/proc/sys/kernel/random/boot_id")?.trim().into())
+    Ok(read_text("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
 pub fn hostname() -> String {
@@ -94,6 +98,7 @@ pub fn swap_is_on() -> io::Result<bool> {
     Ok(if_present(read_text("/proc/swaps"))?.is_some_and(|table| table.lines().count() > 1))
 }
 
+/// Returns the number of processes and threads, each of which uses a PID.
 pub fn task_count() -> io::Result<i64> {
     Ok(LoadAverage::current().map_err(io::Error::other)?.max.into())
 }
@@ -102,57 +107,12 @@ pub fn memory() -> io::Result<Meminfo> {
     Meminfo::current().map_err(io::Error::other)
 }
 
-/// How much of something exists, and how much of that is free.
-#[derive(Clone, Copy, Debug)]
-pub struct Supply {
-    pub available: i64,
-    pub capacity: i64,
-}
-
-#[derive(Clone)]
-pub struct Filesystem {
-    /// As `major:minor`.
-    pub device: String,
-    pub used: Used,
-    pub bytes: Supply,
-    pub inodes: Supply,
-}
-
-pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
-    let facts = rustix::fs::statvfs(path).on("measure", path)?;
-    let supply = |available: u64, capacity: u64, unit: u64| Supply {
-        available: available.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
-        capacity: capacity.saturating_mul(unit).try_into().unwrap_or(i64::MAX),
-    };
-    let device = rustix::fs::stat(path).on("inspect", path)?.st_dev;
-    Ok(Filesystem {
-        device: format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)),
-        used: Used {
-            bytes: facts.f_blocks.saturating_sub(facts.f_bfree).saturating_mul(facts.f_frsize).cast_signed(),
-            inodes: facts.f_files.saturating_sub(facts.f_ffree).cast_signed(),
-        },
-        bytes: supply(facts.f_bavail, facts.f_blocks, facts.f_frsize),
-        inodes: supply(facts.f_ffree, facts.f_files, 1),
-    })
-}
-
-/// The path of the block device `major:minor`. What is no block device keeps its number.
-pub fn device_name(number: &str) -> String {
-    let link = Path::new("/sys/dev/block").join(number).read_link().ok();
-    link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display()))).unwrap_or_else(|| number.into())
-}
-
-/// A file of the kernel's that holds one number.
-pub fn number(path: impl AsRef<Path>) -> io::Result<i64> {
-    read_text(&path)?.trim().parse().map_err(io::Error::other).on("read", path)
-}
-
 fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
     let dir = Path::new("/sys/kernel/mm/hugepages");
     let mut pages = BTreeMap::new();
     for name in names_in(dir)? {
         if let Ok(kibibytes) = name.trim_start_matches("hugepages-").trim_end_matches("kB").parse::<i64>() {
-            pages.insert(kibibytes * 1024, number(dir.join(name).join("nr_hugepages"))?);
+            pages.insert(kibibytes * 1024, read_number(dir.join(name).join("nr_hugepages"))?);
         }
     }
     Ok(pages)

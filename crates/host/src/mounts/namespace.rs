@@ -1,4 +1,4 @@
-//! The host's mount namespace. It is our own, unless keelet runs in a container.
+//! Runs work in the host's mount namespace, which differs from keelet's own if keelet runs in a container.
 
 use std::fs::File;
 use std::io;
@@ -11,15 +11,15 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 
 use crate::{IoContext, blocking};
 
-static HOST: OnceLock<File> = OnceLock::new();
+static HOST_NAMESPACE: OnceLock<File> = OnceLock::new();
 
-/// From now on, [`on_host`] and tools work in the mount namespace of the host whose root is at `rootfs`.
-/// The container must have `state_dir` from the host, at the same path.
-pub async fn reach_through(rootfs: &Path, state_dir: &Path) -> io::Result<()> {
+/// Makes [`on_host`] and child programs use the mount namespace of the host whose root is at `rootfs`. Fails unless the
+/// container shares the host's PID namespace, and has the host's `state_dir` at the same path.
+pub async fn use_host_namespace(rootfs: &Path, state_dir: &Path) -> io::Result<()> {
     let path = rootfs.join("proc/1/ns/mnt");
     let namespace = File::open(&path).on("open", &path)?;
-    HOST.get_or_init(|| namespace);
-    let identity = |dir: &Path| dir.metadata().ok().map(|facts| (facts.dev(), facts.ino()));
+    HOST_NAMESPACE.get_or_init(|| namespace);
+    let identity = |dir: &Path| dir.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     let own_dir = identity(state_dir);
     let state_dir = state_dir.to_owned();
     on_host(move || {
@@ -40,29 +40,35 @@ where
     T: Send + 'static,
     E: From<io::Error> + Send + 'static,
 {
-    if HOST.get().is_none() {
+    if HOST_NAMESPACE.get().is_none() {
         return blocking(work).await;
     }
-    // A thread of its own, because the pool's threads must keep the container's view.
-    let moved = move || {
-        // SAFETY: this parts only the thread's root and working directory from the others'. Descriptors stay shared.
+    // The work gets a new thread, because the pool's threads must stay in the container's namespace.
+    let enter_and_work = move || {
+        // SAFETY: this unshares only the thread's root, working directory and umask. File descriptors stay shared.
         unsafe { unshare_unsafe(UnshareFlags::FS) }.and_then(|()| enter()).on("enter", "the host's mount namespace")?;
         work()
     };
-    blocking(|| std::thread::Builder::new().spawn(moved)?.join().unwrap_or_else(|why| std::panic::resume_unwind(why)))
-        .await
+    blocking(|| {
+        std::thread::Builder::new()
+            .spawn(enter_and_work)?
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+    .await
 }
 
-/// Has a program be the host's own, with the host's locks and modules.
-pub(crate) fn enter_before(command: &mut tokio::process::Command) {
-    // Without a hook, starting it needs no fork.
-    if HOST.get().is_some() {
+/// Makes a command start in the host's mount namespace, so that it is the host's program and uses the host's locks and
+/// kernel modules.
+pub(crate) fn enter_before_exec(command: &mut tokio::process::Command) {
+    // The hook is added only if it is needed, because a command with a hook has to be started by a fork.
+    if HOST_NAMESPACE.get().is_some() {
         // SAFETY: `enter` makes one system call. It allocates nothing and takes no lock of this process.
         unsafe { command.pre_exec(|| Ok(enter()?)) };
     }
 }
 
-/// Makes one system call at most, so it may run between fork and exec.
+/// Moves the calling thread into the namespace. It makes at most one system call, so it may run between fork and exec.
 pub(crate) fn enter() -> rustix::io::Result<()> {
-    HOST.get().map_or(Ok(()), |host| move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Mount)))
+    HOST_NAMESPACE.get().map_or(Ok(()), |host| move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Mount)))
 }

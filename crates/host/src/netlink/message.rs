@@ -1,20 +1,21 @@
-//! Writing and reading netlink's messages and their attributes.
+//! Builds netlink requests and reads the attributes of replies, for the families that no crate covers.
 
 use std::net::IpAddr;
 
+use netlink_packet_core::{NLA_ALIGNTO, NLA_HEADER_SIZE, NLM_F_REQUEST, NetlinkBuffer, NlaBuffer, NlasIterator};
+
 use crate::network::ip_family::IpFamily;
 
+/// The size of `struct nlmsghdr`.
 pub const HEADER_BYTES: usize = 16;
-const REQUEST: u16 = 1;
-const NESTED: u16 = 0x8000;
-const KIND_MASK: u16 = 0x3fff;
 
-/// One or more messages, to be sent together.
+/// One or more messages that are sent in one datagram.
 #[derive(Default)]
 pub struct Request(pub(super) Vec<u8>);
 
 impl Request {
-    /// Begins a message, to which `fill` adds attributes. `header` is the fixed part that its family defines.
+    /// Appends a message, to which `fill` adds attributes. `header` is the fixed part that the message's family
+    /// defines.
     pub fn message(
         &mut self,
         kind: u16,
@@ -26,9 +27,10 @@ impl Request {
         self.0.extend([0; HEADER_BYTES].iter().chain(header));
         fill(self);
         let length = (self.0.len() - start) as u32;
-        self.0[start..start + 4].copy_from_slice(&length.to_ne_bytes());
-        self.0[start + 4..start + 6].copy_from_slice(&kind.to_ne_bytes());
-        self.0[start + 6..start + 8].copy_from_slice(&(flags | REQUEST).to_ne_bytes());
+        let mut message = NetlinkBuffer::new(&mut self.0[start..]);
+        message.set_length(length);
+        message.set_message_type(kind);
+        message.set_flags(flags | NLM_F_REQUEST);
         self
     }
 
@@ -36,6 +38,7 @@ impl Request {
         self.attribute(kind, |inner| inner.0.extend_from_slice(value))
     }
 
+    /// Appends a string with a terminating NUL.
     pub fn text(&mut self, kind: u16, value: &str) -> &mut Self {
         self.attribute(kind, |inner| {
             inner.0.extend_from_slice(value.as_bytes());
@@ -43,60 +46,63 @@ impl Request {
         })
     }
 
-    /// A number in network order, as netfilter wants most.
+    /// Appends a number in network byte order, which most netfilter attributes use.
     pub fn be32(&mut self, kind: u16, value: u32) -> &mut Self {
         self.bytes(kind, &value.to_be_bytes())
     }
 
-    /// A number in the host's order.
+    /// Appends a number in the host's byte order.
     pub fn ne32(&mut self, kind: u16, value: u32) -> &mut Self {
         self.bytes(kind, &value.to_ne_bytes())
     }
 
-    /// Attributes as they were received.
-    pub fn verbatim(&mut self, attributes: Value) -> &mut Self {
+    /// Appends attributes exactly as they were received.
+    pub fn raw_attributes(&mut self, attributes: Attribute) -> &mut Self {
         self.0.extend_from_slice(attributes.0);
         self
     }
 
-    /// Its content must stay below 64 KiB.
+    /// Appends a nested attribute. Its content must stay below 64 KiB, because its length field has 16 bits.
     pub fn nest(&mut self, kind: u16, fill: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
-        self.attribute(kind | NESTED, |inner| _ = fill(inner))
+        let start = self.0.len();
+        self.attribute(kind, |inner| _ = fill(inner));
+        NlaBuffer::new(&mut self.0[start..]).set_nested_flag();
+        self
     }
 
     fn attribute(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) -> &mut Self {
         let start = self.0.len();
-        self.0.extend_from_slice(&[0, 0]);
-        self.0.extend_from_slice(&kind.to_ne_bytes());
+        self.0.extend_from_slice(&[0; NLA_HEADER_SIZE]);
         fill(self);
         let length = (self.0.len() - start) as u16;
-        self.0[start..start + 2].copy_from_slice(&length.to_ne_bytes());
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        let mut attribute = NlaBuffer::new(&mut self.0[start..]);
+        attribute.set_length(length);
+        attribute.set_kind(kind);
+        self.0.resize(self.0.len().next_multiple_of(NLA_ALIGNTO), 0);
         self
     }
 }
 
-/// An attribute's content. One that is missing reads as empty, and a number in it as 0.
+/// The payload of an attribute, or the attributes of a message. A missing attribute reads as empty, and as the number
+/// 0.
 #[derive(Clone, Copy, Default)]
-pub struct Value<'a>(pub &'a [u8]);
+pub struct Attribute<'a>(pub &'a [u8]);
 
-impl<'a> Value<'a> {
-    /// The attributes nested in it, with their kinds.
-    pub fn items(self) -> impl Iterator<Item = (u16, Self)> {
-        let mut rest = self.0;
-        std::iter::from_fn(move || {
-            let [a, b, c, d] = *rest.first_chunk()?;
-            let length = usize::from(u16::from_ne_bytes([a, b]));
-            let value = Self(rest.get(4..length)?);
-            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            Some((u16::from_ne_bytes([c, d]) & KIND_MASK, value))
+impl<'a> Attribute<'a> {
+    /// The nested attributes with their types, up to the first one that is malformed.
+    pub fn children(self) -> impl Iterator<Item = (u16, Self)> {
+        NlasIterator::new(self.0).map_while(Result::ok).map(|attribute| {
+            let end = usize::from(attribute.length());
+            (attribute.kind(), Self(&attribute.into_inner()[NLA_HEADER_SIZE..end]))
         })
     }
 
+    /// The first nested attribute of the wanted type.
     pub fn get(self, wanted: u16) -> Self {
-        self.items().find(|(kind, _)| *kind == wanted).map(|(_, value)| value).unwrap_or_default()
+        self.children().find(|(kind, _)| *kind == wanted).map(|(_, value)| value).unwrap_or_default()
     }
 
+    /// The first `N` bytes, or zeros if the payload is shorter.
     pub fn array<const N: usize>(self) -> [u8; N] {
         self.0.first_chunk().copied().unwrap_or([0; N])
     }
@@ -126,6 +132,7 @@ impl<'a> Value<'a> {
     }
 }
 
+/// The bytes of an address, in network order.
 pub fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => ip.octets().into(),
@@ -133,24 +140,52 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-/// `AF_INET` or `AF_INET6`, which are netfilter's numbers too.
-pub fn number_of(family: IpFamily) -> u8 {
+/// `AF_INET` or `AF_INET6`. Netfilter numbers its families in the same way.
+pub fn address_family(family: IpFamily) -> u8 {
     family.pick(2, 10)
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::netlink::fuzz;
 
     #[test]
     fn attributes_are_padded_and_read_back_even_when_cut_short() {
         let mut request = Request::default();
         request.text(1, "abcd").nest(2, |inner| inner.be32(7, 9));
         assert_eq!(request.0.len(), 12 + 12);
-        let whole = Value(&request.0);
+        let whole = Attribute(&request.0);
         assert_eq!((whole.get(1).text(), whole.get(2).get(7).be32(), whole.get(3).be32()), ("abcd", 9, 0));
         for cut in 0..request.0.len() {
-            assert_eq!(Value(&request.0[..cut]).get(2).get(7).be32(), 0);
+            assert_eq!(Attribute(&request.0[..cut]).get(2).get(7).be32(), 0);
+        }
+    }
+
+    /// Checks that every nested attribute lies inside its parent, at every depth.
+    fn assert_within_bounds(parent: Attribute) {
+        let used: usize = parent.children().map(|(_, child)| NLA_HEADER_SIZE + child.0.len()).sum();
+        assert!(used <= parent.0.len());
+        parent.children().for_each(|(_, child)| assert_within_bounds(child));
+    }
+
+    proptest! {
+        #![proptest_config(fuzz::config())]
+
+        #[test]
+        fn fuzz_attributes_round_trip_and_stay_in_bounds_when_damaged(
+            written in vec((0..0x4000u16, vec(any::<u8>(), 0..20)), 0..8),
+            damage in fuzz::damage(),
+        ) {
+            let mut request = Request::default();
+            request.nest(1, |out| written.iter().fold(out, |out, (kind, value)| out.bytes(*kind, value)));
+            let read = Attribute(&request.0).get(1).children().map(|(kind, value)| (kind, value.0.to_vec()));
+            prop_assert_eq!(read.collect::<Vec<_>>(), written);
+            prop_assert!(NlaBuffer::new(&request.0).nested_flag());
+            assert_within_bounds(Attribute(&damage.apply(&request.0)));
         }
     }
 }

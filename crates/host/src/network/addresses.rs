@@ -1,4 +1,4 @@
-//! The machine's own network addresses.
+//! Lists the machine's own IP addresses.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,13 +13,13 @@ pub fn reachable() -> io::Result<Vec<(String, IpAddr)>> {
     Ok(interfaces.map(|one| (one.name.clone(), one.ip())).collect())
 }
 
-/// All addresses that are not link-local, but for those of one interface.
+/// All addresses that are neither link-local nor on `interface`, sorted.
 pub fn except_on(interface: &str) -> io::Result<Vec<IpAddr>> {
     let others = if_addrs::get_if_addrs()?.into_iter().filter(|one| one.name != interface && !one.is_link_local());
     Ok(BTreeSet::from_iter(others.map(|one| one.ip())).into_iter().collect())
 }
 
-/// The first address on the interface of the best default route of one family.
+/// The first address on the interface of the family's default route with the lowest metric.
 pub fn of_default_route(ipv6: bool) -> io::Result<Option<IpAddr>> {
     let table =
         if_present(read_text(if ipv6 { "/proc/net/ipv6_route" } else { "/proc/net/route" }))?.unwrap_or_default();

@@ -1,13 +1,13 @@
-//! The traffic of a network namespace's interfaces.
+//! Reads the traffic counters of a network namespace's interfaces.
 
 use procfs::FromRead;
 use procfs::net::{DeviceStatus, InterfaceDeviceStatus};
 
-/// Their traffic is counted again elsewhere, or never leaves the namespace.
+/// Prefixes of interfaces whose traffic is also counted on another interface, or never leaves the namespace.
 const UNCOUNTED: [&str; 4] = ["lo", "veth", "docker", "nerdctl"];
 
-/// In the namespace of this process, or in our own. None if the process is gone.
-pub fn of(pid: Option<i32>) -> Vec<DeviceStatus> {
+/// The counters in the namespace of process `pid`, or in keelet's own without one. Empty if the process is gone.
+pub fn read(pid: Option<i32>) -> Vec<DeviceStatus> {
     let path = format!("/proc/{}/net/dev", pid.map_or("self".into(), |pid| pid.to_string()));
     let all = InterfaceDeviceStatus::from_file(path).into_iter().flat_map(|table| table.0.into_values());
     let mut counted: Vec<_> = all.filter(|one| !UNCOUNTED.iter().any(|prefix| one.name.starts_with(prefix))).collect();

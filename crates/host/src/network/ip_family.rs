@@ -1,8 +1,9 @@
-//! IPv4 and IPv6.
+//! The choice between IPv4 and IPv6.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
+/// One of the two IP families of a dual-stack cluster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum IpFamily {
     #[default]
@@ -17,14 +18,17 @@ impl IpFamily {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
+    /// IPv4, and IPv6 unless the kernel lacks it.
     pub fn of_this_kernel() -> impl Iterator<Item = Self> {
         Self::BOTH.into_iter().filter(|family| *family == Self::V4 || Path::new("/proc/sys/net/ipv6").exists())
     }
 
+    /// Returns the argument that belongs to this family.
     pub fn pick<T>(self, ipv4: T, ipv6: T) -> T {
         if self == Self::V4 { ipv4 } else { ipv6 }
     }
 
+    /// The name that the Kubernetes API uses.
     pub fn name(self) -> &'static str {
         self.pick("IPv4", "IPv6")
     }

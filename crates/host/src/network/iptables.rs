@@ -1,4 +1,4 @@
-//! The iptables programs, of the variant that this host uses. All of it blocks.
+//! Runs the iptables programs, in the variant (legacy or nft) that this host uses. Every call blocks.
 
 use std::io;
 use std::sync::LazyLock;
@@ -6,39 +6,45 @@ use std::sync::LazyLock;
 use super::ip_family::IpFamily;
 use crate::files::read_text;
 use crate::netlink::nftables;
-use crate::netlink::nftables::Commits;
+use crate::netlink::nftables::GenerationTracker;
 use crate::process::command::run_blocking;
 
-/// Tells other programs which variant the node uses.
+/// An empty chain that tells other programs which variant the node uses.
 pub const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
 
+/// The programs of one variant and one IP family.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Iptables {
     pub family: IpFamily,
-    /// What follows `iptables` in the programs' names.
+    /// The suffix of `iptables` in the programs' names: `-legacy`, `-nft`, or none for the system's default.
     variant: &'static str,
     pub is_nft: bool,
 }
 
 impl Iptables {
-    /// The variant that alone has the hint, or else the one that `iptables` stands for.
-    pub fn of_this_host(family: IpFamily) -> Self {
+    /// Picks the variant that has the hint chain if exactly one does, and otherwise the system's default.
+    pub fn detect(family: IpFamily) -> Self {
         static CHOSEN: LazyLock<Iptables> = LazyLock::new(|| {
             let has_hint = |one: &Iptables| one.run(&["-t", "mangle", "-S", HINT_CHAIN]).is_ok();
             match Iptables::in_use(IpFamily::V4).filter(has_hint).collect::<Vec<_>>()[..] {
                 [hinted] => hinted,
-                _ => Iptables::usual(IpFamily::V4),
+                _ => Iptables::system_default(IpFamily::V4),
             }
         });
         Self { family, ..*CHOSEN }
     }
 
-    pub fn usual(family: IpFamily) -> Self {
-        let usual = Self { family, variant: "", is_nft: false };
-        Self { is_nft: usual.run(&["--version"]).is_ok_and(|version| version.contains("nf_tables")), ..usual }
+    /// The variant that the plain `iptables` command runs.
+    pub fn system_default(family: IpFamily) -> Self {
+        let system_default = Self { family, variant: "", is_nft: false };
+        Self {
+            is_nft: system_default.run(&["--version"]).is_ok_and(|version| version.contains("nf_tables")),
+            ..system_default
+        }
     }
 
-    /// The variants that may hold rules. Merely asking the legacy one would load its modules.
+    /// The variants that may hold rules. The legacy one is detected through `/proc`, because running it would load its
+    /// modules.
     pub fn in_use(family: IpFamily) -> impl Iterator<Item = Self> {
         let tables = read_text(family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"));
         let legacy = Self { family, variant: "-legacy", is_nft: false };
@@ -56,23 +62,24 @@ impl Iptables {
 
     /// The rules of some chains, as `-S` prints them.
     pub fn list(self, table: &str, chains: &[&str]) -> io::Result<String> {
-        self.ask(table, &chains.iter().map(|chain| format!("-S {chain}\n")).collect::<String>())
+        self.query(table, &chains.iter().map(|chain| format!("-S {chain}\n")).collect::<String>())
     }
 
     pub fn has_rule(self, table: &str, chain: &str, rule: &str) -> bool {
-        self.ask(table, &format!("-C {chain} {rule}\n")).is_ok()
+        self.query(table, &format!("-C {chain} {rule}\n")).is_ok()
     }
 
-    /// `iptables-restore` also takes commands that change nothing, and many in one run.
-    fn ask(self, table: &str, commands: &str) -> io::Result<String> {
+    /// Runs read-only commands through `iptables-restore`, which takes many of them in one run.
+    fn query(self, table: &str, commands: &str) -> io::Result<String> {
         run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], &format!("*{table}\n{commands}COMMIT\n"))
     }
 
-    /// Leaves alone what the script does not name. Each of its tables must have a change.
+    /// Applies a script, and leaves alone the chains that it does not name. Each table in the script must have a
+    /// change, because each is counted as one nftables commit.
     pub fn restore(self, script: &str) -> io::Result<()> {
         run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script)?;
         if self.is_nft {
-            Commits::count_own(script.matches("\nCOMMIT\n").count() as u32);
+            GenerationTracker::count_own_commits(script.matches("\nCOMMIT\n").count() as u32);
         }
         Ok(())
     }

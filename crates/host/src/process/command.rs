@@ -1,4 +1,4 @@
-//! Running other programs.
+//! Runs programs that are safe to kill. Those that change storage are run by [`super::tool`] instead.
 
 use std::io;
 use std::process::Stdio;
@@ -11,36 +11,43 @@ use crate::IoContext;
 
 const MAX_OUTPUT: u64 = 1 << 20;
 
-/// What a program prints for `input`. It is killed at the deadline, so this suits only programs that change nothing.
+/// Returns what a program prints for `input`. It is killed at the timeout, so use this only for programs that change
+/// nothing.
 pub async fn query(command: &mut Command, input: &[u8], timeout: Duration) -> io::Result<Vec<u8>> {
-    exchange(command, input, timeout, MAX_OUTPUT).await
+    run_piped(command, input, timeout, MAX_OUTPUT).await
 }
 
-/// For programs that read or write the kernel's rules, and take no harm from being killed. Call it within
-/// [`crate::blocking`].
+/// Runs a program of the host that reads or writes the kernel's rules, and takes no harm from being killed. Call this
+/// within [`crate::blocking`].
 pub fn run_blocking(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let mut command = Command::new(program);
-    crate::mounts::namespace::enter_before(&mut command);
-    let run = exchange(command.args(arguments), input.as_bytes(), Duration::from_secs(600), 1 << 30);
+    crate::mounts::namespace::enter_before_exec(&mut command);
+    let run = run_piped(command.args(arguments), input.as_bytes(), Duration::from_secs(600), 1 << 30);
     let output = tokio::runtime::Handle::current().block_on(run)?;
     Ok(String::from_utf8(output).unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into()))
 }
 
-async fn exchange(command: &mut Command, input: &[u8], timeout: Duration, limit: u64) -> io::Result<Vec<u8>> {
+/// Whether a directory in `PATH` has this program. The program is not run.
+pub fn has_program(name: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
+}
+
+async fn run_piped(command: &mut Command, input: &[u8], timeout: Duration, limit: u64) -> io::Result<Vec<u8>> {
     let program = command.as_std().get_program().to_owned();
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.kill_on_drop(true).spawn().on("run", &program)?;
     let stdin = child.stdin.take();
     let stdout = child.stdout.take();
     let stderr = child.stderr.take();
-    let feed = async {
+    let write_input = async {
         if let Some(mut stdin) = stdin {
             // A program that does not read its input is judged by its exit code.
             stdin.write_all(input).await.ok();
         }
         Ok(())
     };
-    let finish = async { tokio::try_join!(feed, drain(stdout, limit), drain(stderr, MAX_OUTPUT), child.wait()) };
+    let finish =
+        async { tokio::try_join!(write_input, read_pipe(stdout, limit), read_pipe(stderr, MAX_OUTPUT), child.wait()) };
     let outcome = match tokio::time::timeout(timeout, finish).await {
         Ok(Ok(((), output, _, status))) if status.success() => Ok(output),
         Ok(Ok(((), _, errors, status))) => {
@@ -52,11 +59,11 @@ async fn exchange(command: &mut Command, input: &[u8], timeout: Duration, limit:
     outcome.on("run", &program)
 }
 
-async fn drain(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<Vec<u8>> {
+async fn read_pipe(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<Vec<u8>> {
     let mut output = Vec::new();
-    if let Some(pipe) = pipe
-        && pipe.take(limit).read_to_end(&mut output).await? as u64 == limit
-    {
+    let Some(pipe) = pipe else { return Ok(output) };
+    let length = pipe.take(limit).read_to_end(&mut output).await?;
+    if length as u64 == limit {
         return Err(io::Error::other(format!("it printed more than {} MiB", limit >> 20)));
     }
     Ok(output)

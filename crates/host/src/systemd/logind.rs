@@ -1,4 +1,4 @@
-//! Delaying a shutdown, through systemd-logind.
+//! Delays a shutdown through systemd-logind.
 
 use std::path::Path;
 use std::time::Duration;
@@ -9,17 +9,18 @@ use zbus::{Connection, Message, MessageStream, OwnedFd, Variant};
 
 use crate::{blocking, files};
 
-/// Upstream's name, so that either agent replaces the other's file.
+/// This is the kubelet's file name, so that either agent replaces the other's file.
 const DROP_IN: &str = "/etc/systemd/logind.conf.d/99-kubelet.conf";
 
 const SERVICE: &str = "org.freedesktop.login1";
 const PATH: &str = "/org/freedesktop/login1";
 const MANAGER: &str = "org.freedesktop.login1.Manager";
 
+/// A connection to logind over the system bus.
 pub struct Logind(Connection);
 
-/// A shutdown waits until this is dropped, or for [`Logind::longest_delay`].
-pub struct Inhibitor(#[expect(dead_code, reason = "closing it is what counts")] OwnedFd);
+/// An inhibitor lock. A shutdown waits until it is dropped, but no longer than [`Logind::inhibit_delay_max`].
+pub struct Inhibitor(#[expect(dead_code, reason = "the lock is held for as long as this descriptor is open")] OwnedFd);
 
 impl Logind {
     pub async fn connect() -> zbus::Result<Self> {
@@ -36,28 +37,30 @@ impl Logind {
     }
 
     pub async fn inhibit(&self) -> zbus::Result<Inhibitor> {
-        let terms = ("shutdown", "kubelet", "The node's pods have to stop first", "delay");
-        self.call(MANAGER, "Inhibit", &terms).await?.body().deserialize().map(Inhibitor)
+        let arguments = ("shutdown", "kubelet", "The node's pods have to stop first", "delay");
+        self.call(MANAGER, "Inhibit", &arguments).await?.body().deserialize().map(Inhibitor)
     }
 
-    /// True when a shutdown begins, and false when it is called off.
-    pub async fn shutdowns(&self) -> zbus::Result<impl Stream<Item = bool> + use<>> {
+    /// Returns a stream that yields true when a shutdown begins, and false when it is cancelled.
+    pub async fn watch_shutdowns(&self) -> zbus::Result<impl Stream<Item = bool> + use<>> {
         let rule = format!("type='signal',sender='{SERVICE}',interface='{MANAGER}',member='PrepareForShutdown'");
         let signals = MessageStream::for_match_rule(rule.as_str(), &self.0, None).await?;
-        // The bus holds a broadcast to the rule's sender, but would deliver what any local user addresses to us.
+        // The bus checks the sender of a broadcast against the rule. It would also deliver a signal that any local user
+        // addresses to keelet, so those are dropped.
         Ok(signals.filter_map(|signal| {
             let broadcast = signal.ok().filter(|signal| signal.header().destination().is_none());
             std::future::ready(broadcast.and_then(|signal| signal.body().deserialize().ok()))
         }))
     }
 
-    pub async fn longest_delay(&self) -> zbus::Result<Duration> {
+    /// Reads logind's `InhibitDelayMaxUSec`.
+    pub async fn inhibit_delay_max(&self) -> zbus::Result<Duration> {
         let reply = self.call("org.freedesktop.DBus.Properties", "Get", &(MANAGER, "InhibitDelayMaxUSec")).await?;
         Ok(Duration::from_micros(reply.body().deserialize::<Variant>()?.try_into()?))
     }
 
-    /// It takes effect a moment later, unless another file overrides ours.
-    pub async fn allow_delay(&self, delay: Duration) -> zbus::Result<()> {
+    /// Sets `InhibitDelayMaxSec` and reloads logind. It takes effect a moment later, unless another file overrides it.
+    pub async fn set_inhibit_delay_max(&self, delay: Duration) -> zbus::Result<()> {
         let text =
             format!("# Written by keelet for shutdownGracePeriod.\n[Login]\nInhibitDelayMaxSec={}\n", delay.as_secs());
         blocking(move || {
@@ -67,7 +70,7 @@ impl Logind {
         .await?;
         let service = Some("org.freedesktop.systemd1");
         let manager = Some("org.freedesktop.systemd1.Manager");
-        let hang_up = ("systemd-logind.service", "all", rustix::process::Signal::HUP.as_raw());
-        self.0.call_method(service, "/org/freedesktop/systemd1", manager, "KillUnit", &hang_up).await.map(drop)
+        let reload_signal = ("systemd-logind.service", "all", rustix::process::Signal::HUP.as_raw());
+        self.0.call_method(service, "/org/freedesktop/systemd1", manager, "KillUnit", &reload_signal).await.map(drop)
     }
 }

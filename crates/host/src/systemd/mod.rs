@@ -1,4 +1,4 @@
-//! systemd: being its service, managing its slices, and delaying its shutdown.
+//! Talks to systemd: service notifications, slices, and shutdown inhibitors.
 
 pub mod logind;
 pub mod notify;

@@ -1,4 +1,4 @@
-//! Slices, through systemd's D-Bus API.
+//! Creates and stops slices through systemd's D-Bus API.
 
 use std::io;
 use std::time::Duration;
@@ -9,14 +9,14 @@ use zbus::{Connection, Variant};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Connects on first use, and again after the bus has restarted.
+/// A client of systemd. It connects on first use, and again after the bus has restarted.
 #[derive(Default)]
 pub struct Systemd {
     connection: Mutex<Option<Connection>>,
 }
 
 impl Systemd {
-    /// Asks for a slice with these limits, whether or not it exists. Its cgroup appears a moment later.
+    /// Creates a slice with these limits, or updates it if it exists. Its cgroup appears a moment later.
     pub async fn ensure_slice(&self, slice: &str, limits: &[(&'static str, u64)]) -> io::Result<()> {
         let accounting =
             ["MemoryAccounting", "CPUAccounting", "TasksAccounting"].map(|name| (name, Variant::from(true)));
@@ -25,10 +25,10 @@ impl Systemd {
         // Without this, systemd would stop the slice, and the pods in it, early in a shutdown.
         properties.push(("DefaultDependencies", false.into()));
         let no_other_units: &[(&str, &[(&str, Variant)])] = &[];
-        if !self
+        let is_created = self
             .call("StartTransientUnit", slice, &(slice, "replace", &properties, no_other_units), "UnitExists")
-            .await?
-        {
+            .await?;
+        if !is_created {
             self.call("StartUnit", slice, &(slice, "replace"), "").await?;
             properties.pop();
             self.call("SetUnitProperties", slice, &(slice, true, &properties), "").await?;

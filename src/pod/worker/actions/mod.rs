@@ -23,37 +23,37 @@ use tracing::warn;
 use super::effect::{Operation, Termination};
 use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
-use crate::flow_control::{BackOff, Queue};
-use crate::images::Images;
+use crate::flow_control::{BackOff, ConcurrencyLimiter};
+use crate::images::ImageManager;
 use crate::pod::WaitingReason;
 use crate::pod::probe::handler::HandlerTarget;
 use crate::pod::spec::ConfigGenerator;
 use crate::resources::ResourceManagers;
 use crate::runtime::Runtime;
-use crate::volume::Volumes;
+use crate::volume::VolumeManager;
 
 /// What it takes to start and to remove sandboxes and containers.
 pub struct PodRuntime {
     cri: Runtime,
     pub(super) generator: Arc<ConfigGenerator>,
-    images: Arc<Images>,
-    pub(super) volumes: Arc<Volumes>,
+    images: Arc<ImageManager>,
+    pub(super) volumes: Arc<VolumeManager>,
     resource_managers: ResourceManagers,
     /// The runtime gets through a burst sooner if it makes a few sandboxes at a time.
-    sandbox_queue: Queue,
+    sandbox_queue: ConcurrencyLimiter,
 }
 
 impl PodRuntime {
     pub fn new(
         cri: Runtime,
         generator: Arc<ConfigGenerator>,
-        images: Arc<Images>,
-        volumes: Arc<Volumes>,
+        images: Arc<ImageManager>,
+        volumes: Arc<VolumeManager>,
         resource_managers: ResourceManagers,
     ) -> Self {
         // A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can start.
         let cpus = usize::try_from(generator.machine.cpus).unwrap_or(1);
-        let sandbox_queue = Queue::new(3 * cpus, Duration::from_secs(1));
+        let sandbox_queue = ConcurrencyLimiter::new(3 * cpus, Duration::from_secs(1));
         Self { cri, generator, images, volumes, resource_managers, sandbox_queue }
     }
 
@@ -109,7 +109,7 @@ impl ActionRunner {
             id: id.into(),
             container: container.clone(),
             pod_ip: self.pod_ips.first().copied(),
-            slow_commands_fail: feature_gates.get("ExecProbeTimeout") != Some(&false),
+            exec_timeout_fails: feature_gates.get("ExecProbeTimeout") != Some(&false),
         }
     }
 
@@ -119,7 +119,7 @@ impl ActionRunner {
         let mut last_problem = None;
         let wait = self.events.waiting_for(what);
         while let Some(problem) = step().await.err().map(|error| error.to_string()) {
-            wait.because(Some(&problem));
+            wait.set_cause(Some(&problem));
             if last_problem.as_ref() != Some(&problem) {
                 // An orphan that is known only by its UID has no object to record an event on.
                 if self.pod.meta.name.is_empty() {

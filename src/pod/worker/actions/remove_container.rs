@@ -9,7 +9,7 @@ use tracing::warn;
 use super::ActionRunner;
 use crate::pod::observed_state::Instance;
 use crate::pod::spec::sandbox;
-use crate::runtime::rotated;
+use crate::runtime::rotated_logs;
 
 impl ActionRunner {
     /// Its log, its termination message and its markers go with it.
@@ -32,7 +32,7 @@ impl ActionRunner {
 
 fn remove_with_rotated(file: &Path) -> io::Result<()> {
     if file.extension().is_some_and(|ending| ending == "log") && !file.is_symlink() {
-        rotated::of(file)?.iter().try_for_each(rotated::Rotated::remove)?;
+        rotated_logs::list(file)?.iter().try_for_each(rotated_logs::RotatedLog::remove)?;
     }
     files::remove_file(file)
 }

@@ -16,7 +16,7 @@ impl ActionRunner {
         let runtime = &self.runtime;
         let uid = &self.pod.meta.uid;
         self.retry_until_done("the release of its volumes", || runtime.volumes.tear_down(uid)).await;
-        self.retry_until_done("the removal of its cgroup", || runtime.generator.cgroups.remove_for(uid)).await;
+        self.retry_until_done("the removal of its cgroup", || runtime.generator.cgroups.remove_pod(uid)).await;
     }
 
     /// Removes the pod's containers, sandboxes, logs and directory.

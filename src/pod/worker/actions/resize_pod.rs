@@ -31,7 +31,7 @@ impl ActionRunner {
         let cgroups = &self.runtime.generator.cgroups;
         self.runtime.resource_managers.checkpoint().await?;
         if let Some([wide, _]) = &of_pod {
-            cgroups.create_for(&self.pod, wide.clone()).await?;
+            cgroups.ensure_pod(&self.pod, wide.clone()).await?;
         }
         for update in updates {
             let limit = Some(update.resources.memory_limit_in_bytes).filter(|limit| *limit > 0);
@@ -39,8 +39,8 @@ impl ActionRunner {
             self.runtime.cri.update_container(&update.id, update.resources).await?;
         }
         let Some([_, wanted]) = of_pod else { return Ok(()) };
-        self.check_memory_fits("the pod".into(), Some(cgroups.path_of(&self.pod)), wanted.memory).await?;
-        Ok(cgroups.create_for(&self.pod, wanted).await?)
+        self.check_memory_fits("the pod".into(), Some(cgroups.pod_path(&self.pod)), wanted.memory).await?;
+        Ok(cgroups.ensure_pod(&self.pod, wanted).await?)
     }
 
     /// The kernel would kill a process to get below a new memory limit.
@@ -52,7 +52,7 @@ impl ActionRunner {
     ) -> Result<(), ResizeError> {
         let Some((cgroup, limit)) = cgroup.zip(limit) else { return Ok(()) };
         let cgroups = self.runtime.generator.cgroups.clone();
-        let read = move || (cgroups.gauge(&cgroup).memory_limit(), cgroups.gauge(&cgroup).memory());
+        let read = move || (cgroups.stats(&cgroup).memory_limit(), cgroups.stats(&cgroup).memory());
         let (old_limit, memory) = blocking(read).await;
         let is_lowered = old_limit.is_none_or(|old_limit| limit < old_limit);
         match memory.map(|memory| memory.working_set) {

@@ -39,10 +39,10 @@ impl ActionRunner {
         events
             .during(
                 "its cgroup",
-                runtime.generator.cgroups.create_for(pod, runtime.generator.resource_calculator.pod(pod)),
+                runtime.generator.cgroups.ensure_pod(pod, runtime.generator.resource_calculator.pod(pod)),
             )
             .await?;
-        let call = runtime.sandbox_queue.clone().join(runtime.cri.run_sandbox(sandbox.config, handler));
-        events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::Invalid(error.message))
+        let call = runtime.sandbox_queue.clone().run(runtime.cri.run_sandbox(sandbox.config, handler));
+        events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::RunPodSandbox(error.message))
     }
 }

@@ -13,8 +13,8 @@ use super::ActionRunner;
 use crate::client::events::EventRecorder;
 use crate::flow_control::BackOff;
 use crate::pod::observed_state::{Instance, InstanceState, Marker, Sandbox};
-use crate::pod::spec::container::Recipe;
-use crate::pod::spec::{self, sandbox};
+use crate::pod::probe::handler::HandlerError;
+use crate::pod::spec::{self, ContainerInputs, sandbox};
 use crate::pod::waiting_reason::{CONFIG_ERROR, WaitingReason};
 use crate::pod::worker::effect::StartRequest;
 use crate::pod::worker::plan::StopReason;
@@ -66,11 +66,11 @@ impl ActionRunner {
         let hook = async {
             if let Some(hook) = &container.lifecycle.post_start {
                 let target = self.target(&id, container);
-                events.during(format!("the postStart hook of {}", container.name), target.hook(hook)).await?;
+                events.during(format!("the postStart hook of {}", container.name), target.run_hook(hook)).await?;
             }
             let what = format!("the record that the postStart hook of {} has run", container.name);
             self.retry_until_done(&what, || self.unmark(&id, Marker::PostStart)).await;
-            Ok(())
+            Ok::<_, HandlerError>(())
         };
         let Some(Err(problem)) = cancel.run_until_cancelled(hook).await else { return Ok(()) };
         // A hook's output may hold secrets, and events are more widely readable than the pod.
@@ -82,7 +82,7 @@ impl ActionRunner {
             ..Instance::default()
         };
         self.stop(&instance, StopReason::PostStartFailed, &[]).await;
-        Err(WaitingReason::new("PostStartHookError", self.objects.conceal(problem)))
+        Err(WaitingReason::new("PostStartHookError", self.objects.redact(problem.to_string())))
     }
 
     /// A container that is resumed may be starting already, because the previous keelet process asked for that.
@@ -105,7 +105,7 @@ impl ActionRunner {
     /// Records the event. Secrets' values are hidden first, since the runtime's message may quote a command.
     fn record_failure(&self, events: &EventRecorder, waiting_reason: WaitingReason) -> WaitingReason {
         let reason = waiting_reason.reason;
-        let message = self.objects.conceal(waiting_reason.message);
+        let message = self.objects.redact(waiting_reason.message);
         // The image's own events have given the details.
         events.warning("Failed", format!("Error: {}", if reason.contains("Image") { reason } else { &message }));
         WaitingReason { reason, message }
@@ -141,8 +141,8 @@ impl ActionRunner {
             if !pod.is_static() {
                 events.during("the list of Services", runtime.generator.services.listed()).await;
             }
-            let pull = images::Request { pod, container, sandbox, secrets: objects, events, backing_off_from };
-            events.during(format!("image {}", container.image), runtime.images.ensure(pull)).await
+            let pull = images::ImageRequest { pod, container, sandbox, secrets: objects, events, backing_off_from };
+            events.during(format!("image {}", container.image), runtime.images.ensure_exists(pull)).await
         };
         let Some(image) = cancel.run_until_cancelled(image).await.transpose()? else { return Ok(None) };
         if !container.target_container_name.is_empty() && request.target_id.is_none() {
@@ -155,7 +155,7 @@ impl ActionRunner {
         let back_off = start.back_off;
         let volumes = &request.volumes;
         let target_id = request.target_id.clone();
-        let recipe = Recipe {
+        let inputs = ContainerInputs {
             generator: &runtime.generator,
             pod,
             role,
@@ -171,14 +171,14 @@ impl ActionRunner {
             target_id,
             cancel,
         };
-        let config = match events.during(format!("the environment and devices of {}", start.name), recipe.build()).await
+        let config = match events.during(format!("the environment and devices of {}", start.name), inputs.build()).await
         {
             _ if cancel.is_cancelled() => return Ok(None),
             built => built.map_err(config_error)?,
         };
 
         let message_file = config.mounts.last().map(|mount| PathBuf::from(&mount.host_path));
-        let request = runtime::wire::CreateContainerRequest {
+        let request = runtime::cri::CreateContainerRequest {
             pod_sandbox_id: sandbox_id.clone(),
             config: Some(config),
             sandbox_config: Some(sandbox.clone()),

@@ -37,9 +37,9 @@ impl ActionRunner {
                 && matches!(instance.state, InstanceState::Running(_))
                 && let target = self.target(&instance.id, container)
                 && let Err(problem) =
-                    events.during(format!("the preStop hook of {}", instance.name), target.hook(hook)).await
+                    events.during(format!("the preStop hook of {}", instance.name), target.run_hook(hook)).await
             {
-                let problem = self.objects.conceal(problem);
+                let problem = self.objects.redact(problem.to_string());
                 warn!(pod = %self.pod, container = instance.name, problem, "a preStop hook failed");
                 events.warning("FailedPreStopHook", "PreStopHook failed");
             }
@@ -87,7 +87,7 @@ impl ActionRunner {
             }
             _ => None,
         };
-        of_probe.map_or(self.pod.grace(), seconds)
+        of_probe.map_or(self.pod.grace_period(), seconds)
     }
 
     fn killing_message(&self, name: &str, cause: StopReason) -> String {

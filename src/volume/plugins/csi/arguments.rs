@@ -1,69 +1,94 @@
-//! What a driver is told about a volume and its pod.
+//! Builds the fields of CSI requests that describe a volume and its pod.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keelet_model::{AccessMode, Csi, SecretRef};
+use k8s_openapi::api::storage::v1 as storage_v1;
+use keelet_model::{AccessMode, CsiVolumeSource, SecretReference};
 use serde_json::{Value, json};
 
-use super::client::wire::usage::{Access, Filesystem, Form, Sharing};
-use super::client::wire::{Ability, Nothing, Usage};
-use super::files::attachment_name;
-use crate::client::tokens;
+use super::client::NodeCapability;
+use super::error::CsiError;
+use super::names::attachment_name;
+use super::proto;
+use super::proto::volume_capability::access_mode::Mode;
+use super::proto::volume_capability::{AccessType, BlockVolume, MountVolume};
 use crate::client::tokens::Token;
-use crate::volume::plugins::Site;
-use crate::volume::spec::Request;
-use crate::volume::{Error, resolve};
+use crate::client::{resource_path, tokens};
+use crate::volume::api_objects;
+use crate::volume::error::Error;
+use crate::volume::mount_request::MountRequest;
+use crate::volume::plugins::context::VolumeContext;
 
 type Map = BTreeMap<String, String>;
 
-/// By pod UID and audience.
-pub type Tokens = BTreeMap<(String, String), Token>;
+/// The service account tokens that a volume's driver has been given, keyed by pod UID and audience.
+type Tokens = BTreeMap<(String, String), Token>;
 
-pub fn usage(source: &Csi, request: &Request, abilities: &[Ability]) -> Usage {
-    let sharing = match (request.access_modes.first(), abilities.contains(&Ability::CountsWriters)) {
-        (Some(AccessMode::ReadOnlyMany), _) => Sharing::ManyReaders,
-        (Some(AccessMode::ReadWriteMany), _) => Sharing::ManyWriters,
-        (_, false) => Sharing::OneNode,
-        (Some(AccessMode::ReadWriteOncePod), true) => Sharing::OneNodeOneWriter,
-        (_, true) => Sharing::OneNodeManyWriters,
+/// Describes how the volume is going to be used.
+pub fn volume_capability(
+    source: &CsiVolumeSource,
+    request: &MountRequest,
+    capabilities: &[NodeCapability],
+) -> proto::VolumeCapability {
+    let mode = match (request.access_modes.first(), capabilities.contains(&NodeCapability::SingleNodeMultiWriter)) {
+        (Some(AccessMode::ReadOnlyMany), _) => Mode::MultiNodeReaderOnly,
+        (Some(AccessMode::ReadWriteMany), _) => Mode::MultiNodeMultiWriter,
+        (_, false) => Mode::SingleNodeWriter,
+        (Some(AccessMode::ReadWriteOncePod), true) => Mode::SingleNodeSingleWriter,
+        (_, true) => Mode::SingleNodeMultiWriter,
     };
-    let group = request.pod.spec.security_context.fs_group.filter(|_| abilities.contains(&Ability::MountGroup));
-    let filesystem = Filesystem {
+    let group =
+        request.pod.spec.security_context.fs_group.filter(|_| capabilities.contains(&NodeCapability::VolumeMountGroup));
+    let mount = MountVolume {
         fs_type: source.fs_type.clone(),
-        options: request.labelled_options(),
-        group: group.map(|group| group.to_string()).unwrap_or_default(),
+        mount_flags: request.mount_options_with_label(),
+        volume_mount_group: group.map(|group| group.to_string()).unwrap_or_default(),
     };
-    let form = if request.spec.is_block { Form::Block(Nothing {}) } else { Form::Filesystem(filesystem) };
-    Usage { form: Some(form), access: Some(Access { sharing: sharing.into() }) }
+    let access_type = if request.spec.is_block { AccessType::Block(BlockVolume {}) } else { AccessType::Mount(mount) };
+    let access_mode = proto::volume_capability::AccessMode { mode: mode.into() };
+    proto::VolumeCapability { access_type: Some(access_type), access_mode: Some(access_mode) }
 }
 
-/// What the attacher has left for the node.
-pub async fn attachment(site: &Site, source: &Csi, request: &Request) -> Result<Map, Error> {
+/// Returns the metadata that the external attacher has left in the VolumeAttachment.
+pub async fn publish_context(
+    context: &VolumeContext,
+    source: &CsiVolumeSource,
+    request: &MountRequest,
+) -> Result<Map, Error> {
     if !request.spec.is_attachable {
         return Ok(Map::new());
     }
-    let name = attachment_name(source, &site.plugins.config.node_name);
+    let name = attachment_name(source, &context.host.config.node_name);
     let found =
-        resolve::get::<Value>(&site.plugins.api, &format!("/apis/storage.k8s.io/v1/volumeattachments/{name}")).await;
+        api_objects::get::<Value>(&context.host.api, &resource_path::object::<storage_v1::VolumeAttachment>(&name))
+            .await;
     let mut found = found.map_err(|error| Error::Api(format!("read VolumeAttachment {name}"), error))?;
     if found["status"]["attached"] != true || !found["metadata"]["deletionTimestamp"].is_null() {
-        return Err(Error::Invalid(format!("VolumeAttachment {name} is not attached, or is being deleted")));
+        return Err(CsiError::NotAttached(name).into());
     }
     Ok(serde_json::from_value(found["status"]["attachmentMetadata"].take()).unwrap_or_default())
 }
 
-pub async fn secrets(site: &Site, reference: &Option<SecretRef>, request: &Request) -> Result<Map, Error> {
-    let secret = site.plugins.secret(reference.as_ref(), request).await?;
+pub async fn secrets(
+    context: &VolumeContext,
+    reference: &Option<SecretReference>,
+    request: &MountRequest,
+) -> Result<Map, Error> {
+    let secret = context.host.secret(reference.as_ref(), request).await?;
     let entries = secret.data.iter().map(|(key, value)| match String::from_utf8(value.clone()) {
         Ok(text) => Ok((key.clone(), text)),
-        Err(_) => Err(Error::Invalid(format!("the key {key:?} of its Secret is not UTF-8, which CSI demands"))),
+        Err(_) => Err(CsiError::SecretNotUtf8(key.clone()).into()),
     });
     entries.collect()
 }
 
-/// The volume's attributes, with what the CSIDriver asks to know of the pod.
-pub async fn attributes(site: &mut Site, source: &Csi, request: &Request) -> Result<Map, Error> {
+/// Returns the volume's attributes, with the pod's details and tokens if the CSIDriver asks for them.
+pub async fn volume_context(
+    context: &mut VolumeContext,
+    source: &CsiVolumeSource,
+    request: &MountRequest,
+) -> Result<Map, Error> {
     let pod = &request.pod;
     let driver = &request.csi_driver;
     let mut added = Vec::new();
@@ -73,21 +98,21 @@ pub async fn attributes(site: &mut Site, source: &Csi, request: &Request) -> Res
             ("pod.namespace", pod.meta.namespace.clone()),
             ("pod.uid", pod.meta.uid.clone()),
             ("serviceAccount.name", pod.spec.service_account_name.clone()),
-            ("ephemeral", request.spec.sole_pod.is_some().to_string()),
+            ("ephemeral", request.spec.exclusive_pod_uid.is_some().to_string()),
         ]);
     }
-    site.tokens.retain(|_, token| token.renew_at > Timestamp::now());
+    let host = context.host.clone();
+    let cached = context.plugin_state::<Tokens>();
+    cached.retain(|_, token| token.renew_at > Timestamp::now());
     let mut by_audience = serde_json::Map::new();
     for wanted in &driver.token_requests {
         let key = (pod.meta.uid.clone(), wanted.audience.clone());
-        let token = match site.tokens.get(&key) {
+        let token = match cached.get(&key) {
             Some(token) => token.clone(),
-            None => tokens::request(&site.plugins.api, pod, &key.1, wanted.expiration_seconds)
-                .await
-                .map_err(Error::Token)?,
+            None => tokens::request(&host.api, pod, &key.1, wanted.expiration_seconds).await.map_err(Error::Token)?,
         };
         by_audience.insert(key.1.clone(), json!({"token": token.value, "expirationTimestamp": token.expires_at}));
-        site.tokens.insert(key, token);
+        cached.insert(key, token);
     }
     added.extend((!by_audience.is_empty()).then(|| ("serviceAccount.tokens", Value::Object(by_audience).to_string())));
     let added = added.into_iter().map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value));

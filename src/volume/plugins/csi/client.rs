@@ -1,48 +1,30 @@
-//! Calls to a CSI driver's socket.
+//! Calls the Node service of a CSI driver, and records how each call ends.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use prost::Message;
 use tokio::time::Instant;
-use tonic::transport::Endpoint;
+use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use crate::runtime::unary;
+use super::proto;
+use super::proto::node_client::NodeClient;
+use crate::plugins::grpc;
 use crate::volume::metrics;
 
-const DEADLINE: Duration = Duration::from_secs(120);
+/// A capability of a driver's Node service.
+pub type NodeCapability = proto::node_service_capability::rpc::Type;
 
-/// The messages of `proto/csi.proto` and `proto/registration.proto`.
-pub mod wire {
-    use std::fmt;
-
-    include!(concat!(env!("OUT_DIR"), "/csi.v1.rs"));
-    include!(concat!(env!("OUT_DIR"), "/pluginregistration.rs"));
-
-    /// These hold Secrets and tokens.
-    macro_rules! opaque {
-        ($($name:ident),*) => {$(
-            impl fmt::Debug for $name {
-                fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-                    out.debug_struct(stringify!($name)).field("handle", &self.handle).finish_non_exhaustive()
-                }
-            }
-        )*};
-    }
-    opaque!(Stage, Publish, Expand);
-}
-
+/// A call that the driver has refused, or that has not reached it.
 #[derive(Debug, thiserror::Error)]
 #[error("{method} of CSI driver {driver} failed with {code:?}: {message}")]
-pub struct Failure {
+pub struct CsiCallError {
     driver: String,
     method: &'static str,
     code: Code,
     message: String,
 }
 
-impl Failure {
+impl CsiCallError {
     /// Whether the driver may have done the work, or may yet do it.
     pub fn is_uncertain(&self) -> bool {
         matches!(
@@ -51,7 +33,7 @@ impl Failure {
         )
     }
 
-    pub fn is_already_done(&self) -> bool {
+    pub fn is_already_exists(&self) -> bool {
         self.code == Code::AlreadyExists
     }
 
@@ -61,44 +43,81 @@ impl Failure {
     }
 }
 
+/// The way to one registered driver.
 #[derive(Clone)]
-pub struct Client {
+pub struct CsiClient {
     pub driver: String,
     pub socket: PathBuf,
 }
 
-impl Client {
-    /// `path` is as in `/csi.v1.Node/NodeGetInfo`.
-    pub async fn call<A: Message + Default + 'static>(
+/// Defines a method for each call, which goes through [`CsiClient::call`] to the generated client.
+macro_rules! node_calls {
+    ($($function:ident: $method:ident($request:ident) -> $response:ident;)*) => {$(
+        pub async fn $function(&self, request: proto::$request) -> Result<proto::$response, CsiCallError> {
+            let send = |channel, request| async move { node_client(channel).$function(request).await };
+            self.call(stringify!($method), request, send).await
+        }
+    )*};
+}
+
+impl CsiClient {
+    node_calls! {
+        node_get_info: NodeGetInfo(NodeGetInfoRequest) -> NodeGetInfoResponse;
+        node_get_capabilities: NodeGetCapabilities(NodeGetCapabilitiesRequest) -> NodeGetCapabilitiesResponse;
+        node_stage_volume: NodeStageVolume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
+        node_unstage_volume: NodeUnstageVolume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
+        node_publish_volume: NodePublishVolume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
+        node_unpublish_volume: NodeUnpublishVolume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
+        node_expand_volume: NodeExpandVolume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
+        node_get_volume_stats: NodeGetVolumeStats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+    }
+
+    pub async fn capabilities(&self) -> Result<Vec<NodeCapability>, CsiCallError> {
+        let response = self.node_get_capabilities(proto::NodeGetCapabilitiesRequest {}).await?;
+        let listed = response.capabilities.into_iter().filter_map(|capability| capability.r#type);
+        Ok(listed.map(|proto::node_service_capability::Type::Rpc(rpc)| rpc.r#type()).collect())
+    }
+
+    async fn call<Q, A, F>(
         &self,
-        path: &'static str,
-        question: impl Message + 'static,
-    ) -> Result<A, Failure> {
+        method: &'static str,
+        request: Q,
+        send: impl FnOnce(Channel, tonic::Request<Q>) -> F,
+    ) -> Result<A, CsiCallError>
+    where
+        F: Future<Output = Result<tonic::Response<A>, Status>>,
+    {
         let started = Instant::now();
-        let outcome = call(&self.socket, path, question).await;
-        metrics::csi_call(&self.driver, path, started, outcome.as_ref().map_or_else(Status::code, |_| Code::Ok));
-        outcome.map_err(|status| Failure {
+        let outcome = grpc::call(&self.socket, request, send).await;
+        let code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
+        metrics::csi_call(&self.driver, &format!("/csi.v1.Node/{method}"), started, code);
+        outcome.map_err(|status| CsiCallError {
             driver: self.driver.clone(),
-            method: path.rsplit('/').next().unwrap_or(path),
-            // Only a status that the driver sent has no cause. A broken connection proves nothing.
+            method,
+            // A status with a cause comes from a broken connection, which says nothing of what the driver has done.
             code: if std::error::Error::source(&status).is_some() { Code::Unavailable } else { status.code() },
             message: status.message().into(),
         })
     }
-
-    pub async fn abilities(&self) -> Result<Vec<wire::Ability>, Failure> {
-        let list: wire::Abilities = self.call("/csi.v1.Node/NodeGetCapabilities", wire::Nothing {}).await?;
-        Ok(list.entries.iter().filter_map(|entry| entry.call).map(|call| call.ability()).collect())
-    }
 }
 
-/// Each call has a connection of its own, so an idle driver costs nothing and a restarted one needs no care.
-pub async fn call<A: Message + Default + 'static>(
-    socket: &Path,
-    path: &'static str,
-    question: impl Message + 'static,
-) -> Result<A, Status> {
-    let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()));
-    let endpoint = endpoint.map_err(|error| Status::unavailable(error.to_string()))?;
-    unary(endpoint.origin(http::Uri::from_static("http://localhost")).connect_lazy(), path, question, DEADLINE).await
+fn node_client(channel: Channel) -> NodeClient<Channel> {
+    NodeClient::new(channel).max_decoding_message_size(grpc::MAX_RESPONSE_SIZE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_that_finds_no_socket_is_uncertain() {
+        let scratch = tempfile::tempdir().unwrap();
+        let client = CsiClient { driver: "d".into(), socket: scratch.path().join("csi.sock") };
+        let error = client.capabilities().await.unwrap_err();
+        assert!(error.is_uncertain());
+        assert!(
+            error.to_string().starts_with("NodeGetCapabilities of CSI driver d failed with Unavailable: "),
+            "{error}"
+        );
+    }
 }

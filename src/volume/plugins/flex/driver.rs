@@ -1,4 +1,4 @@
-//! Finding and calling FlexVolume drivers. A driver is initialised on first use, and again when its file has changed.
+//! Finds and calls FlexVolume drivers. A driver is initialised on first use, and again when its file has changed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
@@ -10,31 +10,35 @@ use keelet_host::process::tool::Tool;
 use keelet_host::{if_present, lock};
 use serde_json::Value;
 
-use crate::volume::Error;
-use crate::volume::plugins::points;
-use crate::volume::spec::escaped;
+use super::error::{CallProblem, FlexError};
+use crate::volume::error::Error;
+use crate::volume::plugins::util::mount_util;
+use crate::volume::spec::escape_plugin_name;
 
 pub const QUERY_DEADLINE: Duration = Duration::from_secs(120);
 
-pub struct Drivers {
+/// The drivers in the volume plugin directory.
+pub struct FlexDrivers {
     dir: PathBuf,
-    /// Each has a lock of its own, so that one that hangs in `init` holds up no other.
-    loaded: Mutex<HashMap<String, Arc<Slot>>>,
+    /// Keyed by driver name. Each driver has a lock of its own, so that one that hangs in `init` holds up no other.
+    loaded: Mutex<HashMap<String, Arc<DriverSlot>>>,
 }
 
-type Slot = tokio::sync::Mutex<Option<Arc<Driver>>>;
+type DriverSlot = tokio::sync::Mutex<Option<Arc<FlexDriver>>>;
 
-pub struct Driver {
+/// A driver that has been initialised.
+pub struct FlexDriver {
     pub path: PathBuf,
-    pub abilities: Abilities,
+    pub capabilities: FlexCapabilities,
     name: String,
     /// The file's inode, and the time of its last change.
     version: (u64, i64, i64),
     unsupported: Mutex<BTreeSet<&'static str>>,
 }
 
+/// What a driver has said of itself in its reply to `init`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Abilities {
+pub struct FlexCapabilities {
     pub attach: bool,
     pub relabel: bool,
     pub metrics: bool,
@@ -42,18 +46,18 @@ pub struct Abilities {
     pub resize: bool,
 }
 
-/// A driver's answer. As in Go, the case of its keys does not matter.
-pub struct Reply(Value);
+/// A driver's reply. As in the kubelet, the case of its keys does not matter.
+pub struct DriverStatus(Value);
 
-impl Drivers {
+impl FlexDrivers {
     pub fn new(dir: PathBuf) -> Self {
         Self { dir, loaded: Mutex::default() }
     }
 
-    pub async fn load(&self, name: &str) -> Result<Arc<Driver>, Error> {
-        let path = self.dir.join(escaped(name)).join(name.rsplit('/').next().unwrap_or(name));
-        let Some(file) = points::at(&path, |path| if_present(path.metadata())).await? else {
-            return Err(Error::Invalid(format!("FlexVolume driver {name} is not installed at {}", path.display())));
+    pub async fn load(&self, name: &str) -> Result<Arc<FlexDriver>, Error> {
+        let path = self.dir.join(escape_plugin_name(name)).join(name.rsplit('/').next().unwrap_or(name));
+        let Some(file) = mount_util::with_path(&path, |path| if_present(path.metadata())).await? else {
+            return Err(FlexError::NotInstalled { driver: name.into(), path }.into());
         };
         let version = (file.ino(), file.ctime(), file.ctime_nsec());
         let slot = lock(&self.loaded).entry(name.into()).or_default().clone();
@@ -61,38 +65,49 @@ impl Drivers {
         if let Some(driver) = slot.as_ref().filter(|driver| driver.version == version) {
             return Ok(driver.clone());
         }
-        let driver =
-            Driver { path, name: name.into(), version, abilities: Abilities::default(), unsupported: Mutex::default() };
+        let driver = FlexDriver {
+            path,
+            name: name.into(),
+            version,
+            capabilities: FlexCapabilities::default(),
+            unsupported: Mutex::default(),
+        };
         let reply = driver.call(Tool::new(&driver.path).killed_after(QUERY_DEADLINE), "init", &[]).await?;
-        let reply = reply.ok_or_else(|| Error::Invalid(format!("FlexVolume driver {name} does not support init")))?;
-        Ok(slot.insert(Arc::new(Driver { abilities: reply.abilities(), ..driver })).clone())
+        let reply = reply.ok_or_else(|| FlexError::NoInit { driver: name.into() })?;
+        Ok(slot.insert(Arc::new(FlexDriver { capabilities: reply.capabilities(), ..driver })).clone())
     }
 }
 
-impl Driver {
-    /// `tool` runs this driver. `None` means "Not supported", which is remembered.
-    pub async fn call(&self, tool: Tool, action: &'static str, arguments: &[&str]) -> Result<Option<Reply>, Error> {
+impl FlexDriver {
+    /// Calls the driver through `tool`. Returns `None` if the driver says "Not supported", and then never makes that
+    /// call again.
+    pub async fn call(
+        &self,
+        tool: Tool,
+        action: &'static str,
+        arguments: &[&str],
+    ) -> Result<Option<DriverStatus>, Error> {
         if lock(&self.unsupported).contains(action) {
             return Ok(None);
         }
         let outcome = tool.arg(action).args(arguments).outcome().await?;
         let output = [&*outcome.stdout, &outcome.stderr].concat();
-        let reply = Reply(serde_json::from_str(output.trim_start_matches('\u{feff}')).unwrap_or_default());
+        let reply = DriverStatus(serde_json::from_str(output.trim_start_matches('\u{feff}')).unwrap_or_default());
         let problem = match (reply.text("status").as_str(), outcome.code) {
             ("Success", Some(0)) => return Ok(Some(reply)),
             ("Not supported", _) => {
                 lock(&self.unsupported).insert(action);
                 return Ok(None);
             }
-            ("Success", _) => "reported Success, but did not exit with 0".into(),
-            ("", _) => format!("printed no JSON object with a status: {:?}", outcome.quote(&output)),
-            _ => format!("failed: {}", outcome.quote(&reply.text("message"))),
+            ("Success", _) => CallProblem::ExitCode,
+            ("", _) => CallProblem::NoStatus(outcome.excerpt(&output)),
+            _ => CallProblem::Failed(outcome.excerpt(&reply.text("message"))),
         };
-        Err(Error::Invalid(format!("{action} of FlexVolume driver {} {problem}", self.name)))
+        Err(FlexError::Call { action, driver: self.name.clone(), problem }.into())
     }
 }
 
-impl Reply {
+impl DriverStatus {
     pub fn text(&self, key: &str) -> String {
         field(&self.0, key).as_str().unwrap_or_default().into()
     }
@@ -101,9 +116,9 @@ impl Reply {
         *field(&self.0, key) == true
     }
 
-    fn abilities(&self) -> Abilities {
+    fn capabilities(&self) -> FlexCapabilities {
         let has = |key, default| field(field(&self.0, "capabilities"), key).as_bool().unwrap_or(default);
-        Abilities {
+        FlexCapabilities {
             attach: has("attach", true),
             relabel: has("selinuxRelabel", true),
             metrics: has("supportsMetrics", false),

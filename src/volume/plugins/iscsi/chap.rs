@@ -13,12 +13,12 @@ use std::path::{Path, PathBuf};
 use keelet_host::mounts::namespace::on_host;
 use keelet_host::process::tool::Tool;
 use keelet_host::{IoContext, files};
-use keelet_model::Iscsi;
+use keelet_model::IscsiVolumeSource;
 use walkdir::WalkDir;
 
-use super::Site;
-use crate::volume::Error;
-use crate::volume::spec::Request;
+use crate::volume::error::Error;
+use crate::volume::mount_request::MountRequest;
+use crate::volume::plugins::context::VolumeContext;
 
 /// Where builds of open-iscsi keep their records.
 const DATABASES: [&str; 4] = ["/etc/iscsi", "/var/lib/iscsi", "/usr/local/etc/iscsi", "/usr/local/var/lib/iscsi"];
@@ -29,18 +29,23 @@ const MAX_LENGTH: usize = 255;
 #[error("CHAP needs one line of at most {MAX_LENGTH} bytes as {0} in the volume's Secret")]
 struct BadEntry(String);
 
+/// A volume's credentials for discovery and for the session. Each is `None` if the volume does not use CHAP there.
 pub struct Chap {
     pub discovery: Option<Credentials>,
     pub session: Option<Credentials>,
 }
 
 impl Chap {
-    pub async fn read(site: &Site, source: &Iscsi, request: &Request) -> Result<Self, Error> {
+    pub async fn read(
+        context: &VolumeContext,
+        source: &IscsiVolumeSource,
+        request: &MountRequest,
+    ) -> Result<Self, Error> {
         let is_needed = source.chap_auth_discovery || source.chap_auth_session;
-        let secret = site.plugins.secret(source.secret_ref.as_ref().filter(|_| is_needed), request).await?;
+        let secret = context.host.secret(source.secret_ref.as_ref().filter(|_| is_needed), request).await?;
         let read = |is_on: bool, prefix| {
             let credentials = is_on.then(|| Credentials::new(prefix, &secret.data));
-            credentials.transpose().map_err(|problem| Error::Invalid(problem.to_string()))
+            credentials.transpose().map_err(|error| Error::Plugin(Box::new(error)))
         };
         Ok(Self {
             discovery: read(source.chap_auth_discovery, "discovery.sendtargets.auth")?,
@@ -49,10 +54,10 @@ impl Chap {
     }
 }
 
-/// Has no `Debug`, so that it cannot reach a log.
+/// The CHAP settings for one record. The type has no `Debug`, so that they cannot reach a log.
 pub struct Credentials {
     prefix: &'static str,
-    /// As a record spells them. open-iscsi works out a password's length when it reads the line.
+    /// The settings as lines of a record. open-iscsi works out a password's length when it reads the line.
     lines: Vec<u8>,
 }
 
@@ -91,14 +96,15 @@ impl Credentials {
                 ))
             })?;
             files::set_mode(&path, 0o600)?;
-            // In one write and in place, so that an iscsiadm that is reading all records never sees a part of this one.
+            // The lines are appended in one write, so that an iscsiadm that is reading all records never sees a part of
+            // this one.
             File::options().append(true).open(&path).and_then(|mut file| file.write_all(&lines)).on("write", &path)
         })
         .await
     }
 }
 
-/// Other records come and go meanwhile, so those that cannot be read are passed over.
+/// Finds the file that contains `text`. Other records come and go meanwhile, so those that cannot be read are skipped.
 fn file_with(dir: &Path, text: &str) -> Option<PathBuf> {
     let files = WalkDir::new(dir).into_iter().flatten().filter(|entry| entry.file_type().is_file());
     let has_text =

@@ -4,27 +4,28 @@ use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use keelet_host::IoContext;
 use keelet_host::block::devices::attribute;
 use keelet_host::files::names_in;
+use keelet_host::{IoContext, blocking};
 
 const SESSIONS: &str = "/sys/class/iscsi_session";
 const CONNECTIONS: &str = "/sys/class/iscsi_connection";
 
+/// A session between this node and one portal of a target.
 #[derive(Clone, Debug)]
 pub struct Session {
     pub id: String,
     pub portal: String,
     pub iface: String,
     pub initiator: String,
-    /// False while its connection is lost. iscsid then keeps trying.
+    /// This is false while the connection is lost. iscsid then keeps trying to log in.
     pub is_logged_in: bool,
     /// `HOST:0:TARGET`, the start of its devices' SCSI addresses.
     address: String,
     dir: PathBuf,
 }
 
-/// One spelling for what a volume, iscsiadm and the kernel each write in their own way.
+/// Returns the normal spelling of a portal, which a volume, iscsiadm and the kernel each write in their own way.
 pub fn portal(host: &str, port: &str) -> String {
     let host = host.trim_matches(['[', ']']);
     match host.parse() {
@@ -33,19 +34,25 @@ pub fn portal(host: &str, port: &str) -> String {
     }
 }
 
-/// The same for `HOST` or `HOST:PORT`.
-pub fn normal(written: &str) -> String {
+/// Like [`portal`], for a text `HOST` or `HOST:PORT`.
+pub fn normalize_portal(written: &str) -> String {
     let has_port = |(host, _): &(&str, &str)| host.ends_with(']') || !host.contains(':');
     let (host, port) = written.rsplit_once(':').filter(has_port).unwrap_or((written, "3260"));
     portal(host, port)
 }
 
-pub fn of_target(iqn: &str) -> io::Result<Vec<Session>> {
+/// Returns the sessions with one target.
+pub async fn sessions_of(iqn: &str) -> io::Result<Vec<Session>> {
+    let iqn = iqn.to_owned();
+    blocking(move || of_target(&iqn)).await
+}
+
+fn of_target(iqn: &str) -> io::Result<Vec<Session>> {
     let mut found = Vec::new();
     for name in names_in(SESSIONS.as_ref())? {
         let class_dir = Path::new(SESSIONS).join(&name);
         match read(&class_dir, name.trim_start_matches("session"), iqn) {
-            // Another target's, which has just ended.
+            // The session was another target's, and has just ended.
             Err(_) if !class_dir.exists() => {}
             session => found.extend(session?),
         }
@@ -88,7 +95,7 @@ impl Session {
         Ok(self.lun_dir(lun).exists())
     }
 
-    /// The LUN's name, such as `sda`, once the kernel has made a disk of it.
+    /// Returns the name of the LUN's disk, such as `sda`, once the kernel has made one.
     pub fn disk(&self, lun: u32) -> io::Result<Option<String>> {
         Ok(names_in(&self.lun_dir(lun).join("block"))?.pop())
     }
@@ -98,8 +105,8 @@ impl Session {
         Ok(luns.iter().any(|lun| self.target_dir().join(lun).join("block").exists()))
     }
 
-    /// `action` is `rescan` or `delete`.
-    pub fn tell(&self, lun: u32, action: &str) -> io::Result<()> {
+    /// Writes 1 to an attribute of the LUN's SCSI device, if there is one. `action` is `rescan` or `delete`.
+    pub fn write_device_attribute(&self, lun: u32, action: &str) -> io::Result<()> {
         let path = self.lun_dir(lun).join(action);
         if path.exists() { std::fs::write(&path, "1").on("write", path) } else { Ok(()) }
     }
@@ -111,9 +118,9 @@ mod tests {
 
     #[test]
     fn a_portal_has_one_spelling() {
-        assert_eq!(["san", "san:3260", "10.0.0.1:1"].map(normal), ["san:3260", "san:3260", "10.0.0.1:1"]);
+        assert_eq!(["san", "san:3260", "10.0.0.1:1"].map(normalize_portal), ["san:3260", "san:3260", "10.0.0.1:1"]);
         for written in ["fd00::1", "[fd00::1]", "[fd00:0::0001]:3260"] {
-            assert_eq!(normal(written), portal("fd00::1", "3260"));
+            assert_eq!(normalize_portal(written), portal("fd00::1", "3260"));
         }
     }
 }

@@ -6,21 +6,22 @@ use std::path::{Path, PathBuf};
 use keelet_host::block::devices;
 use keelet_host::block::devices::attribute;
 use keelet_host::mounts::namespace::on_host;
-use keelet_host::process::tool::Lease;
+use keelet_host::process::tool::ToolLockFile;
 use keelet_host::{IoContext, blocking, files, if_present};
-use keelet_model::Rbd;
+use keelet_model::RbdVolumeSource;
 
 const BUS: &str = "/sys/bus/rbd";
 
+/// One mapping of an image by the kernel.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mapping {
     /// The N of `/dev/rbdN`.
     pub id: String,
-    /// As `MAJOR:MINOR`.
+    /// The device's number, as `MAJOR:MINOR`.
     pub number: String,
     pub pool: String,
     pub image: String,
-    /// Random, and so different for images of one name in two clusters. Empty for an image of format 1.
+    /// The ID is random, and so differs for images of one name in two clusters. It is empty for an image of format 1.
     pub image_id: String,
     pub cluster: String,
     /// The kernel's address and nonce, as Ceph lists them for a watcher.
@@ -33,16 +34,16 @@ impl Mapping {
         format!("/dev/rbd{}", self.id).into()
     }
 
-    /// Unlike the device's name, this does not come again after a reboot.
+    /// Returns a name for the mapping which, unlike the device's name, is not used again after a reboot.
     pub fn identity(&self) -> String {
         format!("{} {}", self.device().display(), self.client)
     }
 
-    pub async fn unmap(&self, lease: &Lease) -> io::Result<()> {
+    pub async fn unmap(&self, tool_lock: &ToolLockFile) -> io::Result<()> {
         let device = self.device();
         let number = on_host(move || if_present(devices::number(&device))).await?;
         if number.as_ref() == Some(&self.number) {
-            return lease.tool("rbd").args(["unmap", "--options=noudev"]).arg(self.device()).run().await.map(drop);
+            return tool_lock.tool("rbd").args(["unmap", "--options=noudev"]).arg(self.device()).run().await.map(drop);
         }
         // `rbd` finds a mapping by its device node, which has gone. The kernel needs only the id.
         let id = self.id.clone();
@@ -55,21 +56,21 @@ impl Mapping {
     }
 }
 
-/// Those with the volume's pool and image, from whichever cluster.
-pub async fn named(source: &Rbd) -> io::Result<Vec<Mapping>> {
+/// Returns the mappings with the volume's pool and image, from whichever cluster.
+pub async fn of_image_name(source: &RbdVolumeSource) -> io::Result<Vec<Mapping>> {
     let mut found = blocking(all).await?;
     found.retain(|mapping| mapping.pool == source.pool && mapping.image == source.image);
     Ok(found)
 }
 
-/// Without snapshots and images in namespaces, which no volume can name.
+/// Returns all mappings but those of snapshots and of images in namespaces, which no volume can name.
 pub fn all() -> io::Result<Vec<Mapping>> {
     let devices = Path::new(BUS).join("devices");
     let mut found = Vec::new();
     for id in files::names_in(&devices)? {
         let dir = devices.join(&id);
         match read(&dir, id) {
-            // Another volume's, which has just been unmapped.
+            // The mapping was another volume's, and has just been unmapped.
             Err(_) if !dir.exists() => {}
             mapping => found.extend(mapping?),
         }

@@ -1,28 +1,28 @@
-//! A batch of changes to one table.
+//! Builds a batch of changes to one table, which the kernel applies atomically.
 
-use super::attribute::*;
-use super::rule::{Field, Rule, Step, Verdict};
-use super::{ANONYMOUS, Object, SUBSYSTEM, Verb, kind, rule};
-use crate::netlink::CREATE;
-use crate::netlink::message::{Request, number_of};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
+
+use super::protocol::attribute::*;
+use super::protocol::{ANONYMOUS, ANONYMOUS_NAME, Object, SUBSYSTEM, Verb, message_type};
+use super::rule;
+use super::rule::{Field, Rule, Statement, Verdict};
+use crate::netlink::message::{Request, address_family};
 use crate::network::ip_family::IpFamily;
 
 const BATCH_BEGIN: u16 = 0x10;
 const BATCH_END: u16 = 0x11;
-const APPEND: u16 = 0x800;
 
 const CONSTANT: u32 = 0x2;
 const MAP: u32 = 0x8;
 const EXPIRING: u32 = 0x10;
-const FILLED_BY_RULES: u32 = 0x20;
+const DYNAMIC: u32 = 0x20;
 const VERDICT_TYPE: u32 = 0xffff_ff00;
 const INTEGER_TYPE: u32 = 4;
 
-/// The kernel puts a number in place of `%d`.
-pub const ANONYMOUS_NAME: &str = "__map%d";
-/// With the longest names of chains, this many fit into an attribute.
+/// This many elements fit into one attribute even if each names a chain of the greatest length.
 const ELEMENTS_PER_MESSAGE: usize = 128;
 
+/// Where a base chain is attached to netfilter.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hook {
     pub number: u32,
@@ -38,43 +38,46 @@ impl Hook {
     pub const POSTROUTING: u32 = 4;
 }
 
+/// What a named set holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SetKind {
     Addresses,
-    /// Addresses that rules add, and that expire after so many seconds.
+    /// Addresses that rules add, and that expire after this many seconds.
     Recent(u32),
+    /// A map from the concatenation of these fields to a verdict.
     Verdicts(&'static [Field]),
 }
 
+/// Changes that have not been committed yet. They take effect in the order in which they were added.
 pub struct Transaction {
     request: Request,
     family: IpFamily,
     table: &'static str,
-    /// Numbers the new sets, which is how a rule finds an anonymous one.
-    sets: u32,
+    /// The id of the last set that was declared. A rule refers to an anonymous set by its id.
+    last_set_id: u32,
 }
 
 impl Transaction {
     pub(super) fn new(family: IpFamily, table: &'static str) -> Self {
-        Self { request: Request::default(), family, table, sets: 0 }.bounded(BATCH_BEGIN)
+        Self { request: Request::default(), family, table, last_set_id: 0 }.with_batch_marker(BATCH_BEGIN)
     }
 
     pub(super) fn finish(self) -> Request {
-        self.bounded(BATCH_END).request
+        self.with_batch_marker(BATCH_END).request
     }
 
     pub fn add_table(&mut self) {
-        self.write(Verb::New, Object::Table, CREATE, |table| table);
+        self.write(Verb::New, Object::Table, NLM_F_CREATE, |table| table);
     }
 
-    /// With all that it holds. It need not exist.
+    /// Deletes the table with all that it holds. The table is added first, so that it need not exist.
     pub fn delete_table(&mut self) {
         self.add_table();
         self.write(Verb::Delete, Object::Table, 0, |table| table);
     }
 
     pub fn add_chain(&mut self, name: &str, hook: Option<Hook>) {
-        self.write(Verb::New, Object::Chain, CREATE, |chain| {
+        self.write(Verb::New, Object::Chain, NLM_F_CREATE, |chain| {
             if let Some(Hook { number, priority, is_nat }) = hook {
                 chain.nest(CHAIN_HOOK, |hook| {
                     hook.be32(HOOK_NUMBER, number).be32(HOOK_PRIORITY, priority.cast_unsigned())
@@ -94,23 +97,25 @@ impl Transaction {
     }
 
     pub fn add_rule(&mut self, chain: &str, rule: &Rule) {
-        for step in rule {
-            if let Step::GotoAnyOf(targets) = step {
+        for statement in rule {
+            if let Statement::GotoRandom(targets) = statement {
                 self.add_numbered_verdicts(targets);
             }
         }
         let family = self.family;
-        let latest_set = self.sets;
-        self.write(Verb::New, Object::Rule, CREATE | APPEND, |out| {
-            out.text(RULE_CHAIN, chain).bytes(RULE_NOTES, &rule::notes(rule));
-            out.nest(RULE_EXPRESSIONS, |out| rule.iter().fold(out, |out, step| step.write(out, family, latest_set)))
+        let anonymous_set_id = self.last_set_id;
+        self.write(Verb::New, Object::Rule, NLM_F_CREATE | NLM_F_APPEND, |out| {
+            out.text(RULE_CHAIN, chain).bytes(RULE_USER_DATA, &rule::user_data(rule));
+            out.nest(RULE_EXPRESSIONS, |out| {
+                rule.iter().fold(out, |out, statement| statement.write(out, family, anonymous_set_id))
+            })
         });
     }
 
     pub fn add_set(&mut self, name: &str, kind: SetKind) {
         let (flags, fields) = match kind {
             SetKind::Addresses => (0, &[Field::Source][..]),
-            SetKind::Recent(_) => (EXPIRING | FILLED_BY_RULES, &[Field::Source][..]),
+            SetKind::Recent(_) => (EXPIRING | DYNAMIC, &[Field::Source][..]),
             SetKind::Verdicts(fields) => (MAP, fields),
         };
         let key_type = fields.iter().fold(0, |all, field| all << 6 | field.type_number(self.family));
@@ -133,11 +138,12 @@ impl Transaction {
         self.write_elements(Verb::Delete, set, &keys.iter().map(|key| (*key, None)).collect::<Vec<_>>());
     }
 
+    /// Declares an anonymous map from the numbers 0, 1, 2 and so on to the target chains.
     fn add_numbered_verdicts(&mut self, targets: &[String]) {
-        // Tells `nft list` that the keys are in the host's order.
-        let notes = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
+        // This user data tells `nft list` that the keys are in the host's byte order.
+        let user_data = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
         self.declare_set(ANONYMOUS_NAME, ANONYMOUS | CONSTANT | MAP, (INTEGER_TYPE, 4), |set| {
-            set.bytes(SET_NOTES, &notes)
+            set.bytes(SET_USER_DATA, &user_data)
         });
         let pairs = (0u32..).zip(targets).map(|(number, target)| (number.to_ne_bytes(), Verdict::Goto(target.clone())));
         let pairs: Vec<_> = pairs.collect();
@@ -151,42 +157,44 @@ impl Transaction {
         &mut self,
         name: &str,
         flags: u32,
-        key: (u32, u32),
-        more: impl FnOnce(&mut Request) -> &mut Request,
+        (key_type, key_length): (u32, u32),
+        add_attributes: impl FnOnce(&mut Request) -> &mut Request,
     ) {
-        self.sets += 1;
-        let id = self.sets;
-        self.write(Verb::New, Object::Set, CREATE, |set| {
+        self.last_set_id += 1;
+        let id = self.last_set_id;
+        self.write(Verb::New, Object::Set, NLM_F_CREATE, |set| {
             set.text(SET_NAME, name).be32(SET_ID, id).be32(SET_FLAGS, flags);
             if flags & MAP != 0 {
                 set.be32(SET_DATA_TYPE, VERDICT_TYPE);
             }
-            more(set.be32(SET_KEY_TYPE, key.0).be32(SET_KEY_LENGTH, key.1))
+            add_attributes(set.be32(SET_KEY_TYPE, key_type).be32(SET_KEY_LENGTH, key_length))
         });
     }
 
     fn write_elements(&mut self, verb: Verb, set: &str, elements: &[(&[u8], Option<&Verdict>)]) {
-        let id = (set == ANONYMOUS_NAME).then_some(self.sets);
+        let id = (set == ANONYMOUS_NAME).then_some(self.last_set_id);
         for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
             self.write(verb, Object::Element, 0, |out| {
                 id.into_iter().fold(out.text(SET_NAME, set), |out, id| out.be32(ELEMENTS_SET_ID, id));
-                out.nest(ELEMENTS, |list| chunk.iter().fold(list, |list, (key, verdict)| element(list, key, *verdict)))
+                out.nest(ELEMENTS, |list| {
+                    chunk.iter().fold(list, |list, (key, verdict)| write_element(list, key, *verdict))
+                })
             });
         }
     }
 
     fn write(&mut self, verb: Verb, object: Object, flags: u16, fill: impl FnOnce(&mut Request) -> &mut Request) {
-        let header = [number_of(self.family), 0, 0, 0];
-        self.request.message(kind(verb, object), flags, &header, |out| fill(out.text(TABLE, self.table)));
+        let header = [address_family(self.family), 0, 0, 0];
+        self.request.message(message_type(verb, object), flags, &header, |out| fill(out.text(TABLE, self.table)));
     }
 
-    fn bounded(mut self, boundary: u16) -> Self {
-        self.request.message(boundary, 0, &[[0, 0], SUBSYSTEM.to_be_bytes()].concat(), |empty| empty);
+    fn with_batch_marker(mut self, marker: u16) -> Self {
+        self.request.message(marker, 0, &[[0, 0], SUBSYSTEM.to_be_bytes()].concat(), |empty| empty);
         self
     }
 }
 
-fn element<'a>(list: &'a mut Request, key: &[u8], verdict: Option<&Verdict>) -> &'a mut Request {
+fn write_element<'a>(list: &'a mut Request, key: &[u8], verdict: Option<&Verdict>) -> &'a mut Request {
     list.nest(LIST_ITEM, |element| {
         element.nest(ELEMENT_KEY, |data| data.bytes(DATA_VALUE, key));
         verdict.into_iter().fold(element, |element, verdict| element.nest(ELEMENT_DATA, |data| verdict.write(data)))

@@ -1,0 +1,24 @@
+//! The CSIDriver object, which says how a node has to call a driver.
+
+use serde::Deserialize;
+
+/// The spec of a CSIDriver. The default value applies to a driver that has no such object.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CsiDriverSpec {
+    pub attach_required: Option<bool>,
+    pub pod_info_on_mount: bool,
+    pub requires_republish: bool,
+    pub se_linux_mount: bool,
+    pub fs_group_policy: String,
+    pub volume_lifecycle_modes: Vec<String>,
+    pub token_requests: Vec<TokenRequest>,
+}
+
+/// A service account token that the driver wants with each NodePublishVolume call.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TokenRequest {
+    pub audience: String,
+    pub expiration_seconds: Option<i64>,
+}

@@ -1,0 +1,47 @@
+//! How a request to the API server fails.
+
+use http::StatusCode;
+use keelet_host::with_causes;
+use serde_json::Value;
+
+/// The failure of a request to the API server.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The server responded with a status code other than 2xx.
+    #[error("{message}")]
+    Refused { code: StatusCode, message: String },
+    #[error("the API server is unreachable: {0}")]
+    Unreachable(String),
+    #[error("the API server's reply is malformed: {0}")]
+    Malformed(String),
+    #[error("there is no API server to ask, because keelet runs without --kubeconfig")]
+    Standalone,
+}
+
+impl Error {
+    /// Whether the server responded with this status code.
+    pub fn is(&self, wanted: StatusCode) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    /// Whether the same request may well succeed later.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Refused { code, .. } => code.is_server_error() || *code == StatusCode::TOO_MANY_REQUESTS,
+            other => matches!(other, Self::Unreachable(_)),
+        }
+    }
+
+    /// Parses a `Status` object. If the body is something else, such as a load balancer's page, the code is `fallback`.
+    pub(super) fn from_status(fallback: StatusCode, body: &[u8]) -> Self {
+        let status: Value = serde_json::from_slice(body).unwrap_or_default();
+        let code = status["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+        let message =
+            status["message"].as_str().map_or_else(|| format!("the API server answered {fallback}"), Into::into);
+        Self::Refused { code: code.unwrap_or(fallback), message }
+    }
+
+    pub(super) fn unreachable(cause: &(dyn std::error::Error + 'static)) -> Self {
+        Self::Unreachable(with_causes(cause))
+    }
+}

@@ -1,0 +1,345 @@
+//! The reflector: lists a collection in pages, watches it, resumes the watch when it breaks, and relists when its
+//! resource version has expired.
+//!
+//! A resource version means nothing across a [restore](super::etcd_restore) of etcd. So a watch resumes unchecked only
+//! if its stream has ended on time. After an outage the reflector relists, and after a stream that merely ended early
+//! it first checks that etcd's revision has not gone back.
+
+mod stream;
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use keelet_host::blocking;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+use tracing::{info, warn};
+
+use self::stream::{WatchStream, escape};
+use super::offline::{Journal, Lines};
+use super::response::decode;
+use super::{ApiClient, Error, retry_after};
+use crate::flow_control::BackOff;
+
+const PAGE_SIZE: usize = 500;
+/// Lists are costly, and the resource versions of all nodes expire at once, so repeated lists back off.
+const LIST_BACK_OFF: BackOff = BackOff::new(Duration::from_millis(800), Duration::from_secs(30));
+/// A watch that has lasted this long shows that the list before it was of use, and resets the lists' back-off.
+const STABLE_WATCH_AGE: Duration = Duration::from_secs(30);
+
+/// What a reflector has learned of its collection.
+pub enum Change<T> {
+    /// Everything that exists. What is not in it has been deleted.
+    Listed(Vec<T>),
+    /// An object was added or modified.
+    Applied(T),
+    Deleted(T),
+}
+
+/// Lists and watches one collection. It keeps no objects, and makes requests only while its caller waits for a change.
+pub struct Reflector<T> {
+    api: ApiClient,
+    query: String,
+    /// Where the watch resumes. `None` means that a list comes next.
+    resource_version: Option<String>,
+    stream: Option<WatchStream>,
+    back_off: BackOff,
+    list_back_off: BackOff,
+    /// The end of the current back-off.
+    not_before: Option<Instant>,
+    restores: watch::Receiver<()>,
+    /// Reflectors of a single object are many, so they leave checking the revision to those of collections.
+    watches_collection: bool,
+    /// Whether the last stream ended early, and the revision has not been checked since.
+    ended_early: bool,
+    next_list: ListMode,
+    journal: Option<Arc<Journal>>,
+    has_tried_list: bool,
+    objects: PhantomData<fn() -> T>,
+}
+
+/// How the next list is requested.
+#[derive(Clone, Copy, Default)]
+enum ListMode {
+    #[default]
+    Paged,
+    /// One request, for a collection whose continue tokens expire before the last page is read.
+    Unpaged,
+    /// One request with `resourceVersion=0`, whose result may be stale.
+    FromWatchCache,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    metadata: ListMeta,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ListMeta {
+    resource_version: String,
+    r#continue: String,
+}
+
+impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
+    pub fn new(api: ApiClient, collection: &str, field_selector: &str) -> Self {
+        let query = format!("{collection}?fieldSelector={}", escape(field_selector));
+        Self {
+            restores: api.restores.subscribe(),
+            api,
+            query,
+            resource_version: None,
+            stream: None,
+            back_off: BackOff::for_api(),
+            list_back_off: LIST_BACK_OFF,
+            not_before: None,
+            watches_collection: !field_selector.starts_with("metadata.name="),
+            ended_early: false,
+            next_list: ListMode::Paged,
+            journal: None,
+            has_tried_list: false,
+            objects: PhantomData,
+        }
+    }
+
+    pub fn with_labels(self, label_selector: &str) -> Self {
+        Self { query: format!("{}&labelSelector={}", self.query, escape(label_selector)), ..self }
+    }
+
+    /// Takes the first list in one piece from the API server's cache, which is quicker but may lag a little.
+    pub fn starting_from_watch_cache(self) -> Self {
+        Self { next_list: ListMode::FromWatchCache, ..self }
+    }
+
+    /// Under `--offline-start`, each change is on disk before it is returned, and the first list may come from there.
+    pub fn with_offline_cache(self) -> Self {
+        Self { journal: self.api.cache.as_ref().map(|cache| cache.journal(&self.query)), ..self }
+    }
+
+    /// Whether the list that was just returned came from disk. The API server's own follows when it can.
+    pub fn is_from_offline_cache(&self) -> bool {
+        self.resource_version.is_none()
+    }
+
+    /// Waits for the next change, however long the API server is unreachable. An outage is logged once.
+    pub async fn next(&mut self) -> Change<T> {
+        let mut warned = false;
+        loop {
+            match self.try_next().await {
+                Ok(change) => {
+                    if warned {
+                        info!(watch = self.query, "the watch works again");
+                    }
+                    return change;
+                }
+                Err(error) if !warned => {
+                    warned = true;
+                    warn!(watch = self.query, %error, "cannot watch");
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Waits for the next change or error. The call after an error backs off first.
+    pub async fn try_next(&mut self) -> Result<Change<T>, Error> {
+        loop {
+            if let Some(time) = self.not_before {
+                sleep_until(time).await;
+                self.not_before = None;
+            }
+            match self.advance().await {
+                Ok(Some(change)) => return Ok(change),
+                Ok(None) => {}
+                Err(error) => {
+                    self.recover_from(&error);
+                    if !error.is(StatusCode::GONE) {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Schedules the back-off after an error, and decides between resuming and relisting.
+    fn recover_from(&mut self, error: &Error) {
+        let was_open = self.stream.is_some();
+        let was_listing = self.resource_version.is_none();
+        if was_open {
+            self.close();
+        } else {
+            let delay = self.back_off.jittered_step();
+            self.pause(delay);
+        }
+        // The API server answers a resource version from the future with a timeout.
+        let is_version_unusable = error.is(StatusCode::GATEWAY_TIMEOUT) || matches!(error, Error::Malformed(_));
+        // A server that has restarted would answer most resumptions with 410, so relisting after an outage adds few
+        // lists.
+        let is_outage = !was_open && error.is_transient() && !error.is(StatusCode::TOO_MANY_REQUESTS);
+        if error.is(StatusCode::GONE) {
+            self.next_list = if was_listing { ListMode::Unpaged } else { ListMode::Paged };
+            self.relist();
+        } else if !was_listing && (is_version_unusable || is_outage) {
+            self.relist();
+        }
+    }
+
+    fn pause(&mut self, delay: Duration) {
+        self.not_before = self.not_before.max(Some(Instant::now() + delay));
+    }
+
+    fn relist(&mut self) {
+        self.close();
+        self.resource_version = None;
+        let delay = self.list_back_off.jittered_step();
+        self.pause(delay);
+    }
+
+    /// Ends the current watch, if any. One that ended within a second counts as a failure, to prevent a tight loop.
+    fn close(&mut self) {
+        let Some(stream) = self.stream.take() else { return };
+        self.ended_early = !stream.is_ending_on_time();
+        let age = stream.opened.elapsed();
+        if age > STABLE_WATCH_AGE {
+            self.list_back_off.reset();
+        }
+        if age > Duration::from_secs(1) {
+            self.back_off.reset();
+        } else {
+            let delay = self.back_off.jittered_step();
+            self.pause(delay);
+        }
+    }
+
+    /// Uses a consistent read, so that a lagging API server cannot cause a false alarm. It reads the same collection,
+    /// because others may be in another etcd, with revisions of its own.
+    async fn has_revision_gone_back(api: &ApiClient, query: &str, resource_version: &str) -> Result<bool, Error> {
+        let current: Versioned = api.get(&format!("{query}&limit=1")).await?;
+        Ok(current.metadata.resource_version.parse::<u64>().ok() < resource_version.parse().ok())
+    }
+
+    /// Takes one step: a list, or one line of the watch. Returns `None` if that step gave no change.
+    async fn advance(&mut self) -> Result<Option<Change<T>>, Error> {
+        #[derive(Deserialize)]
+        struct WatchEvent<'a> {
+            r#type: &'a str,
+            object: &'a RawValue,
+        }
+
+        let Some(resource_version) = &self.resource_version else {
+            return Ok(Some(Change::Listed(self.list_or_read_journal().await?)));
+        };
+        if self.ended_early
+            && self.watches_collection
+            && Self::has_revision_gone_back(&self.api, &self.query, resource_version).await?
+        {
+            self.api.restores.announce("the cluster's revision has gone back");
+        }
+        self.ended_early = false;
+        if self.restores.has_changed().unwrap_or_default() {
+            self.relist();
+            return Ok(None);
+        }
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            closed => closed.insert(WatchStream::open(&self.api, &self.query, resource_version).await?),
+        };
+        let line = tokio::select! {
+            line = stream.next_line() => line?,
+            Ok(()) = self.restores.changed() => {
+                self.relist();
+                return Ok(None);
+            }
+        };
+        let Some(line) = line else {
+            self.close();
+            // A journal that has missed a write needs a new list.
+            if self.journal.as_ref().is_some_and(|journal| !journal.is_current()) {
+                self.resource_version = None;
+            }
+            return Ok(None);
+        };
+        let event: WatchEvent = decode(&line)?;
+        let object = event.object.get().as_bytes();
+        let change = match event.r#type {
+            "ERROR" => {
+                self.pause(retry_after::from_status(object).unwrap_or_default());
+                return Err(Error::from_status(StatusCode::INTERNAL_SERVER_ERROR, object));
+            }
+            "ADDED" | "MODIFIED" => Some(Change::Applied(decode(object)?)),
+            "DELETED" => Some(Change::Deleted(decode(object)?)),
+            _ => None,
+        };
+        if let Some(journal) = self.journal.clone().filter(|_| change.is_some()) {
+            let mut lines = Lines::default();
+            lines.push(event.object, event.r#type != "DELETED");
+            blocking(move || journal.append(&lines)).await;
+        }
+        self.resource_version = Some(decode::<Versioned>(object)?.metadata.resource_version);
+        Ok(change)
+    }
+
+    /// Only the first list may come from the journal, and only if the API server is unreachable.
+    async fn list_or_read_journal(&mut self) -> Result<Vec<T>, Error> {
+        let is_first = !self.has_tried_list;
+        self.has_tried_list = true;
+        if let Some(journal) = self.journal.clone().filter(|journal| is_first && journal.exists()) {
+            if let Some(answer) = self.api.clone().unless_unreachable(self.list()).await {
+                return answer;
+            }
+            if let Some(all) = blocking(move || journal.read()).await {
+                return Ok(all);
+            }
+        }
+        self.list().await
+    }
+
+    /// Lists with a consistent read, unless the caller has waived that, because a stale list would stop pods that
+    /// should run.
+    async fn list(&mut self) -> Result<Vec<T>, Error> {
+        #[derive(Deserialize)]
+        struct Page<T> {
+            metadata: ListMeta,
+            items: Option<Vec<T>>,
+        }
+
+        self.restores.mark_unchanged();
+        self.ended_early = false;
+        let mut all = Vec::new();
+        let mut lines = Lines::default();
+        let mut list_meta = ListMeta::default();
+        loop {
+            let mode = std::mem::take(&mut self.next_list);
+            let path = match mode {
+                ListMode::Paged => {
+                    format!("{}&limit={PAGE_SIZE}&continue={}", self.query, escape(&list_meta.r#continue))
+                }
+                ListMode::Unpaged => self.query.clone(),
+                ListMode::FromWatchCache => format!("{}&resourceVersion=0", self.query),
+            };
+            let json = self.api.list(&path).await?;
+            if self.journal.is_some() {
+                decode::<Page<&RawValue>>(&json)?.items.iter().flatten().for_each(|object| lines.push(object, true));
+            }
+            let page: Page<T> = decode(&json)?;
+            all.extend(page.items.into_iter().flatten());
+            list_meta = page.metadata;
+            if list_meta.r#continue.is_empty() {
+                break;
+            }
+        }
+        if let Some(journal) = self.journal.clone() {
+            blocking(move || journal.replace(&lines)).await;
+        }
+        self.resource_version = Some(list_meta.resource_version);
+        Ok(all)
+    }
+}
+
+#[cfg(test)]
+mod tests;

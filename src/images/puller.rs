@@ -1,0 +1,136 @@
+//! Pulls an image through the runtime, with each of the credentials that match it, within the node's limits on pulls.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use keelet_config::Config;
+use keelet_host::blocking;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use super::credential_providers::CredentialProviders;
+use super::keyring::{Keyring, TrackedCredentials};
+use super::pull_manager::{self, PullManager};
+use super::pull_records::CredentialSource;
+use super::reference::ImageReference;
+use super::request::ImageRequest;
+use crate::flow_control::RateLimiter;
+use crate::runtime::{self, Runtime, cri};
+
+/// Why a pull has not brought its image.
+#[derive(Debug, thiserror::Error)]
+pub enum PullError {
+    /// It holds the runtime's message for each attempt, without repeats.
+    #[error("{}", .0.join("; "))]
+    AllAttemptsFailed(Vec<String>),
+    #[error("the image was removed right after its pull")]
+    Removed,
+    #[error(transparent)]
+    Records(#[from] pull_manager::Error),
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+}
+
+/// All pulls of the node go through one puller, which enforces `maxParallelImagePulls` and `registryPullQPS`.
+pub struct Puller {
+    runtime: Runtime,
+    root_dir: PathBuf,
+    parallel_pulls: Semaphore,
+    rate_limiter: RateLimiter,
+}
+
+/// A pull that has succeeded.
+struct Pulled {
+    image_ref: String,
+    source: CredentialSource,
+    /// The time of the pull, without the wait for other pulls.
+    took: Duration,
+}
+
+impl Puller {
+    pub fn new(config: &Config, runtime: Runtime) -> Self {
+        let kubelet = &config.kubelet;
+        let parallel = if kubelet.serialize_image_pulls { Some(1) } else { kubelet.max_parallel_image_pulls };
+        Self {
+            runtime,
+            root_dir: config.paths.root.clone(),
+            parallel_pulls: Semaphore::new(parallel.map_or(Semaphore::MAX_PERMITS, |count| count as usize)),
+            rate_limiter: RateLimiter::new(kubelet.registry_pull_qps, kubelet.registry_burst),
+        }
+    }
+
+    /// Returns the image, and the time of its pull without the wait for other pulls.
+    pub async fn pull_and_record(
+        &self,
+        request: &ImageRequest<'_>,
+        reference: &ImageReference,
+        providers: &CredentialProviders,
+        pull_manager: &PullManager,
+    ) -> Result<(cri::Image, Duration), PullError> {
+        // Pulls are recorded under every verification policy, so that a stricter policy finds the records later.
+        let _guard = pull_manager.begin_pull(&reference.pullable).await?;
+        let Pulled { image_ref, source, took } = self.pull(request, reference, providers).await?;
+        let image = self.runtime.image_status(request.image_spec(image_ref)).await?.ok_or(PullError::Removed)?;
+        pull_manager.record_credentials(&image.id, &reference.repository, source).await?;
+        Ok((image, took))
+    }
+
+    /// Tries the pod's Secrets, then the node's Docker config, then the provider plugins. Plugins can be slow, so they
+    /// are asked only if the others have failed.
+    async fn pull(
+        &self,
+        request: &ImageRequest<'_>,
+        reference: &ImageReference,
+        providers: &CredentialProviders,
+    ) -> Result<Pulled, PullError> {
+        let repository = &reference.repository;
+        let image = request.image_spec(reference.pullable.clone());
+        let root_dir = self.root_dir.clone();
+        let mut configured = request.pull_secrets().await.lookup(repository);
+        configured.extend(blocking(move || Keyring::of_node(&root_dir)).await.lookup(repository));
+        let configured = configured.into_iter().map(Some).collect();
+        let mut failures = Vec::new();
+        let pulled = self.pull_with(request, &image, configured, &mut failures).await;
+        if let Some(pulled) = pulled {
+            return Ok(pulled);
+        }
+        let provided = providers.credentials(request.pod, repository).await;
+        let anonymous = (provided.is_empty() && failures.is_empty()).then_some(None);
+        let rest = provided.into_iter().map(Some).chain(anonymous).collect();
+        let pulled = self.pull_with(request, &image, rest, &mut failures).await;
+        failures.dedup();
+        pulled.ok_or(PullError::AllAttemptsFailed(failures))
+    }
+
+    /// Tries each of the `candidates` in turn, where `None` is an anonymous pull, and adds the errors to `failures`.
+    async fn pull_with(
+        &self,
+        request: &ImageRequest<'_>,
+        image: &cri::ImageSpec,
+        candidates: Vec<Option<TrackedCredentials>>,
+        failures: &mut Vec<String>,
+    ) -> Option<Pulled> {
+        if candidates.is_empty() {
+            return None;
+        }
+        let _permit = self.parallel_pulls.acquire().await;
+        self.rate_limiter.wait().await;
+        let started = Instant::now();
+        for candidate in candidates {
+            let (credentials, source) = candidate.map(|tracked| (tracked.credentials, tracked.source)).unzip();
+            let pull = cri::PullImageRequest {
+                image: Some(image.clone()),
+                auth: credentials,
+                sandbox_config: Some(request.sandbox.clone()),
+            };
+            match self.runtime.pull_image(pull).await {
+                Ok(image_ref) => {
+                    let source = source.unwrap_or(CredentialSource::Node);
+                    return Some(Pulled { image_ref, source, took: started.elapsed() });
+                }
+                Err(error) => failures.push(error.message),
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,26 @@
+//! Makes one gRPC call to a plugin's Unix socket, with a deadline.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Response, Status};
+
+use crate::transport::grpc_client;
+
+const DEADLINE: Duration = Duration::from_secs(120);
+/// The size in bytes of the largest response that a client should decode.
+pub const MAX_RESPONSE_SIZE: usize = 16 << 20;
+
+/// Connects to `socket`, and lets `send` pass the message to a generated client.
+///
+/// Each call has a connection of its own, so an idle plugin costs nothing and a restarted one needs no reconnection.
+pub async fn call<Q, A, F>(socket: &Path, message: Q, send: impl FnOnce(Channel, Request<Q>) -> F) -> Result<A, Status>
+where
+    F: Future<Output = Result<Response<A>, Status>>,
+{
+    let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()));
+    let endpoint = endpoint.map_err(|error| Status::unavailable(error.to_string()))?;
+    let channel = endpoint.origin(http::Uri::from_static("http://localhost")).connect_lazy();
+    grpc_client::call_within(DEADLINE, message, |request| send(channel, request)).await
+}

@@ -1,0 +1,123 @@
+//! The task that runs one container's probes on their schedules, and publishes their results.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use keelet_model::Probe;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::handler::{HandlerTarget, ProbeOutcome};
+use super::results::{ProbeKind, ProbeResults};
+use super::schedule::Schedule;
+use crate::client::events::EventRecorder;
+use crate::pod::metrics::ProbeLabels;
+use crate::supervisor;
+
+/// A probe that could not be carried out is attempted this often, and then counts towards no threshold.
+const MAX_ATTEMPTS: usize = 3;
+/// A failure this soon after the container's start is expected, so it gets no event.
+const EVENT_DELAY: Duration = Duration::from_secs(1);
+
+/// What the probes of one container need.
+pub struct Prober {
+    pub target: HandlerTarget,
+    pub started_at: Timestamp,
+    pub events: EventRecorder,
+    pub labels: ProbeLabels,
+    /// It is cancelled when the pod terminates. Only the readiness probe runs from then on.
+    pub terminating: CancellationToken,
+    /// It is notified whenever one of the results changes.
+    pub result_changed: Arc<Notify>,
+    pub results: watch::Sender<ProbeResults>,
+}
+
+/// The container is probed until this handle is dropped.
+pub struct ProberHandle {
+    results: watch::Receiver<ProbeResults>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl ProberHandle {
+    pub fn results(&self) -> ProbeResults {
+        *self.results.borrow()
+    }
+}
+
+impl Prober {
+    /// Starts the task. With `has_started_before`, the startup probe is skipped.
+    pub fn spawn(self, has_started_before: bool) -> ProberHandle {
+        let results = self.results.subscribe();
+        let task = supervisor::spawn("prober", async move {
+            if !has_started_before {
+                let started = self.terminating.run_until_cancelled(self.run_worker(ProbeKind::Startup)).await;
+                if started != Some(true) {
+                    return;
+                }
+            }
+            tokio::join!(
+                self.terminating.run_until_cancelled(self.run_worker(ProbeKind::Liveness)),
+                self.run_worker(ProbeKind::Readiness)
+            );
+        });
+        ProberHandle { results, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Probes until a result is final, and returns it. A container passes a probe that it does not have.
+    async fn run_worker(&self, kind: ProbeKind) -> bool {
+        let Some(probe) = kind.of(&self.target.container) else { return true };
+        let began = Instant::now();
+        let initial_age = Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default();
+        let age = || initial_age + began.elapsed();
+        let mut schedule = Schedule::new(kind, probe, age());
+        loop {
+            sleep(schedule.next.saturating_sub(age())).await;
+            let records_event = schedule.is_regular() && age() >= EVENT_DELAY;
+            let attempted_at = Instant::now();
+            let passed = self.probe_with_retries(kind, probe, records_event).await;
+            self.labels.record(kind, passed, attempted_at.elapsed());
+            let Some(result) = schedule.record(passed, age()) else { continue };
+            let is_new = self.results.send_if_modified(|results| {
+                let slot = match kind {
+                    ProbeKind::Startup => &mut results.started,
+                    ProbeKind::Liveness => &mut results.alive,
+                    ProbeKind::Readiness => &mut results.ready,
+                };
+                let previous = slot.replace(result);
+                previous != Some(result)
+            });
+            if is_new {
+                self.result_changed.notify_one();
+            }
+            if kind == ProbeKind::Startup || (kind == ProbeKind::Liveness && !result) {
+                return result;
+            }
+        }
+    }
+
+    /// Returns whether the probe has passed, or `None` if it could not be carried out.
+    async fn probe_with_retries(&self, kind: ProbeKind, probe: &Probe, records_event: bool) -> Option<bool> {
+        let mut outcome = ProbeOutcome::Success;
+        for _ in 0..MAX_ATTEMPTS {
+            outcome = self.target.probe(probe).await;
+            if !matches!(outcome, ProbeOutcome::Unknown(_)) {
+                break;
+            }
+        }
+        let (passed, reason, message) = match outcome {
+            ProbeOutcome::Success => return Some(true),
+            ProbeOutcome::Warning(text) => (Some(true), "ProbeWarning", format!("warning: {text}")),
+            ProbeOutcome::Failure(text) => (Some(false), "Unhealthy", format!("failed: {text}")),
+            ProbeOutcome::Unknown(text) => {
+                (None, "Unhealthy", format!("errored and resulted in unknown state: {text}"))
+            }
+        };
+        if records_event || passed == Some(true) {
+            self.events.warning(reason, format!("{kind:?} probe {}", self.target.objects.redact(message)));
+        }
+        passed
+    }
+}

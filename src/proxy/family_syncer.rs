@@ -1,0 +1,137 @@
+//! Keeps the kernel's rules for one IP family in step with the model, despite failed writes and other programs'
+//! changes.
+
+use std::io;
+use std::time::Duration;
+
+use keelet_host::network::ip_family::IpFamily;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::backend::{Backend, FullSyncOutcome};
+use super::conntrack::tcp::TcpCleaner;
+use super::conntrack::udp::UdpCleaner;
+use super::metrics::METRICS;
+use super::model::{Changes, Model, NodeFacts, PortPlan};
+use crate::flow_control::BackOff;
+
+/// With more changed ports than this, a full sync is quicker than a partial one.
+const MAX_PORTS_IN_PARTIAL_SYNC: usize = 2000;
+
+/// Opens the back end. It is called at each sync until it succeeds.
+type OpenBackend = Box<dyn Fn() -> io::Result<Box<dyn Backend>> + Send>;
+
+/// Chooses between a partial and a full sync for one family, and retries after a failure.
+pub struct FamilySyncer {
+    pub family: IpFamily,
+    open: OpenBackend,
+    backend: Option<Box<dyn Backend>>,
+    /// The node facts with which the last sync succeeded. It is `None` at the start and after a failure, which forces a
+    /// full sync.
+    synced_facts: Option<NodeFacts>,
+    udp_cleaner: UdpCleaner,
+    tcp_cleaner: TcpCleaner,
+    back_off: BackOff,
+    pub failure: Option<Failure>,
+}
+
+/// Why the last sync failed, and when the next attempt is due.
+pub struct Failure {
+    pub problem: String,
+    pub retry_at: Instant,
+}
+
+impl FamilySyncer {
+    /// `max_back_off` limits the wait between retries.
+    pub fn new(family: IpFamily, max_back_off: Duration, open: OpenBackend) -> Self {
+        let back_off = BackOff::new(Duration::from_millis(50).min(max_back_off), max_back_off);
+        Self {
+            family,
+            open,
+            backend: None,
+            synced_facts: None,
+            udp_cleaner: UdpCleaner::default(),
+            tcp_cleaner: TcpCleaner::default(),
+            back_off,
+            failure: None,
+        }
+    }
+
+    /// Writes the changes, unless it is backing off after a failure. With `is_check`, it also looks for drift.
+    pub fn sync(&mut self, facts: &NodeFacts, model: &Model, changes: &Changes, is_check: bool) {
+        let family = self.family;
+        let old: Vec<_> = changes.old.iter().filter(|port| port.family == family).collect();
+        let new: Vec<_> = changes.new.iter().filter(|port| port.family == family).collect();
+        self.udp_cleaner.record_changes(&old, &new);
+        self.tcp_cleaner.record_changes(&old, &new);
+        if self.failure.as_ref().is_none_or(|failure| failure.retry_at <= Instant::now()) {
+            let outcome = self.write(facts, model, &old, &new, is_check);
+            self.record_outcome(outcome);
+        }
+    }
+
+    /// Deletes the conntrack entries that recent changes have made stale.
+    pub fn delete_stale_flows(&mut self, facts: &NodeFacts) {
+        self.udp_cleaner.delete_stale(facts, self.failure.is_none());
+        if self.failure.is_none() {
+            self.tcp_cleaner.delete_stale(facts);
+        }
+    }
+
+    /// When a retry or a conntrack cleanup is due even if nothing changes.
+    pub fn due(&self) -> Option<Instant> {
+        self.failure.as_ref().map(|failure| failure.retry_at).or_else(|| self.tcp_cleaner.due())
+    }
+
+    fn write(
+        &mut self,
+        facts: &NodeFacts,
+        model: &Model,
+        old: &[&PortPlan],
+        new: &[&PortPlan],
+        is_check: bool,
+    ) -> io::Result<()> {
+        let family = self.family.name();
+        let started = std::time::Instant::now();
+        let synced_facts = self.synced_facts.take();
+        let backend = match &mut self.backend {
+            Some(backend) => backend,
+            closed => closed.insert((self.open)()?),
+        };
+        let is_partial = synced_facts.as_ref() == Some(facts) && old.len() + new.len() <= MAX_PORTS_IN_PARTIAL_SYNC;
+        if is_partial && !(old.is_empty() && new.is_empty()) {
+            backend.partial_sync(facts, old, new)?;
+            METRICS.observe_sync(&METRICS.partial_sync, family, started);
+        }
+        if !is_partial || (is_check && !backend.is_known_in_sync()) {
+            let ports = model.ports(self.family);
+            let FullSyncOutcome { has_written, udp_frontends } = backend.full_sync(facts, &ports)?;
+            METRICS.observe_sync(&METRICS.full_sync, family, started);
+            if has_written || !is_partial {
+                // While rules were missing or wrong, flows may have been translated wrongly or not at all.
+                self.udp_cleaner.record_former_frontends(udp_frontends);
+                self.udp_cleaner.record_changes(&[], &ports);
+                self.tcp_cleaner.record_changes(&[], &ports);
+                info!(family, ports = ports.len(), has_written, took = ?started.elapsed(), "compared the Service rules with the kernel");
+            }
+            drop(ports);
+            keelet_host::process::release_free_memory();
+        }
+        self.synced_facts = Some(facts.clone());
+        Ok(())
+    }
+
+    fn record_outcome(&mut self, outcome: io::Result<()>) {
+        let family = self.family.name();
+        let before = self.failure.take();
+        match outcome.map_err(|error| error.to_string()) {
+            Ok(()) => self.back_off.reset(),
+            Err(problem) => {
+                if before.is_none_or(|before| before.problem != problem) {
+                    warn!(family, problem, "cannot write the Service rules; trying again");
+                }
+                self.failure = Some(Failure { problem, retry_at: Instant::now() + self.back_off.step() });
+            }
+        }
+    }
+}

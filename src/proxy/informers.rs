@@ -1,0 +1,170 @@
+//! The tasks that watch Services, EndpointSlices, ServiceCIDRs, the Node and this node's pods, and send each change to
+//! the sync loop. None of them returns.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::discovery::v1 as discovery;
+use k8s_openapi::api::networking::v1 as networking;
+use keelet_model::{Node, ObjectMeta};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use tokio::sync::mpsc::Sender;
+use tracing::{info, warn};
+
+use super::error::ApiError;
+use super::input::{Input, Update};
+use super::model::{ApiObject, LocalPods, MalformedObject, NamespacedName};
+use crate::client::reflector::{Change, Reflector};
+use crate::client::{ApiClient, resource_path};
+use crate::pod;
+
+/// An object that is parsed on its own, so that a malformed one does not fail the list that contains it.
+pub struct Lenient<T>(pub NamespacedName, pub Result<Option<T>, MalformedObject>);
+
+impl<'de, T: ApiObject> Deserialize<'de> for Lenient<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (name, read) = T::read(Box::<RawValue>::deserialize(deserializer)?.get());
+        Ok(Self(name, read))
+    }
+}
+
+impl<T: ApiObject> Lenient<T> {
+    fn skip_if_malformed(self) -> (NamespacedName, Option<T>) {
+        let Self(name, read) = self;
+        let skip = |error: MalformedObject| warn!(name = ?name.to_string(), problem = error.to_string(), "skipping a malformed {}", T::KIND);
+        let object = read.map_err(skip).ok().flatten();
+        (name, object)
+    }
+}
+
+/// Watches the Services that have a cluster IP and are not labelled for another proxier.
+pub async fn services(api: ApiClient, inputs: Sender<Input>) {
+    let watch = Reflector::new(api, &resource_path::collection::<core::Service>(), "spec.clusterIP!=None");
+    forward_changes(watch.with_labels("!service.kubernetes.io/service-proxy-name"), Input::Services, inputs).await;
+}
+
+/// Watches the EndpointSlices of all Services but headless ones.
+pub async fn endpoint_slices(api: ApiClient, inputs: Sender<Input>) {
+    let watch = Reflector::new(api, &resource_path::collection::<discovery::EndpointSlice>(), "");
+    forward_changes(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;
+}
+
+async fn forward_changes<T: ApiObject>(
+    watch: Reflector<Lenient<T>>,
+    input: fn(Update<T>) -> Input,
+    inputs: Sender<Input>,
+) {
+    let mut watch = watch.starting_from_watch_cache().with_offline_cache();
+    loop {
+        let update = match next_change(&mut watch, T::KIND).await {
+            Change::Listed(all) => Update::All(
+                all.into_iter().map(Lenient::skip_if_malformed).filter_map(|(name, one)| Some((name, one?))).collect(),
+            ),
+            Change::Applied(one) => {
+                let (name, one) = one.skip_if_malformed();
+                Update::One(name, one)
+            }
+            Change::Deleted(Lenient(name, _)) => Update::One(name, None),
+        };
+        inputs.send(input(update)).await.ok();
+    }
+}
+
+pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
+    let mut watch =
+        Reflector::<Box<Node>>::new(api, &resource_path::collection::<core::Node>(), &format!("metadata.name={name}"))
+            .starting_from_watch_cache()
+            .with_offline_cache();
+    loop {
+        let node = match next_change(&mut watch, "Node").await {
+            Change::Listed(mut all) => all.pop(),
+            Change::Applied(node) => Some(node),
+            Change::Deleted(_) => None,
+        };
+        inputs.send(Input::Node(node)).await.ok();
+    }
+}
+
+/// Watches the ServiceCIDRs, in which the nftables mode drops traffic to unallocated addresses.
+pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
+    #[derive(Deserialize)]
+    struct ServiceCidr {
+        metadata: ObjectMeta,
+        #[serde(default)]
+        spec: Spec,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Spec {
+        cidrs: Vec<String>,
+    }
+
+    let mut watch = Reflector::<ServiceCidr>::new(api, &resource_path::collection::<networking::ServiceCIDR>(), "")
+        .starting_from_watch_cache()
+        .with_offline_cache();
+    let mut known = BTreeMap::new();
+    // The first sync waits for this list. An error counts as an empty list, because Services work without the ranges.
+    let mut change = watch.try_next().await.unwrap_or(Change::Listed(Vec::new()));
+    loop {
+        match change {
+            Change::Listed(all) => known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect(),
+            Change::Applied(one) => drop(known.insert(one.metadata.name, one.spec.cidrs)),
+            Change::Deleted(one) => drop(known.remove(&one.metadata.name)),
+        }
+        let ranges = known.values().flatten().filter_map(|text| text.parse().ok()).collect();
+        inputs.send(Input::ServiceCidrs(ranges)).await.ok();
+        change = next_change(&mut watch, "ServiceCIDR").await;
+    }
+}
+
+/// Sends the readiness and addresses of this node's pods, which the node knows before the EndpointSlices do.
+pub async fn local_pods(pods: pod::PodStore, inputs: Sender<Input>) {
+    let mut last_sent = LocalPods::new();
+    let mut changes = pods.changes();
+    loop {
+        let current = pods.endpoints();
+        if current != last_sent {
+            last_sent = current;
+            inputs.send(Input::Pods(last_sent.clone())).await.ok();
+        }
+        changes.changed().await.ok();
+    }
+}
+
+/// Retries until the watch delivers a change. A failure is logged when it begins, and when it turns from or into a
+/// missing permission.
+async fn next_change<T: DeserializeOwned + Send + 'static>(watch: &mut Reflector<T>, kind: &str) -> Change<T> {
+    let mut was_forbidden = None;
+    loop {
+        match watch.try_next().await.map_err(ApiError) {
+            Ok(change) => {
+                if was_forbidden.is_some() {
+                    info!("the proxier's watch of {kind}s works again");
+                }
+                return change;
+            }
+            Err(error) => {
+                if was_forbidden != Some(error.is_forbidden()) {
+                    warn!(problem = error.to_string(), "the proxier cannot watch {kind}s");
+                }
+                was_forbidden = Some(error.is_forbidden());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The offline cache finds a watch's file by its path, so the paths must not change with the library.
+    #[test]
+    fn collection_paths_are_the_api_servers() {
+        assert_eq!(resource_path::collection::<core::Service>(), "/api/v1/services");
+        assert_eq!(resource_path::collection::<core::Node>(), "/api/v1/nodes");
+        assert_eq!(resource_path::collection::<discovery::EndpointSlice>(), "/apis/discovery.k8s.io/v1/endpointslices");
+        assert_eq!(resource_path::collection::<networking::ServiceCIDR>(), "/apis/networking.k8s.io/v1/servicecidrs");
+    }
+}

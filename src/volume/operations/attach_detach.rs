@@ -1,0 +1,63 @@
+//! Attaches a volume to the node, and detaches it.
+//!
+//! Usually the attach/detach controller does both. The node then only lists the volume in `volumesInUse`, waits for it
+//! in `volumesAttached`, and allows the detach by taking it out of `volumesInUse` again.
+
+use crate::volume::error::Error;
+use crate::volume::mount_request::MountRequest;
+use crate::volume::plugins::context::VolumeContext;
+use crate::volume::plugins::host::VolumeHost;
+use crate::volume::plugins::registry::VolumeSpecExt;
+use crate::volume::spec::VolumeSpec;
+use crate::volume::volumes_in_use::InUseReporter;
+
+/// Whether the attach/detach controller attaches and detaches this volume, rather than the node.
+pub fn is_controller_managed(host: &VolumeHost, spec: &VolumeSpec) -> bool {
+    let is_enabled = host.config.kubelet.enable_controller_attach_detach && !host.api.is_standalone();
+    is_enabled && !spec.plugin().properties().is_unknown_to_controller
+}
+
+/// Returns once an attachable volume is in the Node's `volumesInUse`, which keeps the controller from detaching it.
+pub async fn report_in_use(host: &VolumeHost, in_use: &InUseReporter, key: &str, spec: &VolumeSpec) {
+    if spec.is_attachable && !host.api.is_standalone() {
+        in_use.add(key, &spec.unique_name()).await;
+    }
+}
+
+/// Takes the volume out of `volumesInUse`. From then on, the controller may detach it.
+pub fn allow_detach(in_use: &InUseReporter, key: &str) {
+    in_use.remove(key);
+}
+
+/// Waits for the controller to attach the volume, or has the plugin attach it.
+pub async fn attach(
+    context: &mut VolumeContext,
+    in_use: &InUseReporter,
+    spec: &VolumeSpec,
+    request: &MountRequest,
+) -> Result<(), Error> {
+    // The two differ if the volume's CSIDriver has appeared, or changed, since the volume was first asked for.
+    if !spec.is_attachable || !request.spec.is_attachable {
+        return Ok(());
+    }
+    if is_controller_managed(&context.host, spec) {
+        context.device = in_use.wait_for_attach(&spec.unique_name()).await.into();
+        return Ok(());
+    }
+    match request.spec.plugin().attacher() {
+        Some(attacher) => attacher.attach(context, request).await,
+        None => Ok(()),
+    }
+}
+
+/// Has the plugin detach the volume, unless that is left to the controller.
+pub async fn detach(context: &mut VolumeContext, spec: &VolumeSpec) -> Result<(), Error> {
+    if !spec.is_attachable || is_controller_managed(&context.host, spec) {
+        return Ok(());
+    }
+    let recorded = context.record.spec.clone();
+    match recorded.plugin().attacher() {
+        Some(attacher) => attacher.detach(context).await,
+        None => Ok(()),
+    }
+}
