@@ -113,6 +113,8 @@ mod tests {
     async fn log_of(task: impl Future<Output = ()>) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();
         let subscriber = tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).finish();
+        // With only one subscriber, tracing lets the first thread that logs decide whether anyone listens.
+        let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
         let _default = tracing::subscriber::set_default(subscriber);
         task.await;
         std::fs::read_to_string(file.path()).unwrap()

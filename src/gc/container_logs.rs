@@ -61,7 +61,8 @@ pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch:
             if previous_size.abs_diff(state.size) > max_size / 100 {
                 interval = FAST_CHECK_INTERVAL;
             }
-            // The size may have been read before the last rotation ended, so the next one starts only after another check.
+            // The size may have been read before the last rotation ended, so the next one starts only after another
+            // check.
             if state.rotation.is_none() && size.is_none_or(|size| size >= max_size.max(1)) {
                 let rotation = Rotation {
                     runtime: runtime.clone(),

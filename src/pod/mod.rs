@@ -1,8 +1,8 @@
 //! Pods, from their sources to their status.
 //!
 //! [`sources`] send pods to the [`manager`], which admits them and gives each a [`worker`]. The worker observes the
-//! runtime, plans, acts, and publishes a [`status`], which [`status_manager`] takes to the API server. The rest of keelet sees
-//! pods through the [`store`].
+//! runtime, plans, acts, and publishes a [`status`], which [`status_manager`] takes to the API server. The rest of
+//! keelet sees pods through the [`store`].
 
 mod admission;
 mod desired_state;

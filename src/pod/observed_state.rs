@@ -97,7 +97,8 @@ pub struct Instance {
     pub sandbox_id: String,
     pub attempt: u32,
     pub state: InstanceState,
-    /// Set if the runtime no longer has it, and only keelet or the pod's status remembers it. What has run once must not seem never to have run.
+    /// Set if the runtime no longer has it, and only keelet or the pod's status remembers it. Otherwise a container
+    /// that has run could be taken for one that has yet to.
     pub removed: bool,
     /// Set if its start was cut short before its process could run. It counts as only created, but cannot be resumed.
     pub start_was_aborted: bool,
@@ -139,7 +140,7 @@ pub struct Exit {
 }
 
 impl Exit {
-    /// For a container whose end nobody saw.
+    /// The exit of a container that the runtime lost before keelet saw it end.
     pub fn unseen() -> Self {
         let message = "The container could not be located when the pod was terminated".into();
         Self { code: 137, reason: "ContainerStatusUnknown".into(), message, ..Self::default() }

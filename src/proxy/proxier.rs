@@ -134,7 +134,8 @@ impl Proxier {
     }
 }
 
-/// Waits until the port is free. An error is logged and passed to `report` only if its kind differs from the last one's.
+/// Waits until the port is free. An error is logged and passed to `report` only if its kind differs from the last
+/// one's.
 async fn listen_with_retries(address: SocketAddr, if_taken: &str, report: impl Fn(&io::Error)) -> TcpListener {
     let mut last_kind = None;
     loop {

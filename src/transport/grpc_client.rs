@@ -8,7 +8,8 @@ use tonic::{Request, Response, Status};
 /// gRPC has only eight digits for a deadline.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(99_999_999);
 
-/// Sends `message` through `send`. The server is told the deadline, and the call ends then even if the server ignores it.
+/// Sends `message` through `send`. The server is told the deadline, and the call ends then even if the server ignores
+/// it.
 pub async fn call_within<Q, A, F>(
     timeout: Duration,
     message: Q,

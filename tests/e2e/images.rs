@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 const PRIVATE: &str = "image: 'localhost:5001/private:1', imagePullPolicy: Always, run: echo in";
-/// `puller:test-only`
+/// `puller:test-only` in base 64.
 const LOGINS: &str = r#"{"localhost:5001": {"auth": "cHVsbGVyOnRlc3Qtb25seQ=="}}"#;
 
 #[test]

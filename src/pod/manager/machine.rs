@@ -269,7 +269,7 @@ impl PodManager {
 
     /// Gives each worker the latest version of its pod, with its new sizes if they fit.
     fn resize_pods(&mut self, inputs: &Inputs) {
-        let is_open = |worker: &&Worker| worker.is_resize_pending || !Arc::ptr_eq(&worker.judged, &worker.wanted);
+        let is_open = |worker: &&Worker| worker.is_resize_pending || !Arc::ptr_eq(&worker.last_synced, &worker.wanted);
         let open = self.workers.values().filter(is_open);
         let mut open: Vec<_> = open.map(|worker| (worker.wanted.clone(), worker.desired().pod.clone())).collect();
         open.sort_by_cached_key(|(wanted, allocated)| resize::retry_order(wanted, allocated));
@@ -281,8 +281,8 @@ impl PodManager {
                     resize::admit(&wanted, &allocated, &inputs.node, &workers::admitted_pods(&self.workers, uid)).err();
             }
             let Some(worker) = self.workers.get_mut(uid) else { continue };
-            let is_news = !Arc::ptr_eq(&worker.judged, &wanted) || pending != allocated.pending_resize;
-            worker.judged = wanted.clone();
+            let is_news = !Arc::ptr_eq(&worker.last_synced, &wanted) || pending != allocated.pending_resize;
+            worker.last_synced = wanted.clone();
             worker.is_resize_pending = pending.is_some();
             let pod = match pending {
                 None => wanted,

@@ -22,7 +22,7 @@ pub struct Worker {
     /// The pod as its source has it. The worker's differs while a resize is pending.
     pub wanted: Arc<Pod>,
     /// The version from the source that the desired state was last made from.
-    pub judged: Arc<Pod>,
+    pub last_synced: Arc<Pod>,
     /// Whether the desired state has other sizes than that version asks for.
     pub is_resize_pending: bool,
     pub requests: ResourceAmounts,
@@ -40,7 +40,7 @@ impl Worker {
         desired.pod = allocated.map_or(desired.pod, Arc::new);
         Self {
             state,
-            judged: wanted.clone(),
+            last_synced: wanted.clone(),
             wanted,
             is_resize_pending,
             requests: desired.pod.requests(),

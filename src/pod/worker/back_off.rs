@@ -16,29 +16,29 @@ const PULL_RETRY: BackOff = BackOff::new(Duration::from_secs(10), Duration::from
 struct Entry {
     waiting_reason: WaitingReason,
     retry_at: Instant,
-    pace: BackOff,
+    back_off: BackOff,
     /// Why the last pull failed, and when the next may be tried. Tries in between only look for the image on the node.
     failed_pull: Option<(String, Instant)>,
-    pull_pace: BackOff,
+    pull_back_off: BackOff,
 }
 
 #[derive(Default)]
 pub struct BackOffs(BTreeMap<ActionKey, Entry>);
 
 impl BackOffs {
-    /// Without `wait`, the next try comes at the usual pace.
+    /// Without `wait`, the next try comes after the usual back-off.
     pub fn record(&mut self, key: ActionKey, waiting_reason: WaitingReason, wait: Option<Duration>, now: Instant) {
         let first = || Entry {
             waiting_reason: waiting_reason.clone(),
             retry_at: now,
-            pace: RETRY,
+            back_off: RETRY,
             failed_pull: None,
-            pull_pace: PULL_RETRY,
+            pull_back_off: PULL_RETRY,
         };
         let entry = self.0.entry(key).or_insert_with(first);
-        entry.retry_at = now + wait.unwrap_or_else(|| entry.pace.step());
+        entry.retry_at = now + wait.unwrap_or_else(|| entry.back_off.step());
         if waiting_reason.reason == ERR_IMAGE_PULL {
-            entry.failed_pull = Some((waiting_reason.message.clone(), now + entry.pull_pace.step()));
+            entry.failed_pull = Some((waiting_reason.message.clone(), now + entry.pull_back_off.step()));
             entry.retry_at = now + Duration::from_secs(2);
         } else if let Some((_, next_pull)) =
             entry.failed_pull.as_ref().filter(|_| waiting_reason.reason == IMAGE_PULL_BACK_OFF)
@@ -53,7 +53,7 @@ impl BackOffs {
     }
 
     /// A ConfigMap or Secret has changed, which may be the very thing that was missing.
-    pub fn hasten(&mut self, now: Instant) {
+    pub fn retry_config_errors_now(&mut self, now: Instant) {
         for entry in self
             .0
             .values_mut()

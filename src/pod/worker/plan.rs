@@ -1,4 +1,4 @@
-//! What to do next for a pod. A pure function of its spec and of what was observed.
+//! Computes a pod's next actions, as a pure function of its spec and of what was observed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -30,11 +30,11 @@ pub struct PlanInputs<'a> {
     /// The ids of the exited instances whose crash back-off has been imposed already.
     pub backed_off: &'a BTreeSet<String>,
     pub volumes: &'a MountedVolumes,
-    pub sizes: &'a ResizeNeeds,
+    pub resize_needs: &'a ResizeNeeds,
     /// The pod has been deleted, refused, preempted or has run out of time.
     pub must_terminate: bool,
     /// False while a sandbox has to wait for the pod network or for other pods.
-    pub may_begin: bool,
+    pub may_create_sandbox: bool,
     pub max_back_off: Duration,
     pub now: Timestamp,
 }
@@ -74,7 +74,7 @@ pub enum Action {
     /// Its hook runs at once, but the signal waits until the instances in `after` have ended.
     Stop {
         id: String,
-        cause: StopReason,
+        reason: StopReason,
         after: Vec<String>,
     },
     Remove {
@@ -88,7 +88,7 @@ pub struct Start {
     /// `None` if no earlier instance is known.
     pub attempt: Option<u32>,
     pub back_off: Duration,
-    /// A container that was created but never started, as when keelet was killed in between.
+    /// The id of a container that was created but never started, as when keelet was killed in between.
     pub resume: Option<String>,
     /// Set if that container runs, and only its postStart hook is left to do.
     pub is_running: bool,
@@ -105,7 +105,7 @@ pub enum StopReason {
     /// It is not the latest instance of a container in the spec.
     Stray,
     PostStartFailed,
-    /// The process before this one began to stop it.
+    /// An earlier keelet process began to stop the container.
     Unfinished,
 }
 
@@ -123,10 +123,11 @@ impl Action {
 
 pub fn plan(inputs: &PlanInputs) -> (SyncPhase, Vec<Action>) {
     let (sync_phase, mut actions) = if inputs.must_terminate || inputs.is_finished() {
-        let (is_clear, actions) = inputs.stop_everything(StopReason::PodTerminating);
-        (if is_clear { SyncPhase::Terminated } else { SyncPhase::Terminating }, actions)
+        let (has_stopped, actions) = inputs.stop_everything(StopReason::PodTerminating);
+        (if has_stopped { SyncPhase::Terminated } else { SyncPhase::Terminating }, actions)
     } else if let Some(sandbox) = inputs.observed.usable_sandbox(inputs.pod) {
-        let actions = inputs.stops(sandbox).chain(inputs.resize_or_starts(sandbox)).chain(inputs.garbage(sandbox));
+        let actions =
+            inputs.stops(sandbox).chain(inputs.resize_or_starts(sandbox)).chain(inputs.garbage_collection(sandbox));
         (SyncPhase::Active, actions.collect())
     } else {
         (SyncPhase::Active, inputs.replace_sandbox())
@@ -159,22 +160,23 @@ impl PlanInputs<'_> {
         is_restarted(self.pod, self.observed, ContainerType::Main, instance)
     }
 
-    /// Stops the containers, and then the sandboxes. Says whether all of that is done.
-    fn stop_everything(&self, cause: StopReason) -> (bool, Vec<Action>) {
+    /// Stops the containers, and then the sandboxes. The flag is set once all of them have stopped.
+    fn stop_everything(&self, reason: StopReason) -> (bool, Vec<Action>) {
         let alive: Vec<&Instance> = self.observed.all_instances().filter(|instance| instance.is_alive()).collect();
-        // A sidecar outlasts the main containers, and the sidecars that started after it. It serves no ephemeral container.
+        // A sidecar outlasts the main containers, and the sidecars that started after it. It does not wait for
+        // ephemeral containers.
         let is_ephemeral = |instance: &Instance| {
             self.pod.container(&instance.name).is_some_and(|(role, _)| role == ContainerType::Ephemeral)
         };
-        let turn = |instance: &Instance| {
+        let sidecar_index = |instance: &Instance| {
             self.pod
                 .containers()
                 .position(|(role, container)| role == ContainerType::Sidecar && container.name == instance.name)
         };
-        let before = |instance: &Instance| {
-            let earlier = alive
-                .iter()
-                .filter(|other| turn(instance).is_some_and(|own| turn(other).is_none_or(|theirs| theirs > own)));
+        let stopped_before = |instance: &Instance| {
+            let earlier = alive.iter().filter(|other| {
+                sidecar_index(instance).is_some_and(|own| sidecar_index(other).is_none_or(|theirs| theirs > own))
+            });
             earlier.filter(|other| !is_ephemeral(other)).map(|other| other.id.clone()).collect()
         };
         if !alive.is_empty() || self.in_flight.iter().any(|key| !matches!(key, ActionKey::Remove(_))) {
@@ -182,11 +184,11 @@ impl PlanInputs<'_> {
                 false,
                 alive
                     .iter()
-                    .map(|instance| Action::Stop { id: instance.id.clone(), cause, after: before(instance) })
+                    .map(|instance| Action::Stop { id: instance.id.clone(), reason, after: stopped_before(instance) })
                     .collect(),
             );
         }
-        // The process before this one may have left a start under way. The runtime removes no container that is starting.
+        // An earlier keelet process may have left a start under way. The runtime removes no container that is starting.
         let unstarted = self.observed.all_instances().filter(|instance| instance.state == InstanceState::Created);
         let removals: Vec<_> = unstarted.map(|instance| Action::Remove { id: instance.id.clone() }).collect();
         if !removals.is_empty() {
@@ -197,8 +199,12 @@ impl PlanInputs<'_> {
     }
 
     fn replace_sandbox(&self) -> Vec<Action> {
-        let (is_clear, mut actions) = self.stop_everything(StopReason::SandboxLost);
-        if is_clear && self.may_begin && self.has_storage() && !self.backing_off.contains(&ActionKey::Sandbox) {
+        let (has_stopped, mut actions) = self.stop_everything(StopReason::SandboxLost);
+        if has_stopped
+            && self.may_create_sandbox
+            && self.has_storage()
+            && !self.backing_off.contains(&ActionKey::Sandbox)
+        {
             actions.push(Action::RunSandbox {
                 attempt: self.observed.sandboxes.first().map_or(0, |last| last.attempt.saturating_add(1)),
             });
@@ -207,7 +213,8 @@ impl PlanInputs<'_> {
         actions
     }
 
-    /// A pod that cannot have its volumes should hold no address. Only its API token is not waited for, as that takes one request.
+    /// A pod that cannot have its volumes should hold no address. Only its API token is not waited for, as that takes
+    /// one request.
     fn has_storage(&self) -> bool {
         let containers = self.pod.containers().filter(|(role, _)| *role != ContainerType::Ephemeral);
         let mut names = containers.flat_map(|(_, container)| container.volume_names());
@@ -222,13 +229,13 @@ impl PlanInputs<'_> {
         self.observed.all_instances().filter(|instance| instance.is_alive()).filter_map(|instance| {
             Some(Action::Stop {
                 id: instance.id.clone(),
-                cause: self.cause_to_stop(instance, sandbox)?,
+                reason: self.reason_to_stop(instance, sandbox)?,
                 after: Vec::new(),
             })
         })
     }
 
-    fn cause_to_stop(&self, instance: &Instance, sandbox: &Sandbox) -> Option<StopReason> {
+    fn reason_to_stop(&self, instance: &Instance, sandbox: &Sandbox) -> Option<StopReason> {
         let is_current = instance.sandbox_id == sandbox.id
             && self.observed.latest(&instance.name).is_some_and(|latest| latest.id == instance.id);
         let failed_probe = self.probe_status.get(&instance.id).and_then(|probe_status| probe_status.failed);
@@ -240,41 +247,41 @@ impl PlanInputs<'_> {
             Some((ContainerType::Main | ContainerType::Sidecar, container)) if instance.is_outdated(container) => {
                 Some(StopReason::SpecChanged)
             }
-            Some(_) if self.sizes.restarts.contains(&instance.id) => Some(StopReason::Resized),
+            Some(_) if self.resize_needs.restarts.contains(&instance.id) => Some(StopReason::Resized),
             Some(_) if instance.marker >= Some(Marker::Stop) && !is_starting => Some(StopReason::Unfinished),
             Some(_) => failed_probe.map(StopReason::Probe),
         }
     }
 
     /// The pod's cgroup changes after the containers that restart for it have stopped, and before any starts.
-    /// A change that has failed holds back nothing.
+    /// A resize that has failed does not keep containers from starting.
     fn resize_or_starts(&self, sandbox: &Sandbox) -> Vec<Action> {
-        let change = self.sizes.change.as_ref().filter(|_| !self.backing_off.contains(&ActionKey::Resize));
+        let change = self.resize_needs.change.as_ref().filter(|_| !self.backing_off.contains(&ActionKey::Resize));
         let is_stopping = self
             .observed
             .all_instances()
-            .any(|instance| instance.is_alive() && self.sizes.restarts.contains(&instance.id));
+            .any(|instance| instance.is_alive() && self.resize_needs.restarts.contains(&instance.id));
         let mut actions =
-            if change.is_some_and(|change| change.of_pod.is_some()) { Vec::new() } else { self.starts(sandbox) };
+            if change.is_some_and(|change| change.pod_limits.is_some()) { Vec::new() } else { self.starts(sandbox) };
         actions.extend(change.filter(|_| !is_stopping).map(|_| Action::Resize));
         actions
     }
 
     /// Containers start one at a time and in order, since pods use a postStart hook to hold back the next.
-    /// One that cannot start holds back none. Ephemeral containers wait for nobody.
+    /// A container that cannot start does not hold back the others, and ephemeral containers wait for none.
     fn starts(&self, sandbox: &Sandbox) -> Vec<Action> {
         let is_starting = |container: &Container| self.in_flight.contains(&ActionKey::Start(container.name.clone()));
-        let mut has_turn =
+        let mut may_start =
             !self.pod.containers().any(|(role, container)| role != ContainerType::Ephemeral && is_starting(container));
         let mut actions = Vec::new();
-        for (role, container) in self.due(sandbox) {
+        for (role, container) in self.containers_to_start(sandbox) {
             if self.backing_off.contains(&ActionKey::Start(container.name.clone())) || !self.has_volumes(container) {
                 continue;
             }
             match self.start(container, sandbox) {
                 Some(start @ Action::Start(_)) if role != ContainerType::Ephemeral => {
-                    actions.extend(has_turn.then_some(start));
-                    has_turn = false;
+                    actions.extend(may_start.then_some(start));
+                    may_start = false;
                 }
                 other => actions.extend(other),
             }
@@ -283,30 +290,31 @@ impl PlanInputs<'_> {
     }
 
     /// The containers that should be running and are not, in the order of the spec.
-    fn due(&self, sandbox: &Sandbox) -> Vec<(ContainerType, &Container)> {
-        let here = |container: &Container| {
+    fn containers_to_start(&self, sandbox: &Sandbox) -> Vec<(ContainerType, &Container)> {
+        let in_this_sandbox = |container: &Container| {
             self.observed.latest(&container.name).filter(|instance| instance.sandbox_id == sandbox.id)
         };
-        // Whatever came before a container of this sandbox has done its part, even if the runtime has lost it since.
-        let staged: Vec<(ContainerType, &Container)> = self.pod.containers().collect();
-        let reached = staged
+        // Once a container exists in this sandbox, the init containers before it count as done, even if the runtime has
+        // lost them.
+        let containers: Vec<(ContainerType, &Container)> = self.pod.containers().collect();
+        let reached = containers
             .iter()
-            .rposition(|(role, container)| *role != ContainerType::Ephemeral && here(container).is_some())
+            .rposition(|(role, container)| *role != ContainerType::Ephemeral && in_this_sandbox(container).is_some())
             .unwrap_or(0);
-        let mut due = Vec::new();
+        let mut containers_to_start = Vec::new();
         let mut is_blocked = false;
-        for (index, (role, container)) in staged.into_iter().enumerate() {
+        for (index, (role, container)) in containers.into_iter().enumerate() {
             let latest = self.observed.latest(&container.name);
             let has_ended = latest.filter(|instance| instance.exit().is_some());
-            let (is_wanted, lets_pass) = match role {
+            let (is_wanted, unblocks_next) = match role {
                 ContainerType::Init => {
-                    let is_done = index < reached || here(container).is_some_and(Instance::has_succeeded);
+                    let is_done = index < reached || in_this_sandbox(container).is_some_and(Instance::has_succeeded);
                     (!is_done, is_done)
                 }
                 ContainerType::Sidecar => (
                     true,
                     index < reached
-                        || here(container)
+                        || in_this_sandbox(container)
                             .and_then(|instance| self.probe_status.get(&instance.id))
                             .is_some_and(|probe_status| probe_status.started),
                 ),
@@ -314,14 +322,14 @@ impl PlanInputs<'_> {
                 ContainerType::Ephemeral => (has_ended.is_none(), true),
             };
             let needs_hook =
-                |instance: &Instance| instance.awaits_post_start() && self.cause_to_stop(instance, sandbox).is_none();
+                |instance: &Instance| instance.awaits_post_start() && self.reason_to_stop(instance, sandbox).is_none();
             let needs_start = latest.is_none_or(|instance| !instance.is_alive() || needs_hook(instance));
             if is_wanted && (!is_blocked || role == ContainerType::Ephemeral) && needs_start {
-                due.push((role, container));
+                containers_to_start.push((role, container));
             }
-            is_blocked |= !lets_pass;
+            is_blocked |= !unblocks_next;
         }
-        due
+        containers_to_start
     }
 
     /// The first restart comes at once. Each further one waits twice as long as the last, counted from the exit.
@@ -343,7 +351,7 @@ impl PlanInputs<'_> {
         let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();
         let finished = exit.finished_at.unwrap_or_default();
         let resets_back_off = last.is_outdated(container)
-            || self.sizes.restarts.contains(&last.id)
+            || self.resize_needs.restarts.contains(&last.id)
             || span(last.created_at, finished) > BACK_OFF_RESET_AFTER;
         let delay = if resets_back_off { Duration::ZERO } else { last.back_off.min(self.max_back_off) };
         let left = delay.saturating_sub(span(finished, self.now));
@@ -363,14 +371,14 @@ impl PlanInputs<'_> {
             && self.pod.container(&instance.name).is_some_and(|(_, container)| !instance.is_outdated(container))
     }
 
-    fn garbage(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {
+    fn garbage_collection(&self, sandbox: &Sandbox) -> impl Iterator<Item = Action> {
         let instances = self.observed.instances.values().flat_map(|instances| instances.iter().enumerate());
-        let useless = instances.filter(|(age, instance)| match instance.state {
+        let removable = instances.filter(|(age, instance)| match instance.state {
             InstanceState::Exited(_) => *age >= INSTANCES_KEPT && !instance.removed,
             InstanceState::Created => !self.can_resume(instance, sandbox),
             InstanceState::Running(_) | InstanceState::Unknown => false,
         });
-        useless.map(|(_, instance)| Action::Remove { id: instance.id.clone() }).chain(self.empty_sandboxes())
+        removable.map(|(_, instance)| Action::Remove { id: instance.id.clone() }).chain(self.empty_sandboxes())
     }
 
     /// The newest sandbox stays, because it carries the count of attempts.

@@ -48,9 +48,9 @@ impl World {
             backing_off: &BTreeSet::new(),
             backed_off: &BTreeSet::new(),
             volumes: &BTreeMap::new(),
-            sizes: &Default::default(),
+            resize_needs: &Default::default(),
             must_terminate: self.must_terminate || self.sync_phase > SyncPhase::Active,
-            may_begin: true,
+            may_create_sandbox: true,
             max_back_off: Duration::from_secs(300),
             now: self.now,
         });

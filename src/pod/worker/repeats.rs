@@ -9,26 +9,26 @@ use tokio::time::Instant;
 use super::plan::ActionKey;
 use crate::flow_control::BackOff;
 
-const PACE: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
+const REPEAT_BACK_OFF: BackOff = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 
-/// When each task last began, and the pace of its repeats.
+/// When each action last began, and the back-off between its repeats.
 #[derive(Default)]
 pub struct Repeats(BTreeMap<ActionKey, (Instant, BackOff)>);
 
 impl Repeats {
-    /// How long a task that begins now has to wait. The first time, it does not.
+    /// Returns how long an action that begins now has to wait, or `None` if it is no repeat.
     pub fn delay(&mut self, key: &ActionKey, now: Instant) -> Option<Duration> {
         self.0.retain(|_, (began, _)| now.duration_since(*began) < FORGOTTEN_AFTER);
-        let Some((began, pace)) = self.0.get_mut(key) else {
-            self.0.insert(key.clone(), (now, PACE));
+        let Some((began, back_off)) = self.0.get_mut(key) else {
+            self.0.insert(key.clone(), (now, REPEAT_BACK_OFF));
             return None;
         };
         *began = now;
-        Some(pace.step())
+        Some(back_off.step())
     }
 
-    /// For a task that has failed, and so has a back-off of its own.
+    /// An action that has failed has a back-off of its own, so its next try is no repeat.
     pub fn forget(&mut self, key: &ActionKey) {
         self.0.remove(key);
     }

@@ -1,4 +1,5 @@
-//! Finds what has to change so that running containers and their pod's cgroup have the sizes and CPUs that were allocated.
+//! Finds what has to change so that running containers and their pod's cgroup have the sizes and CPUs that were
+//! allocated.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -13,12 +14,12 @@ use crate::runtime::cri;
 
 /// What a pod and its containers have been given.
 pub struct ResizeState {
-    of_pod: CgroupLimits,
+    pod_limits: CgroupLimits,
     /// Each container's requests and limits, keyed by its id. This is what the status shows.
-    pub given: BTreeMap<String, ResourceRequirements>,
+    pub actuated: BTreeMap<String, ResourceRequirements>,
     /// Each container's resources as CRI spells them, if the runtime reports them.
-    actual: BTreeMap<String, ActuatedResources>,
-    underway: Option<ResizeChange>,
+    in_runtime: BTreeMap<String, ActuatedResources>,
+    in_progress: Option<ResizeChange>,
 }
 
 /// What has to happen before the containers have what the spec asks for.
@@ -34,7 +35,7 @@ pub struct ResizeNeeds {
 #[derive(Clone)]
 pub struct ResizeChange {
     /// The pod's limits, if they change: first wide enough for old and new, then the new.
-    pub of_pod: Option<[CgroupLimits; 2]>,
+    pub pod_limits: Option<[CgroupLimits; 2]>,
     pub updates: Vec<ContainerUpdate>,
 }
 
@@ -49,11 +50,12 @@ pub struct ContainerUpdate {
 
 impl ResizeState {
     pub fn new(pod: &Pod, resource_calculator: &ResourceCalculator) -> Self {
-        let of_pod = resource_calculator.pod(as_last_allocated(pod).as_ref().unwrap_or(pod));
-        Self { of_pod, given: BTreeMap::new(), actual: BTreeMap::new(), underway: None }
+        let pod_limits = resource_calculator.pod(as_last_allocated(pod).as_ref().unwrap_or(pod));
+        Self { pod_limits, actuated: BTreeMap::new(), in_runtime: BTreeMap::new(), in_progress: None }
     }
 
-    /// For a container that is not known yet, `reported` tells what it was given. Failing that, it was made from this spec.
+    /// For a container that is not known yet, `reported` tells what it was given. Failing that, it was made from this
+    /// spec.
     pub fn needs(
         &mut self,
         pod: &Pod,
@@ -61,34 +63,37 @@ impl ResizeState {
         reported: &PodStatus,
         resource_calculator: &ResourceCalculator,
     ) -> ResizeNeeds {
-        let mut given = std::mem::take(&mut self.given);
-        let mut actual = std::mem::take(&mut self.actual);
+        let mut actuated = std::mem::take(&mut self.actuated);
+        let mut in_runtime = std::mem::take(&mut self.in_runtime);
         let mut needs = ResizeNeeds::default();
         let mut updates = Vec::new();
         for (role, container) in pod.containers() {
             let Some(instance) = observed.latest(&container.name) else { continue };
-            let has = given.remove(&instance.id).unwrap_or_else(|| {
+            let current = actuated.remove(&instance.id).unwrap_or_else(|| {
                 let status = reported
                     .container(&instance.name)
                     .filter(|status| status.container_id.as_ref().is_some_and(|id| id.ends_with(&instance.id)));
                 match status.and_then(|status| status.resources.as_ref()).filter(|_| !pod.is_static()) {
-                    Some(told) => {
-                        with_status_resources(&container.resources, told.requests.as_ref(), told.limits.as_ref())
-                    }
+                    Some(recorded) => with_status_resources(
+                        &container.resources,
+                        recorded.requests.as_ref(),
+                        recorded.limits.as_ref(),
+                    ),
                     None => container.resources.clone(),
                 }
             });
-            let differs = |name: &str| amounts(&has, name) != amounts(&container.resources, name);
+            let differs = |name: &str| amounts(&current, name) != amounts(&container.resources, name);
             let is_running = matches!(instance.state, InstanceState::Running(_));
-            let is_outgrown = differs(CPU) || differs(MEMORY);
-            let size = actual.remove(&instance.id).or(instance.size.clone());
+            let differs_from_spec = differs(CPU) || differs(MEMORY);
+            let size = in_runtime.remove(&instance.id).or(instance.size.clone());
             if role != ContainerType::Init
                 && [CPU, MEMORY].iter().any(|name| differs(name) && container.restarts_to_resize(name))
             {
                 needs.restarts.insert(instance.id.clone());
             } else if is_running {
                 let resources = resource_calculator.container(pod, role, container);
-                if is_outgrown || !size.as_ref().is_some_and(|size| size.satisfies(&ActuatedResources::of(&resources)))
+                if differs_from_spec
+                    || !size.as_ref().is_some_and(|size| size.satisfies(&ActuatedResources::of(&resources)))
                 {
                     let id = instance.id.clone();
                     let name = instance.name.clone();
@@ -102,38 +107,40 @@ impl ResizeState {
                     });
                 }
             }
-            needs.is_resize |= is_running && is_outgrown;
-            self.given.insert(instance.id.clone(), if is_outgrown { has } else { container.resources.clone() });
-            self.actual.extend(size.map(|size| (instance.id.clone(), size)));
+            needs.is_resize |= is_running && differs_from_spec;
+            self.actuated
+                .insert(instance.id.clone(), if differs_from_spec { current } else { container.resources.clone() });
+            self.in_runtime.extend(size.map(|size| (instance.id.clone(), size)));
         }
         let wanted = resource_calculator.pod(pod);
         if observed.sandboxes.is_empty() {
-            self.of_pod = wanted.clone();
+            self.pod_limits = wanted.clone();
         }
-        let of_pod = (wanted != self.of_pod).then(|| [self.of_pod.widened(&wanted), wanted]);
-        needs.is_resize |= of_pod.is_some() || (self.underway.as_ref().is_some_and(|change| change.of_pod.is_some()));
-        needs.change = (of_pod.is_some() || !updates.is_empty()).then_some(ResizeChange { of_pod, updates });
+        let pod_limits = (wanted != self.pod_limits).then(|| [self.pod_limits.widened(&wanted), wanted]);
+        needs.is_resize |=
+            pod_limits.is_some() || (self.in_progress.as_ref().is_some_and(|change| change.pod_limits.is_some()));
+        needs.change = (pod_limits.is_some() || !updates.is_empty()).then_some(ResizeChange { pod_limits, updates });
         needs
     }
 
     pub fn begin(&mut self, change: &ResizeChange) {
-        self.underway = Some(change.clone());
+        self.in_progress = Some(change.clone());
     }
 
     pub fn finish(&mut self, has_succeeded: bool) {
-        let Some(ResizeChange { of_pod, updates }) = self.underway.take() else { return };
-        match of_pod {
-            Some([_, wanted]) if has_succeeded => self.of_pod = wanted,
+        let Some(ResizeChange { pod_limits, updates }) = self.in_progress.take() else { return };
+        match pod_limits {
+            Some([_, wanted]) if has_succeeded => self.pod_limits = wanted,
             // The cgroup has either value now. No pod has zero shares, so the next try sets it whatever it aims at.
-            Some([wide, _]) => self.of_pod = CgroupLimits { cpu_shares: 0, ..wide },
+            Some([wide, _]) => self.pod_limits = CgroupLimits { cpu_shares: 0, ..wide },
             None => {}
         }
         for update in updates {
             if has_succeeded {
-                self.actual.insert(update.id.clone(), ActuatedResources::of(&update.resources));
-                self.given.insert(update.id, update.requirements);
+                self.in_runtime.insert(update.id.clone(), ActuatedResources::of(&update.resources));
+                self.actuated.insert(update.id, update.requirements);
             } else {
-                self.actual.insert(update.id, ActuatedResources::unknown());
+                self.in_runtime.insert(update.id, ActuatedResources::unknown());
             }
         }
     }

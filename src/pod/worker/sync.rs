@@ -107,7 +107,7 @@ impl PodSync {
         match event {
             Event::InputsChanged => {}
             Event::RuntimeChanged => self.mark_stale(),
-            Event::ObjectsChanged => self.operations.back_offs.hasten(now.instant),
+            Event::ObjectsChanged => self.operations.back_offs.retry_config_errors_now(now.instant),
             Event::Observed(Ok(observation)) => self.take_observation(observation, now, &mut effects),
             Event::Observed(Err(error)) => self.note_runtime_problem(&error),
             Event::OperationFinished(key, outcome) => {
@@ -300,14 +300,14 @@ impl PodSync {
         self.note_network_problem(inputs, wants_sandbox, effects);
         let (phase, actions) = plan(&PlanInputs {
             pod: &self.pod,
-            may_begin: wants_sandbox && self.network_problem.is_none(),
+            may_create_sandbox: wants_sandbox && self.network_problem.is_none(),
             observed: &self.observed,
             probe_status,
             in_flight: &self.operations.in_flight(),
             backing_off: &self.operations.back_offs.backing_off(now.instant),
             backed_off: &self.backed_off,
             volumes: inputs.volumes,
-            sizes: &self.resize_needs,
+            resize_needs: &self.resize_needs,
             must_terminate,
             max_back_off: inputs.max_crash_back_off,
             now: now.timestamp,
@@ -374,13 +374,13 @@ impl PodSync {
                 self.resize.begin(&change);
                 Operation::Resize(Box::new(change))
             }
-            Action::Stop { id, cause, after } => {
+            Action::Stop { id, reason, after } => {
                 let known = self.observed.instances.values_mut().flatten().find(|instance| instance.id == id)?;
                 let instance = Box::new(known.clone());
-                if is_replaced_after(&self.pod, &known.name, cause) {
+                if is_replaced_after(&self.pod, &known.name, reason) {
                     known.marker = Some(Marker::Restart);
                 }
-                Operation::StopContainer { instance, reason: cause, after }
+                Operation::StopContainer { instance, reason, after }
             }
             Action::StopSandbox { id } => {
                 self.observed.sandboxes.iter_mut().find(|sandbox| sandbox.id == id)?.stopped = true;
@@ -439,7 +439,7 @@ impl PodSync {
             observed: &self.observed,
             probe_status,
             waiting_reasons: &back_offs.waiting_reasons(),
-            actuated_resources: &self.resize.given,
+            actuated_resources: &self.resize.actuated,
             resizing: is_resizing.then(|| back_offs.waiting_reason(&ActionKey::Resize)),
             sync_phase: self.phase,
             is_removed: inputs.desired.removed,

@@ -99,7 +99,8 @@ pub trait VolumePlugin: Sync {
         None
     }
 
-    /// Runs before the volume is mounted or mapped for a pod, and may refuse it. `is_new` is false if the pod has it already.
+    /// Runs before the volume is mounted or mapped for a pod, and may refuse it. `is_new` is false if the pod has it
+    /// already.
     async fn before_pod_mount(
         &self,
         _context: &mut VolumeContext,

@@ -71,7 +71,7 @@ pub fn await_schedulable(name: &str) {
     });
 }
 
-/// Until the pods of earlier tests have gone.
+/// Waits until the pods of earlier tests have gone.
 pub fn await_empty(node: &str) {
     until("an empty node", || get(&format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"))["items"] == json!([]));
 }

@@ -19,7 +19,7 @@ pub fn processes(namespace: &str) -> BTreeMap<String, String> {
     running.filter(|(id, _)| own.contains(id)).map(|(id, pid)| (id.into(), pid.into())).collect()
 }
 
-/// Of a pod's first container.
+/// The pid of a pod's first container.
 pub fn pid_of(pod: &Value) -> String {
     let id = text(&main_status(pod)["containerID"]).trim_start_matches("containerd://");
     processes(text(&pod["metadata"]["namespace"])).remove(id).unwrap()
@@ -34,7 +34,7 @@ pub fn freeze_shim(pod: &Value) -> Afterwards {
 
 /// Kills the runtime, and starts it again. Containers go on running.
 pub fn crash() {
-    // Not by name: its children have that too, until they become their programs.
+    // It is not found by name, because its children have that too until they become their programs.
     sh("pid=$(cat /run/containerd.pid); kill -KILL $pid; tail --pid=$pid -s.05 -f /dev/null");
     sh("scripts/cluster runtime");
     until("the runtime", || attempt("ctr version", b"").status.success());

@@ -1,4 +1,5 @@
-//! `node-b`: an emulated machine with Debian's kernel and systemd on cgroup v2. It boots for the first test that needs it.
+//! `node-b`: an emulated machine with Debian's kernel and systemd on cgroup v2. It boots for the first test that needs
+//! it.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};

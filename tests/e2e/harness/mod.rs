@@ -7,8 +7,8 @@ pub mod api;
 pub mod cri;
 pub mod grpc;
 pub mod guest;
+mod reservation;
 mod space;
-mod turns;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
@@ -142,7 +142,7 @@ pub fn in_namespaces_of_its_own(body: fn()) {
         return body();
     }
     // A second cluster takes all the CPU that the guest leaves.
-    let _turn = turns::Turn::take(turns::WHOLE_HOST);
+    let _reservation = reservation::Reservation::take(reservation::WHOLE_HOST);
     let program = std::env::current_exe().unwrap();
     let thread = std::thread::current();
     let test = thread.name().unwrap();

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::turns::*;
+use super::reservation::*;
 use super::*;
 
 /// Scripts for containers: one that waits and ends at SIGTERM, and one that first serves its hostname on port 8080.
@@ -14,16 +14,16 @@ pub struct Space {
     pub name: String,
     pub node: &'static str,
     is_alone: bool,
-    _turn: Turn,
+    _reservation: Reservation,
 }
 
 impl Space {
-    /// Beside other tests, on `node-a`.
+    /// The test runs beside others, on `node-a`.
     pub fn new() -> Self {
         Self::on(NODE, SHARE_OF_HOST)
     }
 
-    /// With `node-a` to itself, so that it may restart the agent. That is undone afterwards.
+    /// The test has `node-a` to itself, so that it may restart the agent. That is undone afterwards.
     pub fn alone() -> Self {
         Self::on(NODE, WHOLE_HOST)
     }
@@ -41,22 +41,23 @@ impl Space {
         Self::on(guest::NAME, WHOLE_CLUSTER)
     }
 
-    fn on(node: &'static str, seats: Seats) -> Self {
+    fn on(node: &'static str, seats: Slots) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         agent::ensure_cluster();
-        let turn = Turn::take(seats);
+        let turn = Reservation::take(seats);
         let is_alone = ![SHARE_OF_HOST, SHARE_OF_GUEST].contains(&seats);
         if node == guest::NAME {
             guest::ensure_booted();
         }
         let name = format!("t{}", COUNT.fetch_add(1, SeqCst));
         api::create("/api/v1/namespaces", &json!({"metadata": {"name": name}}));
-        let space = Self { name, node, is_alone, _turn: turn };
+        let space = Self { name, node, is_alone, _reservation: turn };
         until("the service account", || !space.get("serviceaccounts", "default").is_null());
         space
     }
 
-    /// The path of an object, or without a name of its collection. `kind` is plural, as in `pods` or `apps/v1/deployments`.
+    /// The path of an object, or without a name of its collection. `kind` is plural, as in `pods` or
+    /// `apps/v1/deployments`.
     pub fn path(&self, kind: &str, name: &str) -> String {
         let (group, plural) = kind.rsplit_once('/').map_or(("api/v1".into(), kind), |(g, p)| (format!("apis/{g}"), p));
         format!("/{group}/namespaces/{}/{plural}/{name}", self.name).trim_end_matches('/').into()
@@ -192,7 +193,7 @@ pub fn container(mut short: Value) -> Value {
     merged(json!({"name": "main", "image": IMAGE, "command": ["sh", "-c", script]}), short)
 }
 
-/// Those about Nodes are in the namespace `default`.
+/// Events about Nodes are in the namespace `default`.
 pub fn find_event(namespace: &str, reason: &str, part: &str) -> Option<Value> {
     let events = api::get(&format!("/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}"));
     items(&events["items"]).iter().find(|event| text(&event["message"]).contains(part)).cloned()

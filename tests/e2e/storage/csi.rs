@@ -1,4 +1,4 @@
-//! CSI.
+//! CSI volumes, against a small driver in this process.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};

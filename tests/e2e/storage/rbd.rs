@@ -7,10 +7,10 @@ use crate::harness::guest::HOST_IP;
 
 const FSID: &str = "6b65656c-6574-4000-8000-000000000001";
 pub const RBD: &str = "rbd -c /run/ceph.conf -p kube";
-/// Well-formed, and nobody's.
+/// A key that is well-formed, and belongs to no user.
 const WRONG_KEY: &str = "AQAAAAAAAAAAABAAAAAAAAAAAAAAAAAAAAAAAA==";
 
-/// The administrator's. Asking for it starts the cluster.
+/// The administrator's key. Asking for it starts the cluster.
 pub static KEY: LazyLock<String> = LazyLock::new(|| {
     let monitor = format!("[v2:{HOST_IP}:3300,v1:{HOST_IP}:6789]");
     let settings = format!(

@@ -64,8 +64,8 @@ impl AsFd for Socket {
 fn parse_datagram(mut rest: &[u8], read: &mut impl FnMut(Attribute)) -> Option<Errno> {
     let mut first_error = None;
     while rest.len() >= HEADER_BYTES {
-        // An error quotes the refused message, so it can be longer than the buffer. Its code still has to be read, which
-        // is why the length is clamped where `new_checked` would refuse it.
+        // An error quotes the refused message, so it can be longer than the buffer. Its code still has to be read,
+        // which is why the length is clamped where `new_checked` would refuse it.
         let header = NetlinkBuffer::new(rest);
         let length = (header.length() as usize).clamp(HEADER_BYTES, rest.len());
         let payload = &rest[HEADER_BYTES..length];

@@ -51,7 +51,8 @@ impl PodRuntime {
         volumes: Arc<VolumeManager>,
         resource_managers: ResourceManagers,
     ) -> Self {
-        // A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can start.
+        // A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can
+        // start.
         let cpus = usize::try_from(generator.machine.cpus).unwrap_or(1);
         let sandbox_queue = ConcurrencyLimiter::new(3 * cpus, Duration::from_secs(1));
         Self { cri, generator, images, volumes, resource_managers, sandbox_queue }

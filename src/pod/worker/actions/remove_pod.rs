@@ -42,7 +42,7 @@ impl ActionRunner {
     }
 }
 
-/// Goes by the UID alone, which is all that is known of some orphans.
+/// Finds the logs by the UID alone, which is all that is known of some orphans.
 fn remove_logs(paths: &Paths, uid: &str) -> io::Result<()> {
     let is_own = |name: &str| name.splitn(3, '_').nth(2) == Some(uid);
     let leads_here = |target: &Path| {

@@ -27,10 +27,10 @@ impl ActionRunner {
     }
 
     /// The pod's cgroup is widened first and narrowed last, so that it never holds a container below its own limit.
-    async fn try_resize(&self, ResizeChange { of_pod, updates }: ResizeChange) -> Result<(), ResizeError> {
+    async fn try_resize(&self, ResizeChange { pod_limits, updates }: ResizeChange) -> Result<(), ResizeError> {
         let cgroups = &self.runtime.generator.cgroups;
         self.runtime.resource_managers.checkpoint().await?;
-        if let Some([wide, _]) = &of_pod {
+        if let Some([wide, _]) = &pod_limits {
             cgroups.ensure_pod(&self.pod, wide.clone()).await?;
         }
         for update in updates {
@@ -38,7 +38,7 @@ impl ActionRunner {
             self.check_memory_fits(format!("container {:?}", update.name), update.cgroup, limit).await?;
             self.runtime.cri.update_container(&update.id, update.resources).await?;
         }
-        let Some([_, wanted]) = of_pod else { return Ok(()) };
+        let Some([_, wanted]) = pod_limits else { return Ok(()) };
         self.check_memory_fits("the pod".into(), Some(cgroups.pod_path(&self.pod)), wanted.memory).await?;
         Ok(cgroups.ensure_pod(&self.pod, wanted).await?)
     }

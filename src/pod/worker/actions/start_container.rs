@@ -88,7 +88,7 @@ impl ActionRunner {
     /// A container that is resumed may be starting already, because the previous keelet process asked for that.
     async fn start_container(&self, id: &str, is_resumed: bool) -> Result<(), runtime::Error> {
         let cri = &self.runtime.cri;
-        let mut pace = BackOff::new(Duration::from_millis(20), Duration::from_secs(1));
+        let mut back_off = BackOff::new(Duration::from_millis(20), Duration::from_secs(1));
         loop {
             let Err(error) = cri.start_container(id).await else { return Ok(()) };
             if !is_resumed {
@@ -96,7 +96,7 @@ impl ActionRunner {
             }
             match cri.container_status(id, false).await?.and_then(|report| report.status) {
                 Some(status) if status.started_at > 0 => return Ok(()),
-                Some(_) if error.message.contains("already in starting state") => pace.wait().await,
+                Some(_) if error.message.contains("already in starting state") => back_off.wait().await,
                 _ => return Err(error),
             }
         }

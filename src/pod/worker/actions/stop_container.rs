@@ -1,4 +1,5 @@
-//! Stops a container: its preStop hook, a wait for those that stop before it, then the runtime's signal and kill, all within the grace period.
+//! Stops a container: its preStop hook, a wait for those that stop before it, then the runtime's signal and kill, all
+//! within the grace period.
 
 use std::time::Duration;
 
@@ -15,18 +16,18 @@ use crate::pod::worker::plan::{StopReason, is_replaced_after};
 const LAST_CHANCE_SECONDS: u32 = 2;
 
 impl ActionRunner {
-    pub async fn stop(&self, instance: &Instance, cause: StopReason, after: &[String]) {
-        if is_replaced_after(&self.pod, &instance.name, cause) {
+    pub async fn stop(&self, instance: &Instance, reason: StopReason, after: &[String]) {
+        if is_replaced_after(&self.pod, &instance.name, reason) {
             self.mark(&instance.id, Marker::Restart).await;
-        } else if cause == StopReason::PostStartFailed {
+        } else if reason == StopReason::PostStartFailed {
             self.mark(&instance.id, Marker::Stop).await;
         }
         let spec = self.pod.container(&instance.name);
         let events =
             spec.map_or_else(|| self.events.clone(), |(role, _)| self.events.about_container(role, &instance.name));
-        events.normal("Killing", self.killing_message(&instance.name, cause));
+        events.normal("Killing", self.killing_message(&instance.name, reason));
         let container = spec.map(|(_, container)| container).or(instance.pre_stop_spec.as_deref());
-        let own_deadline = Instant::now() + self.grace(container, cause);
+        let own_deadline = Instant::now() + self.grace(container, reason);
         let mut termination = self.termination.clone();
         let deadline =
             |termination: &Termination| termination.deadline.map_or(own_deadline, |of_pod| of_pod.min(own_deadline));
@@ -80,8 +81,8 @@ impl ActionRunner {
         }
     }
 
-    fn grace(&self, container: Option<&Container>, cause: StopReason) -> Duration {
-        let of_probe = match cause {
+    fn grace(&self, container: Option<&Container>, reason: StopReason) -> Duration {
+        let of_probe = match reason {
             StopReason::Probe(kind) => {
                 container.and_then(|container| kind.of(container)?.termination_grace_period_seconds)
             }
@@ -90,9 +91,9 @@ impl ActionRunner {
         of_probe.map_or(self.pod.grace_period(), seconds)
     }
 
-    fn killing_message(&self, name: &str, cause: StopReason) -> String {
-        let suffix = if is_replaced_after(&self.pod, name, cause) { ", will be restarted" } else { "" };
-        match cause {
+    fn killing_message(&self, name: &str, reason: StopReason) -> String {
+        let suffix = if is_replaced_after(&self.pod, name, reason) { ", will be restarted" } else { "" };
+        match reason {
             StopReason::PodTerminating | StopReason::SandboxLost | StopReason::Stray | StopReason::Unfinished => {
                 format!("Stopping container {name}")
             }

@@ -361,7 +361,8 @@ impl VolumeState {
         !self.spec.plugin().properties().has_uncertain_failures
     }
 
-    /// Unmounts come first, then the undoing of a failed set-up, then set-ups, and last the teardown of an unused volume.
+    /// Unmounts come first, then the undoing of a failed set-up, then set-ups, and last the teardown of an unused
+    /// volume.
     fn plan(&self, now: Instant) -> Option<Operation> {
         let must_unmount = |pod_state: &PodState| match pod_state.desired {
             _ if pod_state.is_unmounting => false,

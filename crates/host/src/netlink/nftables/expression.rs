@@ -19,7 +19,8 @@ const ROUTE_LOCAL: u32 = 2;
 const FULLY_RANDOM: u32 = 0x10;
 
 impl Statement {
-    /// Appends the statement's expressions. `anonymous_set_id` is the id of the anonymous map made for it, if it needs one.
+    /// Appends the statement's expressions. `anonymous_set_id` is the id of the anonymous map made for it, if it needs
+    /// one.
     pub(super) fn write<'a>(&self, out: &'a mut Request, family: IpFamily, anonymous_set_id: u32) -> &'a mut Request {
         let mut writer = ExpressionWriter { out, family };
         match self {

@@ -243,7 +243,7 @@ fn of_many_deleted_pods_only_a_few_outlast_their_objects() {
     let pods: Vec<_> = names.iter().map(|name| ns.ready(name)).collect();
     let dirs: Vec<_> =
         pods.iter().map(|pod| format!("/var/lib/kubelet/pods/{}", text(&pod["metadata"]["uid"]))).collect();
-    // A foreign mount makes a wipe hang.
+    // A foreign mount makes the removal of the pod's files hang.
     let mounts: Vec<_> = (dirs.iter())
         .map(|dir| {
             sh(&format!("mkdir {dir}/foreign; mount -t tmpfs tmpfs {dir}/foreign"));
