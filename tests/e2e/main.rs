@@ -1,5 +1,7 @@
 //! The real binary, with a real runtime, control plane and kernel. `./dev test` runs this in private namespaces.
 
+#![allow(clippy::disallowed_methods, reason = "the tests' own servers are not keelet's tasks")]
+
 mod admission;
 mod cgroups;
 mod chaos;
