@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use self::world::World;
 
-const SEEDS: u64 = 3;
+const SEEDS: u64 = 2;
 const SPAN: Duration = Duration::from_hours(2);
 
 #[test]

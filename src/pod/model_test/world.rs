@@ -263,7 +263,7 @@ fn assert_goes_forward(uid: &str, old: &PodStatus, new: &PodStatus) {
     assert!(!old.is_terminal() || old.phase == new.phase, "the final phase of {uid} changes");
     assert!(old.start_time.is_none() || old.start_time == new.start_time, "the start time of {uid} changes");
     for container in old.containers() {
-        let restart_count = new.container(&container.name).unwrap().restart_count;
+        let restart_count = new.container(&container.name).expect("a container's status is left out").restart_count;
         assert!(restart_count >= container.restart_count, "a restart count of {uid} falls");
     }
 }

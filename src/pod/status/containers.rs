@@ -87,9 +87,10 @@ pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container)
 /// Whether this instance has exited, and another is to follow or has been created.
 fn has_successor(inputs: &StatusInputs, role: ContainerType, instance: &Instance) -> bool {
     let is_created = inputs.observed.latest(&instance.name).is_some_and(|newest| newest.id != instance.id);
-    inputs.sync_phase == SyncPhase::Active
-        && instance.exit().is_some()
-        && (is_created || is_restarted(inputs.pod, inputs.observed, role, instance))
+    // When a pod begins to terminate, the start that replaces an instance may be under way already.
+    let may_start = inputs.sync_phase == SyncPhase::Active
+        || (inputs.sync_phase == SyncPhase::Terminating && instance.is_replaced());
+    may_start && instance.exit().is_some() && (is_created || is_restarted(inputs.pod, inputs.observed, role, instance))
 }
 
 /// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is still

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{ContainerType, Pod, PodStatusExt, RestartPolicy};
 
 use super::plan::{Action, ActionKey, PlanInputs, plan};
-use crate::pod::observed_state::{Exit, Instance, InstanceState, ObservedState, Sandbox};
+use crate::pod::observed_state::{Exit, Instance, InstanceState, Marker, ObservedState, Sandbox};
 use crate::pod::probe::ProbeStatus;
 use crate::pod::restart_policy::SyncPhase;
 use crate::pod::status;
@@ -232,6 +232,19 @@ fn a_lost_sandbox_runs_the_init_containers_again_unless_nothing_may_restart() {
         world.observed.sandboxes[0].ready = false;
         assert_eq!((world.settle().as_str(), world.phase()), (actions, phase));
     }
+}
+
+#[test]
+fn a_container_that_is_being_replaced_does_not_seem_final_when_its_pod_is_deleted() {
+    let mut world = World::new("restartPolicy: OnFailure\ncontainers: [{name: a}]");
+    world.settle();
+    world.observed.instances.get_mut("a").unwrap()[0].marker = Some(Marker::Restart);
+    world.exit("a", 0);
+    world.plan();
+    world.must_terminate = true;
+    world.plan();
+    assert!(world.status.container("a").unwrap().state.as_ref().unwrap().waiting.is_some());
+    assert_eq!((world.settle().as_str(), world.phase()), ("start a, stop a", "Failed"));
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub is_active: bool,
     /// The hook of each base chain, keyed by the chain's name.
     pub hooks: BTreeMap<String, Hook>,
-    /// The [`digest`] of each rule, keyed by chain name. A rule that another program wrote has the digest 0.
+    /// The `digest` of each rule, keyed by chain name. A rule that another program wrote has the digest 0.
     pub chains: BTreeMap<String, Vec<u64>>,
     pub sets: BTreeSet<String>,
 }
