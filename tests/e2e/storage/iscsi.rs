@@ -29,12 +29,13 @@ impl Target {
                 "for name in finder user; do tgtadm -L iscsi -m account -o new -u $name -p $name-password; done
                  tgtadm -L iscsi -m account -o bind -u finder",
             );
-            guest::write("/etc/multipath.conf", "defaults {\n find_multipaths yes\n}\n");
-            guest::run(
-                "sed -i 's/^node.startup.*/node.startup = automatic/' /etc/iscsi/iscsid.conf
-                 modprobe -a dm_multipath dm_service_time; systemctl start multipathd",
-            );
         });
+        // Another test may have restarted the guest since the last target was made.
+        guest::write("/etc/multipath.conf", "defaults {\n find_multipaths yes\n}\n");
+        guest::run(
+            "sed -i 's/^node.startup.*/node.startup = automatic/' /etc/iscsi/iscsid.conf
+                 modprobe -a dm_multipath dm_service_time; systemctl start multipathd",
+        );
         let iqn = format!("iqn.2025-01.com.example:target{id}");
         beside_guest(&format!(
             "tgtadm -L iscsi -m target -o new -t {id} -T {iqn}
