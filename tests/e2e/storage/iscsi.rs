@@ -34,7 +34,7 @@ impl Target {
         guest::write("/etc/multipath.conf", "defaults {\n find_multipaths yes\n}\n");
         guest::run(
             "sed -i 's/^node.startup.*/node.startup = automatic/' /etc/iscsi/iscsid.conf
-                 modprobe -a dm_multipath dm_service_time; systemctl start multipathd",
+             modprobe -a dm_multipath dm_service_time; systemctl start multipathd",
         );
         let iqn = format!("iqn.2025-01.com.example:target{id}");
         beside_guest(&format!(
@@ -153,7 +153,11 @@ fn a_volume_that_starts_on_one_portal_gets_the_other_and_shows_no_password() {
     ns.run("p", &mounting(&target.lun(1, &format!("portals: ['{late}']")), IDLE, ""));
     ns.event("DegradedVolume", &late);
     let paths = || guest::run("dmsetup status --target multipath").matches(" A 0").count();
-    assert!(ns.exec("p", "grep ' /v ' /proc/mounts").starts_with("/dev/mapper/") && target.initiators().len() == 1);
+    // The device's name in the mount table depends on whether udev had made its link yet, and its number does not.
+    let number = ns.exec("p", "grep ' /v ' /proc/self/mountinfo | cut -d' ' -f3");
+    let uuid = guest::run(&format!("cat /sys/dev/block/{number}/dm/uuid"));
+    assert!(uuid.starts_with("mpath-"), "{uuid}");
+    assert_eq!(target.initiators().len(), 1);
     let before = paths();
 
     beside_guest(&format!("tgtadm -L iscsi -m portal -o new --param portal={late}"));
