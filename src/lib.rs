@@ -23,5 +23,6 @@ mod stats;
 mod supervisor;
 mod transport;
 mod volume;
+mod watch_channel;
 
 pub use crate::cli::main;

@@ -18,6 +18,7 @@ use crate::client::reflector::{Change, Reflector};
 use crate::client::{ApiClient, resource_path};
 use crate::flow_control::BackOff;
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 const LABEL: &str = "keelet.io/config";
 /// A refusal is reported only after this time, because an API server that has just started refuses everyone briefly.
@@ -59,11 +60,7 @@ pub fn start(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch::
     let (sender, receiver) = watch::channel(None);
     supervisor::spawn("config source", async move {
         let publish = |desired: DesiredConfig| {
-            sender.send_if_modified(|current| {
-                let is_changed = current.as_ref() != Some(&desired);
-                *current = Some(desired);
-                is_changed
-            });
+            send_if_different(&sender, Some(desired));
         };
         // The outer `None` means that no Node has been seen yet, and the inner one that it has no label.
         let mut watched_label: Option<Option<String>> = None;

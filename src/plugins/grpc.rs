@@ -9,8 +9,6 @@ use tonic::{Request, Response, Status};
 use crate::transport::grpc_client;
 
 const DEADLINE: Duration = Duration::from_secs(120);
-/// The size in bytes of the largest response that a client should decode.
-pub const MAX_RESPONSE_SIZE: usize = 16 << 20;
 
 /// Connects to `socket`, and lets `send` pass the message to a generated client.
 ///

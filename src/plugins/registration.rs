@@ -13,6 +13,7 @@ use self::proto::{InfoRequest, PluginInfo, RegistrationStatus};
 use super::grpc;
 use super::handler::{HandlerError, Plugin, PluginHandler, PluginSocket};
 use crate::flow_control::BackOff;
+use crate::transport::grpc_client::MAX_RESPONSE_BYTES;
 
 mod proto {
     include!(concat!(env!("OUT_DIR"), "/pluginregistration.rs"));
@@ -82,7 +83,7 @@ async fn hand_to_handler(handlers: &Handlers, socket: &PluginSocket, info: Plugi
 }
 
 fn client(channel: Channel) -> RegistrationClient<Channel> {
-    RegistrationClient::new(channel).max_decoding_message_size(grpc::MAX_RESPONSE_SIZE)
+    RegistrationClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
 use keelet_model::{Container, Pod, PodStatusExt};
 
 use super::worker_view::{RunningContainer, RunningProcesses};
@@ -172,6 +172,12 @@ impl Instance {
     /// False until its process has begun and its postStart hook has returned.
     pub fn has_started(&self) -> bool {
         self.state != InstanceState::Created && !self.awaits_post_start()
+    }
+
+    /// What a pod's status says of this very instance. `None` if it tells of another instance of the container.
+    pub fn status_in<'a>(&self, pod_status: &'a PodStatus) -> Option<&'a ContainerStatus> {
+        let status = pod_status.container(&self.name)?;
+        status.container_id.as_ref()?.ends_with(&self.id).then_some(status)
     }
 
     /// Whether the spec has changed in a way that calls for a new container.

@@ -19,8 +19,6 @@ use super::labels::POD_UID;
 use super::pleg_health::PlegHealth;
 use crate::transport::grpc_client;
 
-/// A busy node's list of containers outgrows gRPC's usual 4 MiB.
-const MAX_MESSAGE: usize = 16 << 20;
 /// Only a pull that is stuck should be given up, and large images over slow links take hours.
 const PULL_TIMEOUT: Duration = Duration::from_hours(12);
 /// The deadline of the calls that tell whether the runtime is there at all.
@@ -71,7 +69,7 @@ macro_rules! call {
     ($runtime:expr, $route:ident, $($rest:tt)*) => { call!(@ RuntimeServiceClient, $runtime, $route, $($rest)*) };
     (@ $client:ident, $runtime:expr, $route:ident, $name:literal, $method:ident, $timeout:expr, $request:expr) => {
         $runtime.call(Route::$route, $name, $timeout, $request, |channel, request| async move {
-            $client::new(channel).max_decoding_message_size(MAX_MESSAGE).$method(request).await
+            $client::new(channel).max_decoding_message_size(grpc_client::MAX_RESPONSE_BYTES).$method(request).await
         })
     };
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
+/// The largest response that a client decodes. A busy node's list of containers outgrows gRPC's usual 4 MiB.
+pub const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// gRPC has only eight digits for a deadline.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(99_999_999);
 

@@ -7,6 +7,8 @@ use keelet_host::lock;
 use keelet_model::NodeStatus;
 use tokio::sync::watch;
 
+use crate::watch_channel::send_if_different;
+
 /// What `volumesInUse` should be. Each revision needs a patch of its own, even if the names are as before.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumesInUse {
@@ -40,11 +42,7 @@ impl NodeStatusLink {
             in_use: status.volumes_in_use.clone(),
             attached: status.volumes_attached.iter().map(|one| (one.name.clone(), one.device_path.clone())).collect(),
         });
-        self.stored_status.send_if_modified(|old| {
-            let has_changed = *old != stored;
-            *old = stored;
-            has_changed
-        });
+        send_if_different(&self.stored_status, stored);
     }
 }
 

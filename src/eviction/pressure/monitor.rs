@@ -18,6 +18,7 @@ use super::thresholds::{self, Threshold, ThresholdTracker};
 use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(10);
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
@@ -98,11 +99,7 @@ async fn run(
             is_active_threshold_met: !active.is_empty(),
             ..conditions
         };
-        pressure.send_if_modified(|current| {
-            let has_changed = *current != conditions;
-            *current = conditions;
-            has_changed
-        });
+        send_if_different(&pressure, conditions);
         due_thresholds.send_if_modified(|current| {
             let should_notify = !current.is_empty() || !due.is_empty();
             *current = due;

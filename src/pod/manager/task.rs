@@ -27,6 +27,7 @@ use crate::pod::{admission, relist};
 use crate::resources::{CgroupManager, ResourceManagers};
 use crate::runtime::{self, Runtime};
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 /// The removal of one leftover holds up that of the next for no longer than this.
 const LEFTOVER_TURN: Duration = Duration::from_millis(250);
@@ -166,15 +167,6 @@ impl ManagerTask {
             supervisor::spawn("pod worker", worker);
         }
     }
-}
-
-/// The receivers always get the new value, but are woken only if it differs.
-fn send_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
-    sender.send_if_modified(|current| {
-        let differs = *current != value;
-        *current = value;
-        differs
-    });
 }
 
 async fn weigh_burstable(cgroups: Arc<CgroupManager>, mut milli_cpus: watch::Receiver<i64>) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{ContainerType, PodStatusExt};
+use keelet_model::ContainerType;
 
 use super::effect::Effect;
 use super::event::Inputs;
@@ -33,9 +33,7 @@ impl Probers {
             };
             let InstanceState::Running(started_at) = instance.state else { continue };
             let id = &instance.id;
-            let reported = reported.container(&container.name);
-            let reported =
-                reported.filter(|status| status.container_id.as_ref().is_some_and(|full| full.ends_with(id)));
+            let reported = instance.status_in(reported);
             let mut results = ProbeResults::default();
             if ProbeKind::ALL.iter().any(|kind| kind.of(container).is_some()) {
                 // A pod on the node's network can get another address while it runs.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_model::{CPU, ContainerType, MEMORY, Pod, PodStatusExt, ResourceRequirements, amount};
+use keelet_model::{CPU, ContainerType, MEMORY, Pod, ResourceRequirements, amount};
 
 use crate::pod::admission::resize::{as_last_allocated, with_status_resources};
 use crate::pod::observed_state::{ActuatedResources, InstanceState, ObservedState};
@@ -70,9 +70,7 @@ impl ResizeState {
         for (role, container) in pod.containers() {
             let Some(instance) = observed.latest(&container.name) else { continue };
             let current = actuated.remove(&instance.id).unwrap_or_else(|| {
-                let status = reported
-                    .container(&instance.name)
-                    .filter(|status| status.container_id.as_ref().is_some_and(|id| id.ends_with(&instance.id)));
+                let status = instance.status_in(reported);
                 match status.and_then(|status| status.resources.as_ref()).filter(|_| !pod.is_static()) {
                     Some(recorded) => with_status_resources(
                         &container.resources,

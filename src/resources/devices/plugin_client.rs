@@ -11,10 +11,9 @@ use tonic::{Request, Response, Status};
 use super::error::{AllocateError, CallError, RegistrationError};
 use super::wire;
 use super::wire::device_plugin_client::DevicePluginClient;
-use crate::transport::grpc_client::call_within;
+use crate::transport::grpc_client::{MAX_RESPONSE_BYTES, call_within};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
 /// A connection to a plugin. Clones share the connection and the lock.
 #[derive(Clone)]

@@ -20,6 +20,7 @@ use crate::client::connection::Connection;
 use crate::client::credentials::{CredentialProvider, Identity};
 use crate::flow_control::RateLimiter;
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 /// How often the files are read again, for a certificate that someone else has renewed.
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);
@@ -88,10 +89,7 @@ impl ClientCertificateManager {
     async fn reload(&self) {
         let files = self.files.clone();
         if let Some(found) = blocking(move || files.best_certificate()).await {
-            self.certificate.send_if_modified(|current| {
-                let previous = current.replace(found);
-                previous != *current
-            });
+            send_if_different(&self.certificate, Some(found));
         }
     }
 

@@ -9,6 +9,7 @@ use tonic::{Code, Status};
 use super::proto;
 use super::proto::node_client::NodeClient;
 use crate::plugins::grpc;
+use crate::transport::grpc_client::MAX_RESPONSE_BYTES;
 use crate::volume::metrics;
 
 /// A capability of a driver's Node service.
@@ -102,7 +103,7 @@ impl CsiClient {
 }
 
 fn node_client(channel: Channel) -> NodeClient<Channel> {
-    NodeClient::new(channel).max_decoding_message_size(grpc::MAX_RESPONSE_SIZE)
+    NodeClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES)
 }
 
 #[cfg(test)]
