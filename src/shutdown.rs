@@ -139,7 +139,7 @@ mod tests {
     #[test]
     fn pods_are_grouped_by_priority() {
         let of =
-            |yaml: &str| priority_groups(&document::deserialize(&document::parse(yaml.as_bytes()).unwrap()).unwrap().0);
+            |yaml: &str| priority_groups(&document::deserialize(&document::parse(yaml.as_bytes()).unwrap()).unwrap());
         assert_eq!(of("maxPods: 1"), []);
         let two = of("{shutdownGracePeriod: 30s, shutdownGracePeriodCriticalPods: 10s}");
         assert_eq!(two.iter().map(|group| group.grace_period.as_secs()).collect::<Vec<_>>(), [20, 10]);

@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use prometheus::IntCounterVec;
 use tokio::sync::SetOnce;
 use tokio::task::JoinHandle;
@@ -40,12 +41,12 @@ pub async fn fatal_failure() -> TaskFailure {
 
 /// Starts a task that has to run for as long as keelet does. If it panics or returns, the process exits.
 pub fn spawn_vital(name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-    tokio::spawn(run_vital(name, Box::pin(task), &FATAL_FAILURE));
+    tokio::spawn(run_vital(name, task.boxed(), &FATAL_FAILURE));
 }
 
 /// Starts a task that returns when its work is done. Others wait for that work, so a panic ends the process.
 pub fn spawn(name: &'static str, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
-    tokio::spawn(run_to_completion(name, Box::pin(task), &FATAL_FAILURE))
+    tokio::spawn(run_to_completion(name, task.boxed(), &FATAL_FAILURE))
 }
 
 /// Starts a task that serves one connection or request, or whose caller restarts it. A panic gives `None`.
@@ -53,22 +54,23 @@ pub fn spawn_isolated<T: Send + 'static>(
     name: &'static str,
     task: impl Future<Output = T> + Send + 'static,
 ) -> JoinHandle<Option<T>> {
-    tokio::spawn(catch_panic(name, Box::pin(task)).map(Result::ok))
+    tokio::spawn(catch_panic(name, task.boxed()).map(Result::ok))
 }
 
 /// Runs a task that can observe all its state again, and makes a new one after each panic.
-pub async fn restart_on_panic<F: Future>(name: &'static str, mut make_task: impl FnMut() -> F) -> F::Output {
+pub async fn restart_on_panic<F: Future + Send>(name: &'static str, mut make_task: impl FnMut() -> F) -> F::Output {
     loop {
-        if let Ok(output) = catch_panic(name, Box::pin(make_task())).await {
+        if let Ok(output) = catch_panic(name, make_task().boxed()).await {
             return output;
         }
         tokio::time::sleep(RESTART_DELAY).await;
     }
 }
 
-// The callers box their tasks, because each async function that takes a future by value doubles its size.
+// The tasks are boxed. Each async function that takes a future by value doubles its size, and each type of future gets
+// its own copy of tokio's task code.
 
-async fn run_vital(name: &'static str, task: impl Future<Output = ()>, fatal: &SetOnce<TaskFailure>) {
+async fn run_vital(name: &'static str, task: BoxFuture<'_, ()>, fatal: &SetOnce<TaskFailure>) {
     let failure = match catch_panic(name, task).await {
         Ok(()) => record(name, TaskFailure::Returned { task: name }),
         Err(failure) => failure,
@@ -76,13 +78,13 @@ async fn run_vital(name: &'static str, task: impl Future<Output = ()>, fatal: &S
     fatal.set(failure).ok();
 }
 
-async fn run_to_completion(name: &'static str, task: impl Future<Output = ()>, fatal: &SetOnce<TaskFailure>) {
+async fn run_to_completion(name: &'static str, task: BoxFuture<'_, ()>, fatal: &SetOnce<TaskFailure>) {
     if let Err(failure) = catch_panic(name, task).await {
         fatal.set(failure).ok();
     }
 }
 
-fn catch_panic<T>(name: &'static str, task: impl Future<Output = T>) -> impl Future<Output = Result<T, TaskFailure>> {
+fn catch_panic<T>(name: &'static str, task: BoxFuture<T>) -> impl Future<Output = Result<T, TaskFailure>> {
     let on_panic = move |panic| record(name, TaskFailure::Panicked { task: name, message: message_of(panic) });
     AssertUnwindSafe(task.instrument(span_of(name))).catch_unwind().map(move |outcome| outcome.map_err(on_panic))
 }
@@ -105,7 +107,8 @@ fn message_of(panic: Box<dyn Any + Send>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::SeqCst;
 
     use super::*;
 
@@ -126,25 +129,25 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_is_logged_and_counted_and_the_task_is_restarted() {
-        let attempts = Cell::new(0);
+        let attempts = AtomicU32::new(0);
         let flaky = || async {
-            attempts.set(attempts.get() + 1);
-            assert!(attempts.get() == 3, "attempt {}", attempts.get());
+            let attempt = attempts.fetch_add(1, SeqCst) + 1;
+            assert!(attempt == 3, "attempt {attempt}");
         };
         let log = log_of(restart_on_panic("flaky", flaky)).await;
-        assert_eq!((attempts.get(), failures_of("flaky")), (3, 2));
+        assert_eq!((attempts.load(SeqCst), failures_of("flaky")), (3, 2));
         assert!(log.contains("the task flaky panicked: attempt 2"), "{log}");
     }
 
     #[tokio::test]
     async fn a_vital_task_that_panics_or_returns_is_fatal() {
         let fatal = SetOnce::new();
-        let log = log_of(run_vital("panics", async { panic!("planted") }, &fatal)).await;
+        let log = log_of(run_vital("panics", async { panic!("planted") }.boxed(), &fatal)).await;
         assert_eq!(fatal.get(), Some(&TaskFailure::Panicked { task: "panics", message: "planted".into() }));
         assert!(log.contains("the task panics panicked: planted"), "{log}");
 
         let fatal = SetOnce::new();
-        log_of(run_vital("returns", async {}, &fatal)).await;
+        log_of(run_vital("returns", async {}.boxed(), &fatal)).await;
         assert_eq!(fatal.get(), Some(&TaskFailure::Returned { task: "returns" }));
         assert_eq!((failures_of("panics"), failures_of("returns")), (1, 1));
     }
@@ -152,9 +155,9 @@ mod tests {
     #[tokio::test]
     async fn a_task_with_an_end_is_fatal_only_if_it_panics() {
         let fatal = SetOnce::new();
-        run_to_completion("finite", async {}, &fatal).await;
+        run_to_completion("finite", async {}.boxed(), &fatal).await;
         assert_eq!((fatal.get(), failures_of("finite")), (None, 0));
-        log_of(run_to_completion("finite", async { panic!("planted") }, &fatal)).await;
+        log_of(run_to_completion("finite", async { panic!("planted") }.boxed(), &fatal)).await;
         assert_eq!((fatal.initialized(), failures_of("finite")), (true, 1));
     }
 

@@ -81,7 +81,7 @@ pub fn read(file: &Path) -> Result<Vec<ProviderConfig>, ConfigError> {
     }
     let document::Document { fields: json, warnings } = document::Document::read(file)?;
     warnings.iter().for_each(|warning| warn!(file = %file.display(), "{warning}"));
-    let (config, unknown) = document::deserialize::<Config>(&json)?;
+    let (config, unknown) = document::deserialize_with_unknown::<Config>(&json)?;
     for field in unknown.iter().filter(|field| *field != "apiVersion") {
         warn!("{}: unknown field {field}", file.display());
     }

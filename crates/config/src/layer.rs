@@ -111,7 +111,7 @@ impl Layer {
     pub fn unknown_fields(&self) -> Result<Vec<Error>, Error> {
         let mut given = self.fields.clone();
         document::drop_nulls(&mut given);
-        let (_, unknown) = document::deserialize::<KubeletConfig>(&given)
+        let (_, unknown) = document::deserialize_with_unknown::<KubeletConfig>(&given)
             .map_err(|error| self.lines.document_error(&self.origin, error))?;
         Ok(unknown.iter().map(|field| self.field_error(field, "unknown field")).collect())
     }

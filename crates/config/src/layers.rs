@@ -107,7 +107,9 @@ impl Layers {
 
     /// Returns the merged configuration without validating it.
     pub fn merged(&self) -> Result<KubeletConfig, Error> {
-        Ok(document::deserialize(&self.merged_fields).map_err(|error| Error::new("configuration", error))?.0)
+        Ok(document::deserialize_with_unknown(&self.merged_fields)
+            .map_err(|error| Error::new("configuration", error))?
+            .0)
     }
 
     /// Validates the merged configuration, and returns it with all warnings.

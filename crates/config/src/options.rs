@@ -49,7 +49,7 @@ impl Options {
     pub fn of(flags: &Flags) -> Result<Self, Error> {
         let given = flags.options()?.into_iter().filter(|setting| setting.value != "");
         match document::deserialize(&given.map(|setting| (setting.flag, setting.value)).collect()) {
-            Ok((options, _)) => Ok(options),
+            Ok(options) => Ok(options),
             Err(document::Error::Field { field, problem }) => Err(Error::new(format!("--{field}"), problem)),
             Err(other) => Err(Error::new("flags", other)),
         }

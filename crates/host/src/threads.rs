@@ -2,12 +2,23 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use tokio::sync::oneshot;
+use tokio::task::JoinError;
+
 /// Runs work that can block in the kernel on a thread apart from the async ones. A panic passes to the caller.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+    let (sender, result) = oneshot::channel();
+    run_blocking(Box::new(|| drop(sender.send(work())))).await;
+    match result.await {
         Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_shutting_down)) => std::future::pending().await,
+        Err(_shutting_down) => std::future::pending().await,
+    }
+}
+
+/// This is not generic, because each type of closure would get its own copy of tokio's task code.
+async fn run_blocking(work: Box<dyn FnOnce() + Send>) {
+    if let Err(Ok(panic)) = tokio::task::spawn_blocking(work).await.map_err(JoinError::try_into_panic) {
+        std::panic::resume_unwind(panic);
     }
 }
 

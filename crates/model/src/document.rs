@@ -163,13 +163,21 @@ pub fn drop_nulls(value: &mut Value) {
     }
 }
 
+/// Deserializes a document, and ignores the fields that `T` does not have.
+pub fn deserialize<T: DeserializeOwned>(document: &Value) -> Result<T, Error> {
+    serde_path_to_error::deserialize(document).map_err(field_error)
+}
+
 /// Deserializes a document, and also returns the paths of the fields that `T` does not have.
-pub fn deserialize<T: DeserializeOwned>(document: &Value) -> Result<(T, Vec<String>), Error> {
+pub fn deserialize_with_unknown<T: DeserializeOwned>(document: &Value) -> Result<(T, Vec<String>), Error> {
     let mut unknown = Vec::new();
     let mut note = |path: serde_ignored::Path| unknown.push(path.to_string().replace("?.", ""));
-    let typed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note))
-        .map_err(|error| Error::Field { field: error.path().to_string(), problem: error.into_inner().to_string() })?;
-    Ok((typed, unknown))
+    let typed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note));
+    Ok((typed.map_err(field_error)?, unknown))
+}
+
+fn field_error(error: serde_path_to_error::Error<serde_json::Error>) -> Error {
+    Error::Field { field: error.path().to_string(), problem: error.into_inner().to_string() }
 }
 
 /// Merges `overlay` into `base`. Mappings merge key by key, and any other value is replaced.

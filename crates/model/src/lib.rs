@@ -20,6 +20,7 @@ mod plugin_volume_source;
 mod pod;
 mod pod_decoding;
 mod pod_resources;
+mod pod_schema;
 mod pod_status;
 mod probe;
 mod qos;

@@ -170,7 +170,7 @@ impl Pod {
     /// Reads a pod, and ignores fields that the model does not have. [`Self::from_api`] also records those.
     pub fn from_json(mut json: Value, source: PodSource) -> Result<Self, document::Error> {
         document::drop_nulls(&mut json);
-        let (pod, _) = document::deserialize::<Self>(&json)?;
+        let pod = document::deserialize::<Self>(&json)?;
         if let Some(metadata) = json.get_mut("metadata").and_then(Value::as_object_mut) {
             metadata.remove("managedFields");
         }

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::{ObjectMeta, Pod, PodSource, UnknownContent, document};
 
-/// These fields of later releases are not reported as unknown, because only the scheduler reads them.
-const SCHEDULER_ONLY_FIELDS: [&str; 2] = ["spec.workloadRef", "spec.schedulingGroup"];
+/// Only 1.35 has this field. It is not reported as unknown, because only the scheduler reads it.
+const WORKLOAD_REF: &str = "spec.workloadRef";
 
 impl Pod {
     /// Reads a pod and records what is unknown in it. A pod that does not fit the model is read in part.
@@ -20,9 +20,7 @@ impl Pod {
                 (Self::from_json(strip_to_essentials(json), PodSource::Api)?, vec![unreadable])
             }
         };
-        unknown.retain(
-            |content| !matches!(content, UnknownContent::Field { path } if SCHEDULER_ONLY_FIELDS.contains(&path.as_str())),
-        );
+        unknown.retain(|content| !matches!(content, UnknownContent::Field { path } if path == WORKLOAD_REF));
         pod.unknown = unknown;
         Ok(pod)
     }

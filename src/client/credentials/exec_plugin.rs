@@ -107,7 +107,7 @@ impl ExecPlugin {
     fn parse_output(&self, output: &[u8]) -> Result<Credential, OutputError> {
         // The parser's own message could quote the secret.
         let reply = document::parse(output).and_then(|reply| document::deserialize::<ExecCredential>(&reply));
-        let (ExecCredential { api_version, status }, _) = reply.map_err(|_| OutputError::Malformed)?;
+        let ExecCredential { api_version, status } = reply.map_err(|_| OutputError::Malformed)?;
         let ExecCredentialStatus {
             token,
             client_certificate_data: certificate,

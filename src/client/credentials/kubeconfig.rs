@@ -100,8 +100,7 @@ impl Kubeconfig {
         let document::Document { mut fields, warnings } = document::Document::parse(&bytes).map_err(invalid)?;
         warnings.iter().for_each(|warning| tracing::warn!("{origin}: {warning}"));
         drop_empty_strings(&mut fields);
-        let (cluster, user) =
-            document::deserialize(&fields).and_then(|(file, _)| KubeconfigFile::current(file)).map_err(invalid)?;
+        let (cluster, user) = document::deserialize(&fields).and_then(KubeconfigFile::current).map_err(invalid)?;
         let path = std::path::absolute(path).map_err(|error| Error::new(&origin, error))?;
         let mut kubeconfig = Self { path, cluster, user };
         kubeconfig.resolve_relative_paths();

@@ -62,7 +62,7 @@ pub fn to_pod(mut json: Value, origin: &ManifestOrigin) -> Result<(Pod, Vec<Unkn
     document::drop_nulls(&mut json);
     let unknown = UnknownContent::find_all(&json)?;
     drop_unknown_fields(&mut json, &unknown);
-    let (given, _) = document::deserialize::<Pod>(&json)?;
+    let given = document::deserialize::<Pod>(&json)?;
     if given.meta.name.is_empty() {
         return Err(ManifestError::NoName);
     }

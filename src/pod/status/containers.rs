@@ -161,6 +161,7 @@ fn volume_mounts(inputs: &StatusInputs, container: &Container) -> Vec<VolumeMoun
         recursive_read_only: mount
             .read_only
             .then(|| if is_recursively_read_only(mount, features) { "Enabled" } else { "Disabled" }.into()),
+        volume_status: None,
     });
     statuses.collect()
 }

@@ -64,7 +64,7 @@ impl ProxyConfig {
             }
         }
         drop_unset(&mut file);
-        let (config, unknown) = document::deserialize::<Self>(&file)?;
+        let (config, unknown) = document::deserialize_with_unknown::<Self>(&file)?;
         if let Some((field, problem)) = config.first_invalid_field() {
             return Err(invalid(&field, problem.into()));
         }
