@@ -132,12 +132,15 @@ pub async fn run(
         runtime.clone(),
     )
     .await;
+    let allocatable_memory = capacity.allocatable.get(keelet_model::MEMORY);
     let is_shutting_down = watch::Sender::new(false);
     let node_watch = watched_node.subscribe();
     let pressure = monitor.pressure.clone();
     let (node, node_status) = node::start(node::Dependencies {
         config: config.clone(),
+        last_known_good: last_known_good.clone(),
         machine: machine.clone(),
+        is_cgroup_v2: cgroups.is_v2(),
         capacity,
         api: api.clone(),
         events: events.clone(),
@@ -164,7 +167,13 @@ pub async fn run(
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
         resource_manager: Arc::new(resource_managers.clone()),
-        resource_calculator: ResourceCalculator::new(kubelet, &machine, &cgroups, Arc::new(resource_managers.clone())),
+        resource_calculator: ResourceCalculator::new(
+            &config,
+            &machine,
+            allocatable_memory,
+            &cgroups,
+            Arc::new(resource_managers.clone()),
+        ),
         user_namespaces: pod::UserNamespaceManager::new(config.clone()),
     });
     let pod_runtime = pod::PodRuntime::new(
@@ -184,7 +193,7 @@ pub async fn run(
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
         resource_managers,
-        workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone()),
+        workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone(), devices.watch_state()),
         store: pods.clone(),
     };
 
@@ -279,7 +288,7 @@ pub async fn preflight(config: &Config, machine: &Machine) -> Result<()> {
 fn prepare_host(config: &Config) -> Result<()> {
     let paths = &config.paths;
     let kubelet = &config.kubelet;
-    kernel_tunables::apply_defaults(kubelet.protect_kernel_defaults)?;
+    kernel_tunables::apply_defaults(config)?;
     for outcome in
         [process::set_oom_score_adj(kubelet.oom_score_adj), process::raise_open_files(kubelet.max_open_files)]
     {
@@ -309,7 +318,10 @@ async fn set_up_cgroups(
     let driver = runtime::with_retries(|| runtime.cgroup_driver()).await.unwrap_or(kubelet.cgroup_driver);
     let cgroups = Arc::new(CgroupManager::new(config.clone(), driver, machine)?);
     if !cgroups.is_v2() {
-        ensure!(!kubelet.fail_cgroup_v1, "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false");
+        ensure!(
+            !config.fails_on_cgroup_v1(config.release()),
+            "the node uses cgroup v1; boot it with v2, or set failCgroupV1: false"
+        );
         events.warning("CgroupV1", "Kubernetes only maintains cgroup v1; move this node to cgroup v2");
     }
     let manager = cgroups.clone();

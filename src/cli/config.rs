@@ -25,7 +25,7 @@ pub fn run(matches: ArgMatches) -> anyhow::Result<()> {
         Kubeconfig::read(path)?;
     }
     warnings.iter().for_each(|warning| eprintln!("keelet: warning: {warning}"));
-    let mut fields = config.kubelet.for_display();
+    let mut fields = config.for_display();
     fields["apiVersion"] = API_VERSION.into();
     fields["kind"] = KIND.into();
     Ok(writeln!(std::io::stdout(), "{fields:#}")?)

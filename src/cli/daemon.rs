@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use keelet_config::Options;
 use keelet_config::flags::Flags;
-use keelet_config::{Options, VERSION};
 use keelet_host::systemd::notify;
 use keelet_host::{process, with_causes};
 use tokio::signal::unix::{SignalKind, signal};
@@ -39,7 +39,7 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
 
         let mut controller = Controller::bootstrap(flags, agent::preflight).await?;
         super::logging::start(&controller.config.kubelet.logging);
-        info!(version = VERSION, node = controller.config.node_name, "starting");
+        info!(version = controller.config.release().kubelet_version(), node = controller.config.node_name, "starting");
         controller.log_selection();
 
         let (started, agent_handles) = oneshot::channel();

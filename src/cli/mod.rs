@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, Command};
 use keelet_config::flags::Flags;
-use keelet_config::{VERSION, flags};
+use keelet_config::{Emulation, Options, flags};
 use keelet_host::process::socket_holder;
 use keelet_host::with_causes;
 
@@ -66,7 +66,7 @@ fn dispatch(mut matches: ArgMatches) -> anyhow::Result<ExitCode> {
         return run(subcommand_matches);
     }
     let flags = Flags(matches);
-    if flags.asks_for_version() { print_version().map(success) } else { daemon::run(flags) }
+    if flags.asks_for_version() { print_version(&flags).map(success) } else { daemon::run(flags) }
 }
 
 fn success((): ()) -> ExitCode {
@@ -74,7 +74,8 @@ fn success((): ()) -> ExitCode {
 }
 
 /// kubeadm runs `kubelet --version`, and accepts only upstream's wording.
-fn print_version() -> anyhow::Result<()> {
+fn print_version(flags: &Flags) -> anyhow::Result<()> {
+    let version = Emulation::load(&Options::of(flags)?, None, &mut Vec::new())?.release().kubelet_version();
     let is_kubelet = std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubelet"));
-    Ok(writeln!(std::io::stdout(), "{} {VERSION}", if is_kubelet { "Kubernetes" } else { "keelet" })?)
+    Ok(writeln!(std::io::stdout(), "{} {version}", if is_kubelet { "Kubernetes" } else { "keelet" })?)
 }

@@ -21,6 +21,8 @@ impl ApiClient {
     pub fn for_node(config: &Config) -> Result<Self, Error> {
         let rate_limiter = RateLimiter::new(config.kubelet.kube_api_qps, config.kubelet.kube_api_burst);
         let connection = CertificateFiles::for_node(config).map(connect).transpose()?;
-        Ok(Self::from_connection(connection, rate_limiter))
+        let mut client = Self::from_connection(connection, rate_limiter);
+        client.release = config.release();
+        Ok(client)
     }
 }

@@ -18,6 +18,7 @@ pub mod reflector;
 pub mod resource_path;
 mod response;
 mod retry_after;
+mod server_version;
 pub mod services;
 pub mod tokens;
 

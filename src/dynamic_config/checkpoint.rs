@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use keelet_config::Config;
 use keelet_config::flags::Flags;
+use keelet_config::{Config, Overlay};
 use serde::{Deserialize, Serialize};
 
 /// The only namespace whose ConfigMaps can be assigned to a node.
@@ -18,23 +18,32 @@ pub struct ConfigMapReference {
     pub resource_version: String,
 }
 
-/// The ConfigMap's keys `kubelet` and `proxy`, as text. It is stored as JSON under these field names.
+/// The ConfigMap's keys, as text. It is stored as JSON under their names.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
     pub source: ConfigMapReference,
     pub kubelet: String,
     pub proxy: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub emulated_version: Option<String>,
 }
 
 impl Checkpoint {
     /// Lays the checkpoint over the local flags and files, and validates the result.
     pub fn load(&self, flags: &Flags) -> Result<Config, keelet_config::Error> {
-        Config::with_overlay(flags, &self.source.to_string(), &self.kubelet, self.proxy.as_deref())
+        let overlay = Overlay {
+            kubelet: &self.kubelet,
+            proxy: self.proxy.as_deref(),
+            emulated_version: self.emulated_version.as_deref(),
+        };
+        Config::with_overlay(flags, &self.source.to_string(), overlay)
     }
 
     /// Compares the UID and the content, so that a change of only labels or annotations is not a new assignment.
     pub fn is_same(&self, other: &Self) -> bool {
-        (&self.source.uid, &self.kubelet, &self.proxy) == (&other.source.uid, &other.kubelet, &other.proxy)
+        (&self.source.uid, &self.kubelet, &self.proxy, &self.emulated_version)
+            == (&other.source.uid, &other.kubelet, &other.proxy, &other.emulated_version)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::core::v1 as core_v1;
+use keelet_config::{API_VERSION, KIND, Release};
 use keelet_model::{Node, document};
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -118,8 +119,24 @@ async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredC
             }
         };
         refused_since = None;
-        publish(found.map_or_else(|| unusable("NotFound", "does not exist".into()), ConfigMap::into_desired));
+        let desired = found.map_or_else(|| unusable("NotFound", "does not exist".into()), ConfigMap::into_desired);
+        publish(refuse_newer_release(api, desired).await);
     }
+}
+
+/// A node must not be newer than its API server. If that cannot be asked now, the next start holds the release back.
+async fn refuse_newer_release(api: &ApiClient, desired: DesiredConfig) -> DesiredConfig {
+    if let DesiredConfig::Found(Checkpoint { source, emulated_version: Some(wanted), .. }) = &desired
+        && let Ok(wanted) = wanted.parse::<Release>()
+        && let Ok(Some(server)) = api.server_release().await
+        && wanted > server
+    {
+        let remedy = "upgrade the control plane, and then assign the ConfigMap again";
+        let cause =
+            format!("{source}, key emulatedVersion: {wanted} is newer than the API server's {server}; {remedy}");
+        return DesiredConfig::Unusable(source.clone(), ConfigError::refused(cause));
+    }
+    desired
 }
 
 /// Why a ConfigMap holds no configuration.
@@ -143,9 +160,11 @@ impl ConfigMap {
     }
 
     fn to_checkpoint(&self) -> Result<Checkpoint, KeyError> {
-        let kubelet = self.text("kubelet")?.ok_or(KeyError::Missing("kubelet"))?;
+        let emulated_version = self.text("emulatedVersion")?;
+        let no_changes = emulated_version.as_ref().map(|_| format!("apiVersion: {API_VERSION}\nkind: {KIND}\n"));
+        let kubelet = self.text("kubelet")?.or(no_changes).ok_or(KeyError::Missing("kubelet"))?;
         let proxy = self.text("proxy")?;
-        Ok(Checkpoint { source: self.metadata.clone(), kubelet, proxy })
+        Ok(Checkpoint { source: self.metadata.clone(), kubelet, proxy, emulated_version })
     }
 
     /// Returns the value of a key. It also looks in `binaryData`, where kubectl puts a file that is not UTF-8.

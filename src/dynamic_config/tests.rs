@@ -24,7 +24,7 @@ fn config_map(max_pods: u32, more: &str) -> DesiredConfig {
         ConfigMapReference { name: format!("c{max_pods}"), uid: format!("u{max_pods}"), resource_version: "1".into() };
     let kubelet =
         format!("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nmaxPods: {max_pods}\n{more}");
-    DesiredConfig::Found(Checkpoint { source, kubelet, proxy: None })
+    DesiredConfig::Found(Checkpoint { source, kubelet, proxy: None, emulated_version: None })
 }
 
 /// The files of a directory, by name.

@@ -140,7 +140,7 @@ impl ImageGarbageCollector {
             containers.into_iter().flat_map(|container| [container.image_ref, container.image_id]).collect();
         let mut required_names = BTreeSet::from_iter(self.runtime_health.borrow().sandbox_image.clone());
         for snapshot in self.pods.all().iter().filter(|snapshot| snapshot.stage == Stage::Live) {
-            required_names.extend(snapshot.pod.containers().map(|(_, container)| container.image.clone()));
+            required_names.extend(snapshot.pod.images().cloned());
         }
         // Only the runtime knows what a short name stands for.
         for image in required_names {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::TryFutureExt;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1 as core_v1;
-use keelet_config::{Error, GoDuration, Options};
+use keelet_config::{Config, Error, Feature, GoDuration};
 use keelet_host::lock;
 use keelet_host::process::command;
 use keelet_model::{ObjectMeta, Pod, document};
@@ -91,13 +91,20 @@ pub struct CredentialProviders {
 }
 
 impl CredentialProviders {
-    pub fn load(options: &Options, api: ApiClient) -> Result<Self, Error> {
+    pub fn load(config: &Config, api: ApiClient) -> Result<Self, Error> {
+        let options = &config.options;
+        let allows_tokens = config.is_enabled(Feature::KubeletServiceAccountTokenForCredentialProviders);
         let mut providers: Vec<Provider> = Vec::new();
         if let Some((config, bin_dir)) =
             options.image_credential_provider_config.as_ref().zip(options.image_credential_provider_bin_dir.as_ref())
         {
             for file in config_files(config).map_err(|error| Error::new(config.display(), error))? {
                 for settings in read(&file).map_err(|problem| Error::new(file.display(), problem))? {
+                    if settings.token_attributes.is_some() && !allows_tokens {
+                        let problem =
+                            "tokenAttributes needs the feature gate KubeletServiceAccountTokenForCredentialProviders";
+                        return Err(Error::new(file.display(), problem));
+                    }
                     let is_name_taken = providers.iter().any(|other| other.settings.name == settings.name);
                     let program =
                         settings.validate(bin_dir, is_name_taken).map_err(|error| Error::new(file.display(), error))?;

@@ -31,7 +31,7 @@ impl ImageManager {
     /// Reads the configuration of the credential providers and the pull records, and changes nothing on the node.
     pub fn new(config: Arc<Config>, runtime: Runtime, api: ApiClient) -> Result<Self, keelet_config::Error> {
         Ok(Self {
-            providers: CredentialProviders::load(&config.options, api)?,
+            providers: CredentialProviders::load(&config, api)?,
             pull_manager: PullManager::new(&config.paths.root, runtime.clone())
                 .map_err(|error| keelet_config::Error::new("--root-dir", error))?,
             puller: Puller::new(&config, runtime.clone()),
@@ -43,7 +43,7 @@ impl ImageManager {
     /// Returns the container's image, after pulling it if the pull policy or the pod's credentials call for that.
     pub async fn ensure_exists(&self, request: ImageRequest<'_>) -> Result<cri::Image, ImageError> {
         let events = request.events;
-        let image = &request.container.image;
+        let image = request.image;
         let with_event = |reason: &str, error: ImageError| {
             events.warning(reason, error.to_string());
             error
@@ -51,7 +51,7 @@ impl ImageManager {
         let reference = ImageReference::parse(image)
             .map_err(|cause| with_event("InspectFailed", ImageError::InvalidName { image: image.clone(), cause }))?;
 
-        let policy = request.container.image_pull_policy;
+        let policy = request.pull_policy;
         let always_pulls = policy == PullPolicy::Always || (policy == PullPolicy::ByTag && reference.is_latest);
         if !always_pulls {
             let present = self

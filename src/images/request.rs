@@ -1,16 +1,18 @@
-//! A container's request for its image.
+//! A container's request for an image: its own, or a volume's.
 
-use keelet_model::{Container, Pod};
+use keelet_model::{Pod, PullPolicy};
 
 use super::keyring::Keyring;
 use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
 use crate::runtime::cri;
 
-/// The container that needs an image, and what a pull uses of its pod.
+/// An image that is needed, and what a pull uses of its pod.
+#[derive(Clone, Copy)]
 pub struct ImageRequest<'a> {
     pub pod: &'a Pod,
-    pub container: &'a Container,
+    pub image: &'a String,
+    pub pull_policy: PullPolicy,
     pub sandbox: &'a cri::PodSandboxConfig,
     pub secrets: &'a Reader,
     pub events: &'a EventRecorder,
@@ -20,7 +22,7 @@ pub struct ImageRequest<'a> {
 
 impl ImageRequest<'_> {
     /// Names an image to the runtime, which gets the pod's annotations with it.
-    pub(super) fn image_spec(&self, image: String) -> cri::ImageSpec {
+    pub fn image_spec(&self, image: String) -> cri::ImageSpec {
         cri::ImageSpec { image, annotations: self.pod.meta.annotations.clone(), ..Default::default() }
     }
 

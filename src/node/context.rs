@@ -19,6 +19,7 @@ use crate::volume::VolumesInUse;
 pub struct NodeContext {
     pub config: Arc<Config>,
     pub machine: Arc<Machine>,
+    pub is_cgroup_v2: bool,
     pub capacity: Capacity,
     pub api: ApiClient,
     pub events: EventRecorder,

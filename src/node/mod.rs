@@ -5,6 +5,7 @@
 
 mod addresses;
 mod context;
+mod declared_features;
 mod facts;
 mod images;
 mod informer;
@@ -12,6 +13,7 @@ mod lease;
 mod oom_watcher;
 mod pod_cidr;
 mod registration;
+mod release;
 mod status;
 mod status_updater;
 #[cfg(test)]
@@ -39,7 +41,9 @@ use crate::{runtime, volume};
 /// What the bootstrap hands to this folder.
 pub struct Dependencies {
     pub config: Arc<Config>,
+    pub last_known_good: watch::Receiver<Arc<Config>>,
     pub machine: Arc<Machine>,
+    pub is_cgroup_v2: bool,
     pub capacity: Capacity,
     pub api: ApiClient,
     pub events: EventRecorder,
@@ -55,13 +59,14 @@ pub struct Dependencies {
 
 /// Returns the facts, which need no API server, and the future that keeps them and the Node up to date.
 pub async fn start(dependencies: Dependencies) -> (watch::Receiver<NodeFacts>, impl Future<Output = ()>) {
-    let Dependencies { config, api, runtime, node, volumes, .. } = dependencies;
+    let Dependencies { config, last_known_good, api, runtime, node, volumes, .. } = dependencies;
     // The Node's requests have a rate limit of their own, so that heartbeats never queue behind pods.
     let api = api.with_rate_limiter(RateLimiter::new(config.kubelet.kube_api_qps, config.kubelet.kube_api_burst));
     let context = NodeContext {
         config,
         api,
         machine: dependencies.machine,
+        is_cgroup_v2: dependencies.is_cgroup_v2,
         capacity: dependencies.capacity,
         events: dependencies.events,
         runtime_health: dependencies.runtime_health,
@@ -89,9 +94,16 @@ pub async fn start(dependencies: Dependencies) -> (watch::Receiver<NodeFacts>, i
             let on_synced =
                 |sent: Option<&VolumesInUse>, stored: &NodeStatus| volumes.report_stored_status(sent, stored);
             let lease_seconds = config.kubelet.node_lease_duration_seconds;
+            let report = async {
+                release::settle(&context).await;
+                tokio::join!(
+                    release::store(config.clone(), last_known_good),
+                    status_updater::run(&context, inputs, on_synced),
+                );
+            };
             tokio::join!(
                 informer::run(&context, &node, lists),
-                status_updater::run(&context, inputs, on_synced),
+                report,
                 images::poll(&runtime, config.kubelet.node_status_max_images, image_sender),
                 lease::renew(&context.api, &config.node_name, lease_seconds, node.subscribe()),
             );

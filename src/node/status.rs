@@ -3,15 +3,13 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use keelet_config::VERSION;
+use keelet_config::Feature;
 use keelet_host::machine::architecture;
-use keelet_model::{
-    CPU, NodeAddress, NodeCondition, NodeStatus, PODS, Quantity, ResourceAmounts, ResourceList, is_extended_resource,
-};
+use keelet_model::{NodeAddress, NodeCondition, NodeStatus, Quantity, ResourceList, is_extended_resource};
 use serde_json::{Value, json};
 
-use super::addresses;
 use super::context::NodeContext;
+use super::{addresses, declared_features};
 use crate::eviction::pressure::Pressure;
 use crate::resources::devices::DeviceCount;
 use crate::runtime;
@@ -63,10 +61,12 @@ impl Status {
             let has = handler.features.unwrap_or_default();
             let features = json!({
                 "recursiveReadOnlyMounts": has.recursive_read_only_mounts,
-                "userNamespaces": has.user_namespaces,
+                "userNamespaces": has.user_namespaces && config.is_enabled(Feature::UserNamespacesSupport),
             });
             json!({"name": handler.name, "features": features})
         });
+        let supports_groups_policy =
+            runtime.supports_groups_policy && config.is_enabled(Feature::SupplementalGroupsPolicy);
         let write_only_fields = json!({
             "daemonEndpoints": {"kubeletEndpoint": {"Port": config.kubelet.port}},
             "nodeInfo": {
@@ -76,7 +76,7 @@ impl Status {
                 "kernelVersion": machine.kernel,
                 "osImage": machine.os_image,
                 "containerRuntimeVersion": format!("{}://{}", runtime.name, runtime.version),
-                "kubeletVersion": VERSION,
+                "kubeletVersion": config.release().kubelet_version(),
                 "kubeProxyVersion": "",
                 "operatingSystem": "linux",
                 "architecture": architecture(),
@@ -84,12 +84,19 @@ impl Status {
             },
             "images": images,
             "runtimeHandlers": handlers.collect::<Value>(),
-            "features": runtime.supports_groups_policy.then(|| json!({"supplementalGroupsPolicy": true})),
+            "features": supports_groups_policy.then(|| json!({"supplementalGroupsPolicy": true})),
+            "declaredFeatures": declared_features::of(config),
         });
         Self {
             addresses: addresses::to_report(config, host_ips, &stored.addresses),
-            capacity: quantities(&context.capacity.total).chain(extended(|count| count.all)).collect(),
-            allocatable: quantities(&context.capacity.allocatable).chain(extended(|count| count.healthy)).collect(),
+            capacity: context.capacity.total.to_list().into_iter().chain(extended(|count| count.all)).collect(),
+            allocatable: context
+                .capacity
+                .allocatable
+                .to_list()
+                .into_iter()
+                .chain(extended(|count| count.healthy))
+                .collect(),
             conditions: conditions(*context.pressure.borrow(), &runtime, *context.is_shutting_down.borrow()),
             external_resources,
             volumes_in_use: context.volumes_in_use.borrow().clone(),
@@ -190,15 +197,4 @@ fn conditions(pressure: Pressure, runtime: &runtime::Health, is_shutting_down: b
         Condition { kind, is_true, reason, message: message.into(), event }
     });
     rows.collect()
-}
-
-fn quantities(amounts: &ResourceAmounts) -> impl Iterator<Item = (String, Quantity)> {
-    amounts.0.iter().map(|(name, &amount)| {
-        let quantity = match name.as_str() {
-            CPU => Quantity::from_milli(amount),
-            PODS => Quantity::from_count(amount),
-            _ => Quantity::from_bytes(amount),
-        };
-        (name.clone(), quantity)
-    })
 }

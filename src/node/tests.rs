@@ -49,6 +49,7 @@ impl Fixture {
         let context = NodeContext {
             config: config.clone(),
             machine: Arc::new(Machine { boot_id: "this boot".into(), ..Machine::default() }),
+            is_cgroup_v2: true,
             capacity: Default::default(),
             api,
             events: events.clone(),

@@ -48,7 +48,12 @@ fn entries(pods: &[PodSnapshot], resources: ResourcesOf) -> Value {
             snapshot.pod.containers().filter(|(_, container)| container.resources != ResourceRequirements::default());
         let all: BTreeMap<_, _> =
             with_resources.map(|(_, container)| (&container.name, resources(snapshot, container))).collect();
-        (!all.is_empty()).then(|| (snapshot.pod.meta.uid.clone(), json!({"ContainerResources": all})))
+        let pod_level = Some(&snapshot.pod.spec.resources).filter(|given| **given != ResourceRequirements::default());
+        let mut entry = json!({"ContainerResources": all});
+        if let Some(pod_level) = pod_level {
+            entry["PodLevelResources"] = json!(pod_level);
+        }
+        (!all.is_empty() || pod_level.is_some()).then(|| (snapshot.pod.meta.uid.clone(), entry))
     };
     pods.iter().filter(|snapshot| snapshot.stage == Stage::Live).filter_map(of_pod).collect()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
-use keelet_model::{Container, Pod, PodStatusExt};
+use keelet_model::{CPU, Container, Pod, PodStatusExt};
 
 use super::worker_view::{RunningContainer, RunningProcesses};
 use crate::runtime::{cri, labels};
@@ -33,6 +33,8 @@ pub enum Marker {
     Stop,
     /// It has to stop, and then to start again whatever its exit code.
     Restart,
+    /// It belongs to the time before a restart of all containers, so the pod is initialized again.
+    Reset,
 }
 
 /// Keyed by container id.
@@ -58,6 +60,11 @@ impl ActuatedResources {
     /// For a container whose update has failed halfway. No container has zero shares, so this satisfies nothing.
     pub fn unknown() -> Self {
         Self { shares: 0, quota: 0, memory: 0, cpus: String::new() }
+    }
+
+    /// Whether the two have different limits on `cpu`, or else on memory.
+    pub fn differs_in_limit(&self, other: &Self, resource: &str) -> bool {
+        if resource == CPU { self.quota != other.quota } else { self.memory != other.memory }
     }
 
     /// An empty set of CPUs in `wanted` leaves the container's cpuset unchanged, and so matches any.
@@ -162,7 +169,11 @@ impl Instance {
 
     /// Whether keelet stops it in order to start it again. Its exit code then says nothing about its work.
     pub fn is_replaced(&self) -> bool {
-        self.marker == Some(Marker::Restart)
+        self.marker >= Some(Marker::Restart)
+    }
+
+    pub fn is_reset(&self) -> bool {
+        self.marker == Some(Marker::Reset)
     }
 
     pub fn awaits_post_start(&self) -> bool {
@@ -300,8 +311,8 @@ impl ObservedState {
         let mut next = Self { sandboxes, instances: BTreeMap::new() };
         for mut instance in instances {
             // This process knows of its own stops even if their markers could not be written.
-            let was_replaced = self.all_instances().any(|known| known.id == instance.id && known.is_replaced());
-            instance.marker = if was_replaced { Some(Marker::Restart) } else { markers.get(&instance.id).copied() };
+            let known = self.all_instances().find(|known| known.id == instance.id && known.is_replaced());
+            instance.marker = known.and_then(|known| known.marker).max(markers.get(&instance.id).copied());
             let of_name = next.instances.entry(instance.name.clone()).or_default();
             if !instance.removed || of_name.len() < INSTANCES_KEPT {
                 of_name.push(instance);

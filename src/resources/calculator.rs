@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
-use keelet_config::{KubeletConfig, SwapBehavior};
+use keelet_config::{Config, SwapBehavior};
 use keelet_host::machine::Machine;
 use keelet_model::{CPU, Container, ContainerType, MEMORY, Pod, QosClass, ResourceAmounts};
 
 use super::cgroup_limits::{CpuQuota, milli_cpus_to_shares, page_size_name};
+use super::memory_qos::MemoryQos;
 use super::{CgroupLimits, CgroupManager, ResourceManager};
 use crate::runtime::cri::{HugepageLimit, LinuxContainerResources};
 
@@ -17,9 +18,12 @@ const BEST_EFFORT_OOM_SCORE_ADJ: i64 = 1000;
 /// Holds the facts about the node that cgroup settings depend on. Its methods do no I/O.
 #[derive(Default)]
 pub struct ResourceCalculator {
+    /// The settings of `MemoryQoS` are read from this each time, since their default follows the release.
+    config: Option<Arc<Config>>,
     /// The CFS period in microseconds, or `None` if CPU limits are not enforced.
     quota_period: Option<i64>,
     node_memory: i64,
+    allocatable_memory: i64,
     page_sizes: Vec<i64>,
     cgroup_v2: bool,
     can_limit_swap: bool,
@@ -32,25 +36,29 @@ pub struct ResourceCalculator {
 
 impl ResourceCalculator {
     pub fn new(
-        config: &KubeletConfig,
+        config: &Arc<Config>,
         machine: &Machine,
+        allocatable_memory: i64,
         cgroups: &CgroupManager,
         resource_manager: Arc<dyn ResourceManager>,
     ) -> Self {
+        let kubelet = &config.kubelet;
         Self {
-            node_swap: if config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap {
+            config: Some(config.clone()),
+            allocatable_memory,
+            node_swap: if kubelet.memory_swap.swap_behavior == SwapBehavior::LimitedSwap {
                 machine.swap_bytes
             } else {
                 0
             },
-            pod_pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
+            pod_pids: Some(kubelet.pod_pids_limit).filter(|limit| *limit > 0),
             resource_manager: Some(resource_manager),
-            quota_period: config.cpu_cfs_quota.then_some(config.cpu_cfs_quota_period.0.as_micros() as i64),
+            quota_period: kubelet.cpu_cfs_quota.then_some(kubelet.cpu_cfs_quota_period.0.as_micros() as i64),
             node_memory: machine.memory_bytes,
             page_sizes: machine.huge_pages.keys().copied().collect(),
             cgroup_v2: cgroups.is_v2(),
             can_limit_swap: cgroups.can_limit_swap(),
-            oom_kills_whole_container: cgroups.is_v2() && !config.single_process_oom_kill,
+            oom_kills_whole_container: cgroups.is_v2() && !kubelet.single_process_oom_kill,
         }
     }
 
@@ -61,6 +69,7 @@ impl ResourceCalculator {
             cpu_shares: milli_cpus_to_shares(if pod.qos() == QosClass::BestEffort { 0 } else { requests.get(CPU) }),
             cpu_quota: pod.limit(CPU).zip(self.quota_period).map(|(limit, period)| CpuQuota::new(limit, period)),
             memory: pod.limit(MEMORY),
+            memory_protection: self.memory_qos().map(|qos| qos.protection(pod.qos(), requests.get(MEMORY))),
             pids: self.pod_pids,
             huge_pages: requests.huge_pages(),
         };
@@ -81,6 +90,9 @@ impl ResourceCalculator {
             manager.apply_to_container_cgroup(pod, container, &mut resources);
         }
 
+        if let Some(qos) = self.memory_qos() {
+            resources.unified.extend(qos.container_files(pod, container, self.allocatable_memory));
+        }
         let mut pages = pod.spec.resources.limited().huge_pages();
         pages.extend(container.resources.limited().huge_pages());
         let limit = |size: &i64| pages.get(size).map_or(0, |bytes| bytes.unsigned_abs());
@@ -118,6 +130,10 @@ impl ResourceCalculator {
             ),
             overhead,
         )
+    }
+
+    fn memory_qos(&self) -> Option<MemoryQos> {
+        MemoryQos::of(self.config.as_ref()?, self.cgroup_v2)
     }
 
     fn cpu_and_memory(

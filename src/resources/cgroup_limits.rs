@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use keelet_model::Quantity;
 
+use super::memory_qos::MemoryProtection;
+
 /// The lowest `cpu.shares` that the kernel accepts.
 pub const MIN_SHARES: i64 = 2;
 
@@ -13,6 +15,8 @@ pub struct CgroupLimits {
     pub cpu_shares: i64,
     pub cpu_quota: Option<CpuQuota>,
     pub memory: Option<i64>,
+    /// Only cgroup v2 has this.
+    pub memory_protection: Option<MemoryProtection>,
     pub pids: Option<i64>,
     /// Maps each page size to its limit, both in bytes.
     pub huge_pages: BTreeMap<i64, i64>,
@@ -78,6 +82,7 @@ impl CgroupLimits {
                 text(Some(*limit)),
             );
         }
+        files.extend(self.memory_protection.into_iter().flat_map(MemoryProtection::files));
         files
     }
 
@@ -93,7 +98,8 @@ impl CgroupLimits {
             (if is_v2 { "MemoryMax" } else { "MemoryLimit" }, self.memory),
             ("TasksMax", self.pids),
         ];
-        properties.into_iter().filter_map(|(name, value)| Some((name, value?.unsigned_abs()))).collect()
+        let properties = properties.into_iter().filter_map(|(name, value)| Some((name, value?.unsigned_abs())));
+        properties.chain(self.memory_protection.into_iter().flat_map(MemoryProtection::systemd_properties)).collect()
     }
 }
 
@@ -105,6 +111,7 @@ mod tests {
     fn limits_are_converted_for_v1_v2_and_systemd() {
         let cpu_quota = Some(CpuQuota::new(505, 100_000));
         let limits = CgroupLimits {
+            memory_protection: None,
             cpu_shares: milli_cpus_to_shares(1000),
             cpu_quota,
             memory: Some(64),

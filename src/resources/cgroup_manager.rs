@@ -16,6 +16,7 @@ use prometheus::{DEFAULT_BUCKETS, HistogramVec};
 
 use super::cgroup_limits::{CgroupLimits, MIN_SHARES, milli_cpus_to_shares};
 use super::cgroup_name::CgroupName;
+use super::memory_qos::{MemoryProtection, MemoryQos};
 use super::{Capacity, CgroupStats};
 use crate::metrics::histogram;
 
@@ -27,6 +28,14 @@ static OPERATION_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
         DEFAULT_BUCKETS,
     )
 });
+
+/// What the admitted pods of each QoS class request together.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct QosRequests {
+    pub burstable_milli_cpus: i64,
+    pub burstable_memory: i64,
+    pub guaranteed_memory: i64,
+}
 
 /// Creates, limits and removes cgroups, under either cgroup version and driver.
 pub struct CgroupManager {
@@ -71,6 +80,7 @@ impl CgroupManager {
         let limits = CgroupLimits {
             cpu_shares: milli_cpus_to_shares(less_reserved(capacity.total.get(CPU), CPU)),
             cpu_quota: None,
+            memory_protection: None,
             memory: Some(less_reserved(machine.memory_bytes, MEMORY)),
             pids: Some(less_reserved(machine.max_pids, "pid"))
                 .filter(|_| self.fs.file(Path::new(""), "pids.max").is_some()),
@@ -88,7 +98,7 @@ impl CgroupManager {
         )
         .await?;
         if !self.fs.exists(&self.qos_cgroup(QosClass::Burstable).path(self.driver)) {
-            self.set_burstable_cpu(0).await?;
+            self.set_qos_requests(QosRequests::default()).await?;
         }
         Ok(())
     }
@@ -112,23 +122,45 @@ impl CgroupManager {
                 )));
             }
             let limit = |resource: &str| reserved.0.get(resource).copied().filter(|_| is_fully_enforced);
+            let memory_protection = self.memory_qos().and(limit(MEMORY)).map(|min| MemoryProtection { min, low: 0 });
             let cpu_shares = reserved.0.get(CPU).map_or(1024, |milli| milli_cpus_to_shares(*milli));
             self.ensure(
                 &name,
-                CgroupLimits { cpu_shares, memory: limit(MEMORY), pids: limit("pid"), ..CgroupLimits::default() },
+                CgroupLimits {
+                    cpu_shares,
+                    memory: limit(MEMORY),
+                    memory_protection,
+                    pids: limit("pid"),
+                    ..CgroupLimits::default()
+                },
             )
             .await?;
         }
         Ok(())
     }
 
-    /// Sets the CPU shares of the Burstable cgroup from the sum of its pods' CPU requests.
-    pub async fn set_burstable_cpu(&self, milli_cpus: i64) -> io::Result<()> {
-        self.ensure(
-            &self.qos_cgroup(QosClass::Burstable),
-            CgroupLimits { cpu_shares: milli_cpus_to_shares(milli_cpus), ..CgroupLimits::default() },
-        )
-        .await
+    /// Sets the CPU shares of the Burstable cgroup, and the protection of the QoS cgroups' memory.
+    pub async fn set_qos_requests(&self, requests: QosRequests) -> io::Result<()> {
+        // The kernel protects no more of a cgroup's memory than of its parent's.
+        if let Some(qos) = self.memory_qos().filter(|_| self.config.kubelet.cgroups_per_qos) {
+            let burstable = qos.protection(QosClass::Burstable, requests.burstable_memory);
+            let all = qos
+                .protection(QosClass::Guaranteed, requests.guaranteed_memory.saturating_add(requests.burstable_memory));
+            let protection = MemoryProtection { low: burstable.low, ..all };
+            self.write(&self.kubepods, &protection.systemd_properties(), protection.files()).await?;
+        }
+        let limits = CgroupLimits {
+            cpu_shares: milli_cpus_to_shares(requests.burstable_milli_cpus),
+            memory_protection: self
+                .memory_qos()
+                .map(|qos| qos.protection(QosClass::Burstable, requests.burstable_memory)),
+            ..CgroupLimits::default()
+        };
+        self.ensure(&self.qos_cgroup(QosClass::Burstable), limits).await
+    }
+
+    fn memory_qos(&self) -> Option<MemoryQos> {
+        MemoryQos::of(&self.config, self.is_v2())
     }
 
     /// Returns the `cgroup_parent` of a pod's sandbox, in the form that the runtime expects.
@@ -207,15 +239,24 @@ impl CgroupManager {
         }
         let is_new = !self.fs.exists(&name.path(self.driver));
         let _timer = OPERATION_DURATION.with_label_values(&[if is_new { "create" } else { "update" }]).start_timer();
+        self.write(name, &limits.systemd_properties(self.is_v2()), limits.files(self.is_v2())).await
+    }
+
+    async fn write(
+        &self,
+        name: &CgroupName,
+        properties: &[(&'static str, u64)],
+        files: Vec<(String, String)>,
+    ) -> io::Result<()> {
         if self.driver == CgroupDriver::Systemd {
-            self.systemd.ensure_slice(&name.unit(), &limits.systemd_properties(self.is_v2())).await?;
+            self.systemd.ensure_slice(&name.unit(), properties).await?;
         }
         // The files are written under systemd too, which manages neither huge pages nor most hierarchies of cgroup v1.
         let fs = self.fs.clone();
         let path = name.path(self.driver);
         blocking(move || {
             fs.create(&path)?;
-            limits.files(fs.is_v2()).iter().try_for_each(|(file, value)| fs.write(&path, file, value))
+            files.iter().try_for_each(|(file, value)| fs.write(&path, file, value))
         })
         .await
     }

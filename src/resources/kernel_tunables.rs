@@ -2,6 +2,7 @@
 
 use std::io;
 
+use keelet_config::{Config, Feature};
 use keelet_host::{IoContext, machine};
 use tracing::info;
 
@@ -17,20 +18,25 @@ const DEFAULTS: [(&str, i64); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
-/// Sets the sysctls. With `protected` (`protectKernelDefaults`), a value that differs is an error instead, and nothing
-/// is changed.
-pub fn apply_defaults(protected: bool) -> io::Result<()> {
+/// Sets the sysctls. With `protectKernelDefaults`, a value that differs is an error instead, and nothing is changed.
+pub fn apply_defaults(config: &Config) -> io::Result<()> {
     for (name, wanted) in DEFAULTS {
         let path = format!("/proc/sys/{name}");
         let name = name.replace('/', ".");
         let found = machine::read_number(&path)?;
-        if found != wanted && protected {
+        if found != wanted && config.kubelet.protect_kernel_defaults {
             return Err(io::Error::other(format!(
                 "protectKernelDefaults: the sysctl {name} is {found}; set it to {wanted}"
             )));
         } else if found != wanted {
-            std::fs::write(&path, wanted.to_string()).on("write", &path)?;
-            info!(name, found, wanted, "changed a sysctl");
+            match std::fs::write(&path, wanted.to_string()).on("write", &path) {
+                Ok(()) => info!(name, found, wanted, "changed a sysctl"),
+                // These sysctls belong to the whole machine, which the root of a user namespace does not own.
+                Err(error) if config.is_enabled(Feature::KubeletInUserNamespace) => {
+                    info!(%error, "left a sysctl as it is")
+                }
+                Err(error) => return Err(error),
+            }
         }
     }
     Ok(())

@@ -12,11 +12,12 @@ mod cpus;
 pub mod devices;
 pub mod kernel_tunables;
 mod manager;
+mod memory_qos;
 
 pub use self::calculator::ResourceCalculator;
 pub use self::capacity::Capacity;
 pub use self::cgroup_limits::CgroupLimits;
-pub use self::cgroup_manager::CgroupManager;
+pub use self::cgroup_manager::{CgroupManager, QosRequests};
 pub use self::cgroup_stats::CgroupStats;
 pub use self::cpus::CpuManager;
 pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager, ResourceManagers};

@@ -42,6 +42,12 @@ pub struct Health {
 pub use cri::RuntimeHandlerFeatures as Features;
 
 impl Health {
+    /// Whether the runtime can mount an image. CRI has no flag for that, and an old containerd ignores the request.
+    pub fn mounts_images(&self) -> bool {
+        let mut numbers = self.version.trim_start_matches('v').split('.').map(|part| part.parse::<u32>().ok());
+        self.name != "containerd" || [numbers.next().flatten(), numbers.next().flatten()] >= [Some(2), Some(1)]
+    }
+
     /// Waits for the runtime's first response, and starts a task that polls it from then on.
     pub async fn monitor(runtime: Runtime) -> watch::Receiver<Health> {
         let (sender, receiver) = watch::channel(Self::wait_for_first(&runtime).await);

@@ -56,5 +56,5 @@ pub fn api(server: ServerState) -> Router {
 }
 
 async fn configz(State(server): State<ServerState>) -> Json<Value> {
-    Json(json!({"kubeletconfig": server.config.kubelet.for_display()}))
+    Json(json!({"kubeletconfig": server.config.for_display()}))
 }

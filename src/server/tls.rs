@@ -22,7 +22,13 @@ use crate::transport::tls::{chain, provider};
 pub fn acceptor(config: &Config, api: &ApiClient, node: watch::Receiver<Option<Node>>) -> Result<TlsAcceptor, Error> {
     let kubelet = &config.kubelet;
     let versions: &[_] = if kubelet.tls_min_version == TlsVersion::Tls13 { &[&TLS13] } else { &[&TLS12, &TLS13] };
-    let provider = provider_with_suites(&kubelet.tls_cipher_suites);
+    let mut provider = provider_with_suites(&kubelet.tls_cipher_suites);
+    if let Some(curves) = kubelet.tls_curve_preferences.as_ref().filter(|curves| !curves.is_empty()) {
+        provider.kx_groups.retain(|group| curves.contains(&group.name().into()));
+        if provider.kx_groups.is_empty() {
+            return Err(Error::new("tlsCurvePreferences", "keelet offers none of these; add 23, 24, 25, 29 or 4588"));
+        }
+    }
     let client_verifier = Arc::new(DeferredClientVerifier {
         requests_certificate: !kubelet.authentication.x509.client_ca_file.as_os_str().is_empty(),
         algorithms: provider.signature_verification_algorithms,

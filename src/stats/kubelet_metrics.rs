@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelet_config::VERSION;
 use keelet_host::{blocking, machine, process};
 
 use super::StatsProvider;
@@ -17,8 +16,13 @@ impl StatsProvider {
         let no_labels = Labels::default();
         let config = &self.config;
         let platform = format!("linux/{}", machine::architecture());
-        let build =
-            [("compiler", "rustc"), ("git_version", VERSION), ("major", "1"), ("minor", "34"), ("platform", &platform)];
+        let build = [
+            ("compiler", "rustc"),
+            ("git_version", &config.release().kubelet_version()),
+            ("major", "1"),
+            ("minor", &config.release().minor().to_string()),
+            ("platform", &platform),
+        ];
         text.add("kubernetes_build_info", &Labels::of(build), Some(1));
         text.add("kubelet_node_name", &Labels::of([("node", &config.node_name)]), Some(1));
         text.add("kubelet_cgroup_version", &no_labels, Some(if self.cgroups.is_v2() { 2 } else { 1 }));

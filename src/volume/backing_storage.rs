@@ -32,7 +32,10 @@ impl BackingStorage {
         let mut all = Vec::new();
         for Volume { name, source } in &pod.spec.volumes {
             let (source, persistent) = match source {
-                VolumeSource::EmptyDir(_) | VolumeSource::HostPath(_) | VolumeSource::Projected(_) => continue,
+                VolumeSource::EmptyDir(_)
+                | VolumeSource::HostPath(_)
+                | VolumeSource::Projected(_)
+                | VolumeSource::Image(_) => continue,
                 VolumeSource::Inline(storage) => (Some(PersistentVolumeSource::Plugin(storage.clone())), None),
                 VolumeSource::Unsupported(kind) => (Some(PersistentVolumeSource::Unsupported(kind.clone())), None),
                 VolumeSource::Claim(claim) => lookup.read_claim(pod, &claim.claim_name).await.unzip(),

@@ -41,6 +41,7 @@ pub fn plugin_of(source: &VolumeSource) -> Option<String> {
         VolumeSource::EmptyDir(_) => EMPTY_DIR,
         VolumeSource::Projected(files) => dir_of(files.kind),
         VolumeSource::HostPath(_) => "kubernetes.io~host-path",
+        VolumeSource::Image(_) => "kubernetes.io~image",
         VolumeSource::Unsupported(_) => "N~A",
         VolumeSource::Inline(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => return None,
     };

@@ -43,6 +43,8 @@ pub struct PodVolumeSync {
     pub pod: watch::Receiver<Arc<Pod>>,
     pub events: EventRecorder,
     pub mounted: watch::Sender<MountedVolumes>,
+    /// Gets the reason if a volume can never be attached to this node.
+    pub rejection: watch::Sender<Option<String>>,
     pub stop: CancellationToken,
 }
 
@@ -173,6 +175,10 @@ impl PodVolumeSync {
                 self.mark_mounted(name, mounted);
                 projector.take_renewal_error()?;
             }
+            // The runtime mounts an image itself. It is pulled with the image of each container that uses it.
+            VolumeSource::Image(_) => {
+                self.mark_mounted(name, MountedVolume { read_only: true, ..MountedVolume::default() })
+            }
             VolumeSource::Unsupported(kind) => return Err(Error::Unsupported(kind.clone())),
             VolumeSource::Inline(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => {}
         }
@@ -258,6 +264,13 @@ impl PodVolumeSync {
             // that it has.
             ResolvedSource::Plugin(request) if is_mounted && progress.key != Some(request.spec.key()) => {}
             ResolvedSource::Plugin(request) => {
+                // Only a renewed request counts, so that the controller has had time to try an attachment again.
+                if progress.awaited.is_some() && request.spec.plugin().has_exhausted_attach_limit(host, &request).await
+                {
+                    let reason =
+                        format!("Node has reached its volume attachment limit, and cannot attach {}", volume.name);
+                    self.rejection.send_replace(Some(reason));
+                }
                 let pod_volume = request.pod_volume();
                 progress.key = Some(request.spec.key());
                 progress.plugin = request.spec.plugin().metrics_name();

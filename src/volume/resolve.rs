@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use keelet_config::Feature;
 use keelet_model::names::is_dns_subdomain;
 use keelet_model::{
     AccessMode, CsiDriverSpec, HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSource,
@@ -160,7 +161,7 @@ impl Resolver<'_> {
         let storage = request.spec.storage.clone();
         let plugin = find_plugin(&storage);
         plugin.complete_request(self.host, &mut request).await?;
-        let is_for_all_modes = self.host.config.kubelet.feature_gates.get("SELinuxMount") == Some(&true);
+        let is_for_all_modes = self.host.config.is_enabled(Feature::SELinuxMount);
         let is_eligible = request.access_modes == [AccessMode::ReadWriteOncePod]
             || (is_for_all_modes && !request.access_modes.is_empty());
         if self.host.has_selinux && plugin.supports_selinux_mount(&request) && is_eligible && !request.spec.is_block {

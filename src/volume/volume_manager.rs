@@ -38,6 +38,8 @@ pub struct VolumeManager {
 /// A handle on the tasks that sync one pod's volumes while it runs.
 pub struct PodVolumesHandle {
     pub mounted: watch::Receiver<MountedVolumes>,
+    /// Gets the reason if a volume can never be attached to this node.
+    pub rejection: watch::Receiver<Option<String>>,
     stop: CancellationToken,
     task: AbortOnDropHandle<()>,
 }
@@ -67,7 +69,7 @@ impl VolumeManager {
     /// Creates the node's CSINode, and returns the handler that registers CSI drivers. It needs an API server.
     pub fn start_csi_registration(&self) -> Arc<dyn PluginHandler> {
         let host = &self.reconciler.host;
-        Arc::new(CsiRegistrationHandler::start(&host.config, host.api.clone(), host.csi_drivers.clone()))
+        Arc::new(CsiRegistrationHandler::start(host.config.clone(), host.api.clone(), host.csi_drivers.clone()))
     }
 
     /// Sets up every volume that a container of the pod uses, now or later, and keeps it current.
@@ -75,10 +77,17 @@ impl VolumeManager {
         let (sender, mounted) = watch::channel(MountedVolumes::new());
         lock(&self.mounted_by_pod).insert(pod.borrow().meta.uid.clone(), mounted.clone());
         let stop = CancellationToken::new();
-        let sync =
-            PodVolumeSync { reconciler: self.reconciler.clone(), pod, events, mounted: sender, stop: stop.clone() };
+        let (reject, rejection) = watch::channel(None);
+        let sync = PodVolumeSync {
+            reconciler: self.reconciler.clone(),
+            pod,
+            events,
+            mounted: sender,
+            rejection: reject,
+            stop: stop.clone(),
+        };
         let task = AbortOnDropHandle::new(supervisor::spawn("pod volumes", sync.run()));
-        PodVolumesHandle { mounted, stop, task }
+        PodVolumesHandle { mounted, rejection, stop, task }
     }
 
     /// Removes whatever volumes the node shows for a pod. Its containers must have ended.

@@ -1,78 +1,42 @@
-//! The feature gates of the 1.34 kubelet. keelet behaves as that kubelet does with each gate at its default.
+//! Feature gates: their values in a release, and what keelet does about one that is changed.
 
-/// keelet follows either value of these gates, mostly because the field that they guard already decides.
-const HONOURED: &str = "AllowDNSOnlyNodeCSR CustomCPUCFSQuotaPeriod ExecProbeTimeout KubeletCrashLoopBackOffMax \
-    KubeletEnsureSecretPulledImages PreventStaticPodAPIReferences RotateKubeletServerCertificate";
+use std::collections::BTreeMap;
 
-/// keelet does not start if one of these gates is changed, because the change promises isolation or trust that keelet
-/// would not give.
-const REFUSED: &str = "AllAlpha AllBeta KubeletFineGrainedAuthz \
-    KubeletInUserNamespace KubeletServiceAccountTokenForCredentialProviders MemoryQoS ProcMountType QOSReserved \
-    SELinuxMount SupplementalGroupsPolicy UserNamespacesSupport";
+use crate::release::{Row, rows};
+use crate::{Config, Release};
 
-const LOCKED_ON: &str = "\
-    APIServerTracing AnonymousAuthConfigurableEndpoints AnyVolumeDataSource AuthorizeNodeWithSelectors \
-    AuthorizeWithSelectors BtreeWatchCache CPUManagerPolicyOptions CRDValidationRatcheting CSIMigrationPortworx \
-    ConsistentListFromCache CronJobsScheduledAnnotation CustomResourceFieldSelectors HonorPVReclaimPolicy \
-    JobBackoffLimitPerIndex JobPodReplacementPolicy JobSuccessPolicy KubeletCgroupDriverFromCRI KubeletTracing \
-    LoadBalancerIPMode LogarithmicScaleDown MatchLabelKeysInPodAffinity MemoryManager MultiCIDRServiceAllocator \
-    NFTablesProxyMode NodeInclusionPolicyInPodTopologySpread NodeSwap OrderedNamespaceDeletion PodIndexLabel \
-    PodLifecycleSleepAction PodLifecycleSleepActionAllowZero PodSchedulingReadiness ProbeHostPodSecurityStandards \
-    RecoverVolumeExpansionFailure RecursiveReadOnlyMounts RelaxedDNSSearchValidation \
-    RelaxedEnvironmentVariableValidation ResilientWatchCacheInitialization RetryGenerateName SchedulerQueueingHints \
-    SeparateTaintEvictionController ServiceAccountTokenJTI ServiceAccountTokenNodeBinding \
-    ServiceAccountTokenNodeBindingValidation ServiceAccountTokenPodNodeInfo ServiceTrafficDistribution \
-    SidecarContainers SizeMemoryBackedVolumes StatefulSetAutoDeletePVC StreamingCollectionEncodingToJSON \
-    StreamingCollectionEncodingToProtobuf StrictCostEnforcementForVAP StrictCostEnforcementForWebhooks \
-    StructuredAuthenticationConfiguration StructuredAuthorizationConfiguration TopologyAwareHints WinDSR WinOverlay";
-
-const LOCKED_OFF: &str = "AllowServiceLBStatusOnNonLB WatchFromStorageWithoutResourceVersion";
-
-const ON_BY_DEFAULT: &str = "\
-    APIResponseCompression APIServerIdentity AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth \
-    CPUManagerPolicyBetaOptions ContainerCheckpoint ContextualLogging DRAAdminAccess DRAPrioritizedList \
-    DRAResourceClaimDeviceStatus DRASchedulerFilterTimeout DeclarativeValidation DetectCacheInconsistency \
-    DisableAllocatorDualWrite DisableCPUQuotaWithExclusiveCPUs DisableNodeKubeProxyVersion DynamicResourceAllocation \
-    ExecProbeTimeout ExternalServiceAccountTokenSigner GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority \
-    ImageMaximumGCAge InOrderInformers InPlacePodVerticalScaling JobManagedBy KubeletFineGrainedAuthz KubeletPSI \
-    KubeletPodResourcesDynamicResources KubeletPodResourcesGet KubeletPodResourcesListUseActivePods \
-    KubeletSeparateDiskGC KubeletServiceAccountTokenForCredentialProviders ListFromCacheSnapshot LoggingBetaOptions \
-    MatchLabelKeysInPodTopologySpread MatchLabelKeysInPodTopologySpreadSelectorMerge OpenAPIEnums PodDeletionCost \
-    PodLevelResources PodObservedGenerationTracking PodReadyToStartContainersCondition PortForwardWebsockets \
-    PreferSameTrafficDistribution PreventStaticPodAPIReferences ProcMountType ReloadKubeletServerCertificateFile \
-    RemoteRequestHeaderUID RotateKubeletServerCertificate SELinuxChangePolicy SELinuxMountReadWriteOncePod \
-    SchedulerAsyncPreemption SchedulerPopFromBackoffQ ServiceAccountNodeAudienceRestriction \
-    SizeBasedListCostEstimate StatefulSetSemanticRevisionComparison StorageNamespaceIndex StorageVersionHash \
-    StructuredAuthenticationConfigurationEgressSelector SupplementalGroupsPolicy SystemdWatchdog \
-    TokenRequestServiceAccountUIDValidation TopologyManagerPolicyBetaOptions TopologyManagerPolicyOptions \
-    TranslateStreamCloseWebsocketRequests UnauthenticatedHTTP2DOSMitigation UserNamespacesSupport \
-    VolumeAttributesClass WatchList WindowsGracefulNodeShutdown";
-
-const OFF_BY_DEFAULT: &str = "\
-    APIServingWithRoutine AllAlpha AllBeta AllowDNSOnlyNodeCSR AllowInsecureKubeletCertificateSigningRequests \
-    AllowOverwriteTerminationGracePeriodSeconds AllowUnsafeMalformedObjectDeletion CBORServingAndStorage \
-    CPUManagerPolicyAlphaOptions CSIVolumeHealth ClearingNominatedNodeNameAfterBinding ClientsAllowCBOR \
-    ClientsPreferCBOR CloudControllerManagerWebhook ClusterTrustBundle ClusterTrustBundleProjection ComponentFlagz \
-    ComponentStatusz ConcurrentWatchObjectDecode ContainerRestartRules ContainerStopSignals \
-    CoordinatedLeaderElection CrossNamespaceVolumeDataSource CustomCPUCFSQuotaPeriod DRAConsumableCapacity \
-    DRADeviceBindingConditions DRADeviceTaints DRAExtendedResource DRAPartitionableDevices \
-    DeclarativeValidationTakeover DeploymentReplicaSetTerminatingReplicas EnvFiles EventedPLEG GitRepoVolumeDriver \
-    HPAConfigurableTolerance HPAScaleToZero HostnameOverride ImageVolume InPlacePodVerticalScalingAllocatedStatus \
-    InPlacePodVerticalScalingExclusiveCPUs InPlacePodVerticalScalingExclusiveMemory InTreePluginPortworxUnregister \
-    InformerResourceVersion KMSv1 KubeletCrashLoopBackOffMax KubeletEnsureSecretPulledImages KubeletInUserNamespace \
-    KubeletRegistrationGetOnExistsOnly LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions \
-    MaxUnavailableStatefulSet MemoryQoS MutableCSINodeAllocatableCount MutatingAdmissionPolicy NodeLogQuery \
-    NominatedNodeNameForExpectation PodAndContainerStatsFromCRI PodCertificateRequest PodLogsQuerySplitStreams \
-    PodTopologyLabelsAdmission QOSReserved ReduceDefaultCrashLoopBackOffDecay RelaxedServiceNameValidation \
-    ResourceHealthStatus RuntimeClassInImageCriApi SELinuxMount SchedulerAsyncAPICalls SeparateCacheWatchRPC \
-    StorageCapacityScoring StorageVersionAPI StorageVersionMigrator StrictIPCIDRValidation \
-    TopologyManagerPolicyAlphaOptions UnknownVersionInteroperabilityProxy UserNamespacesPodSecurityStandards \
-    WatchCacheInitializationPostStartHook WatchListClient WindowsCPUAndMemoryAffinity WindowsHostNetwork";
+/// The gates that change what keelet does. Each variant has its gate's name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Feature {
+    AllowDNSOnlyNodeCSR,
+    ContainerRestartRules,
+    EnvFiles,
+    ExecProbeTimeout,
+    ExtendWebSocketsToKubelet,
+    HostnameOverride,
+    ImageVolume,
+    InPlacePodLevelResourcesVerticalScaling,
+    InPlacePodVerticalScalingInitContainers,
+    KubeletFineGrainedAuthz,
+    KubeletInUserNamespace,
+    KubeletServiceAccountTokenForCredentialProviders,
+    MemoryQoS,
+    MutableCSINodeAllocatableCount,
+    NodeDeclaredFeatures,
+    NodeLogQuery,
+    PreventStaticPodAPIReferences,
+    ProcMountType,
+    ResourceHealthStatus,
+    RestartAllContainersOnContainerExits,
+    SELinuxMount,
+    SupplementalGroupsPolicy,
+    UserNamespacesSupport,
+}
 
 /// The reason why keelet does not start with a feature gate's value.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum FeatureGateError {
-    #[error("Kubernetes 1.34 has no such feature gate; remove it")]
+    #[error("Kubernetes {} to {} has no such feature gate; remove it", Release::OLDEST, Release::NEWEST)]
     Unknown,
     #[error("this feature gate is locked to its default; remove it")]
     Locked,
@@ -80,34 +44,124 @@ pub enum FeatureGateError {
     Unsupported,
 }
 
-/// Returns whether keelet behaves as the gate's value says. Fails if keelet must not start with that value.
-pub fn is_honoured(gate: &str, is_on: bool) -> Result<bool, FeatureGateError> {
-    let is_in = |list: &str| list.split_whitespace().any(|known| known == gate);
-    let default = is_in(LOCKED_ON) || is_in(ON_BY_DEFAULT);
-    if !default && !is_in(LOCKED_OFF) && !is_in(OFF_BY_DEFAULT) {
-        Err(FeatureGateError::Unknown)
-    } else if is_on == default || is_in(HONOURED) {
-        Ok(true)
-    } else if is_in(LOCKED_ON) || is_in(LOCKED_OFF) {
-        Err(FeatureGateError::Locked)
-    } else if is_in(REFUSED) {
-        Err(FeatureGateError::Unsupported)
-    } else {
-        Ok(false)
+/// The gates as `featureGates` gives them.
+type Given = BTreeMap<String, bool>;
+
+impl Config {
+    /// Whether the gate is on. One that the release does not have yet is off, unless it is given.
+    pub fn is_enabled(&self, feature: Feature) -> bool {
+        let name = format!("{feature:?}");
+        let state = self.release().cell("gate", &name);
+        given_value(&self.kubelet.feature_gates, &name, state).unwrap_or(state.is_some_and(is_on))
+    }
+
+    /// Whether the operator has turned the gate off. A pod's field is obeyed unless that is so, also in a release that
+    /// has it off by default, because the scheduler sends such pods to every node once the API server admits them.
+    pub fn is_turned_off(&self, feature: Feature) -> bool {
+        let name = format!("{feature:?}");
+        let state = self.release().cell("gate", &name).filter(|state| is_on(state));
+        given_value(&self.kubelet.feature_gates, &name, state) == Some(false)
+    }
+}
+
+fn is_on(state: &str) -> bool {
+    state.ends_with("on")
+}
+
+/// Returns the value that the gate's own entry gives it, or else `AllAlpha` or `AllBeta`.
+fn given_value(given: &Given, name: &str, state: Option<&str>) -> Option<bool> {
+    let of_stage = || match state? {
+        "alpha" => given.get("AllAlpha"),
+        "beta" | "beta-on" => given.get("AllBeta"),
+        _ => None,
+    };
+    given.get(name).or_else(of_stage).copied()
+}
+
+/// Returns the gates that are changed to no effect. Fails with the first that keelet must not start with.
+///
+/// No error depends on `release`. So a configuration that starts keelet once still does after its release has moved on.
+pub fn ignored(given: &Given, release: Release) -> Result<Vec<&'static str>, (String, FeatureGateError)> {
+    if let Some(unknown) = given.keys().find(|name| rows("gate").all(|row| row.name != *name)) {
+        return Err((unknown.clone(), FeatureGateError::Unknown));
+    }
+    let mut ignored = Vec::new();
+    for row in rows("gate") {
+        if is_ignored(&row, given, release).map_err(|error| (row.name.to_owned(), error))? {
+            ignored.push(row.name);
+        }
+    }
+    Ok(ignored)
+}
+
+fn is_ignored(gate: &Row, given: &Given, release: Release) -> Result<bool, FeatureGateError> {
+    let states = || Release::all().filter_map(|release| gate.cell(release));
+    let is_change =
+        |state: &&str| given_value(given, gate.name, Some(state)).is_some_and(|value| value != is_on(state));
+    let is_named = given.contains_key(gate.name);
+    match gate.support() {
+        Some("honours") => Ok(false),
+        Some("refuses") if states().any(|state| is_change(&state)) => Err(FeatureGateError::Unsupported),
+        _ if states().all(|state| state.starts_with("locked") && is_change(&state)) => Err(FeatureGateError::Locked),
+        // A value that another release has by default comes with a configuration that the whole cluster shares.
+        _ if is_named => Ok(states().all(|state| is_change(&state))),
+        Some("ignores") => Ok(gate.cell(release).filter(is_change).is_some()),
+        _ => Ok(false),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Feature::{ImageVolume, MemoryQoS, NodeDeclaredFeatures, UserNamespacesSupport};
     use super::*;
 
+    fn config(release: &str, gates: &str) -> Config {
+        Config::sample(&format!("--emulated-version={release} --feature-gates={gates}"))
+    }
+
     #[test]
-    fn the_special_gates_are_real() {
-        for gate in HONOURED.split_whitespace() {
-            assert_eq!([true, false].map(|is_on| is_honoured(gate, is_on)), [Ok(true); 2], "{gate}");
+    fn a_gate_follows_its_entry_then_its_stage_then_the_release() {
+        for (release, gates, feature, is_enabled, is_turned_off) in [
+            ("1.34", "", ImageVolume, false, false),
+            ("1.35", "", ImageVolume, true, false),
+            ("1.34", "AllBeta=true", ImageVolume, true, false),
+            ("1.35", "AllBeta=false", ImageVolume, false, true),
+            ("1.36", "AllBeta=false", ImageVolume, true, false),
+            ("1.34", "AllBeta=true,ImageVolume=false", ImageVolume, false, true),
+            ("1.34", "AllBeta=true", MemoryQoS, false, false),
+            ("1.35", "AllAlpha=false", NodeDeclaredFeatures, false, false),
+            ("1.34", "NodeDeclaredFeatures=true", NodeDeclaredFeatures, true, false),
+            ("1.36", "", NodeDeclaredFeatures, true, false),
+            ("1.36", "UserNamespacesSupport=false", UserNamespacesSupport, false, true),
+        ] {
+            let config = config(release, gates);
+            let found = (config.is_enabled(feature), config.is_turned_off(feature));
+            assert_eq!(found, (is_enabled, is_turned_off), "{release} {gates} {feature:?}");
         }
-        for gate in REFUSED.split_whitespace() {
-            assert_ne!(is_honoured(gate, true).is_ok(), is_honoured(gate, false).is_ok(), "{gate}");
+    }
+
+    #[test]
+    fn only_a_promise_of_isolation_or_a_mistake_stops_the_start() {
+        for release in Release::all() {
+            let outcome = |gate: &str, value| ignored(&[(gate.into(), value)].into(), release).map_err(|error| error.1);
+            assert_eq!(outcome("PodsAPI", false), Ok(vec![]));
+            assert_eq!(outcome("PodsAPI", true), Ok(vec!["PodsAPI"]));
+            assert_eq!(outcome("MemoryManager", true), Ok(vec![]));
+            assert_eq!(outcome("KubeletPSI", false), Ok(vec!["KubeletPSI"]));
+            assert!(outcome("AllBeta", true).unwrap().contains(&"ClusterTrustBundleProjection"));
+            assert_eq!(outcome("PodLevelResourceManagers", true), Err(FeatureGateError::Unsupported));
+            assert_eq!(outcome("SidecarContainers", false), Err(FeatureGateError::Locked));
+            assert_eq!(outcome("Teleport", false), Err(FeatureGateError::Unknown));
+        }
+    }
+
+    #[test]
+    fn each_feature_is_a_gate_that_the_table_marks_as_honoured() {
+        let source = include_str!("feature_gates.rs");
+        let variants = source.split_once("pub enum Feature {").unwrap().1.split_once('}').unwrap().0;
+        for name in variants.split_whitespace().map(|line| line.trim_end_matches(',')) {
+            let row = rows("gate").find(|row| row.name == name).expect(name);
+            assert_eq!(row.support(), Some("honours"), "{name}");
         }
     }
 }

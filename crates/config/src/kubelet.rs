@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use keelet_model::{Quantity, Taint};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::section::section;
 use crate::{EvictionSignal, GoDuration, Threshold};
@@ -36,6 +36,7 @@ section! {
         "tlsCertFile" tls_cert_file: PathBuf,
         "tlsPrivateKeyFile" tls_private_key_file: PathBuf,
         "tlsCipherSuites" tls_cipher_suites: Vec<String>,
+        "tlsCurvePreferences" tls_curve_preferences: Option<Vec<u16>>,
         "tlsMinVersion" tls_min_version: TlsVersion,
         "rotateCertificates" rotate_certificates: bool,
         "serverTLSBootstrap" server_tls_bootstrap: bool,
@@ -110,7 +111,7 @@ section! {
         "cgroupsPerQOS" cgroups_per_qos: bool = true,
         "kubeletCgroups" kubelet_cgroups: String,
         "systemCgroups" system_cgroups: String,
-        "failCgroupV1" fail_cgroup_v1: bool,
+        "failCgroupV1" fail_cgroup_v1: Option<bool>,
         "cpuCFSQuota" cpu_cfs_quota: bool = true,
         "cpuCFSQuotaPeriod" cpu_cfs_quota_period: GoDuration = GoDuration(Duration::from_millis(100)),
         "podPidsLimit" pod_pids_limit: i64 = -1,
@@ -128,6 +129,7 @@ section! {
         "cpuManagerReconcilePeriod" cpu_manager_reconcile_period: GoDuration = seconds(10),
         "memoryManagerPolicy" memory_manager_policy: String = "None".into(),
         "memoryThrottlingFactor" memory_throttling_factor: f64 = 0.9,
+        "memoryReservationPolicy" memory_reservation_policy: Option<MemoryReservationPolicy>,
         "topologyManagerPolicy" topology_manager_policy: String = "none".into(),
         "topologyManagerScope" topology_manager_scope: String = "container".into(),
         "topologyManagerPolicyOptions" topology_manager_policy_options: BTreeMap<String, String>,
@@ -172,17 +174,6 @@ impl KubeletConfig {
     /// Whether `enforceNodeAllocatable` has this entry.
     pub fn enforces(&self, entry: &str) -> bool {
         self.enforce_node_allocatable.iter().any(|listed| listed == entry)
-    }
-
-    /// Returns the fields as JSON. The values of `staticPodURLHeader` are masked, because they usually hold a
-    /// credential.
-    pub fn for_display(&self) -> Value {
-        let mut fields = json!(self);
-        for name in self.static_pod_url_header.keys() {
-            fields["staticPodURLHeader"][name] = json!(["<masked>"]);
-        }
-        keelet_model::document::drop_nulls(&mut fields);
-        fields
     }
 }
 
@@ -282,6 +273,17 @@ pub enum CpuManagerPolicy {
     #[default]
     None,
     Static,
+}
+
+/// Says how the gate `MemoryQoS` keeps the kernel from reclaiming the memory that pods have requested.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum MemoryReservationPolicy {
+    #[serde(alias = "")]
+    None,
+    /// Guaranteed pods get `memory.min`, and Burstable ones `memory.low`.
+    TieredReservation,
+    /// All pods get `memory.min`. Releases before 1.36 have no such field, and always do this.
+    HardReservation,
 }
 
 /// Says whether pods may use swap.

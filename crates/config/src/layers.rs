@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use crate::flags::FlagValue;
 use crate::layer::{Layer, zero_negative_durations};
-use crate::{Error, EvictionSignal, KubeletConfig, LineNumbers, Options, feature_gates, unsupported_fields, validate};
+use crate::{
+    Error, EvictionSignal, KubeletConfig, LineNumbers, Options, Release, feature_gates, unsupported_fields, validate,
+};
 
 /// A stack of layers, in which a later layer overrides the earlier ones.
 pub struct Layers {
@@ -112,8 +114,8 @@ impl Layers {
             .0)
     }
 
-    /// Validates the merged configuration, and returns it with all warnings.
-    pub fn finish(self) -> Result<(KubeletConfig, Vec<String>), Error> {
+    /// Validates the merged configuration, and adds what is questionable in it to `warnings`.
+    pub fn finish(self, release: Release, warnings: &mut Vec<String>) -> Result<KubeletConfig, Error> {
         let kubelet = self.merged()?;
         if let Some((field, problem)) = validate::kubelet(&kubelet) {
             return Err(self.field_error(field, &problem));
@@ -125,16 +127,14 @@ impl Layers {
         }
         let mut ignored: Vec<String> =
             unsupported_fields::IGNORED.iter().copied().filter(changed).map(Into::into).collect();
-        for (gate, &is_on) in &kubelet.feature_gates {
-            let field = format!("featureGates.{gate}");
-            if !feature_gates::is_honoured(gate, is_on).map_err(|error| self.field_error(&field, &error.to_string()))? {
-                ignored.push(field);
-            }
-        }
+        let ignored_gates = feature_gates::ignored(&kubelet.feature_gates, release)
+            .map_err(|(gate, error)| self.field_error(&format!("featureGates.{gate}"), &error.to_string()))?;
+        ignored.extend(ignored_gates.iter().map(|gate| format!("featureGates.{gate}")));
         let ignored = ignored.iter().map(|field| self.field_error(field, "has no effect on keelet"));
         let gaps = [self.missing_thresholds_warning(&kubelet), self.closed_api_warning()].into_iter().flatten();
         let own = ignored.chain(gaps).map(|warning| warning.to_string());
-        Ok((kubelet, self.warnings.iter().map(Error::to_string).chain(own).collect()))
+        warnings.extend(self.warnings.iter().map(Error::to_string).chain(own));
+        Ok(kubelet)
     }
 
     /// Warns of eviction signals without a threshold, since whoever sets one threshold rarely means to drop the others.

@@ -1,6 +1,7 @@
 //! Typed, defaulted, validated configuration: the kubelet's flags and files, and kube-proxy's.
 
 mod duration;
+mod emulation;
 mod error;
 mod eviction;
 mod feature_gates;
@@ -15,6 +16,8 @@ mod options;
 mod overlay;
 mod paths;
 pub mod proxy;
+mod release;
+mod release_defaults;
 #[cfg(any(test, feature = "samples"))]
 mod samples;
 mod section;
@@ -22,20 +25,21 @@ mod unsupported_fields;
 mod validate;
 
 pub use self::duration::{GoDuration, ParseDurationError};
+pub use self::emulation::Emulation;
 pub use self::error::Error;
 pub use self::eviction::{EvictionSignal, Threshold};
+pub use self::feature_gates::Feature;
 pub use self::kubelet::{
-    AuthorizationMode, CgroupDriver, CpuManagerPolicy, KubeletConfig, LogFormat, Logging, SwapBehavior, TlsVersion,
-    VerificationPolicy,
+    AuthorizationMode, CgroupDriver, CpuManagerPolicy, KubeletConfig, LogFormat, Logging, MemoryReservationPolicy,
+    SwapBehavior, TlsVersion, VerificationPolicy,
 };
 pub use self::layer::{API_VERSION, KIND};
 pub use self::line_numbers::LineNumbers;
 pub use self::load::Config;
 pub use self::options::Options;
+pub use self::overlay::Overlay;
 pub use self::paths::Paths;
-
-/// The version that the Node reports as `kubeletVersion`.
-pub const VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));
+pub use self::release::Release;
 
 #[cfg(test)]
 mod tests;

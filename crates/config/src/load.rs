@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::flags::Flags;
 use crate::layers::Layers;
-use crate::{Error, KubeletConfig, Options, Paths, validate};
+use crate::{Emulation, Error, KubeletConfig, Options, Paths, Release, release, validate};
 
 /// All of keelet's configuration, defaulted and validated.
 #[derive(Debug)]
@@ -16,6 +16,7 @@ pub struct Config {
     pub paths: Paths,
     pub options: Options,
     pub kubelet: KubeletConfig,
+    pub emulation: Emulation,
     /// A ConfigMap's changes to the KubeProxyConfiguration, or `Null` if there are none.
     pub proxy_overlay: Value,
     /// The caller logs these, because logging is not set up until the configuration is loaded.
@@ -26,28 +27,42 @@ impl Config {
     pub fn load(flags: &Flags) -> Result<Self, Error> {
         let options = Options::of(flags)?;
         let layers = Layers::from_files(&options)?;
-        Self::assemble(options, layers, flags)
+        Self::assemble(options, layers, flags, None)
     }
 
-    /// Adds the flags to `layers`, and validates the result.
-    pub(super) fn assemble(options: Options, mut layers: Layers, flags: &Flags) -> Result<Self, Error> {
+    /// Adds the flags to `layers`, and validates the result. `release` is the one that a ConfigMap asks for.
+    pub(super) fn assemble(
+        options: Options,
+        mut layers: Layers,
+        flags: &Flags,
+        release: Option<Release>,
+    ) -> Result<Self, Error> {
         layers.derive_defaults();
         for setting in flags.fields()? {
             layers.add_flag(setting)?;
         }
-        let (kubelet, mut warnings) = layers.finish()?;
-        warnings.extend(flags.ignored().map(|flag| format!("--{flag} has no effect on keelet")));
+        let mut warnings = Vec::new();
+        let emulation = Emulation::load(&options, release, &mut warnings)?;
+        let kubelet = layers.finish(emulation.release(), &mut warnings)?;
+        warnings.extend(flags.ignored().map(|flag| ignored_flag_warning(flag, emulation.release())));
 
         let node_name = options.hostname_override.clone().unwrap_or_else(machine::hostname).trim().to_lowercase();
         validate::options(&options, &node_name)?;
-        let root = options.root_dir.as_deref().unwrap_or(Path::new(Paths::DEFAULT_ROOT));
         let certificates = options.cert_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet/pki"));
         let paths = Paths {
-            root: std::path::absolute(root).map_err(|error| Error::new("--root-dir", error))?,
+            root: std::path::absolute(options.root_dir()).map_err(|error| Error::new("--root-dir", error))?,
             certificates: std::path::absolute(certificates).map_err(|error| Error::new("--cert-dir", error))?,
             pod_logs: kubelet.pod_logs_dir.clone(),
             container_logs: "/var/log/containers".into(),
         };
-        Ok(Self { node_name, paths, options, kubelet, proxy_overlay: Value::Null, warnings })
+        Ok(Self { node_name, paths, options, kubelet, emulation, proxy_overlay: Value::Null, warnings })
+    }
+}
+
+fn ignored_flag_warning(flag: &str, release: Release) -> String {
+    if release::rows("flag").any(|row| row.name == flag && row.cell(release).is_none()) {
+        format!("--{flag} has no effect on keelet, and the kubelet of {release} does not start with it")
+    } else {
+        format!("--{flag} has no effect on keelet")
     }
 }

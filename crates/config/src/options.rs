@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use keelet_model::{document, names};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::flags::Flags;
-use crate::{Error, GoDuration};
+use crate::{Error, GoDuration, Paths};
 
 /// The settings that only flags can give. Each field has the name of its flag.
 #[derive(Debug, Default, Deserialize)]
@@ -19,6 +19,7 @@ pub struct Options {
     pub(crate) hostname_override: Option<String>,
     pub(crate) root_dir: Option<PathBuf>,
     pub(crate) cert_dir: Option<PathBuf>,
+    pub(crate) emulated_version: Option<String>,
     pub proxy_config: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub bootstrap_kubeconfig: Option<PathBuf>,
@@ -45,6 +46,10 @@ pub enum CloudProvider {
 }
 
 impl Options {
+    pub(crate) fn root_dir(&self) -> &Path {
+        self.root_dir.as_deref().unwrap_or(Path::new(Paths::DEFAULT_ROOT))
+    }
+
     /// Reads the options. A flag with an empty value counts as not given.
     pub fn of(flags: &Flags) -> Result<Self, Error> {
         let given = flags.options()?.into_iter().filter(|setting| setting.value != "");

@@ -97,9 +97,19 @@ const MIN_OPEN_FILES: u64 = 1024;
 
 const LOCAL_ONLY_MESSAGE: &str = "only the node's own files and flags can change this; remove it";
 
+/// The text of a ConfigMap's keys.
+pub struct Overlay<'a> {
+    pub kubelet: &'a str,
+    pub proxy: Option<&'a str>,
+    pub emulated_version: Option<&'a str>,
+}
+
 impl Config {
-    /// Loads the local files, then the keys `kubelet` and `proxy` of the ConfigMap called `name`, and then the flags.
-    pub fn with_overlay(flags: &Flags, name: &str, kubelet: &str, proxy: Option<&str>) -> Result<Self, Error> {
+    /// Loads the local files, then the ConfigMap called `name`, and then the flags.
+    pub fn with_overlay(flags: &Flags, name: &str, overlay: Overlay) -> Result<Self, Error> {
+        let Overlay { kubelet, proxy, emulated_version } = overlay;
+        let release = emulated_version.map(str::parse).transpose();
+        let release = release.map_err(|error| Error::new(format!("{name}, key emulatedVersion"), error))?;
         let local = Self::load(flags)?;
         let mut layers = Layers::from_files(&local.options)?;
         let by_files = json!(layers.merged()?);
@@ -116,7 +126,7 @@ impl Config {
         {
             return Err(field_error(field, LOCAL_ONLY_MESSAGE));
         }
-        let mut config = Self::assemble(local.options, layers, flags)?;
+        let mut config = Self::assemble(local.options, layers, flags, release)?;
         if config.kubelet.max_open_files < MIN_OPEN_FILES.min(local.kubelet.max_open_files) {
             return Err(field_error("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
         }
@@ -194,7 +204,11 @@ mod tests {
         let flags = format!("--config={{dir}}/config.yaml {flags}").replace("{dir}", dir.path().to_str().unwrap());
         let kubelet = format!("{HEADER}{kubelet}");
         let proxy = proxy.map(|text| format!("{PROXY_HEADER}{text}"));
-        Config::with_overlay(&Flags::sample(&flags), "c", &kubelet, proxy.as_deref())
+        Config::with_overlay(
+            &Flags::sample(&flags),
+            "c",
+            Overlay { kubelet: &kubelet, proxy: proxy.as_deref(), emulated_version: None },
+        )
     }
 
     #[test]

@@ -7,7 +7,7 @@ use keelet_host::machine::cpus::CpuSet;
 use keelet_model::Quantity;
 use keelet_model::names::{dotted_sysctl, is_dns_subdomain, is_label_value, is_qualified_name, sysctl_namespace};
 
-use crate::{CpuManagerPolicy, Error, KubeletConfig, Options};
+use crate::{CpuManagerPolicy, Error, KubeletConfig, MemoryReservationPolicy, Options};
 
 /// Returns the first field that is invalid, with the reason.
 pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
@@ -39,6 +39,8 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         name.parse::<http::HeaderName>().is_ok()
             && values.iter().all(|value| value.parse::<http::HeaderValue>().is_ok())
     };
+    let protects_memory =
+        config.memory_reservation_policy.is_some_and(|policy| policy != MemoryReservationPolicy::None);
     let positive = "must be more than 0";
     let reservable = "only cpu, memory, ephemeral-storage and pid can be reserved";
 
@@ -77,6 +79,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("serverTLSBootstrap", !config.server_tls_bootstrap || config.feature_gates.get("RotateKubeletServerCertificate") != Some(&false), "needs the feature gate RotateKubeletServerCertificate"),
         ("topologyManagerScope", ["container", "pod"].contains(&config.topology_manager_scope.as_str()), "must be container or pod"),
         ("memoryThrottlingFactor", config.memory_throttling_factor > 0.0 && config.memory_throttling_factor <= 1.0, "must be more than 0 and at most 1"),
+        ("memoryReservationPolicy", !protects_memory || ["MemoryQoS", "AllAlpha"].iter().any(|gate| config.feature_gates.get(*gate) == Some(&true)), "needs the feature gate MemoryQoS"),
         ("podCIDR", config.pod_cidr.split_terminator(',').all(|cidr| cidr.parse::<ipnet::IpNet>().is_ok()), "must be a CIDR such as 10.244.0.0/24"),
         ("kubeReserved", is_reservable(&config.kube_reserved), reservable),
         ("systemReserved", is_reservable(&config.system_reserved), reservable),

@@ -1,9 +1,11 @@
 //! A container of a pod, with its ports and mounts.
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::{EnvFromSource, EnvVar, Lifecycle, PortNumberOrName, Probe, ResourceRequirements, SecurityContext};
+use crate::{
+    ContainerRestartRule, EnvFromSource, EnvVar, EnvVarSource, Lifecycle, PortNumberOrName, Probe,
+    ResourceRequirements, RestartAction, SecurityContext,
+};
 
 /// An init, regular or ephemeral container.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -28,6 +30,7 @@ pub struct Container {
     pub readiness_probe: Option<Box<Probe>>,
     pub lifecycle: Lifecycle,
     pub restart_policy: Option<RestartPolicy>,
+    pub restart_policy_rules: Vec<ContainerRestartRule>,
     termination_message_path: String,
     pub termination_message_policy: TerminationMessagePolicy,
     pub stdin: bool,
@@ -35,9 +38,6 @@ pub struct Container {
     pub tty: bool,
     /// An ephemeral container shares the PID namespace of the container with this name.
     pub target_container_name: String,
-
-    /// keelet does not support these rules. They are read so that admission can reject the pod.
-    pub restart_policy_rules: Vec<IgnoredAny>,
 }
 
 /// A probe or a hook names a port that its container does not have.
@@ -54,9 +54,19 @@ impl Container {
         self.restart_policy == Some(RestartPolicy::Always)
     }
 
-    /// Returns the names of the volumes that the container uses, as mounts or as block devices.
+    /// Returns the names of the volumes that the container uses: as mounts, as block devices, or for its variables.
     pub fn volume_names(&self) -> impl Iterator<Item = &String> {
-        self.volume_mounts.iter().map(|mount| &mount.name).chain(self.volume_devices.iter().map(|device| &device.name))
+        let of_variables = self.env.iter().filter_map(|variable| match variable.value_from.as_deref()? {
+            EnvVarSource::FileKey(file) => Some(&file.volume_name),
+            _ => None,
+        });
+        let mounts = self.volume_mounts.iter().map(|mount| &mount.name);
+        mounts.chain(self.volume_devices.iter().map(|device| &device.name)).chain(of_variables)
+    }
+
+    /// Returns the action of the first restart rule that matches.
+    pub fn restart_action(&self, exit_code: i32) -> Option<RestartAction> {
+        self.restart_policy_rules.iter().find(|rule| rule.matches(exit_code)).map(|rule| rule.action)
     }
 
     /// Whether `resizePolicy` requires a restart when this resource changes.
@@ -202,7 +212,7 @@ pub enum MountPropagationMode {
     Bidirectional,
 }
 
-/// The `restartPolicy` of a pod or of an init container.
+/// The `restartPolicy` of a pod or of a container.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub enum RestartPolicy {
     #[default]

@@ -12,6 +12,8 @@ pub struct CsiDriverSpec {
     pub se_linux_mount: bool,
     pub fs_group_policy: String,
     pub volume_lifecycle_modes: Vec<String>,
+    /// How often the node asks the driver for its limit of volumes again. It is 0 if the limit never changes.
+    pub node_allocatable_update_period_seconds: i64,
     pub token_requests: Vec<TokenRequest>,
 }
 

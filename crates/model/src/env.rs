@@ -1,7 +1,6 @@
 //! The sources of a container's environment variables.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use crate::{KeySelector, LocalObjectReference, ObjectFieldSelector, ResourceFieldSelector};
 
@@ -25,9 +24,18 @@ pub enum EnvVarSource {
     ConfigMapKey(KeySelector),
     #[serde(rename = "secretKeyRef")]
     SecretKey(KeySelector),
-    /// keelet does not support this source. It is read so that admission can reject the pod.
     #[serde(rename = "fileKeyRef")]
-    FileKey(IgnoredAny),
+    FileKey(FileKeySelector),
+}
+
+/// Names a variable in a file that a container has written to an emptyDir.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FileKeySelector {
+    pub volume_name: String,
+    pub path: String,
+    pub key: String,
+    pub optional: bool,
 }
 
 /// An entry of `envFrom`, which turns each key of a ConfigMap or a Secret into a variable.

@@ -69,6 +69,8 @@ pub struct NodeCondition {
 pub struct NodeSystemInfo {
     #[serde(rename = "bootID")]
     pub boot_id: String,
+    #[serde(rename = "kubeletVersion")]
+    pub kubelet_version: String,
 }
 
 /// What pods need to know of their node. Until the Node has been read, the values come from the configuration.

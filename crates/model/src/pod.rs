@@ -12,8 +12,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::{
-    Affinity, Container, ContainerType, LocalObjectReference, NameValue, ObjectMeta, PodSecurityContext, ResourceList,
-    ResourceRequirements, RestartPolicy, Taint, Toleration, UnknownContent, Volume, document, seconds,
+    Affinity, Container, ContainerType, ImageVolumeSource, LocalObjectReference, NameValue, ObjectMeta,
+    PodSecurityContext, ResourceList, ResourceRequirements, RestartAction, RestartPolicy, Taint, Toleration,
+    UnknownContent, Volume, VolumeSource, document, seconds,
 };
 
 /// Holds the [`PodSource`] of a pod.
@@ -101,6 +102,7 @@ pub struct PodSpec {
     pub security_context: PodSecurityContext,
 
     pub hostname: String,
+    pub hostname_override: Option<String>,
     pub subdomain: String,
     #[serde(rename = "setHostnameAsFQDN")]
     pub set_hostname_as_fqdn: bool,
@@ -118,9 +120,8 @@ pub struct PodSpec {
     pub resources: ResourceRequirements,
     pub overhead: ResourceList,
 
-    // keelet does not support these fields. They are read so that admission can reject the pod.
+    /// keelet does not support these. They are read so that admission can reject the pod.
     pub resource_claims: Vec<IgnoredAny>,
-    pub hostname_override: Option<IgnoredAny>,
 }
 
 /// Says where the base of a pod's `resolv.conf` comes from.
@@ -226,6 +227,42 @@ impl Pod {
 
     pub fn container(&self, name: &str) -> Option<(ContainerType, &Container)> {
         self.containers().find(|(_, container)| container.name == name)
+    }
+
+    /// Returns the container's own restart policy, or else the pod's.
+    pub fn restart_policy_of(&self, container: &Container) -> RestartPolicy {
+        container.restart_policy.unwrap_or(self.spec.restart_policy)
+    }
+
+    /// Whether a rule or the restart policy starts the container again after this exit.
+    pub fn restarts_after(&self, container: &Container, exit_code: i32) -> bool {
+        let by_policy = match self.restart_policy_of(container) {
+            RestartPolicy::Always => true,
+            RestartPolicy::OnFailure => exit_code != 0,
+            RestartPolicy::Never => false,
+        };
+        by_policy || container.restart_action(exit_code).is_some()
+    }
+
+    /// Whether any container has a rule that restarts the whole pod.
+    pub fn can_restart_all_containers(&self) -> bool {
+        let mut rules = self.containers().flat_map(|(_, container)| &container.restart_policy_rules);
+        rules.any(|rule| rule.action == RestartAction::RestartAllContainers)
+    }
+
+    /// Returns the source of the volume with this name, if that is an image.
+    pub fn image_volume(&self, name: &str) -> Option<&ImageVolumeSource> {
+        match &self.spec.volumes.iter().find(|volume| volume.name == name)?.source {
+            VolumeSource::Image(image) => Some(image),
+            _ => None,
+        }
+    }
+
+    /// Returns the images of the containers and of the volumes.
+    pub fn images(&self) -> impl Iterator<Item = &String> {
+        let of_volumes =
+            self.spec.volumes.iter().filter_map(|volume| Some(&self.image_volume(&volume.name)?.reference));
+        self.containers().map(|(_, container)| &container.image).chain(of_volumes)
     }
 
     /// Returns `terminationGracePeriodSeconds`, or its default.

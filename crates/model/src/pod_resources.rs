@@ -40,6 +40,13 @@ impl Pod {
         Some(self.limit_without_overhead(name)?.saturating_add(ResourceAmounts::of(&self.spec.overhead).get(name)))
     }
 
+    /// Returns all limits that the pod has as a whole, including overhead.
+    pub fn limits(&self) -> ResourceAmounts {
+        let mut limits = self.requests();
+        limits.0.retain(|name, amount| self.limit(name).map(|limit| *amount = limit).is_some());
+        limits
+    }
+
     /// Adds up the containers' limits. A container without a limit counts as 0.
     pub fn sum_of_container_limits(&self, name: &str) -> Option<i64> {
         Some(self.peak_total(ResourceRequirements::effective_limits).get(name)).filter(|limit| *limit > 0)

@@ -122,8 +122,6 @@ mod tests {
         EphemeralVolumeSource.volumeClaimTemplate PodSecurityContext.windowsOptions SecurityContext.windowsOptions";
     /// The fields with which a pod or its volume is refused, so that their content does not matter.
     const REFUSED: &str = "PodSpec.resourceClaims ResourceRequirements.claims Lifecycle.stopSignal \
-        PodSpec.hostnameOverride EnvVarSource.fileKeyRef Container.restartPolicyRules \
-        EphemeralContainer.restartPolicyRules Volume.image \
         VolumeProjection.clusterTrustBundle VolumeProjection.podCertificate \
         Volume.awsElasticBlockStore Volume.azureDisk Volume.azureFile Volume.cephfs Volume.cinder Volume.fc \
         Volume.flocker Volume.gcePersistentDisk Volume.gitRepo Volume.glusterfs Volume.photonPersistentDisk \

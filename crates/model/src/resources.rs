@@ -62,6 +62,21 @@ impl ResourceAmounts {
         self.0.get(name).copied().unwrap_or(0)
     }
 
+    /// Writes CPU in millicores, sizes in binary units, and all else as a count.
+    pub fn to_list(&self) -> ResourceList {
+        let mut list = ResourceList::new();
+        for (name, &amount) in &self.0 {
+            let quantity = match name.as_str() {
+                CPU => Quantity::from_milli(amount),
+                MEMORY | EPHEMERAL_STORAGE => Quantity::from_bytes(amount),
+                _ if name.starts_with(HUGE_PAGES_PREFIX) => Quantity::from_bytes(amount),
+                _ => Quantity::from_count(amount),
+            };
+            list.insert(name.clone(), quantity);
+        }
+        list
+    }
+
     pub fn add(&mut self, other: &Self) {
         for (name, amount) in &other.0 {
             self.0.insert(name.clone(), self.get(name).saturating_add(*amount));

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use crate::{ObjectFieldSelector, PluginVolumeSource, Quantity, ResourceFieldSelector};
+use crate::{ObjectFieldSelector, PluginVolumeSource, PullPolicy, Quantity, ResourceFieldSelector};
 
 /// An entry of `spec.volumes`. One without a source is an emptyDir.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -22,6 +22,7 @@ pub enum VolumeSource {
     EmptyDir(EmptyDirVolumeSource),
     HostPath(HostPathVolumeSource),
     Projected(ProjectedVolumeSource),
+    Image(ImageVolumeSource),
     /// The pod's spec itself describes a volume that a plugin mounts.
     Inline(Box<PluginVolumeSource>),
     Claim(PersistentVolumeClaimVolumeSource),
@@ -45,6 +46,14 @@ pub struct PersistentVolumeClaimVolumeSource {
 pub struct EmptyDirVolumeSource {
     pub medium: String,
     pub size_limit: Option<Quantity>,
+}
+
+/// An image, whose files the runtime mounts read-only.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageVolumeSource {
+    pub reference: String,
+    pub pull_policy: PullPolicy,
 }
 
 /// A file or directory of the node.
@@ -165,6 +174,7 @@ impl TryFrom<Map<String, Value>> for Volume {
         let source = match kind.as_str() {
             "emptyDir" => VolumeSource::EmptyDir(EmptyDirVolumeSource::deserialize(body)?),
             "hostPath" => VolumeSource::HostPath(HostPathVolumeSource::deserialize(body)?),
+            "image" => VolumeSource::Image(ImageVolumeSource::deserialize(body)?),
             "configMap" => files(
                 ProjectedVolumeKind::ConfigMap,
                 vec![VolumeProjection::ConfigMap(KeyProjection::deserialize(body)?)],

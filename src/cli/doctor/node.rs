@@ -31,7 +31,7 @@ impl Doctor {
             findings.add(Level::Blocker, "host", "swap is on", "turn it off, or set failSwapOn: false");
         }
         if kubelet.protect_kernel_defaults {
-            findings.ok_or_blocker(kernel_tunables::apply_defaults(true), "kernel", "set that sysctl");
+            findings.ok_or_blocker(kernel_tunables::apply_defaults(config), "kernel", "set that sysctl");
         }
         findings.ok_or_blocker(Capacity::new(config, machine, 0).leaves_room_for_pods(machine), "host", "reserve less");
         findings.ok_or_blocker(CpuManager::check(config, machine), "host", "correct the CPU manager's settings");
@@ -41,7 +41,7 @@ impl Doctor {
             return;
         };
         findings.add_ok("cgroups", if cgroups.is_v2() { "version 2" } else { "version 1" });
-        if !cgroups.is_v2() && kubelet.fail_cgroup_v1 {
+        if !cgroups.is_v2() && self.config.fails_on_cgroup_v1(self.config.release()) {
             findings.add(Level::Blocker, "cgroups", "failCgroupV1 is set", "boot with version 2, or unset it");
         }
         for controller in ["cpu", "memory"] {

@@ -26,7 +26,7 @@ impl Doctor {
         let api = api.cloned().unwrap_or_else(ApiClient::standalone);
         self.check_images(&pods, &api).await;
         for pod in pods {
-            if let Some(failure) = pod::permanent_rejection(&pod, &self.config.kubelet, &self.machine, health) {
+            if let Some(failure) = pod::permanent_rejection(&pod, &self.config, &self.machine, health) {
                 self.findings.add(Level::Blocker, "pods", format!("{pod}: {}", failure.message), MOVE_REMEDY);
             }
             for unknown in pod.unknown.iter().filter(|unknown| !unknown.prevents_start()) {

@@ -9,7 +9,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use jiff::Timestamp;
-use keelet_config::VERSION;
+use keelet_config::Release;
 use keelet_host::with_causes;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -52,6 +52,8 @@ pub struct ApiClient {
     rate_limiter: Arc<RateLimiter>,
     /// The timeout of each attempt at a request.
     timeout: Duration,
+    /// The release that the `User-Agent` names.
+    pub(super) release: Release,
     pub restores: RestoreNotifier,
     /// This is set only under `--offline-start`.
     pub cache: Option<Arc<OfflineCache>>,
@@ -68,6 +70,7 @@ impl ApiClient {
             connection,
             rate_limiter: Arc::new(rate_limiter),
             timeout: TIMEOUT,
+            release: Release::OLDEST,
             restores: RestoreNotifier::default(),
             cache: None,
         }
@@ -198,7 +201,9 @@ impl ApiClient {
     ) -> Result<Response<Incoming>, AttemptError> {
         let connection = self.connection()?;
         // The API server takes the text before the slash as the field manager, which stays upstream's.
-        let request = Request::builder().method(&method).header(USER_AGENT, format!("kubelet/{VERSION}"));
+        let request = Request::builder()
+            .method(&method)
+            .header(USER_AGENT, format!("kubelet/{}", self.release.kubelet_version()));
         let format = if method == Method::PATCH { STRATEGIC_MERGE_PATCH } else { JSON };
         let request = request.uri(connection.url(path)).header(ACCEPT, accept).header(CONTENT_TYPE, format);
         let request = request.body(Full::new(body)).map_err(|error| Error::unreachable(&error))?;

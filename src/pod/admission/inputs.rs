@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelet_config::KubeletConfig;
+use keelet_config::Config;
 use keelet_host::machine::Machine;
 use keelet_model::{NodeFacts, PODS, Pod, ResourceAmounts};
 
@@ -11,7 +11,7 @@ use crate::runtime;
 /// The node as admission sees it.
 pub struct NodeInfo<'a> {
     pub facts: &'a NodeFacts,
-    pub config: &'a KubeletConfig,
+    pub config: &'a Config,
     pub machine: &'a Machine,
     pub runtime: &'a runtime::Health,
 }

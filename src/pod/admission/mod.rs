@@ -10,7 +10,7 @@ mod resource_fit;
 mod sysctls;
 mod unsupported_features;
 
-use keelet_config::KubeletConfig;
+use keelet_config::Config;
 use keelet_host::machine::Machine;
 use keelet_model::{NodeFacts, Pod, is_extended_resource};
 
@@ -72,7 +72,7 @@ pub fn admit(pod: &Pod, node: &NodeInfo, admitted: &[AdmittedPod]) -> AdmitResul
 /// Why this node would reject a pod, whatever its load and its labels.
 pub fn permanent_rejection(
     pod: &Pod,
-    config: &KubeletConfig,
+    config: &Config,
     machine: &Machine,
     runtime: &runtime::Health,
 ) -> Option<Failure> {

@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use keelet_config::{CpuManagerPolicy, SwapBehavior};
+use keelet_config::{CpuManagerPolicy, Feature, SwapBehavior};
 use keelet_model::{
-    CPU, Container, MEMORY, PendingResize, Pod, PodStatusExt, QosClass, ResourceList, ResourceRequirements, amount,
+    CPU, Container, MEMORY, PendingResize, Pod, PodStatusExt, QosClass, ResourceAmounts, ResourceList,
+    ResourceRequirements, amount,
 };
 
 use super::inputs::{AdmittedPod, NodeInfo};
@@ -21,7 +22,8 @@ fn resizable_mut(pod: &mut Pod) -> impl Iterator<Item = &mut Container> {
 }
 
 pub fn have_same_resources(a: &Pod, b: &Pod) -> bool {
-    resizable(a).map(|one| &one.resources).eq(resizable(b).map(|one| &one.resources))
+    a.spec.resources == b.spec.resources
+        && resizable(a).map(|one| &one.resources).eq(resizable(b).map(|one| &one.resources))
 }
 
 /// Returns the `wanted` pod with the resources of the `allocated` one, and with its resize marked as pending.
@@ -30,6 +32,7 @@ pub fn with_resources_of(wanted: &Pod, allocated: &Pod, pending: PendingResize) 
     resizable_mut(&mut pod)
         .zip(resizable(allocated))
         .for_each(|(container, old)| container.resources = old.resources.clone());
+    pod.spec.resources = allocated.spec.resources.clone();
     pod.pending_resize = Some(pending);
     pod
 }
@@ -44,12 +47,50 @@ pub fn as_last_allocated(wanted: &Pod) -> Option<Pod> {
         let requests = status.allocated_resources.as_ref().or(actual.requests.as_ref());
         container.resources = with_status_resources(&container.resources, requests, actual.limits.as_ref());
     }
+    // The limits in the status are those applied. They are also the allocated ones, unless a resize is under way.
+    if let Some(recorded) = recorded_pod_level_resources(wanted, wanted.status.allocated_resources.as_ref()) {
+        pod.spec.resources = recorded;
+    }
     let pending = wanted.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodResizePending");
     pod.pending_resize = pending.map(|condition| PendingResize {
         is_infeasible: condition.reason.as_deref() == Some("Infeasible"),
         message: condition.message.clone().unwrap_or_default(),
     });
     (!have_same_resources(&pod, wanted)).then_some(pod)
+}
+
+/// Returns the pod with the resources that its cgroup was last given, or `None` if they equal its spec's.
+pub fn as_last_actuated(allocated: &Pod) -> Option<Pod> {
+    let mut pod = as_last_allocated(allocated);
+    let requests = allocated.status.resources.as_ref().and_then(|resources| resources.requests.as_ref());
+    if let Some(recorded) = recorded_pod_level_resources(allocated, requests) {
+        pod.get_or_insert_with(|| allocated.clone()).spec.resources = recorded;
+    }
+    pod
+}
+
+/// Returns `spec.resources` with these requests and with the limits of the status, which both include the overhead.
+///
+/// The kubelet reads a status back from the cgroup, rounded, so it counts only if a resize may be outstanding.
+fn recorded_pod_level_resources(
+    pod: &Pod,
+    requests: Option<&BTreeMap<String, Quantity>>,
+) -> Option<ResourceRequirements> {
+    let status = &pod.status;
+    let may_be_resizing = status.observed_generation.is_some_and(|observed| observed < pod.meta.generation)
+        || ["PodResizePending", "PodResizeInProgress"].iter().any(|condition| status.has_condition(condition));
+    let limits = status.resources.as_ref().filter(|_| may_be_resizing)?.limits.as_ref();
+    let overhead = ResourceAmounts::of(&pod.spec.overhead);
+    let less_overhead = |list: &BTreeMap<String, Quantity>| {
+        let mut net = BTreeMap::new();
+        for (name, quantity) in list {
+            let amount = amount(name, &quantity.0.parse().ok()?) - overhead.get(name);
+            net.insert(name.clone(), Quantity(format!("{amount}{}", if name == CPU { "m" } else { "" })));
+        }
+        Some(net)
+    };
+    let [requests, limits] = [requests, limits].map(|list| list.and_then(less_overhead));
+    Some(with_status_resources(&pod.spec.resources, requests.as_ref(), limits.as_ref()))
 }
 
 /// Returns `spec` with the CPU and memory of a status, the two resources that can change. A status shows them rounded
@@ -88,14 +129,19 @@ pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedP
             .filter(move |(new, old)| new.resources.requested().get(name) != old.resources.requested().get(name))
             .map(|(new, _)| new)
     };
-    if node.config.cpu_manager_policy == CpuManagerPolicy::Static
+    if node.config.kubelet.cpu_manager_policy == CpuManagerPolicy::Static
         && wanted.qos() == QosClass::Guaranteed
         && changed(CPU).next().is_some()
     {
         return infeasible("Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\"".into());
     }
-    let may_swap =
-        node.config.memory_swap.swap_behavior == SwapBehavior::LimitedSwap && wanted.qos() == QosClass::Burstable;
+    if wanted.spec.resources != allocated.spec.resources
+        && node.config.is_turned_off(Feature::InPlacePodLevelResourcesVerticalScaling)
+    {
+        return infeasible("InPlacePodLevelResourcesVerticalScaling is disabled".into());
+    }
+    let may_swap = node.config.kubelet.memory_swap.swap_behavior == SwapBehavior::LimitedSwap
+        && wanted.qos() == QosClass::Burstable;
     if may_swap && changed(MEMORY).any(|container| !container.restarts_to_resize(MEMORY)) {
         return infeasible("In-place resize of containers with swap is not supported.".into());
     }

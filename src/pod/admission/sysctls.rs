@@ -29,7 +29,7 @@ pub fn rejection(pod: &Pod, node: &NodeInfo) -> Option<Failure> {
         let is_safe =
             SAFE.iter().any(|(safe, (major, minor))| *safe == name && node.machine.kernel_is_at_least(*major, *minor));
         let is_allowed =
-            node.config.allowed_unsafe_sysctls.iter().map(|pattern| dotted_sysctl(pattern)).any(|pattern| {
+            node.config.kubelet.allowed_unsafe_sysctls.iter().map(|pattern| dotted_sysctl(pattern)).any(|pattern| {
                 pattern == name || pattern.strip_suffix('*').is_some_and(|prefix| name.starts_with(prefix))
             });
         // The only allowed names that have no namespace of their own come from `kernel.shm*` and `kernel.msg*`.

@@ -21,7 +21,9 @@ fn result_of(pod: &Pod, admitted: &[(&str, String)], adjust: fn(&mut Machine, &m
     let mut machine = Machine { kernel: "4.9.0".into(), ..Machine::default() };
     let mut runtime = runtime::Health::default();
     adjust(&mut machine, &mut runtime);
-    let config = Config::sample("--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn").kubelet;
+    let config = Config::sample(
+        "--allowed-unsafe-sysctls=kernel.msg*,net/core/somaxconn --feature-gates=EnvFiles=false,UserNamespacesSupport=false",
+    );
     let pods: Vec<_> = admitted
         .iter()
         .map(|(uid, spec)| (uid, Pod::sample(spec)))
@@ -72,6 +74,9 @@ fn each_rule_has_its_reason() {
         ("nodeSelector: {zone: b}".into(), "NodeAffinity"),
         ("os: {name: windows}".into(), "PodOSNotSupported"),
         ("resourceClaims: [{name: c}]".into(), "UnsupportedPodField"),
+        ("hostnameOverride: db".into(), "admitted"),
+        ("hostUsers: false".into(), "PodFeatureUnsupported"),
+        ("containers: [{env: [{name: A, valueFrom: {fileKeyRef: {key: K}}}]}]".into(), "PodFeatureUnsupported"),
         ("securityContext: {supplementalGroupsPolicy: Strict}".into(), "SupplementalGroupsPolicyNotSupported"),
         ("containers: [{securityContext: {appArmorProfile: {type: RuntimeDefault}}}]".into(), "AppArmor"),
         (sysctl("kernel.msgmax", ""), "admitted"),

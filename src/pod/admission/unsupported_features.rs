@@ -1,6 +1,9 @@
 //! Rejects pods that ask for something which this node, its runtime or keelet would otherwise silently ignore.
 
-use keelet_model::{ContainerType, EnvVarSource, Pod, RestartPolicy, SecurityProfile, SupplementalGroupsPolicy};
+use keelet_config::{Config, Feature};
+use keelet_model::{
+    Container, ContainerType, EnvVarSource, Pod, ProcMountType, SecurityProfile, SupplementalGroupsPolicy, VolumeSource,
+};
 
 use super::inputs::NodeInfo;
 use crate::pod::Failure;
@@ -29,6 +32,11 @@ pub fn rejection(pod: &Pod, node: &NodeInfo) -> Option<Failure> {
             "Cannot enforce seLinuxOptions: the runtime would ignore them; set enable_selinux in its configuration"
                 .into(),
         )
+    } else if let Some(feature) = turned_off_feature(pod, node.config) {
+        (
+            "PodFeatureUnsupported",
+            format!("Pod requires the feature gate {feature:?}, which is turned off on this node"),
+        )
     } else if let Some(unknown) = pod.unknown.iter().find(|unknown| unknown.prevents_start()) {
         ("UnsupportedPodField", format!("keelet cannot run a pod with the {unknown}"))
     } else {
@@ -38,26 +46,35 @@ pub fn rejection(pod: &Pod, node: &NodeInfo) -> Option<Failure> {
 }
 
 fn unsupported_field(pod: &Pod) -> Option<&'static str> {
-    let of_pod = [
+    let fields = [
         (!pod.spec.resource_claims.is_empty(), "spec.resourceClaims"),
-        (pod.spec.hostname_override.is_some(), "spec.hostnameOverride"),
+        (pod.containers().any(|(_, container)| container.lifecycle.stop_signal.is_some()), "lifecycle.stopSignal"),
     ];
-    let of_containers = pod.containers().flat_map(|(role, container)| {
-        let own_policy = container
-            .restart_policy
-            .filter(|policy| role != ContainerType::Sidecar || *policy != RestartPolicy::Always);
-        let from_file = container
-            .env
-            .iter()
-            .any(|variable| matches!(variable.value_from.as_deref(), Some(EnvVarSource::FileKey(_))));
-        [
-            (
-                own_policy.is_some() || !container.restart_policy_rules.is_empty(),
-                "a container's own restartPolicy or restartPolicyRules",
-            ),
-            (container.lifecycle.stop_signal.is_some(), "lifecycle.stopSignal"),
-            (from_file, "env.valueFrom.fileKeyRef"),
-        ]
-    });
-    of_pod.into_iter().chain(of_containers).find(|(is_used, _)| *is_used).map(|(_, field)| field)
+    fields.into_iter().find(|(is_used, _)| *is_used).map(|(_, field)| field)
+}
+
+/// Returns a feature that the pod uses, and whose gate the operator has turned off.
+fn turned_off_feature(pod: &Pod, config: &Config) -> Option<Feature> {
+    let in_any_container =
+        |uses: &dyn Fn(ContainerType, &Container) -> bool| pod.containers().any(|(role, one)| uses(role, one));
+    let has_own_policy = |role, container: &Container| {
+        (role != ContainerType::Sidecar && container.restart_policy.is_some())
+            || !container.restart_policy_rules.is_empty()
+    };
+    let reads_env_file = |_, container: &Container| {
+        container.env.iter().any(|variable| matches!(variable.value_from.as_deref(), Some(EnvVarSource::FileKey(_))))
+    };
+    let unmasks_proc = |_, container: &Container| container.security_context.proc_mount == ProcMountType::Unmasked;
+    let has_strict_groups = pod.spec.security_context.supplemental_groups_policy == SupplementalGroupsPolicy::Strict;
+    let uses = [
+        (Feature::ContainerRestartRules, in_any_container(&has_own_policy)),
+        (Feature::RestartAllContainersOnContainerExits, pod.can_restart_all_containers()),
+        (Feature::EnvFiles, in_any_container(&reads_env_file)),
+        (Feature::HostnameOverride, pod.spec.hostname_override.is_some()),
+        (Feature::ImageVolume, pod.spec.volumes.iter().any(|volume| matches!(volume.source, VolumeSource::Image(_)))),
+        (Feature::ProcMountType, in_any_container(&unmasks_proc)),
+        (Feature::SupplementalGroupsPolicy, has_strict_groups),
+        (Feature::UserNamespacesSupport, pod.has_user_namespace()),
+    ];
+    uses.into_iter().find(|(feature, is_used)| *is_used && config.is_turned_off(*feature)).map(|(feature, _)| feature)
 }

@@ -10,7 +10,7 @@ use crate::pod::mirror::MirrorPodChanges;
 use crate::pod::relist::Relist;
 use crate::pod::sources::Update;
 use crate::pod::store::{Coverage, WorkerNotice};
-use crate::resources::ResourceManager;
+use crate::resources::{QosRequests, ResourceManager};
 
 pub enum Event {
     /// The Node has changed, or the time has come that the machine asked for.
@@ -49,6 +49,6 @@ pub enum Effect {
     },
     SetMirrors(MirrorPodChanges),
     SetCoverage(Coverage),
-    /// The CPU requests of all Burstable pods in thousandths, by which their common cgroup is weighted.
-    SetBurstableCpu(i64),
+    /// The cgroups of the QoS classes are weighted and protected by these.
+    SetQosRequests(QosRequests),
 }

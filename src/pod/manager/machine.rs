@@ -63,7 +63,7 @@ impl PodManager {
         self.match_mirrors();
         self.effects.extend(self.workers.values_mut().filter_map(Worker::take_change).map(Effect::UpdateWorker));
         self.effects.push(Effect::SetCoverage(self.coverage()));
-        self.effects.push(Effect::SetBurstableCpu(workers::burstable_cpu(&self.workers)));
+        self.effects.push(Effect::SetQosRequests(workers::qos_requests(&self.workers)));
         std::mem::take(&mut self.effects)
     }
 

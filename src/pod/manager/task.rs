@@ -24,7 +24,7 @@ use crate::pod::sources::{self, SourceInputs};
 use crate::pod::store::{PodStore, WorkerChannels, WorkerNotice};
 use crate::pod::worker::{WorkerFactory, WorkerLink};
 use crate::pod::{admission, relist};
-use crate::resources::{CgroupManager, ResourceManagers};
+use crate::resources::{CgroupManager, QosRequests, ResourceManagers};
 use crate::runtime::{self, Runtime};
 use crate::supervisor;
 use crate::watch_channel::send_if_different;
@@ -56,7 +56,7 @@ struct Outputs {
     /// A start may find hundreds of leftovers. They go one at a time, so that Services and live pods get the CPUs.
     leftovers: ConcurrencyLimiter,
     mirrors: watch::Sender<MirrorPodChanges>,
-    burstable_cpu: watch::Sender<i64>,
+    qos_requests: watch::Sender<QosRequests>,
 }
 
 impl ManagerTask {
@@ -78,13 +78,13 @@ impl ManagerTask {
             resyncs: BTreeMap::new(),
             leftovers: ConcurrencyLimiter::new(1, LEFTOVER_TURN),
             mirrors: watch::Sender::default(),
-            burstable_cpu: watch::Sender::default(),
+            qos_requests: watch::Sender::default(),
         };
         supervisor::spawn_vital("relist", relist::run(self.config.clone(), self.runtime.clone(), relist_sender));
         let keep_mirrors = mirror::run(self.api.clone(), self.node.clone(), outputs.mirrors.subscribe());
         supervisor::spawn_vital("mirror pods", keep_mirrors);
-        let weigh = weigh_burstable(self.cgroups.clone(), outputs.burstable_cpu.subscribe());
-        supervisor::spawn_vital("Burstable CPU weight", weigh);
+        let update_cgroups = update_qos_cgroups(self.cgroups.clone(), outputs.qos_requests.subscribe());
+        supervisor::spawn_vital("QoS cgroups", update_cgroups);
 
         let mut node = self.node.clone();
         let mut manager = PodManager::new(found);
@@ -109,12 +109,8 @@ impl ManagerTask {
         // Copies, because the resource managers take locks of their own while the machine holds these.
         let facts = self.node.borrow().clone();
         let runtime = self.runtime_health.borrow().clone();
-        let node = admission::NodeInfo {
-            facts: &facts,
-            config: &self.config.kubelet,
-            machine: &self.machine,
-            runtime: &runtime,
-        };
+        let node =
+            admission::NodeInfo { facts: &facts, config: &self.config, machine: &self.machine, runtime: &runtime };
         manager.handle(event, &Inputs { node, resources: &self.resource_managers }, Instant::now())
     }
 
@@ -139,7 +135,7 @@ impl ManagerTask {
             }
             Effect::SetMirrors(mirrors) => send_if_different(&outputs.mirrors, mirrors),
             Effect::SetCoverage(coverage) => self.store.set_coverage(coverage),
-            Effect::SetBurstableCpu(milli_cpus) => send_if_different(&outputs.burstable_cpu, milli_cpus),
+            Effect::SetQosRequests(requests) => send_if_different(&outputs.qos_requests, requests),
         }
     }
 
@@ -169,11 +165,11 @@ impl ManagerTask {
     }
 }
 
-async fn weigh_burstable(cgroups: Arc<CgroupManager>, mut milli_cpus: watch::Receiver<i64>) {
-    while milli_cpus.changed().await.is_ok() {
-        let requested = *milli_cpus.borrow_and_update();
-        if let Err(error) = cgroups.set_burstable_cpu(requested).await {
-            warn!(%error, "cannot set the CPU weight of Burstable pods");
+async fn update_qos_cgroups(cgroups: Arc<CgroupManager>, mut requests: watch::Receiver<QosRequests>) {
+    while requests.changed().await.is_ok() {
+        let requested = *requests.borrow_and_update();
+        if let Err(error) = cgroups.set_qos_requests(requested).await {
+            warn!(%error, "cannot update the cgroups of the QoS classes");
         }
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelet_model::{CPU, Pod, QosClass, ResourceAmounts};
+use keelet_model::{CPU, MEMORY, Pod, QosClass, ResourceAmounts};
 
 use crate::pod::admission::{AdmittedPod, resize};
 use crate::pod::desired_state::DesiredState;
+use crate::resources::QosRequests;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum WorkerState {
@@ -88,7 +89,14 @@ pub fn admitted_pods<'a>(workers: &'a Workers, except: &str) -> Vec<AdmittedPod<
     others.map(admitted_pod).collect()
 }
 
-pub fn burstable_cpu(workers: &Workers) -> i64 {
-    let burstable = workers.values().filter(|worker| worker.qos == QosClass::Burstable && worker.holds_resources());
-    burstable.fold(0, |sum, worker| sum.saturating_add(worker.requests.get(CPU)))
+pub fn qos_requests(workers: &Workers) -> QosRequests {
+    let sum = |qos, resource| {
+        let of_class = workers.values().filter(|worker| worker.qos == qos && worker.holds_resources());
+        of_class.fold(0, |sum: i64, worker| sum.saturating_add(worker.requests.get(resource)))
+    };
+    QosRequests {
+        burstable_milli_cpus: sum(QosClass::Burstable, CPU),
+        burstable_memory: sum(QosClass::Burstable, MEMORY),
+        guaranteed_memory: sum(QosClass::Guaranteed, MEMORY),
+    }
 }

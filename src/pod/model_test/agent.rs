@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelet_config::KubeletConfig;
+use keelet_config::Config;
 use keelet_host::machine::Machine;
 use keelet_model::{NodeFacts, PODS, ResourceAmounts};
 use tokio::time::Instant;
@@ -61,7 +61,7 @@ impl Agent {
     }
 
     /// Handles all that is due at `now`.
-    pub fn run(&mut self, config: &KubeletConfig, runtime: &mut FakeRuntime, random: &mut fastrand::Rng, now: Now) {
+    pub fn run(&mut self, config: &Config, runtime: &mut FakeRuntime, random: &mut fastrand::Rng, now: Now) {
         if self.manager.next_timer().is_some_and(|timer| timer <= now.instant) {
             self.manager_events.push_back(manager::Event::InputsChanged);
         }
@@ -89,7 +89,7 @@ impl Agent {
         }
     }
 
-    fn run_manager(&mut self, event: manager::Event, config: &KubeletConfig, now: Now) {
+    fn run_manager(&mut self, event: manager::Event, config: &Config, now: Now) {
         let facts = NodeFacts { allocatable: ResourceAmounts([(PODS.into(), 100)].into()), ..NodeFacts::default() };
         let node =
             admission::NodeInfo { facts: &facts, config, machine: &Machine::default(), runtime: &Default::default() };
@@ -181,6 +181,9 @@ impl Worker {
             runtime_health: &Default::default(),
             volumes: &BTreeMap::new(),
             probe_results: &BTreeMap::new(),
+            volume_rejection: None,
+            device_health: &BTreeMap::new(),
+            reports_pod_resources: true,
             resource_calculator: &ResourceCalculator::default(),
             max_crash_back_off: Duration::from_secs(300),
         };

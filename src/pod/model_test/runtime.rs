@@ -115,6 +115,7 @@ impl FakeRuntime {
                 assert!(!on_node.running().contains(&instance.id), "a running container of {uid} is removed");
                 on_node.instances.retain(|other| other.id != instance.id);
             }
+            Operation::Reset { ids } => on_node.markers.extend(ids.iter().map(|id| (id.clone(), Marker::Reset))),
             Operation::Resize(_) => {}
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
-use keelet_config::{Config, KubeletConfig};
+use keelet_config::Config;
 use keelet_model::{Pod, PodSource, PodStatusExt, RestartPolicy};
 use tokio::time::Instant;
 
@@ -23,7 +23,7 @@ const SETTLING_TIME: Duration = Duration::from_mins(12);
 
 pub struct World {
     random: fastrand::Rng,
-    config: KubeletConfig,
+    config: Config,
     began: Instant,
     now: Now,
     /// The API server's pods, keyed by UID.
@@ -40,7 +40,7 @@ impl World {
         let began = Instant::now();
         Self {
             random: fastrand::Rng::with_seed(seed),
-            config: Config::sample("").kubelet,
+            config: Config::sample(""),
             began,
             now: Now { instant: began, timestamp: Timestamp::from_second(1_800_000_000).unwrap() },
             pods: BTreeMap::new(),

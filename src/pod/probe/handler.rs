@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use keelet_config::Release;
 use keelet_host::with_causes;
 use keelet_model::{Container, Handler, HttpGetAction, PortNumberOrName, Probe, UriScheme, seconds};
 use tokio::net::TcpStream;
@@ -25,8 +26,8 @@ mod health {
     include!(concat!(env!("OUT_DIR"), "/grpc.health.v1.rs"));
 }
 
-const PROBE_USER_AGENT: &str = "kube-probe/1.34";
-const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
+const PROBE_USER_AGENT: &str = "kube-probe";
+const HOOK_USER_AGENT: &str = "kube-lifecycle";
 const MAX_OUTPUT: usize = 10 << 10;
 
 /// The outcome of one attempt of a probe.
@@ -75,6 +76,8 @@ pub struct HandlerTarget {
     pub pod_ip: Option<IpAddr>,
     /// Whether a command that times out fails its probe, which is the feature gate `ExecProbeTimeout`.
     pub exec_timeout_fails: bool,
+    /// The release that the `User-Agent` names.
+    pub release: Release,
 }
 
 impl HandlerTarget {
@@ -177,7 +180,7 @@ impl HandlerTarget {
     async fn probe_grpc(&self, port: u16, service: &str) -> Result<ProbeOutcome, HandlerError> {
         let address = self.address("", &PortNumberOrName::Number(port))?;
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .and_then(|endpoint| endpoint.user_agent(PROBE_USER_AGENT));
+            .and_then(|endpoint| endpoint.user_agent(format!("{PROBE_USER_AGENT}/{}", self.release)));
         let channel = match endpoint?.connect().await {
             Ok(channel) => channel,
             Err(error) => {
@@ -227,8 +230,11 @@ impl HandlerTarget {
             headers.append(name, value);
         }
         // A header that the pod sets to an empty value removes the default.
-        for (name, default) in [(USER_AGENT, agent), (ACCEPT, "*/*"), (CONNECTION, "close")] {
-            let value = headers.entry(&name).or_insert(HeaderValue::from_static(default));
+        for (name, default) in
+            [(USER_AGENT, &*format!("{agent}/{}", self.release)), (ACCEPT, "*/*"), (CONNECTION, "close")]
+        {
+            let default = default.parse().map_err(|_| HandlerError::InvalidHeader(name.to_string()))?;
+            let value = headers.entry(&name).or_insert(default);
             if value.is_empty() {
                 headers.remove(name);
             }

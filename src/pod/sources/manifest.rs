@@ -2,7 +2,7 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
-use keelet_config::Config;
+use keelet_config::{Config, Feature};
 use keelet_model::{CONFIG_HASH_ANNOTATION, CONFIG_MIRROR_ANNOTATION, Pod, PodSource, UnknownContent, document};
 use serde_json::{Value, json};
 
@@ -39,8 +39,8 @@ pub struct StaticPodConfig {
 
 impl StaticPodConfig {
     pub fn of(config: &Config) -> Self {
-        let gate = config.kubelet.feature_gates.get("PreventStaticPodAPIReferences");
-        Self { name: config.node_name.clone(), allows_api_references: gate == Some(&false) }
+        let allows_api_references = !config.is_enabled(Feature::PreventStaticPodAPIReferences);
+        Self { name: config.node_name.clone(), allows_api_references }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelet_model::{Pod, RestartPolicy};
+use keelet_model::{Container, Pod, RestartPolicy};
 
 use super::update::Update;
 use crate::client::ApiClient;
@@ -23,7 +23,8 @@ async fn reason_to_wait(api: &ApiClient, pod: &Pod) -> Option<String> {
     if json["metadata"]["ownerReferences"].as_array().into_iter().flatten().any(|it| it["kind"] == "StatefulSet") {
         return Some("a member of a StatefulSet must not run twice".into());
     }
-    if pod.spec.restart_policy == RestartPolicy::Never {
+    let runs_once = |container: &Container| container.restart_policy == Some(RestartPolicy::Never);
+    if pod.spec.restart_policy == RestartPolicy::Never || pod.spec.containers.iter().any(runs_once) {
         return Some("under restartPolicy: Never, it must not run twice".into());
     }
     let movable = BackingStorage::all_of(pod, ObjectSource::OfflineCache(api))

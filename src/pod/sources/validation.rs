@@ -76,6 +76,8 @@ pub fn validate(pod: &Pod, allows_api_references: bool) -> Result<(), Validation
         ("spec.volumes.name", spec.volumes.iter().all(|volume| is_dns_label(&volume.name)), dns_label),
         ("spec.volumes.hostPath.path", spec.volumes.iter().all(|volume| is_host_path(&volume.source)), "must be given, without '..'"),
         ("spec.hostname", spec.hostname.is_empty() || is_dns_label(&spec.hostname), dns_label),
+        ("spec.hostnameOverride", spec.hostname_override.as_ref().is_none_or(|name| name.len() <= 64 && is_dns_subdomain(name)), "must be a DNS name of at most 64 characters"),
+        ("spec.hostnameOverride", spec.hostname_override.is_none() || !(spec.host_network || spec.set_hostname_as_fqdn), "cannot be set together with hostNetwork or setHostnameAsFQDN"),
         ("spec.subdomain", spec.subdomain.is_empty() || is_dns_label(&spec.subdomain), dns_label),
         ("spec.hostAliases", spec.host_aliases.iter().all(|alias| is_alias(&alias.ip, &alias.hostnames)), "needs an IP address and DNS names"),
         ("spec.dnsConfig", dns_words.all(is_word), "must not hold white space"),
@@ -98,6 +100,12 @@ fn validate_container(pod: &Pod, role: ContainerType, container: &Container) -> 
     let security = pod.effective_security_context(container);
     let resources = &container.resources;
     let is_local = |profile: &SecurityProfile| !matches!(profile, SecurityProfile::Localhost(path) if path.is_empty() || !is_descending_path(path));
+    let is_file_in_empty_dir = |source: &EnvVarSource| {
+        let EnvVarSource::FileKey(file) = source else { return true };
+        let volume = pod.spec.volumes.iter().find(|volume| volume.name == file.volume_name);
+        is_descending_path(&file.path)
+            && volume.is_some_and(|volume| matches!(volume.source, VolumeSource::EmptyDir(_)))
+    };
     let is_plain = [&container.startup_probe, &container.liveness_probe, &container.readiness_probe]
         .iter()
         .all(|probe| probe.is_none())
@@ -107,6 +115,8 @@ fn validate_container(pod: &Pod, role: ContainerType, container: &Container) -> 
         ("name", is_dns_label(&container.name), "must be a DNS label"),
         ("image", !container.image.trim().is_empty(), "must be given"),
         ("env", container.env.iter().all(|variable| !variable.name.is_empty() && !variable.name.contains('=')), "each needs a name without '='"),
+        ("env.valueFrom.fileKeyRef", container.env.iter().filter_map(|variable| variable.value_from.as_deref()).all(is_file_in_empty_dir), "needs an emptyDir, and a relative path without '..'"),
+        ("restartPolicyRules", container.restart_policy_rules.is_empty() || container.restart_policy.is_some(), "needs the container's own restartPolicy"),
         ("ports", container.ports.iter().all(|port| port.container_port > 0), "each needs a containerPort"),
         ("ports", !pod.spec.host_network || role != ContainerType::Main || container.ports.iter().all(|port| port.host_port == port.container_port), "hostPort must equal containerPort with hostNetwork"),
         ("resources", resources.limited().0.iter().all(|(name, limit)| resources.requested().get(name) <= *limit), "a request exceeds its limit"),
@@ -135,7 +145,10 @@ fn api_reference(pod: &Pod) -> Option<&'static str> {
         }
         VolumeSource::Inline(storage) => storage.needs_api_objects(),
         VolumeSource::Claim(_) | VolumeSource::Ephemeral => true,
-        VolumeSource::EmptyDir(_) | VolumeSource::HostPath(_) | VolumeSource::Unsupported(_) => false,
+        VolumeSource::EmptyDir(_)
+        | VolumeSource::HostPath(_)
+        | VolumeSource::Image(_)
+        | VolumeSource::Unsupported(_) => false,
     });
     let references = [
         (!pod.spec.service_account_name.is_empty(), "a service account"),

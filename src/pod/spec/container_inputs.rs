@@ -1,5 +1,6 @@
 //! The inputs from which one container's CRI configuration is generated.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ pub struct ContainerInputs<'a> {
     /// The crash back-off to record in an annotation, so that it outlasts a restart of keelet.
     pub back_off: Duration,
     pub image: &'a cri::Image,
+    /// The images of the image volumes that the container mounts, keyed by volume name.
+    pub volume_images: &'a BTreeMap<String, cri::ImageSpec>,
     pub sandbox: &'a cri::PodSandboxConfig,
     /// What the pod's runtime handler supports.
     pub features: Features,

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use keelet_model::{EnvFromSource, EnvVarSource, KeySelector, Pod};
+use keelet_host::mounts::namespace::on_host;
+use keelet_model::{EnvFromSource, EnvVarSource, FileKeySelector, KeySelector, Pod};
 
-use super::Error;
 use super::container_inputs::ContainerInputs;
+use super::{Error, env_file};
 use crate::client::objects::{Kind, Reader};
 
 /// Environment variables by name. The values are bytes, because a Secret's values are.
@@ -69,19 +70,34 @@ async fn resolve(inputs: &ContainerInputs<'_>, source: &EnvVarSource) -> Result<
     let text = match source {
         EnvVarSource::ConfigMapKey(key) => return key_value(inputs, Kind::ConfigMap, key).await,
         EnvVarSource::SecretKey(key) => return key_value(inputs, Kind::Secret, key).await,
-        EnvVarSource::Resource(field) => field
-            .resolve(inputs.pod, Some(inputs.container), &inputs.generator.node.borrow().allocatable)
-            .map_err(|error| Error::DownwardApi(error.to_string()))?,
+        EnvVarSource::Resource(field) => {
+            field.resolve(inputs.pod, Some(inputs.container), &inputs.generator.node.borrow().allocatable)?
+        }
         EnvVarSource::Field(field) => match field.field_path.as_str() {
             "status.podIP" => list(inputs.pod_ips, 1),
             "status.podIPs" => list(inputs.pod_ips, 2),
             "status.hostIP" => list(&inputs.generator.node.borrow().ips, 1),
             "status.hostIPs" => list(&inputs.generator.node.borrow().ips, 2),
-            _ => field.resolve(inputs.pod).map_err(|error| Error::DownwardApi(error.to_string()))?,
+            _ => field.resolve(inputs.pod)?,
         },
-        EnvVarSource::FileKey(_) => return Err(Error::FileKeyRefUnsupported),
+        EnvVarSource::FileKey(file) => return file_value(inputs, file).await,
     };
     Ok(Some(text.into()))
+}
+
+async fn file_value(inputs: &ContainerInputs<'_>, selector: &FileKeySelector) -> Result<Option<Vec<u8>>, Error> {
+    let FileKeySelector { volume_name: volume, path, key, optional } = selector.clone();
+    let dir = inputs.volumes.get(&volume).map(|mounted| mounted.path.clone());
+    let file = selector.clone();
+    match on_host(move || {
+        std::io::Result::Ok(dir.map_or(Ok(None), |dir| env_file::read(&dir, file.path.as_ref(), &file.key)))
+    })
+    .await?
+    {
+        Ok(None) if !optional => Err(Error::MissingFileKey { key, path, volume }),
+        Ok(value) => Ok(value.map(String::into_bytes)),
+        Err(cause) => Err(Error::EnvFile { path, volume, cause }),
+    }
 }
 
 async fn key_value(

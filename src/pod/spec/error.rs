@@ -2,6 +2,10 @@
 
 use std::io;
 
+use keelet_model::DownwardApiError;
+
+use super::env_file::EnvFileError;
+use crate::client;
 use crate::client::objects::{self, Kind};
 use crate::resources::ApplyError;
 
@@ -16,7 +20,7 @@ pub enum Error {
     #[error("{0}")]
     RunPodSandbox(String),
     #[error("cannot read RuntimeClass {name:?}: {cause}")]
-    RuntimeClass { name: String, cause: String },
+    RuntimeClass { name: String, cause: client::Error },
     #[error("hostUsers: false needs a runtime that supports user namespaces, such as containerd 2")]
     UserNamespacesUnsupported,
     #[error("setHostnameAsFQDN: {0} is longer than the kernel's 64 characters")]
@@ -27,11 +31,12 @@ pub enum Error {
     NulInVariable(String),
     #[error("couldn't find key {key} in {kind:?} {namespace}/{name}")]
     MissingKey { key: String, kind: Kind, namespace: String, name: String },
-    /// A `fieldRef` or `resourceFieldRef` cannot be resolved.
-    #[error("{0}")]
-    DownwardApi(String),
-    #[error("keelet does not support fileKeyRef")]
-    FileKeyRefUnsupported,
+    #[error(transparent)]
+    DownwardApi(#[from] DownwardApiError),
+    #[error("couldn't find key {key} in file {path} of volume {volume}")]
+    MissingFileKey { key: String, path: String, volume: String },
+    #[error("couldn't parse env file {path} of volume {volume}: {cause}")]
+    EnvFile { path: String, volume: String, cause: EnvFileError },
     #[error("volumeMount {name:?} of container {container:?}: {cause}")]
     VolumeMount { name: String, container: String, cause: VolumeError },
     #[error("volumeDevice {name:?}: {cause}")]
@@ -65,5 +70,9 @@ pub enum VolumeError {
     #[error("subPathExpr is missing a value for {}", .0.join(", "))]
     MissingVariables(Vec<String>),
     #[error("failed to prepare subPath: {0}")]
-    SubPath(String),
+    SubPath(io::Error),
+    #[error("an image volume needs a runtime that supports it, such as containerd 2.1 or CRI-O")]
+    ImageUnsupported,
+    #[error("the subPath {0:?} must be relative and must not contain '..'")]
+    EscapingSubPath(String),
 }

@@ -13,12 +13,14 @@ const STANDARD_ENTRIES: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localho
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
 
 fn short_name(pod: &Pod) -> &str {
-    let name = if pod.spec.hostname.is_empty() { &pod.meta.name } else { &pod.spec.hostname };
+    let usual = if pod.spec.hostname.is_empty() { &pod.meta.name } else { &pod.spec.hostname };
+    let name = pod.spec.hostname_override.as_ref().unwrap_or(usual);
     name[..name.floor_char_boundary(63)].trim_end_matches(['-', '.'])
 }
 
 fn qualified_name(pod: &Pod, cluster_domain: &str) -> Option<String> {
-    let subdomain = Some(&pod.spec.subdomain).filter(|name| !name.is_empty())?;
+    let subdomain =
+        Some(&pod.spec.subdomain).filter(|name| !name.is_empty() && pod.spec.hostname_override.is_none())?;
     Some(format!("{}.{subdomain}.{}.svc.{cluster_domain}", short_name(pod), pod.meta.namespace))
 }
 

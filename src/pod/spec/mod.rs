@@ -3,6 +3,7 @@
 mod container;
 mod container_inputs;
 mod dns;
+mod env_file;
 mod environment;
 mod error;
 mod generator;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use keelet_host::mounts::namespace::on_host;
 use keelet_host::{blocking, files};
+use keelet_model::names::is_descending_path;
 use keelet_model::{MountPropagationMode, RecursiveReadOnly, VolumeDevice, VolumeMount};
 
 use super::container_inputs::ContainerInputs;
@@ -100,12 +101,29 @@ async fn of_volume(
     if mount.recursive_read_only == RecursiveReadOnly::Enabled && !recursive_read_only {
         return Err(mount_error(VolumeError::RecursiveReadOnlyUnsupported));
     }
+    if let Some(image) = inputs.volume_images.get(&mount.name) {
+        if !inputs.generator.runtime_health.borrow().mounts_images() {
+            return Err(mount_error(VolumeError::ImageUnsupported));
+        }
+        let image_sub_path = sub_path_of(mount, variables).map_err(mount_error)?.unwrap_or_default();
+        if !image_sub_path.is_empty() && !is_descending_path(&image_sub_path) {
+            return Err(mount_error(VolumeError::EscapingSubPath(image_sub_path)));
+        }
+        let image = Some(image.clone());
+        return Ok(Mount {
+            image,
+            image_sub_path,
+            readonly: true,
+            recursive_read_only,
+            ..bind(&mount.mount_path, Path::new(""))
+        });
+    }
     let mut source = volume.path.clone();
     if let Some(sub_path) = sub_path_of(mount, variables).map_err(mount_error)? {
         source = place.mount_point.clone();
         let volume = volume.clone();
         let bound = on_host(move || place.bind(&volume, &sub_path)).await;
-        bound.map_err(|error| mount_error(VolumeError::SubPath(error.to_string())))?;
+        bound.map_err(|error| mount_error(VolumeError::SubPath(error)))?;
     }
     let propagation = match mount.mount_propagation {
         MountPropagationMode::None => MountPropagation::PropagationPrivate,

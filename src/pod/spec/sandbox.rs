@@ -31,7 +31,7 @@ pub async fn handler(generator: &ConfigGenerator, pod: &Pod) -> Result<String, E
         return Ok(String::new());
     }
     let class = generator.api.get::<RuntimeClass>(&resource_path::object::<node_v1::RuntimeClass>(name)).await;
-    Ok(class.map_err(|error| Error::RuntimeClass { name: name.clone(), cause: error.to_string() })?.handler)
+    Ok(class.map_err(|cause| Error::RuntimeClass { name: name.clone(), cause })?.handler)
 }
 
 /// Generates the configuration. A pod with a user namespace is also allocated its range of IDs.

@@ -4,12 +4,13 @@ use k8s_openapi::api::core::v1::PodCondition;
 
 use super::api_values::time;
 use super::condition_state::{ConditionState, find_condition};
-use super::inputs::StatusInputs;
+use super::inputs::{Phase, StatusInputs};
 use super::probe_conditions::{containers_ready, initialized, readiness_gates};
+use crate::pod::restart_policy::{SyncPhase, is_restarting_all_containers};
 
 /// The conditions that the node sets and removes. `DisruptionTarget` is not among them: others set it too, so the node
 /// only ever adds it.
-pub const OWNED_CONDITIONS: [&str; 7] = [
+pub const OWNED_CONDITIONS: [&str; 8] = [
     "PodScheduled",
     "PodReadyToStartContainers",
     "Initialized",
@@ -17,6 +18,7 @@ pub const OWNED_CONDITIONS: [&str; 7] = [
     "Ready",
     "PodResizePending",
     "PodResizeInProgress",
+    "AllContainersRestarting",
 ];
 
 pub fn all(inputs: &StatusInputs) -> Vec<PodCondition> {
@@ -37,10 +39,28 @@ pub fn all(inputs: &StatusInputs) -> Vec<PodCondition> {
             .map_or(ConditionState::new(true), |why| ConditionState::with_reason(true, why.reason, &why.message));
         states.push(("PodResizeInProgress", state));
     }
+    if inputs.pod.can_restart_all_containers() {
+        states.push(("AllContainersRestarting", all_containers_restarting(inputs)));
+    }
     if let Some(message) = inputs.failure.and_then(|failure| failure.disruption.as_ref()) {
         states.push(("DisruptionTarget", ConditionState::with_reason(true, "TerminationByKubelet", message)));
     }
     states.into_iter().map(|(kind, state)| condition(inputs, kind, state)).collect()
+}
+
+fn all_containers_restarting(inputs: &StatusInputs) -> ConditionState {
+    match inputs.terminal_phase() {
+        Some(Phase::Succeeded) => ConditionState::with_reason(false, "PodCompleted", ""),
+        Some(_) => ConditionState::with_reason(false, "PodFailed", ""),
+        None if inputs.sync_phase == SyncPhase::Active && is_restarting_all_containers(inputs.pod, inputs.observed) => {
+            ConditionState::with_reason(
+                true,
+                "RestartAllContainersStarted",
+                "container exited with restart policy rule",
+            )
+        }
+        None => ConditionState::new(false),
+    }
 }
 
 fn condition(inputs: &StatusInputs, kind: &str, state: ConditionState) -> PodCondition {

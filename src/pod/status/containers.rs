@@ -1,15 +1,12 @@
 //! Computes the status of one container from its instances in the runtime.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::{
     ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus,
-    ContainerUser, LinuxContainerUser, ResourceRequirements, VolumeMountStatus,
+    ContainerUser, LinuxContainerUser, ResourceHealth, ResourceRequirements, ResourceStatus, VolumeMountStatus,
 };
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use keelet_model::{Container, ContainerType, MEMORY, ResourceList};
+use keelet_model::{Container, ContainerType, MEMORY};
 
-use super::api_values::{time, unless_empty};
+use super::api_values::{quantities, time, unless_empty};
 use super::inputs::StatusInputs;
 use super::transitions::is_final;
 use crate::pod::observed_state::{Exit, Instance, InstanceState};
@@ -32,10 +29,13 @@ pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container)
     let of = |instance: &Instance| state_of(inputs, instance);
     let creating = if inputs.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
     let (state, last_state) = match (latest, waiting_reason) {
-        (Some(instance), Some(waiting_reason)) if has_successor(inputs, role, instance) => {
+        (Some(instance), None) if instance.is_reset() && has_successor(inputs, instance) => {
+            (waiting("RestartingAllContainers", "All containers of the pod are restarting"), Some(of(instance)))
+        }
+        (Some(instance), Some(waiting_reason)) if has_successor(inputs, instance) => {
             (waiting(waiting_reason.reason, &waiting_reason.message), Some(of(instance)))
         }
-        (Some(instance), None) if has_successor(inputs, role, instance) && would_seem_final(inputs, role, instance) => {
+        (Some(instance), None) if has_successor(inputs, instance) && would_seem_final(inputs, role, instance) => {
             (waiting(creating, ""), Some(of(instance)))
         }
         (Some(instance), _) => (of(instance), earlier.map(of)),
@@ -72,6 +72,7 @@ pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container)
         container_id: latest.map(|instance| id_of(inputs, instance)),
         allocated_resources: latest.and(quantities(&container.resources.requests)),
         resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
+        allocated_resources_status: unless_empty(device_statuses(inputs, container)),
         volume_mounts: unless_empty(volume_mounts(inputs, container)),
         user: user.map(|user| ContainerUser {
             linux: Some(LinuxContainerUser {
@@ -85,19 +86,19 @@ pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container)
 }
 
 /// Whether this instance has exited, and another is to follow or has been created.
-fn has_successor(inputs: &StatusInputs, role: ContainerType, instance: &Instance) -> bool {
+fn has_successor(inputs: &StatusInputs, instance: &Instance) -> bool {
     let is_created = inputs.observed.latest(&instance.name).is_some_and(|newest| newest.id != instance.id);
     // When a pod begins to terminate, the start that replaces an instance may be under way already.
     let may_start = inputs.sync_phase == SyncPhase::Active
         || (inputs.sync_phase == SyncPhase::Terminating && instance.is_replaced());
-    may_start && instance.exit().is_some() && (is_created || is_restarted(inputs.pod, inputs.observed, role, instance))
+    may_start && instance.exit().is_some() && (is_created || is_restarted(inputs.pod, inputs.observed, instance))
 }
 
 /// Whether the API server would let no other state follow `terminated`. An init container that has succeeded is still
 /// shown as terminated, though a new sandbox runs it again.
 fn would_seem_final(inputs: &StatusInputs, role: ContainerType, instance: &Instance) -> bool {
     let has_initialized = role == ContainerType::Init && instance.has_succeeded();
-    !has_initialized && instance.exit().is_some_and(|exit| is_final(inputs.pod.spec.restart_policy, role, exit.code))
+    !has_initialized && instance.exit().is_some_and(|exit| is_final(inputs.pod, &instance.name, exit.code))
 }
 
 /// An image may name ids up to 2^32 - 1, and the API server takes only those below 2^31.
@@ -166,9 +167,18 @@ fn volume_mounts(inputs: &StatusInputs, container: &Container) -> Vec<VolumeMoun
     statuses.collect()
 }
 
-fn quantities(list: &ResourceList) -> Option<BTreeMap<String, Quantity>> {
-    (!list.is_empty())
-        .then(|| list.iter().map(|(name, quantity)| (name.clone(), Quantity(quantity.to_string()))).collect())
+fn device_statuses(inputs: &StatusInputs, container: &Container) -> Vec<ResourceStatus> {
+    let of_device = |(id, is_healthy): (&String, &bool)| ResourceHealth {
+        resource_id: id.clone(),
+        health: text(if *is_healthy { "Healthy" } else { "Unhealthy" }),
+        message: None,
+    };
+    let resources = inputs.device_health.get(&container.name).into_iter().flatten();
+    let statuses = resources.map(|(name, devices)| ResourceStatus {
+        name: name.clone(),
+        resources: Some(devices.iter().map(of_device).collect()),
+    });
+    statuses.collect()
 }
 
 fn text(text: &str) -> Option<String> {

@@ -11,6 +11,7 @@ use crate::pod::observed_state::{Instance, ObservedState};
 use crate::pod::probe::ProbeStatus;
 use crate::pod::restart_policy::SyncPhase;
 use crate::pod::{Failure, WaitingReason};
+use crate::resources::devices::DeviceHealth;
 use crate::runtime;
 
 /// Everything that a pod's status is computed from.
@@ -23,6 +24,9 @@ pub struct StatusInputs<'a> {
     pub waiting_reasons: &'a BTreeMap<&'a str, &'a WaitingReason>,
     /// The resources that have been applied to containers, keyed by container id.
     pub actuated_resources: &'a BTreeMap<String, keelet_model::ResourceRequirements>,
+    /// The pod with the resources that have been applied. It is `None` if the status leaves out those of the whole pod.
+    pub actuated_pod: Option<&'a Pod>,
+    pub device_health: &'a DeviceHealth,
     /// It is set while a resize is being carried out, and holds the error that delays the resize, if any.
     pub resizing: Option<Option<&'a WaitingReason>>,
     pub sync_phase: SyncPhase,
@@ -52,13 +56,16 @@ impl StatusInputs<'_> {
     /// Returns the terminal phase as soon as it is certain. A static pod that is only being removed has none.
     pub(super) fn terminal_phase(&self) -> Option<Phase> {
         let latest = || self.pod.spec.containers.iter().map(|container| self.observed.latest(&container.name));
+        // What a container did before a restart of all containers no longer counts.
+        let has_exited_cleanly =
+            |instance: &Instance| !instance.is_reset() && instance.exit().is_some_and(|exit| exit.code == 0);
         let may_return =
             self.pod.is_static() && self.is_removed && self.pod.spec.restart_policy == RestartPolicy::Always;
         if self.failure.is_some() {
             Some(Phase::Failed)
         } else if self.sync_phase == SyncPhase::Active || may_return || latest().flatten().any(Instance::is_alive) {
             None
-        } else if latest().all(|instance| instance.and_then(Instance::exit).is_some_and(|exit| exit.code == 0)) {
+        } else if latest().all(|instance| instance.is_some_and(has_exited_cleanly)) {
             Some(Phase::Succeeded)
         } else {
             Some(Phase::Failed)

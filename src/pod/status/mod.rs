@@ -10,10 +10,10 @@ mod transitions;
 #[cfg(test)]
 pub mod validation;
 
-use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
+use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus, ResourceRequirements};
 use keelet_model::ContainerType;
 
-use self::api_values::{time, unless_empty, valid_ips};
+use self::api_values::{quantities, time, unless_empty, valid_ips};
 pub use self::conditions::OWNED_CONDITIONS;
 pub use self::inputs::StatusInputs;
 pub use self::transitions::next_step;
@@ -61,6 +61,12 @@ pub fn compute(inputs: &StatusInputs) -> PodStatus {
         container_statuses: unless_empty(by_name(listed(|role| role == ContainerType::Main))),
         ephemeral_container_statuses: unless_empty(by_name(listed(|role| role == ContainerType::Ephemeral))),
         conditions: Some(conditions::all(inputs)),
+        allocated_resources: inputs.actuated_pod.and_then(|_| quantities(&inputs.pod.requests().to_list())),
+        resources: inputs.actuated_pod.map(|actuated| ResourceRequirements {
+            requests: quantities(&actuated.requests().to_list()),
+            limits: quantities(&actuated.limits().to_list()),
+            claims: None,
+        }),
         host_ip: node_ips.first().map(ToString::to_string),
         host_ips: unless_empty(node_ips.iter().map(|ip| HostIP { ip: ip.to_string() }).collect()),
         pod_ip: pod_ips.first().map(ToString::to_string),

@@ -1,17 +1,16 @@
 //! The API server validates a status against the one that it replaces. This module finds a step that it accepts.
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
-use keelet_model::{ContainerType, Pod, RestartPolicy};
+use keelet_model::{ContainerType, Pod};
 
 use super::api_values::unless_empty;
 
 /// Whether the API server refuses any other state than `terminated`, once it has seen this exit.
-pub fn is_final(policy: RestartPolicy, role: ContainerType, exit_code: i32) -> bool {
-    match (role, policy) {
-        (ContainerType::Ephemeral, _) => true,
-        (ContainerType::Sidecar, _) | (_, RestartPolicy::Always) => false,
-        (_, RestartPolicy::OnFailure) => exit_code == 0,
-        (_, RestartPolicy::Never) => true,
+pub fn is_final(pod: &Pod, container: &str, exit_code: i32) -> bool {
+    match pod.container(container) {
+        Some((ContainerType::Ephemeral, _)) => true,
+        Some((_, container)) => !pod.can_restart_all_containers() && !pod.restarts_after(container, exit_code),
+        None => false,
     }
 }
 
@@ -41,7 +40,7 @@ pub fn next_step(pod: &Pod, stored: &PodStatus, wanted: &PodStatus) -> PodStatus
 
 fn container_step(pod: &Pod, old: &ContainerStatus, new: &ContainerStatus) -> Option<ContainerStatus> {
     let role = pod.container(&new.name).map_or(ContainerType::Main, |(role, _)| role);
-    let is_binding = |code| is_final(pod.spec.restart_policy, role, code);
+    let is_binding = |code| is_final(pod, &new.name, code);
     if exit_code(&new.state).is_some() || !exit_code(&old.state).is_some_and(is_binding) {
         return Some(new.clone());
     }

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
-use keelet_model::{ContainerType, Pod, PodStatusExt, RestartPolicy};
+use keelet_model::{Pod, PodStatusExt, RestartPolicy};
 
 /// The first rule that the update breaks.
 pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {
@@ -12,10 +12,11 @@ pub fn refusal(pod: &Pod, old: &PodStatus, new: &PodStatus) -> Option<String> {
     let exit = |status: &ContainerStatus| Some(status.state.as_ref()?.terminated.as_ref()?.exit_code);
     for before in old.containers() {
         let Some(code) = exit(before) else { continue };
-        let policy = pod.spec.restart_policy;
+        let (_, container) = pod.container(&before.name).unwrap();
+        let policy = container.restart_policy.unwrap_or(pod.spec.restart_policy);
         let by_policy = policy == RestartPolicy::Always || (policy == RestartPolicy::OnFailure && code != 0);
-        let is_sidecar = pod.container(&before.name).is_some_and(|(role, _)| role == ContainerType::Sidecar);
-        let may_leave = !listed_in(&old.ephemeral_container_statuses, &before.name) && (by_policy || is_sidecar);
+        let by_rule = container.restart_action(code).is_some() || pod.can_restart_all_containers();
+        let may_leave = !listed_in(&old.ephemeral_container_statuses, &before.name) && (by_policy || by_rule);
         if !may_leave && new.container(&before.name).is_some_and(|after| exit(after).is_none()) {
             return Some(format!("{} leaves the terminated state", before.name));
         }

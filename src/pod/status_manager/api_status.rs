@@ -107,6 +107,7 @@ fn owned(status: &PodStatus) -> PodStatus {
         nominated_node_name: None,
         resource_claim_statuses: None,
         extended_resource_claim_status: None,
+        node_allocatable_resource_claim_statuses: None,
         ..status.clone()
     }
 }

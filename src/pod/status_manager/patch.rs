@@ -15,8 +15,10 @@ pub fn patch_for(status: &PodStatus) -> Value {
         }
     };
     clear_missing(&mut patch);
-    for list in ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"] {
-        patch[list] = patch[list].take();
+    for field in
+        ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses", "resources", "allocatedResources"]
+    {
+        patch[field] = patch[field].take();
     }
     for list in ["podIPs", "hostIPs"] {
         if let Some(Value::Array(addresses)) = patch.get_mut(list) {

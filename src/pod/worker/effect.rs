@@ -80,6 +80,10 @@ pub enum Operation {
         after: Vec<String>,
     },
     RemoveContainer(Box<Instance>),
+    /// Marks these instances as belonging to the time before a restart of all containers.
+    Reset {
+        ids: Vec<String>,
+    },
     Resize(Box<ResizeChange>),
 }
 

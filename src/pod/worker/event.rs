@@ -14,6 +14,7 @@ use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::probe::ProbeResults;
 use crate::resources::ResourceCalculator;
+use crate::resources::devices::DeviceHealth;
 use crate::runtime;
 use crate::volume::MountedVolumes;
 
@@ -44,6 +45,11 @@ pub struct Inputs<'a> {
     pub volumes: &'a MountedVolumes,
     /// Keyed by container id.
     pub probe_results: &'a BTreeMap<String, ProbeResults>,
+    /// Set if a volume can never be attached to this node.
+    pub volume_rejection: Option<&'a str>,
+    pub device_health: &'a DeviceHealth,
+    /// Whether the status shows the resources of the pod as a whole.
+    pub reports_pod_resources: bool,
     pub resource_calculator: &'a ResourceCalculator,
     pub max_crash_back_off: Duration,
 }

@@ -26,7 +26,7 @@ mod watchers;
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug_span};
 
@@ -38,6 +38,7 @@ use super::store::WorkerNotice;
 use crate::client::ApiClient;
 use crate::client::objects::ObjectCache;
 use crate::resources::CpuManager;
+use crate::resources::devices::DeviceState;
 use crate::supervisor;
 
 /// This many are enough that a rollout waits for no removal, and so few that a drained node is a clean one.
@@ -51,13 +52,27 @@ pub struct WorkerFactory {
     objects: ObjectCache,
     /// A change of the shared CPUs wakes every worker.
     cpus: Arc<CpuManager>,
+    devices: watch::Receiver<DeviceState>,
     /// A deleted pod's object goes before its containers and files only while its worker holds one of these.
     late_removals: Semaphore,
 }
 
 impl WorkerFactory {
-    pub fn new(runtime: PodRuntime, api: ApiClient, objects: ObjectCache, cpus: Arc<CpuManager>) -> Arc<Self> {
-        Arc::new(Self { runtime: Arc::new(runtime), api, objects, cpus, late_removals: Semaphore::new(LATE_REMOVALS) })
+    pub fn new(
+        runtime: PodRuntime,
+        api: ApiClient,
+        objects: ObjectCache,
+        cpus: Arc<CpuManager>,
+        devices: watch::Receiver<DeviceState>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            runtime: Arc::new(runtime),
+            api,
+            objects,
+            cpus,
+            devices,
+            late_removals: Semaphore::new(LATE_REMOVALS),
+        })
     }
 
     /// Runs one pod's worker to its end, and then tells the manager.
@@ -73,8 +88,10 @@ impl WorkerFactory {
         let report =
             status_manager::run(self.api.clone(), link.desired.clone(), link.view.subscribe(), link.events.clone());
         let _reporter = AbortOnDropHandle::new(supervisor::spawn("pod status", report));
-        let mut runner =
-            Box::pin(SyncTask::new(self.runtime.clone(), &self.objects, link.clone()).run(&self.cpus)).await;
+        let mut runner = Box::pin(
+            SyncTask::new(self.runtime.clone(), &self.objects, self.devices.clone(), link.clone()).run(&self.cpus),
+        )
+        .await;
         // A terminated pod follows no ConfigMap or Secret any more.
         runner.objects = Arc::new(self.objects.reader(""));
         Box::pin(cleanup_task::run(&runner, &mut link, &self.late_removals)).await;

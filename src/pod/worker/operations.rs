@@ -31,7 +31,10 @@ impl Operations {
             | Operation::StopContainer { .. }
             | Operation::RemoveContainer(_)
             | Operation::RemoveSandbox { .. } => self.repeats.delay(&key, now),
-            Operation::StartContainer(_) | Operation::StopSandbox { .. } | Operation::Resize(_) => None,
+            Operation::StartContainer(_)
+            | Operation::StopSandbox { .. }
+            | Operation::Reset { .. }
+            | Operation::Resize(_) => None,
         };
         self.in_flight.insert(key.clone(), InFlight::Running);
         Effect::Run { key, operation, delay }

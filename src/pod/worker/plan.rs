@@ -9,7 +9,10 @@ use keelet_model::{Container, ContainerType, Pod, RestartPolicy};
 use super::resize::ResizeNeeds;
 use crate::pod::observed_state::{INSTANCES_KEPT, Instance, InstanceState, Marker, ObservedState, Sandbox};
 use crate::pod::probe::{ProbeKind, ProbeStatus};
-use crate::pod::restart_policy::{SyncPhase, is_restarted};
+use crate::pod::restart_policy::{
+    SyncPhase, ends_with_its_sandbox, is_restarted, is_restarting_all_containers, matches_restart_all,
+    restarts_all_containers,
+};
 use crate::volume::MountedVolumes;
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
@@ -44,6 +47,7 @@ pub struct PlanInputs<'a> {
 pub enum ActionKey {
     Sandbox,
     Resize,
+    Reset,
     /// Holds the container's name.
     Start(String),
     /// Holds the container's id.
@@ -65,6 +69,10 @@ pub enum Action {
     },
     Start(Start),
     Resize,
+    /// Ends a restart of all containers. The instance that has called for it comes last.
+    Reset {
+        ids: Vec<String>,
+    },
     BackOff {
         name: String,
         after_instance: String,
@@ -100,6 +108,8 @@ pub enum StopReason {
     SandboxLost,
     SpecChanged,
     Resized,
+    /// Another container has exited with a code on which a rule restarts the whole pod.
+    RestartAllContainers,
     Probe(ProbeKind),
     StateUnknown,
     /// It is not the latest instance of a container in the spec.
@@ -115,6 +125,7 @@ impl Action {
             Self::RunSandbox { .. } | Self::StopSandbox { .. } => ActionKey::Sandbox,
             Self::Start(Start { name, .. }) | Self::BackOff { name, .. } => ActionKey::Start(name.clone()),
             Self::Resize => ActionKey::Resize,
+            Self::Reset { .. } => ActionKey::Reset,
             Self::Stop { id, .. } => ActionKey::Stop(id.clone()),
             Self::Remove { id } | Self::RemoveSandbox { id } => ActionKey::Remove(id.clone()),
         }
@@ -126,9 +137,16 @@ pub fn plan(inputs: &PlanInputs) -> (SyncPhase, Vec<Action>) {
         let (has_stopped, actions) = inputs.stop_everything(StopReason::PodTerminating);
         (if has_stopped { SyncPhase::Terminated } else { SyncPhase::Terminating }, actions)
     } else if let Some(sandbox) = inputs.observed.usable_sandbox(inputs.pod) {
-        let actions =
-            inputs.stops(sandbox).chain(inputs.resize_or_starts(sandbox)).chain(inputs.garbage_collection(sandbox));
-        (SyncPhase::Active, actions.collect())
+        let actions = if is_restarting_all_containers(inputs.pod, inputs.observed) {
+            inputs.restart_all_containers()
+        } else {
+            inputs
+                .stops(sandbox)
+                .chain(inputs.resize_or_starts(sandbox))
+                .chain(inputs.garbage_collection(sandbox))
+                .collect()
+        };
+        (SyncPhase::Active, actions)
     } else {
         (SyncPhase::Active, inputs.replace_sandbox())
     };
@@ -140,24 +158,46 @@ impl PlanInputs<'_> {
     /// Whether the restart policy leaves nothing more to do.
     fn is_finished(&self) -> bool {
         let latest = |container: &Container| self.observed.latest(&container.name);
-        let has_failed = |instance: &Instance| instance.exit().is_some() && !instance.has_succeeded();
+        let has_failed = |instance: &Instance| {
+            instance.exit().is_some() && !instance.has_succeeded() && !self.restarts_after(instance)
+        };
         let init_failed = self
             .pod
             .containers()
             .any(|(role, container)| role == ContainerType::Init && latest(container).is_some_and(has_failed));
-        // A new sandbox would run the init containers again.
         let lost_sandbox = self.observed.usable_sandbox(self.pod).is_none()
             && self.observed.all_instances().any(|instance| instance.state != InstanceState::Created);
         let is_done = |container: &Container| {
             latest(container).is_some_and(|instance| instance.exit().is_some() && !self.restarts_after(instance))
         };
-        (self.pod.spec.restart_policy == RestartPolicy::Never && (init_failed || lost_sandbox))
-            || self.pod.spec.containers.iter().all(is_done)
+        init_failed || (lost_sandbox && ends_with_its_sandbox(self.pod)) || self.pod.spec.containers.iter().all(is_done)
     }
 
-    /// Whether a main container starts again after this instance has exited.
     fn restarts_after(&self, instance: &Instance) -> bool {
-        is_restarted(self.pod, self.observed, ContainerType::Main, instance)
+        is_restarted(self.pod, self.observed, instance)
+    }
+
+    /// Stops all but the ephemeral containers at once, and then resets them. The sandbox and the volumes stay.
+    fn restart_all_containers(&self) -> Vec<Action> {
+        let is_affected =
+            |name: &String| self.pod.container(name).is_none_or(|(role, _)| role != ContainerType::Ephemeral);
+        let affected = || self.observed.all_instances().filter(|instance| is_affected(&instance.name));
+        let ending = affected().filter_map(|instance| {
+            let id = instance.id.clone();
+            match instance.state {
+                InstanceState::Exited(_) => None,
+                InstanceState::Created => Some(Action::Remove { id }),
+                _ => Some(Action::Stop { id, reason: StopReason::RestartAllContainers, after: Vec::new() }),
+            }
+        });
+        let actions: Vec<Action> = ending.collect();
+        let is_starting = self.in_flight.iter().any(|key| matches!(key, ActionKey::Start(name) if is_affected(name)));
+        if !actions.is_empty() || is_starting {
+            return actions;
+        }
+        let mut instances: Vec<&Instance> = affected().collect();
+        instances.sort_by_key(|instance| restarts_all_containers(self.pod, instance));
+        vec![Action::Reset { ids: instances.iter().map(|instance| instance.id.clone()).collect() }]
     }
 
     /// Stops the containers, and then the sandboxes. The flag is set once all of them have stopped.
@@ -271,8 +311,11 @@ impl PlanInputs<'_> {
     /// A container that cannot start does not hold back the others, and ephemeral containers wait for none.
     fn starts(&self, sandbox: &Sandbox) -> Vec<Action> {
         let is_starting = |container: &Container| self.in_flight.contains(&ActionKey::Start(container.name.clone()));
-        let mut may_start =
-            !self.pod.containers().any(|(role, container)| role != ContainerType::Ephemeral && is_starting(container));
+        let mut may_start = !self.in_flight.contains(&ActionKey::Reset)
+            && !self
+                .pod
+                .containers()
+                .any(|(role, container)| role != ContainerType::Ephemeral && is_starting(container));
         let mut actions = Vec::new();
         for (role, container) in self.containers_to_start(sandbox) {
             if self.backing_off.contains(&ActionKey::Start(container.name.clone())) || !self.has_volumes(container) {
@@ -292,7 +335,9 @@ impl PlanInputs<'_> {
     /// The containers that should be running and are not, in the order of the spec.
     fn containers_to_start(&self, sandbox: &Sandbox) -> Vec<(ContainerType, &Container)> {
         let in_this_sandbox = |container: &Container| {
-            self.observed.latest(&container.name).filter(|instance| instance.sandbox_id == sandbox.id)
+            self.observed
+                .latest(&container.name)
+                .filter(|instance| instance.sandbox_id == sandbox.id && !instance.is_reset())
         };
         // Once a container exists in this sandbox, the init containers before it count as done, even if the runtime has
         // lost them.
@@ -351,6 +396,7 @@ impl PlanInputs<'_> {
         let span = |from: Timestamp, to: Timestamp| Duration::try_from(to.duration_since(from)).unwrap_or_default();
         let finished = exit.finished_at.unwrap_or_default();
         let resets_back_off = last.is_outdated(container)
+            || (last.is_reset() && !matches_restart_all(self.pod, last))
             || self.resize_needs.restarts.contains(&last.id)
             || span(last.created_at, finished) > BACK_OFF_RESET_AFTER;
         let delay = if resets_back_off { Duration::ZERO } else { last.back_off.min(self.max_back_off) };
@@ -398,8 +444,8 @@ impl PlanInputs<'_> {
 
 /// Whether a container that is stopped for this reason starts again, however it exits.
 pub fn is_replaced_after(pod: &Pod, name: &str, reason: StopReason) -> bool {
-    let is_sidecar = pod.container(name).is_some_and(|(role, _)| role == ContainerType::Sidecar);
-    let may_restart = pod.spec.restart_policy != RestartPolicy::Never || is_sidecar;
-    matches!(reason, StopReason::SpecChanged | StopReason::Resized)
+    let policy = pod.container(name).map_or(pod.spec.restart_policy, |(_, container)| pod.restart_policy_of(container));
+    let may_restart = policy != RestartPolicy::Never;
+    matches!(reason, StopReason::SpecChanged | StopReason::Resized | StopReason::RestartAllContainers)
         || (may_restart && !matches!(reason, StopReason::PodTerminating | StopReason::Unfinished))
 }

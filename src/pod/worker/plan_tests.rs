@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{ContainerType, Pod, PodStatusExt, RestartPolicy};
 
-use super::plan::{Action, ActionKey, PlanInputs, plan};
+use super::plan::{Action, ActionKey, PlanInputs, StopReason, plan};
 use crate::pod::observed_state::{Exit, Instance, InstanceState, Marker, ObservedState, Sandbox};
 use crate::pod::probe::ProbeStatus;
 use crate::pod::restart_policy::SyncPhase;
@@ -62,6 +62,8 @@ impl World {
             probe_status: &probe_status,
             waiting_reasons: &BTreeMap::new(),
             actuated_resources: &BTreeMap::new(),
+            actuated_pod: None,
+            device_health: &BTreeMap::new(),
             resizing: None,
             sync_phase,
             is_removed: false,
@@ -118,7 +120,17 @@ impl World {
                 };
                 self.observed.instances.entry(start.name).or_default().insert(0, instance);
             }
-            Action::Stop { id, .. } => {
+            Action::Reset { ids } => {
+                self.history.push("reset".into());
+                let reset =
+                    self.observed.instances.values_mut().flatten().filter(|instance| ids.contains(&instance.id));
+                reset.for_each(|instance| instance.marker = Some(Marker::Reset));
+            }
+            Action::Stop { id, reason, .. } => {
+                let stopped = self.observed.instances.values_mut().flatten().find(|instance| instance.id == id);
+                if let Some(stopped) = stopped.filter(|_| reason == StopReason::RestartAllContainers) {
+                    stopped.marker = Some(Marker::Restart);
+                }
                 let name = self
                     .observed
                     .all_instances()
@@ -205,6 +217,62 @@ fn each_restart_policy_has_its_outcome() {
 }
 
 #[test]
+fn a_containers_own_policy_and_rules_beat_the_pods() {
+    let on_42 =
+        "restartPolicy: Never, restartPolicyRules: [{action: Restart, exitCodes: {operator: In, values: [42]}}]";
+    let unless_42 = &on_42.replace("In", "NotIn");
+    for (of_pod, of_container, code, actions, phase) in [
+        ("Always", "restartPolicy: Never", 1, "", "Failed"),
+        ("Always", "restartPolicy: OnFailure", 0, "", "Succeeded"),
+        ("Never", "restartPolicy: OnFailure", 1, "start a", "Running"),
+        ("Always", on_42, 42, "start a", "Running"),
+        ("Always", on_42, 7, "", "Failed"),
+        ("Never", unless_42, 0, "start a", "Running"),
+        ("Never", unless_42, 42, "", "Failed"),
+    ] {
+        let mut world = World::new(&format!("restartPolicy: {of_pod}\ncontainers: [{{name: a, {of_container}}}]"));
+        world.settle();
+        assert_eq!((world.after_exit("a", code).as_str(), world.phase()), (actions, phase), "{of_container} {code}");
+    }
+    for (code, actions, phase) in [(42, "start i", "Pending"), (7, "", "Failed"), (0, "start a", "Running")] {
+        let mut world = World::new(&format!("initContainers: [{{name: i, {on_42}}}]\ncontainers: [{{name: a}}]"));
+        world.settle();
+        assert_eq!((world.after_exit("i", code).as_str(), world.phase()), (actions, phase), "{code}");
+    }
+}
+
+/// [`STAGED`], in which any failure of `a` restarts all containers.
+fn staged_with_restart_all() -> String {
+    let rule = "{action: RestartAllContainers, exitCodes: {operator: NotIn, values: [0]}}";
+    STAGED.replace("{name: a}", &format!("{{name: a, restartPolicy: Never, restartPolicyRules: [{rule}]}}"))
+}
+
+#[test]
+fn a_rule_restarts_the_whole_pod_from_its_first_init_container() {
+    let mut world = World::new(&format!("restartPolicy: Never\n{}", staged_with_restart_all()));
+    world.settle();
+    world.after_exit("i", 0);
+    world.after_exit("b", 0);
+    world.exit("a", 1);
+    world.plan();
+    assert!(world.status.has_condition("AllContainersRestarting"));
+    assert_eq!((world.settle(), world.phase()), ("stop s1, stop s2, reset, start s1, start i".into(), "Running"));
+    assert!(!world.status.has_condition("AllContainersRestarting") && world.status.has_condition("Initialized"));
+    let waiting = world.status.container("b").unwrap().state.clone().unwrap().waiting.unwrap();
+    assert_eq!(waiting.reason.unwrap(), "RestartingAllContainers");
+    assert_eq!((world.after_exit("i", 0), world.observed.sandboxes.len()), ("start s2, start a, start b".into(), 1));
+
+    // Only the container that keeps calling for a restart backs off.
+    assert_eq!(world.after_exit("a", 1), "stop b, stop s1, stop s2, reset, start s1, start i");
+    assert_eq!(world.after_exit("i", 0), "start s2, start b");
+    world.now += Duration::from_secs(10);
+    assert_eq!(world.settle(), "start a");
+
+    world.after_exit("a", 1);
+    assert_eq!((world.after_exit("i", 1), world.phase()), ("stop s1".into(), "Failed"));
+}
+
+#[test]
 fn crashes_back_off_and_a_long_run_is_forgiven() {
     let mut world = World::new("containers: [{name: a}]");
     world.settle();
@@ -252,7 +320,8 @@ fn any_sequence_of_events_keeps_the_promises() {
     for seed in 0..400 {
         let mut random = fastrand::Rng::with_seed(seed);
         let policy = ["Always", "OnFailure", "Never"][random.usize(..3)];
-        let mut world = World::new(&format!("restartPolicy: {policy}\n{STAGED}"));
+        let containers = if seed % 4 == 0 { staged_with_restart_all() } else { STAGED.into() };
+        let mut world = World::new(&format!("restartPolicy: {policy}\n{containers}"));
         for _ in 0..150 {
             let before = world.status.clone();
             match random.u8(..100) {
@@ -293,7 +362,8 @@ fn check_promises(world: &World, before: &PodStatus, seed: u64) {
     for (role, container) in world.pod.containers() {
         let starts = world.history.iter().filter(|entry| **entry == format!("start {}", container.name)).count();
         let may_restart = role == ContainerType::Sidecar || world.pod.spec.restart_policy != RestartPolicy::Never;
-        assert!(may_restart || starts <= 1, "seed {seed}: {} ran twice", container.name);
+        let resets = world.history.iter().filter(|entry| *entry == "reset").count();
+        assert!(may_restart || starts <= 1 + resets, "seed {seed}: {} ran twice", container.name);
         for instance in world
             .observed
             .instances_of(&container.name)

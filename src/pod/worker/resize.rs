@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodStatus;
 use keelet_model::{CPU, ContainerType, MEMORY, Pod, ResourceRequirements, amount};
 
-use crate::pod::admission::resize::{as_last_allocated, with_status_resources};
+use crate::pod::admission::resize::{as_last_actuated, with_status_resources};
 use crate::pod::observed_state::{ActuatedResources, InstanceState, ObservedState};
 use crate::resources::{CgroupLimits, ResourceCalculator};
 use crate::runtime::cri;
@@ -15,6 +16,8 @@ use crate::runtime::cri;
 /// What a pod and its containers have been given.
 pub struct ResizeState {
     pod_limits: CgroupLimits,
+    /// The last version of the pod whose resources have been applied in full.
+    pub actuated_pod: Arc<Pod>,
     /// Each container's requests and limits, keyed by its id. This is what the status shows.
     pub actuated: BTreeMap<String, ResourceRequirements>,
     /// Each container's resources as CRI spells them, if the runtime reports them.
@@ -49,16 +52,17 @@ pub struct ContainerUpdate {
 }
 
 impl ResizeState {
-    pub fn new(pod: &Pod, resource_calculator: &ResourceCalculator) -> Self {
-        let pod_limits = resource_calculator.pod(as_last_allocated(pod).as_ref().unwrap_or(pod));
-        Self { pod_limits, actuated: BTreeMap::new(), in_runtime: BTreeMap::new(), in_progress: None }
+    pub fn new(pod: &Arc<Pod>, resource_calculator: &ResourceCalculator) -> Self {
+        let actuated_pod = as_last_actuated(pod).map_or_else(|| pod.clone(), Arc::new);
+        let pod_limits = resource_calculator.pod(&actuated_pod);
+        Self { pod_limits, actuated_pod, actuated: BTreeMap::new(), in_runtime: BTreeMap::new(), in_progress: None }
     }
 
     /// For a container that is not known yet, `reported` tells what it was given. Failing that, it was made from this
     /// spec.
     pub fn needs(
         &mut self,
-        pod: &Pod,
+        pod: &Arc<Pod>,
         observed: &ObservedState,
         reported: &PodStatus,
         resource_calculator: &ResourceCalculator,
@@ -84,8 +88,16 @@ impl ResizeState {
             let is_running = matches!(instance.state, InstanceState::Running(_));
             let differs_from_spec = differs(CPU) || differs(MEMORY);
             let size = in_runtime.remove(&instance.id).or(instance.size.clone());
+            // A container without a limit of its own has the pod's, and is resized with that.
+            let inherits_change = |name: &str| {
+                let wanted = || ActuatedResources::of(&resource_calculator.container(pod, role, container));
+                pod.container_limit(container, name) != self.actuated_pod.container_limit(container, name)
+                    && size.as_ref().is_some_and(|size| size.differs_in_limit(&wanted(), name))
+            };
             if role != ContainerType::Init
-                && [CPU, MEMORY].iter().any(|name| differs(name) && container.restarts_to_resize(name))
+                && [CPU, MEMORY]
+                    .iter()
+                    .any(|name| container.restarts_to_resize(name) && (differs(name) || inherits_change(name)))
             {
                 needs.restarts.insert(instance.id.clone());
             } else if is_running {
@@ -118,6 +130,9 @@ impl ResizeState {
         needs.is_resize |=
             pod_limits.is_some() || (self.in_progress.as_ref().is_some_and(|change| change.pod_limits.is_some()));
         needs.change = (pod_limits.is_some() || !updates.is_empty()).then_some(ResizeChange { pod_limits, updates });
+        if !needs.is_resize {
+            self.actuated_pod = pod.clone();
+        }
         needs
     }
 

@@ -25,7 +25,7 @@ use super::waits::{self, NamedWait};
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::{Marker, Observation, ObservedState};
 use crate::pod::probe::ProbeStatus;
-use crate::pod::restart_policy::{SyncPhase, is_restarted};
+use crate::pod::restart_policy::{SyncPhase, is_restarted, is_restarting_all_containers};
 use crate::pod::worker_view::{Stage, WorkerView};
 use crate::pod::{Failure, WaitingReason, status};
 use crate::resources::ResourceCalculator;
@@ -119,6 +119,7 @@ impl PodSync {
             }
         }
         self.take_desired_state(inputs.desired, &mut effects);
+        self.take_volume_rejection(inputs, &mut effects);
         if may_observe && self.freshness != Freshness::Current {
             effects.push(Effect::Observe);
         } else {
@@ -204,6 +205,17 @@ impl PodSync {
         }
     }
 
+    /// The pod fails, so that its controller makes another for a node with room for its volumes.
+    fn take_volume_rejection(&mut self, inputs: &Inputs, effects: &mut Vec<Effect>) {
+        if let Some(message) =
+            inputs.volume_rejection.filter(|_| self.phase == SyncPhase::Active && self.failure.is_none())
+        {
+            let reason = "VolumeAttachmentLimitExceeded";
+            effects.push(Effect::Record { container: None, is_warning: true, reason, message: message.into() });
+            self.failure = Some(Failure::new(reason, format!("Pod was rejected: {message}")));
+        }
+    }
+
     fn note_runtime_problem(&mut self, error: &ObserveError) {
         let problem = Some(error.to_string());
         if problem != self.runtime_problem {
@@ -223,11 +235,11 @@ impl PodSync {
         self.backed_off.retain(|id| self.observed.all_instances().any(|instance| instance.id == *id));
 
         // A start that failed may get no retry, and one that timed out may have succeeded.
-        for (role, container) in self.pod.containers() {
+        for (_, container) in self.pod.containers() {
             let Some(instance) = self.observed.latest(&container.name).filter(|instance| instance.has_started()) else {
                 continue;
             };
-            if instance.is_alive() || !is_restarted(&self.pod, &self.observed, role, instance) {
+            if instance.is_alive() || !is_restarted(&self.pod, &self.observed, instance) {
                 self.operations.back_offs.forget(&ActionKey::Start(container.name.clone()));
             }
         }
@@ -320,6 +332,11 @@ impl PodSync {
             self.has_volumes = true;
             effects.push(Effect::SetUpVolumes);
         }
+        if is_restarting_all_containers(&self.pod, &self.observed) {
+            // A start that waits for its image or its hook would hold up the restart.
+            let starting = self.operations.starting().into_iter();
+            effects.extend(starting.filter_map(|name| self.operations.cancel(ActionKey::Start(name))));
+        }
         self.update_termination(desired, now, effects);
         for action in actions {
             debug!(pod = %self.pod, ?action, "acting");
@@ -382,6 +399,14 @@ impl PodSync {
                 }
                 Operation::StopContainer { instance, reason, after }
             }
+            Action::Reset { ids } => {
+                for instance in self.observed.instances.values_mut().flatten().filter(|one| ids.contains(&one.id)) {
+                    instance.marker = Some(Marker::Reset);
+                    self.operations.back_offs.forget(&ActionKey::Start(instance.name.clone()));
+                    self.backed_off.remove(&instance.id);
+                }
+                Operation::Reset { ids }
+            }
             Action::StopSandbox { id } => {
                 self.observed.sandboxes.iter_mut().find(|sandbox| sandbox.id == id)?.stopped = true;
                 Operation::StopSandbox { id }
@@ -440,6 +465,8 @@ impl PodSync {
             probe_status,
             waiting_reasons: &back_offs.waiting_reasons(),
             actuated_resources: &self.resize.actuated,
+            actuated_pod: inputs.reports_pod_resources.then_some(&self.resize.actuated_pod),
+            device_health: inputs.device_health,
             resizing: is_resizing.then(|| back_offs.waiting_reason(&ActionKey::Resize)),
             sync_phase: self.phase,
             is_removed: inputs.desired.removed,

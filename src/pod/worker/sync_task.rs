@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use jiff::Timestamp;
+use keelet_config::{Config, Feature};
 use keelet_model::Pod;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -29,6 +30,7 @@ use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::{WaitingReason, metrics, spec};
 use crate::resources::CpuManager;
+use crate::resources::devices::{DeviceHealth, DeviceState};
 use crate::volume::PodVolumesHandle;
 
 /// This is far more than a pod needs. Whatever keeps waking a worker, it cannot take a whole CPU.
@@ -45,6 +47,9 @@ pub struct SyncTask {
     /// For the volumes, which show the pod's labels and annotations.
     pod_for_volumes: watch::Sender<Arc<Pod>>,
     volumes: Option<PodVolumesHandle>,
+    devices: watch::Receiver<DeviceState>,
+    /// The health of the pod's devices, as the machine was last given it.
+    device_health: DeviceHealth,
     watchers: Watchers,
     operations: JoinSet<(ActionKey, Result<(), WaitingReason>)>,
     cancellations: BTreeMap<ActionKey, CancellationToken>,
@@ -54,7 +59,12 @@ pub struct SyncTask {
 }
 
 impl SyncTask {
-    pub fn new(runtime: Arc<PodRuntime>, objects: &ObjectCache, link: WorkerLink) -> Self {
+    pub fn new(
+        runtime: Arc<PodRuntime>,
+        objects: &ObjectCache,
+        devices: watch::Receiver<DeviceState>,
+        link: WorkerLink,
+    ) -> Self {
         let pod = link.desired.borrow().pod.clone();
         let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
         Self {
@@ -63,6 +73,8 @@ impl SyncTask {
             node_ips: Vec::new(),
             pod_for_volumes: watch::Sender::new(pod),
             volumes: None,
+            devices,
+            device_health: DeviceHealth::new(),
             watchers: Watchers::default(),
             operations: JoinSet::new(),
             cancellations: BTreeMap::new(),
@@ -124,7 +136,12 @@ impl SyncTask {
         let generator = &self.runtime.generator;
         self.node_ips.clone_from(&generator.node.borrow().ips);
         let volumes = self.volumes.as_mut().map(|volumes| volumes.mounted.borrow_and_update().clone());
+        let volume_rejection = self.volumes.as_mut().and_then(|volumes| volumes.rejection.borrow_and_update().clone());
+        self.device_health = reported_health(&generator.config, &self.devices.borrow(), &desired.pod);
         let inputs = Inputs {
+            volume_rejection: volume_rejection.as_deref(),
+            device_health: &self.device_health,
+            reports_pod_resources: generator.config.is_enabled(Feature::InPlacePodLevelResourcesVerticalScaling),
             desired,
             node_ips: &self.node_ips,
             runtime_health: &generator.runtime_health.borrow(),
@@ -142,6 +159,11 @@ impl SyncTask {
         let network_is_ready =
             async { runtime_health.wait_for(|health| health.network_problem.is_none()).await.is_ok() };
         let volumes_changed = async { self.volumes.as_ref()?.mounted.clone().changed().await.ok() };
+        let volume_rejected = async { self.volumes.as_ref()?.rejection.clone().changed().await.ok() };
+        let has_other_health = |devices: &DeviceState| {
+            reported_health(&generator.config, devices, self.machine.pod()) != self.device_health
+        };
+        let device_health_changed = async { self.devices.wait_for(has_other_health).await.is_ok() };
         let node_ips_changed =
             async { generator.node.clone().wait_for(|node| node.ips != self.node_ips).await.is_ok() };
         tokio::select! {
@@ -158,6 +180,8 @@ impl SyncTask {
             Ok(()) = self.link.desired.changed() => Event::InputsChanged,
             Ok(()) = cpu_changes.changed() => Event::InputsChanged,
             Some(()) = volumes_changed => Event::InputsChanged,
+            Some(()) = volume_rejected => Event::InputsChanged,
+            true = device_health_changed => Event::InputsChanged,
             true = node_ips_changed => Event::InputsChanged,
             true = network_is_ready, if self.machine.awaits_network() => Event::InputsChanged,
         }
@@ -254,4 +278,9 @@ impl SyncTask {
             termination: self.termination.subscribe(),
         }
     }
+}
+
+fn reported_health(config: &Config, devices: &DeviceState, pod: &Pod) -> DeviceHealth {
+    let health = devices.health_of(&pod.meta.uid);
+    if health.is_empty() || config.is_enabled(Feature::ResourceHealthStatus) { health } else { DeviceHealth::new() }
 }

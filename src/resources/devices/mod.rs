@@ -17,7 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use self::manager::DeviceManager;
-pub use self::state::{DeviceCount, DeviceState};
+pub use self::state::{DeviceCount, DeviceHealth, DeviceState};
 use crate::runtime::Runtime;
 
 /// Plugins have this path built in, whatever `--root-dir` is.

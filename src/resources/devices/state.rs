@@ -35,7 +35,24 @@ pub struct DeviceCount {
     pub healthy: i64,
 }
 
+/// Whether each of a pod's devices is healthy, keyed by container name, resource name and device id.
+pub type DeviceHealth = BTreeMap<String, BTreeMap<String, BTreeMap<String, bool>>>;
+
 impl DeviceState {
+    /// A device that its plugin no longer lists is unhealthy.
+    pub fn health_of(&self, uid: &str) -> DeviceHealth {
+        let mut health = DeviceHealth::new();
+        for allocation in self.allocations.iter().filter(|allocation| allocation.uid == uid) {
+            let of_container = health.entry(allocation.container.clone()).or_default();
+            let of_resource = of_container.entry(allocation.resource.clone()).or_default();
+            for id in allocation.ids() {
+                let device = self.devices.get(&allocation.resource).and_then(|devices| devices.get(id));
+                of_resource.insert(id.clone(), device.is_some_and(|device| device.is_healthy));
+            }
+        }
+        health
+    }
+
     /// The result is keyed by resource name.
     pub fn counts(&self) -> BTreeMap<String, DeviceCount> {
         let count = |devices: &BTreeMap<String, Device>| DeviceCount {

@@ -13,13 +13,16 @@ use crate::server::error::HttpError;
 pub struct WebhookAuthorizer {
     pub node_name: String,
     pub access_reviews: ReviewClient,
+    /// The gate `KubeletFineGrainedAuthz`. Without it, only `proxy` opens the routes that have two subresources.
+    pub is_fine_grained: bool,
 }
 
 impl WebhookAuthorizer {
     /// Fails with 403 if the API server denies the request, and with 500 if it cannot be asked.
     pub async fn authorize(&self, user: &UserInfo, request: &Parts) -> Result<(), HttpError> {
         let verb = verb(&request.method);
-        let subresources = subresources(request.uri.path());
+        let all = subresources(request.uri.path());
+        let subresources = if self.is_fine_grained { all } else { &all[all.len() - 1..] };
         let subject =
             format!("user={}, verb={verb}, resource=nodes, subresource(s)=[{}]", user.username, subresources.join(" "));
         for subresource in subresources {
@@ -84,7 +87,7 @@ mod tests {
     async fn authorize(method: &str, path: &str, code: u16, granted: &str) -> (Result<(), HttpError>, Vec<Value>) {
         let (api, mut server) = fake::start();
         let access_reviews = ReviewClient::for_access(api, Duration::ZERO, Duration::ZERO);
-        let authorizer = WebhookAuthorizer { node_name: "n".into(), access_reviews };
+        let authorizer = WebhookAuthorizer { node_name: "n".into(), access_reviews, is_fine_grained: true };
         let user = json!({"username": "ada", "uid": "1", "groups": ["team"], "extra": {"scope": ["x"]}});
         let user = serde_json::from_value(user).unwrap();
         let (request, ()) = http::Request::builder().method(method).uri(path).body(()).unwrap().into_parts();

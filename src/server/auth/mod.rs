@@ -13,7 +13,7 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use http::StatusCode;
-use keelet_config::{AuthorizationMode, Config, Error};
+use keelet_config::{AuthorizationMode, Config, Error, Feature};
 use tracing::{debug, warn};
 
 use self::authenticator::Authenticator;
@@ -58,6 +58,7 @@ impl AuthFilter {
         let unauthorized_ttl = authorization.webhook.cache_unauthorized_ttl.0;
         let authorizer = authorizes_by_webhook.then(|| WebhookAuthorizer {
             node_name: config.node_name.clone(),
+            is_fine_grained: config.is_enabled(Feature::KubeletFineGrainedAuthz),
             access_reviews: ReviewClient::for_access(throttled_api(), authorized_ttl, unauthorized_ttl),
         });
         Ok(Self { authenticator, authorizer })

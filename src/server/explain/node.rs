@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use keelet_config::VERSION;
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -22,7 +21,7 @@ const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(5);
 #[serde(rename_all = "camelCase")]
 pub struct NodeReport {
     node: String,
-    version: &'static str,
+    version: String,
     configuration: Configuration,
     is_standalone: bool,
     api_outage: Option<Outage>,
@@ -69,7 +68,7 @@ impl NodeReport {
         let is_behind = !explainer.proxier_health.borrow().is_ready_for_traffic(Instant::now());
         Self {
             node: config.node_name.clone(),
-            version: VERSION,
+            version: config.release().kubelet_version(),
             configuration: Configuration {
                 origin: explainer.origin.clone(),
                 is_on_trial: !Arc::ptr_eq(config, &explainer.last_known_good.borrow()),

@@ -115,6 +115,11 @@ pub trait VolumePlugin: Sync {
         Ok(())
     }
 
+    /// Whether the volume is still not attached because the node has no room for another.
+    async fn has_exhausted_attach_limit(&self, _host: &VolumeHost, _request: &MountRequest) -> bool {
+        false
+    }
+
     /// Whether [`Self::refresh`] has to run at each sync of a pod.
     fn needs_refresh(&self) -> bool {
         false

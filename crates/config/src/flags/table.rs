@@ -119,6 +119,7 @@ pub(super) const OPTIONS: &[(&str, Syntax, &str)] = &[
     ("bootstrap-kubeconfig", Text, "Credentials to request a client certificate with, while there is no valid one"),
     ("dynamic-config-dir", Text, "Lets a ConfigMap reconfigure the node, and keeps its checkpoints here"),
     ("config-trial-duration", Text, "How long a ConfigMap is on trial before it is last-known-good [default: 10m]"),
+    ("emulated-version", Text, "The Kubernetes release to behave as, such as 1.36. The node keeps it afterwards"),
     ("lock-file", Text, "A file to lock before starting. Waits while another process holds the lock"),
     ("exit-on-lock-contention", Bool, "Exit when another process opens the file of --lock-file"),
     ("hostname-override", Text, "The Node's name, instead of the hostname"),

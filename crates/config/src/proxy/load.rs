@@ -96,6 +96,7 @@ impl ProxyConfig {
 
         #[rustfmt::skip]
         let rules = [
+            ("featureGates.AllowServiceExternalIPs", self.feature_gates.get("AllowServiceExternalIPs") != Some(&false), "keelet always routes externalIPs; have the API server deny them, with DenyServiceExternalIPs"),
             ("iptables.masqueradeBit", self.iptables.masquerade_bit < 32, bit),
             ("nftables.masqueradeBit", self.nftables.masquerade_bit < 32, bit),
             ("ipvs.scheduler", is_name(&self.ipvs.scheduler), name),

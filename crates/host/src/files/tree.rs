@@ -76,6 +76,21 @@ fn mount_id(dir: &OwnedFd) -> io::Result<String> {
 /// Opens `relative` inside `root`, creating missing directories with `mode`.
 /// Symlinks are followed only as long as they stay inside.
 pub fn open_inside(root: &Path, relative: &Path, mode: u32) -> io::Result<OwnedFd> {
+    walk_inside(root, relative, Some(mode))
+}
+
+/// Opens a regular file inside `root` for reading. Symlinks are followed only as long as they stay inside.
+pub fn open_file_inside(root: &Path, relative: &Path) -> io::Result<fs::File> {
+    let found = walk_inside(root, relative, None)?;
+    // A pipe would block, and merely opening a device can have effects, so the type is checked first.
+    if FileType::from_raw_mode(fstat(&found)?.st_mode) != FileType::RegularFile {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    fs::File::open(format!("/proc/thread-self/fd/{}", found.as_raw_fd())).on("open", relative)
+}
+
+/// Returns a descriptor that only names the file. Missing directories are created if there is a `mode` for them.
+fn walk_inside(root: &Path, relative: &Path, mode: Option<u32>) -> io::Result<OwnedFd> {
     let root = fs::canonicalize(root).on("resolve", root)?;
     let wanted = root.join(relative);
     let existing = wanted.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&root);
@@ -88,9 +103,9 @@ pub fn open_inside(root: &Path, relative: &Path, mode: u32) -> io::Result<OwnedF
     let mut current = openat(CWD, &root, flags, Mode::empty()).on("open", &root)?;
     for component in resolved.strip_prefix(&root).map_err(|_| escape_error())?.components() {
         let Component::Normal(name) = component else { return Err(escape_error()) };
-        current = match openat(&current, name, flags, Mode::empty()) {
-            Err(Errno::NOENT) => create_dir(&current, name.as_ref(), Mode::from_raw_mode(mode)),
-            opened => opened,
+        current = match (openat(&current, name, flags, Mode::empty()), mode) {
+            (Err(Errno::NOENT), Some(mode)) => create_dir(&current, name.as_ref(), Mode::from_raw_mode(mode)),
+            (opened, _) => opened,
         }
         .on("open", &resolved)?;
         if FileType::from_raw_mode(fstat(&current)?.st_mode) == FileType::Symlink {

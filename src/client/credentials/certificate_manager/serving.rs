@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelet_config::Config;
+use keelet_config::{Config, Feature};
 use keelet_model::Node;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -31,7 +31,7 @@ pub fn start(
 ) -> watch::Receiver<Option<Identity>> {
     let store = Store::new(&config.paths.certificates, "server");
     let node_name = config.node_name.clone();
-    let allows_dns_only = config.kubelet.feature_gates.get("AllowDNSOnlyNodeCSR") == Some(&true);
+    let allows_dns_only = config.is_enabled(Feature::AllowDNSOnlyNodeCSR);
     let (issued, receiver) = watch::channel(store.current());
     let failures = metrics::register_expiry("server", "kubelet_server_expiration_renew_errors", receiver.clone());
     let ages = metrics::register_rotation_ages();

@@ -14,13 +14,14 @@ use super::ActionRunner;
 use crate::pod::observed_state::{Marker, Markers};
 
 impl Marker {
-    const ALL: [Self; 3] = [Self::PostStart, Self::Stop, Self::Restart];
+    const ALL: [Self; 4] = [Self::PostStart, Self::Stop, Self::Restart, Self::Reset];
 
     fn extension(self) -> &'static str {
         match self {
             Self::PostStart => "post-start",
             Self::Stop => "stop",
             Self::Restart => "restart",
+            Self::Reset => "reset",
         }
     }
 
@@ -67,13 +68,20 @@ impl ActionRunner {
         }
     }
 
+    /// Marks the containers in the given order, so that a crash in between leaves the last ones unmarked.
+    pub async fn mark_reset(&self, ids: &[String]) {
+        for id in ids {
+            self.mark(id, Marker::Reset).await;
+        }
+    }
+
     pub async fn unmark(&self, id: &str, marker: Marker) -> io::Result<()> {
         let path = marker.path(&self.marker_dir(), id);
         blocking(move || files::remove_file(&path)).await
     }
 
     /// The paths of all the markers that a container may have.
-    pub fn marker_files(&self, id: &str) -> [PathBuf; 3] {
+    pub fn marker_files(&self, id: &str) -> [PathBuf; 4] {
         Marker::ALL.map(|marker| marker.path(&self.marker_dir(), id))
     }
 }

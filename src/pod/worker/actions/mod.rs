@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use keelet_config::Feature;
 use keelet_model::{Container, Pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -86,6 +87,7 @@ impl ActionRunner {
             Operation::StopContainer { instance, reason, after } => {
                 async move { self.stop(&instance, reason, &after).await }.map(Ok).boxed()
             }
+            Operation::Reset { ids } => async move { self.mark_reset(&ids).await }.map(Ok).boxed(),
             Operation::RemoveContainer(instance) => async move { self.remove(&instance).await }.map(Ok).boxed(),
             Operation::StopSandbox { id } => {
                 let stop =
@@ -103,14 +105,15 @@ impl ActionRunner {
 
     /// The container, as probes and hooks reach it.
     pub fn target(&self, id: &str, container: &Container) -> HandlerTarget {
-        let feature_gates = &self.runtime.generator.config.kubelet.feature_gates;
+        let config = &self.runtime.generator.config;
         HandlerTarget {
             runtime: self.runtime.cri.clone(),
             objects: self.objects.clone(),
             id: id.into(),
             container: container.clone(),
             pod_ip: self.pod_ips.first().copied(),
-            exec_timeout_fails: feature_gates.get("ExecProbeTimeout") != Some(&false),
+            exec_timeout_fails: config.is_enabled(Feature::ExecProbeTimeout),
+            release: config.release(),
         }
     }
 

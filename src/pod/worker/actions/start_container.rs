@@ -1,5 +1,6 @@
 //! Starts a container: ensures its image, creates it, starts it and runs its postStart hook.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -111,6 +112,29 @@ impl ActionRunner {
         WaitingReason { reason, message }
     }
 
+    /// Pulls the images that the container mounts as `pull` would its own, and returns them by volume name.
+    async fn ensure_volume_images(
+        &self,
+        container: &Container,
+        pull: images::ImageRequest<'_>,
+    ) -> Result<BTreeMap<String, runtime::cri::ImageSpec>, images::ImageError> {
+        let mut specs = BTreeMap::new();
+        for mount in &container.volume_mounts {
+            let Some(volume) = self.pod.image_volume(&mount.name).filter(|_| !specs.contains_key(&mount.name)) else {
+                continue;
+            };
+            let pull = images::ImageRequest { image: &volume.reference, pull_policy: volume.pull_policy, ..pull };
+            let ensure = Box::pin(self.runtime.images.ensure_exists(pull));
+            let image = pull.events.during(format!("image {}", volume.reference), ensure).await?;
+            let user_specified_image = volume.reference.clone();
+            specs.insert(
+                mount.name.clone(),
+                runtime::cri::ImageSpec { user_specified_image, ..pull.image_spec(image.id) },
+            );
+        }
+        Ok(specs)
+    }
+
     /// Returns the container's id and attempt, or `None` if it was cancelled.
     async fn create(
         &self,
@@ -141,10 +165,17 @@ impl ActionRunner {
             if !pod.is_static() {
                 events.during("the list of Services", runtime.generator.services.listed()).await;
             }
-            let pull = images::ImageRequest { pod, container, sandbox, secrets: objects, events, backing_off_from };
-            events.during(format!("image {}", container.image), runtime.images.ensure_exists(pull)).await
+            let image = &container.image;
+            let pull_policy = container.image_pull_policy;
+            let pull =
+                images::ImageRequest { pod, image, pull_policy, sandbox, secrets: objects, events, backing_off_from };
+            let volume_images = self.ensure_volume_images(container, pull).await?;
+            let image = events.during(format!("image {image}"), runtime.images.ensure_exists(pull)).await?;
+            Ok::<_, images::ImageError>((image, volume_images))
         };
-        let Some(image) = cancel.run_until_cancelled(image).await.transpose()? else { return Ok(None) };
+        let Some((image, volume_images)) = cancel.run_until_cancelled(image).await.transpose()? else {
+            return Ok(None);
+        };
         if !container.target_container_name.is_empty() && request.target_id.is_none() {
             return Err(WaitingReason::new(
                 CONFIG_ERROR,
@@ -163,6 +194,7 @@ impl ActionRunner {
             attempt,
             back_off,
             image: &image,
+            volume_images: &volume_images,
             sandbox,
             features,
             pod_ips,

@@ -36,6 +36,7 @@ impl ActionRunner {
             if let Some((container, hook)) =
                 container.and_then(|container| Some((container, container.lifecycle.pre_stop.as_ref()?)))
                 && matches!(instance.state, InstanceState::Running(_))
+                && reason != StopReason::RestartAllContainers
                 && let target = self.target(&instance.id, container)
                 && let Err(problem) =
                     events.during(format!("the preStop hook of {}", instance.name), target.run_hook(hook)).await
@@ -82,13 +83,14 @@ impl ActionRunner {
     }
 
     fn grace(&self, container: Option<&Container>, reason: StopReason) -> Duration {
-        let of_probe = match reason {
+        let of_reason = match reason {
+            StopReason::RestartAllContainers => Some(0),
             StopReason::Probe(kind) => {
                 container.and_then(|container| kind.of(container)?.termination_grace_period_seconds)
             }
             _ => None,
         };
-        of_probe.map_or(self.pod.grace_period(), seconds)
+        of_reason.map_or(self.pod.grace_period(), seconds)
     }
 
     fn killing_message(&self, name: &str, reason: StopReason) -> String {
@@ -98,6 +100,7 @@ impl ActionRunner {
                 format!("Stopping container {name}")
             }
             StopReason::SpecChanged => format!("Container {name} definition changed{suffix}"),
+            StopReason::RestartAllContainers => format!("Stopping container {name} to restart all containers"),
             StopReason::Resized => format!("Container {name} resize requires restart"),
             StopReason::Probe(kind) => {
                 format!("Container {name} failed {} probe{suffix}", format!("{kind:?}").to_lowercase())

@@ -13,23 +13,27 @@ use crate::volume::error::Error;
 /// How long a volume waits for a driver that is about to register, as all are just after a start.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The registered drivers, with the latest last. One driver has two sockets while it is being upgraded.
 #[derive(Default)]
-pub struct CsiDrivers(watch::Sender<Vec<(PluginSocket, CsiClient)>>);
+pub struct CsiDrivers {
+    /// The registered drivers, with the latest last. One driver has two sockets while it is being upgraded.
+    registered: watch::Sender<Vec<(PluginSocket, CsiClient)>>,
+    /// Changes when an attachment has run into a driver's limit of volumes.
+    pub(super) exhausted: watch::Sender<()>,
+}
 
 impl CsiDrivers {
     /// Returns a receiver that is notified when a driver registers or leaves.
     pub fn changes(&self) -> watch::Receiver<impl Sized + use<>> {
-        self.0.subscribe()
+        self.registered.subscribe()
     }
 
     pub fn find(&self, driver: &str) -> Option<CsiClient> {
-        self.0.borrow().iter().map(|(_, client)| client).rfind(|client| client.driver == driver).cloned()
+        self.registered.borrow().iter().map(|(_, client)| client).rfind(|client| client.driver == driver).cloned()
     }
 
     /// Like [`Self::find`], but waits a moment for the driver to register.
     pub async fn client(&self, driver: &str) -> Result<CsiClient, Error> {
-        let mut drivers = self.0.subscribe();
+        let mut drivers = self.registered.subscribe();
         let registered = drivers.wait_for(|all| all.iter().any(|(_, client)| client.driver == driver));
         drop(timeout(REGISTRATION_TIMEOUT, registered).await);
         self.find(driver).ok_or_else(|| CsiError::NotRegistered(driver.into()).into())
@@ -43,7 +47,7 @@ impl CsiDrivers {
     }
 
     pub(super) fn add(&self, socket: PluginSocket, client: CsiClient) {
-        self.0.send_if_modified(|all| {
+        self.registered.send_if_modified(|all| {
             let is_new = all.iter().all(|(other, _)| *other != socket);
             all.extend(is_new.then_some((socket, client)));
             is_new
@@ -53,7 +57,7 @@ impl CsiDrivers {
     /// Returns the name of the driver that had this socket.
     pub(super) fn remove(&self, socket: &PluginSocket) -> Option<String> {
         let mut driver = None;
-        self.0.send_modify(|all| {
+        self.registered.send_modify(|all| {
             let index = all.iter().position(|(other, _)| other == socket);
             driver = index.map(|index| all.remove(index).1.driver);
         });

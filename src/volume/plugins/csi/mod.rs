@@ -1,6 +1,7 @@
 //! CSI volumes. A call whose outcome is uncertain keeps its files, so that it is repeated or undone later.
 
 mod arguments;
+mod attach_limit;
 pub mod client;
 pub mod drivers;
 mod error;
@@ -90,6 +91,10 @@ impl VolumePlugin for CsiVolumeSource {
         request.csi_driver = read_csi_driver(&host.api, &request.pod, &self.driver, is_inline).await?;
         request.spec.is_attachable = !is_inline && request.csi_driver.attach_required != Some(false);
         Ok(())
+    }
+
+    async fn has_exhausted_attach_limit(&self, host: &VolumeHost, request: &MountRequest) -> bool {
+        request.spec.is_attachable && attach_limit::is_exhausted(host, self, &request.csi_driver).await
     }
 
     fn supports_selinux_mount(&self, request: &MountRequest) -> bool {

@@ -50,12 +50,10 @@ impl NodeInfoManager {
             return Err(CsiError::TopologyConflict { key: key.clone(), value: value.clone() }.into());
         }
         let entry = info.map(|info| {
-            let mut entry =
-                json!({"name": driver, "nodeID": info.node_id, "topologyKeys": labels.keys().collect::<Vec<_>>()});
-            if info.max_volumes_per_node > 0 {
-                entry["allocatable"] = json!({"count": info.max_volumes_per_node.min(i32::MAX.into())});
-            }
-            entry
+            let limit = info.max_volumes_per_node.min(i32::MAX.into());
+            let allocatable = (limit > 0).then(|| json!({"count": limit}));
+            let keys: Vec<_> = labels.keys().collect();
+            json!({"name": driver, "nodeID": info.node_id, "topologyKeys": keys, "allocatable": allocatable})
         });
         self.annotate(&node, driver, info, &labels).await.map_err(failed)?;
         self.update_csi_node(&node, driver, entry).await.map_err(failed)
@@ -86,7 +84,7 @@ impl NodeInfoManager {
         Ok(())
     }
 
-    /// A driver's entry in the CSINode is immutable, so one that differs is removed first.
+    /// An entry that the API server does not let change is removed first. Since 1.35, its limit of volumes can change.
     async fn update_csi_node(&self, node: &Node, driver: &str, entry: Option<Value>) -> Result<(), client::Error> {
         let csi_node = self.csi_node(node).await?;
         let stored = csi_node["spec"]["drivers"].as_array().into_iter().flatten().find(|it| it["name"] == driver);
@@ -94,15 +92,21 @@ impl NodeInfoManager {
             let keys = entry["topologyKeys"].as_array().cloned().unwrap_or_default();
             (entry["nodeID"].clone(), keys, entry["allocatable"]["count"].clone())
         };
-        if stored.map(compared_fields) != entry.as_ref().map(compared_fields) {
-            for change in stored.map(|_| json!({"name": driver, "$patch": "delete"})).into_iter().chain(entry) {
-                let patch = json!({"spec": {"drivers": [change]}});
-                self.api
-                    .patch::<PartialObjectMetadata>(&resource_path::object::<storage_v1::CSINode>(&self.name), &patch)
-                    .await?;
-            }
+        if stored.map(compared_fields) == entry.as_ref().map(compared_fields) {
+            return Ok(());
         }
-        Ok(())
+        let path = resource_path::object::<storage_v1::CSINode>(&self.name);
+        let apply = async |change: &Value| {
+            self.api.patch::<PartialObjectMetadata>(&path, &json!({"spec": {"drivers": [change]}})).await.map(drop)
+        };
+        let removal = json!({"name": driver, "$patch": "delete"});
+        match apply(entry.as_ref().unwrap_or(&removal)).await {
+            Err(error) if error.is(StatusCode::UNPROCESSABLE_ENTITY) && stored.is_some() => {
+                apply(&removal).await?;
+                apply(entry.as_ref().unwrap_or(&removal)).await
+            }
+            outcome => outcome,
+        }
     }
 
     /// Reads the Node. One that is not registered yet counts as an outage, so that the caller tries again.

@@ -1,9 +1,12 @@
 //! Registers the CSI drivers that the plugin watcher finds, and publishes them in the CSINode and the Node.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelet_config::Config;
+use keelet_config::{Config, Feature};
+use keelet_host::lock;
 use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::async_trait;
 use tracing::{info, warn};
 
@@ -12,7 +15,7 @@ use super::drivers::CsiDrivers;
 use super::error::CsiError;
 use super::names::check_driver_name;
 use super::node_info::NodeInfoManager;
-use super::proto;
+use super::{attach_limit, proto};
 use crate::client::ApiClient;
 use crate::flow_control::BackOff;
 use crate::plugins::{HandlerError, Plugin, PluginHandler, PluginSocket};
@@ -21,16 +24,26 @@ use crate::volume::error::Error;
 
 /// Handles plugins of the type `CSIPlugin`.
 pub struct CsiRegistrationHandler {
+    config: Arc<Config>,
+    api: ApiClient,
     drivers: Arc<CsiDrivers>,
+    /// The tasks that follow the drivers' limits of volumes, keyed by driver name.
+    limit_followers: std::sync::Mutex<BTreeMap<String, AbortOnDropHandle<()>>>,
     /// The lock publishes one driver at a time, because they all share one annotation.
-    node_info: Mutex<NodeInfoManager>,
+    node_info: Arc<Mutex<NodeInfoManager>>,
 }
 
 impl CsiRegistrationHandler {
     /// Also starts to create the node's CSINode.
-    pub fn start(config: &Config, api: ApiClient, drivers: Arc<CsiDrivers>) -> Self {
-        let node_info = NodeInfoManager { api, name: config.node_name.clone() };
-        let handler = Self { drivers, node_info: Mutex::new(node_info.clone()) };
+    pub fn start(config: Arc<Config>, api: ApiClient, drivers: Arc<CsiDrivers>) -> Self {
+        let node_info = NodeInfoManager { api: api.clone(), name: config.node_name.clone() };
+        let handler = Self {
+            config,
+            api,
+            drivers,
+            limit_followers: Default::default(),
+            node_info: Arc::new(Mutex::new(node_info.clone())),
+        };
         supervisor::spawn("CSINode creation", async move { node_info.create_csi_node().await });
         handler
     }
@@ -57,13 +70,23 @@ impl CsiRegistrationHandler {
             }
         }
         info!(driver, "registered a CSI driver");
+        if self.config.is_enabled(Feature::MutableCSINodeAllocatableCount) {
+            let follow =
+                attach_limit::follow(self.api.clone(), driver.clone(), self.drivers.clone(), self.node_info.clone());
+            lock(&self.limit_followers)
+                .insert(driver, AbortOnDropHandle::new(supervisor::spawn("CSI volume limit", follow)));
+        }
         Ok(())
     }
 
     /// Takes a driver off the Node, unless it is registered through another socket.
     async fn unpublish_driver(&self, driver: &str) -> Result<(), Error> {
         let node_info = self.node_info.lock().await;
-        if self.drivers.find(driver).is_some() { Ok(()) } else { node_info.set(driver, None).await }
+        if self.drivers.find(driver).is_some() {
+            return Ok(());
+        }
+        lock(&self.limit_followers).remove(driver);
+        node_info.set(driver, None).await
     }
 }
 

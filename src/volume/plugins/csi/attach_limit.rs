@@ -1,0 +1,75 @@
+//! Follows a driver's limit of volumes on this node, which can change, as when network cards share the disks' slots.
+
+use std::sync::Arc;
+
+use futures::future::OptionFuture;
+use k8s_openapi::api::storage::v1 as storage_v1;
+use keelet_config::Feature;
+use keelet_model::{CsiDriverSpec, CsiVolumeSource, seconds};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::drivers::CsiDrivers;
+use super::names::attachment_name;
+use super::node_info::NodeInfoManager;
+use super::proto;
+use crate::client::reflector::{Change, Reflector};
+use crate::client::{ApiClient, resource_path};
+use crate::volume::error::Error;
+use crate::volume::plugins::host::VolumeHost;
+
+#[derive(Deserialize)]
+struct CsiDriver {
+    spec: CsiDriverSpec,
+}
+
+/// Publishes the limit again at each `nodeAllocatableUpdatePeriodSeconds`, and after an attachment has run into it.
+pub async fn follow(api: ApiClient, driver: String, drivers: Arc<CsiDrivers>, node_info: Arc<Mutex<NodeInfoManager>>) {
+    let collection = resource_path::collection::<storage_v1::CSIDriver>();
+    let mut objects = Reflector::<CsiDriver>::new(api, &collection, &format!("metadata.name={driver}"));
+    let mut exhausted = drivers.exhausted.subscribe();
+    let mut period = 0;
+    loop {
+        tokio::select! {
+            change = objects.next() => {
+                let object = match change {
+                    Change::Listed(mut all) => all.pop(),
+                    Change::Applied(object) => Some(object),
+                    Change::Deleted(_) => None,
+                };
+                period = object.map_or(0, |object| object.spec.node_allocatable_update_period_seconds);
+                continue;
+            }
+            Some(()) = OptionFuture::from((period > 0).then(|| sleep(seconds(period)))) => {}
+            Ok(()) = exhausted.changed(), if period > 0 => {}
+        }
+        if let Err(error) = publish(&driver, &drivers, &node_info).await {
+            warn!(driver, %error, "cannot update a CSI driver's limit of volumes");
+        }
+    }
+}
+
+async fn publish(driver: &str, drivers: &CsiDrivers, node_info: &Mutex<NodeInfoManager>) -> Result<(), Error> {
+    let node = drivers.client(driver).await?.node_get_info(proto::NodeGetInfoRequest {}).await?;
+    node_info.lock().await.set(driver, Some(&node)).await
+}
+
+/// Whether the driver has refused to attach the volume with `RESOURCE_EXHAUSTED`. If so, its limit is published again.
+pub async fn is_exhausted(host: &VolumeHost, source: &CsiVolumeSource, driver: &CsiDriverSpec) -> bool {
+    if driver.node_allocatable_update_period_seconds == 0
+        || !host.config.is_enabled(Feature::MutableCSINodeAllocatableCount)
+    {
+        return false;
+    }
+    let path = resource_path::object::<storage_v1::VolumeAttachment>(&attachment_name(source, &host.config.node_name));
+    let status = host.api.get::<Value>(&path).await.unwrap_or_default()["status"].take();
+    let is_exhausted =
+        status["attached"] != true && status["attachError"]["errorCode"] == i32::from(tonic::Code::ResourceExhausted);
+    if is_exhausted {
+        host.csi_drivers.exhausted.send_replace(());
+    }
+    is_exhausted
+}
