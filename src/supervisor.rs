@@ -7,23 +7,20 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use prometheus::IntCounterVec;
 use tokio::sync::SetOnce;
 use tokio::task::JoinHandle;
 use tracing::{Instrument, Span, debug_span, error};
 
-use crate::metrics;
+use crate::metrics::Counter;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
-static FAILURES: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    metrics::counter("keelet_task_failures_total", "Tasks that have panicked, or ended though they must not", &["task"])
-});
+static FAILURES: Counter =
+    Counter::new("keelet_task_failures_total", "Tasks that have panicked, or ended though they must not", &["task"]);
 static FATAL_FAILURE: SetOnce<TaskFailure> = SetOnce::const_new();
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -96,7 +93,7 @@ fn span_of(name: &'static str) -> Span {
 
 fn record(name: &'static str, failure: TaskFailure) -> TaskFailure {
     error!(task = name, %failure, "a task failed");
-    FAILURES.with_label_values(&[name]).inc();
+    FAILURES.with(&[name]).inc();
     failure
 }
 
@@ -124,7 +121,7 @@ mod tests {
     }
 
     fn failures_of(name: &str) -> u64 {
-        FAILURES.with_label_values(&[name]).get()
+        FAILURES.with(&[name]).get()
     }
 
     #[tokio::test(start_paused = true)]

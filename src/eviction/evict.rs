@@ -1,23 +1,19 @@
 //! Evicts one pod: records the event and the metric, and tells the pod's worker to stop it.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use prometheus::IntCounterVec;
-
-use crate::metrics;
+use crate::metrics::Counter;
 use crate::pod::{Failure, PodSnapshot};
 
 /// The grace period of every eviction, except that a soft threshold may allow a longer one.
 pub const HARD_EVICTION_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-static EVICTIONS: LazyLock<IntCounterVec> =
-    LazyLock::new(|| metrics::counter("kubelet_evictions", "Evicted pods", &["eviction_signal"]));
+static EVICTIONS: Counter = Counter::new("kubelet_evictions", "Evicted pods", &["eviction_signal"]);
 
 /// Starts the eviction, and does not wait for the pod to stop. `signal` is the label of the metric.
 pub fn evict(snapshot: &PodSnapshot, signal: &str, failure: Failure) {
     snapshot.events().warning(&failure.reason, &failure.message);
-    EVICTIONS.with_label_values(&[signal]).inc();
+    EVICTIONS.with(&[signal]).inc();
     snapshot.evict(failure);
 }
 

@@ -45,7 +45,9 @@ pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch:
             config.kubelet.container_log_max_size.0.as_ref().map_or(u64::MAX, |size| size.value().unsigned_abs());
         let runtime_states: Vec<_> = pods.all().into_iter().map(|snapshot| snapshot.running).collect();
         let logs = blocking(move || {
-            let size = |log: &Path| if_present(log.metadata()).map_or(Some(0), |found| found.map(|file| file.len()));
+            // Under cri-dockerd a log is a link, which never grows. Docker rotates the file behind it.
+            let size =
+                |log: &Path| if_present(log.symlink_metadata()).map_or(Some(0), |found| found.map(|file| file.len()));
             let running = runtime_states.iter().flat_map(|running| &running.containers);
             running
                 .map(|container| (container.id.clone(), container.log.clone(), size(&container.log)))

@@ -2,27 +2,26 @@
 //! age.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use keelet_config::{Config, KubeletConfig};
 use keelet_host::machine::Availability;
 use keelet_host::{blocking, machine};
-use prometheus::IntCounterVec;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use crate::client::events::EventRecorder;
 use crate::images::ImageManager;
+use crate::metrics::Counter;
 use crate::pod::{PodStore, Stage};
+use crate::runtime;
 use crate::runtime::{Health, Runtime, cri};
-use crate::{metrics, runtime};
 
 const PERIOD: Duration = Duration::from_secs(300);
 
-static REMOVED_IMAGES: LazyLock<IntCounterVec> =
-    LazyLock::new(|| metrics::counter("kubelet_image_garbage_collected_total", "Removed images", &["reason"]));
+static REMOVED_IMAGES: Counter = Counter::new("kubelet_image_garbage_collected_total", "Removed images", &["reason"]);
 
 /// Why a periodic collection has failed.
 #[derive(Debug, thiserror::Error)]
@@ -120,7 +119,7 @@ impl ImageGarbageCollector {
             match self.runtime.remove_image(&image.id).await {
                 Ok(()) => {
                     info!(image.id, image.size, reason, "removed an unused image");
-                    REMOVED_IMAGES.with_label_values(&[reason]).inc();
+                    REMOVED_IMAGES.with(&[reason]).inc();
                     freed += image.size;
                 }
                 Err(error) => warn!(image.id, %error, "cannot remove an unused image"),

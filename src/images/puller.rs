@@ -15,7 +15,15 @@ use super::pull_records::CredentialSource;
 use super::reference::ImageReference;
 use super::request::ImageRequest;
 use crate::flow_control::RateLimiter;
+use crate::metrics::Histogram;
 use crate::runtime::{self, Runtime, cri};
+
+static PULL_DURATION: Histogram = Histogram::with_buckets(
+    "kubelet_image_pull_duration_seconds",
+    "The times of pulls",
+    &["image_size_in_bytes"],
+    &[1., 5., 10., 20., 30., 60., 120., 180., 240., 300., 360., 480., 600., 900., 1200., 1800., 2700., 3600.],
+);
 
 /// Why a pull has not brought its image.
 #[derive(Debug, thiserror::Error)]
@@ -72,6 +80,7 @@ impl Puller {
         let Pulled { image_ref, source, took } = self.pull(request, reference, providers).await?;
         let image = self.runtime.image_status(request.image_spec(image_ref)).await?.ok_or(PullError::Removed)?;
         pull_manager.record_credentials(&image.id, &reference.repository, source).await?;
+        PULL_DURATION.with(&[size_class(image.size)]).observe(took.as_secs_f64());
         Ok((image, took))
     }
 
@@ -133,4 +142,25 @@ impl Puller {
         }
         None
     }
+}
+
+/// Returns the kubelet's label for an image's size.
+fn size_class(bytes: u64) -> &'static str {
+    const MB: u64 = 1 << 20;
+    const GB: u64 = 1 << 30;
+    let upper_bounds = [
+        (0, "N/A"),
+        (10 * MB, "0-10MB"),
+        (100 * MB, "10MB-100MB"),
+        (500 * MB, "100MB-500MB"),
+        (GB, "500MB-1GB"),
+        (5 * GB, "1GB-5GB"),
+        (10 * GB, "5GB-10GB"),
+        (20 * GB, "10GB-20GB"),
+        (30 * GB, "20GB-30GB"),
+        (40 * GB, "30GB-40GB"),
+        (60 * GB, "40GB-60GB"),
+        (100 * GB, "60GB-100GB"),
+    ];
+    upper_bounds.into_iter().find(|(bound, _)| bytes <= *bound).map_or("GT100GB", |(_, label)| label)
 }

@@ -1,23 +1,21 @@
 //! Whether a pod may use an image that is already on the node, or has to pull it with credentials of its own.
 
-use std::sync::LazyLock;
-
 use keelet_config::{KubeletConfig, VerificationPolicy};
 use keelet_model::Pod;
-use prometheus::IntCounterVec;
 
 use super::credential_providers::CredentialProviders;
 use super::pull_manager::{Error, PullManager};
 use super::pull_records::{CredentialSource, PullCredentials};
 use super::reference::ImageReference;
 use super::request::ImageRequest;
-use crate::metrics;
+use crate::metrics::Counter;
 use crate::runtime::{Runtime, cri};
 
-static CHECKS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let help = "Checks of whether a pod may use an image that is on the node";
-    metrics::counter("kubelet_imagemanager_image_mustpull_checks_total", help, &["result"])
-});
+static CHECKS: Counter = Counter::new(
+    "kubelet_imagemanager_image_mustpull_checks_total",
+    "Checks of whether a pod may use an image that is on the node",
+    &["result"],
+);
 
 enum Access {
     AllowedByPolicy,
@@ -48,7 +46,7 @@ impl Verifier<'_> {
             Ok(Access::MustAuthenticate) => "mustAuthenticate",
             Err(_) => "error",
         };
-        CHECKS.with_label_values(&[result]).inc();
+        CHECKS.with(&[result]).inc();
         Ok(!matches!(access?, Access::MustAuthenticate))
     }
 

@@ -14,6 +14,7 @@ mod oom_watcher;
 mod pod_cidr;
 mod registration;
 mod release;
+mod startup_metrics;
 mod status;
 mod status_updater;
 #[cfg(test)]

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::context::NodeContext;
 use super::registration;
+use super::startup_metrics::NodeStartup;
 use super::status::Status;
 use crate::client::Error;
 use crate::flow_control::{BackOff, TokenBucket, jittered};
@@ -48,6 +49,7 @@ pub async fn run(context: &NodeContext, inputs: Inputs, on_synced: impl Fn(Optio
         sent: None,
         report_due: Instant::now(),
         last_duration: Duration::ZERO,
+        startup: NodeStartup::new(context.machine.booted_at),
         repairs: TokenBucket::new(period, REPAIR_BURST, Instant::now()),
     };
     let mut back_off = BackOff::for_api();
@@ -100,6 +102,7 @@ struct StatusUpdater<'a> {
     /// How long the last patch took.
     last_duration: Duration,
     repairs: TokenBucket,
+    startup: NodeStartup,
 }
 
 impl StatusUpdater<'_> {
@@ -161,6 +164,7 @@ impl StatusUpdater<'_> {
         let name = &context.config.node_name;
         let boot = &context.machine.boot_id;
         if is_new {
+            self.startup.record_creation();
             self.record_write(status, &blank);
         } else if !["", boot].contains(&node.status.node_info.boot_id.as_str()) {
             context.events.warning("Rebooted", format!("Node {name} has been rebooted, boot id: {boot}"));
@@ -175,6 +179,9 @@ impl StatusUpdater<'_> {
         let config = &self.context.config;
         for changed in status.conditions.iter().filter(|condition| condition.unchanged_in(before).is_none()) {
             self.context.record_status_event(changed.event);
+            if changed.event == "NodeReady" {
+                self.startup.record_ready();
+            }
         }
         self.sent = Some(status);
         self.report_due = Instant::now() + jittered(config.kubelet.node_status_report_frequency.0, 0.04);

@@ -9,7 +9,7 @@ mod desired_state;
 mod failure;
 pub mod kubelet_checkpoints;
 mod manager;
-pub mod metrics;
+mod metrics;
 mod mirror;
 #[cfg(test)]
 mod model_test;
@@ -30,6 +30,7 @@ mod worker_view;
 pub use self::admission::permanent_rejection;
 pub use self::failure::Failure;
 pub use self::manager::ManagerTask;
+pub use self::probe::metrics::probe_registry;
 pub use self::sources::read_once as read_static_pods;
 pub use self::spec::sandbox::log_dir;
 pub use self::spec::{ConfigGenerator, UserNamespaceManager};

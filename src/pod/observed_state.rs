@@ -268,7 +268,7 @@ impl ObservedState {
                 id: sandbox.id.clone(),
                 image: sandbox_image.into(),
                 started_at: sandbox.created_at,
-                pid: sandbox.pid.filter(|_| sandbox.cgroup.is_some()),
+                pid: sandbox.pid,
                 cgroup: sandbox.cgroup.clone(),
                 ..RunningContainer::default()
             });

@@ -77,7 +77,7 @@ pub async fn run(config: Arc<Config>, runtime: Runtime, relists: mpsc::Sender<Re
     // The first relists come soon, because a sandbox that the previous keelet process asked for may appear only now.
     let mut period = BackOff::new(Duration::from_secs(2), LONGEST_PERIOD);
     loop {
-        let _interval = metrics::RELIST_INTERVAL.with_label_values::<&str>(&[]).start_timer();
+        let _interval = metrics::RELIST_INTERVAL.with(&[]).start_timer();
         sleep(period.step().min(config.kubelet.sync_frequency.0)).await;
         let relist = once(&config, &runtime).await;
         if relists.send(relist).await.is_err() {
@@ -90,7 +90,7 @@ pub async fn run(config: Arc<Config>, runtime: Runtime, relists: mpsc::Sender<Re
 pub async fn once(config: &Config, runtime: &Runtime) -> Relist {
     let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(10));
     loop {
-        let timer = metrics::RELIST_DURATION.with_label_values::<&str>(&[]).start_timer();
+        let timer = metrics::RELIST_DURATION.with(&[]).start_timer();
         runtime.pleg_health.record_start();
         // A call that is never answered must not keep the node from recovering, however long runtimeRequestTimeout is.
         let outcome = timeout(RELIST_THRESHOLD, try_relist(config, runtime)).await;

@@ -211,6 +211,11 @@ impl PodSnapshot {
         self.channels.notices.send(WorkerNotice::Evicted(self.pod.meta.uid.clone())).ok();
     }
 
+    /// Whether a source still has the pod.
+    pub fn is_wanted(&self) -> bool {
+        !self.channels.desired.borrow().removed
+    }
+
     /// Whether the node has rejected, evicted or preempted the pod.
     pub fn has_failure(&self) -> bool {
         self.channels.desired.borrow().failure.is_some()

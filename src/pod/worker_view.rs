@@ -45,7 +45,7 @@ pub struct RunningContainer {
     pub id: String,
     pub image: String,
     pub started_at: Timestamp,
-    /// Unknown for what runs in a virtual machine.
+    /// Unknown if the runtime does not tell it.
     pub pid: Option<i32>,
     /// Unknown for what runs in a virtual machine.
     pub cgroup: Option<PathBuf>,

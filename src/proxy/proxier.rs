@@ -83,6 +83,11 @@ impl Proxier {
         .await;
         info!(mode = settings.mode.name(), "the proxier is starting");
         self.events.normal("Starting", "");
+        if settings.mode == Mode::Ipvs && self.config.release().deprecates_ipvs() {
+            let message = "Kubernetes has deprecated the mode ipvs. It still works; the mode nftables is its successor";
+            warn!("{message}");
+            self.events.warning("IPVSDeprecation", message);
+        }
 
         Err(self.start_tasks(settings, api, health_listener).first_failure().await)
     }
@@ -111,11 +116,12 @@ impl Proxier {
         tasks.spawn("proxier health port", http_server::serve(health_listener, None, health_routes));
 
         let events = self.events.clone();
+        let config = self.config.clone();
         tasks.spawn("proxier metrics port", async move {
             let report = |error: &io::Error| events.warning("FailedToStartMetricServer", error);
             let listener =
                 listen_with_retries(settings.metrics_address(), "the proxier's metrics wait for it", report).await;
-            http_server::serve(listener, None, metrics_server::routes(settings)).await;
+            http_server::serve(listener, None, metrics_server::routes(config, settings)).await;
         });
         tasks
     }

@@ -3,31 +3,24 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use keelet_config::{CgroupDriver, Config, KubeletConfig};
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
 use keelet_host::cgroups::memory_notifier::MemoryNotifier;
 use keelet_host::machine::Machine;
 use keelet_host::systemd::slices::Systemd;
-use keelet_host::{blocking, machine};
+use keelet_host::{blocking, files, machine};
 use keelet_model::{CPU, MEMORY, Pod, QosClass, ResourceAmounts};
-use prometheus::{DEFAULT_BUCKETS, HistogramVec};
 
 use super::cgroup_limits::{CgroupLimits, MIN_SHARES, milli_cpus_to_shares};
 use super::cgroup_name::CgroupName;
 use super::memory_qos::{MemoryProtection, MemoryQos};
 use super::{Capacity, CgroupStats};
-use crate::metrics::histogram;
+use crate::metrics::Histogram;
 
-static OPERATION_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
-    histogram(
-        "kubelet_cgroup_manager_duration_seconds",
-        "The times of changes to cgroups",
-        &["operation_type"],
-        DEFAULT_BUCKETS,
-    )
-});
+static OPERATION_DURATION: Histogram =
+    Histogram::new("kubelet_cgroup_manager_duration_seconds", "The times of changes to cgroups", &["operation_type"]);
 
 /// What the admitted pods of each QoS class request together.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -176,6 +169,15 @@ impl CgroupManager {
         self.pod_cgroup(pod.qos(), &pod.meta.uid).path(self.driver)
     }
 
+    /// Returns the cgroup in a pod's that is named after a container, unless it is only an empty stand-in for a
+    /// container in a virtual machine. CRI-O's monitor of the container has such a name too.
+    pub fn find_container(&self, pod: &Pod, id: &str) -> Option<PathBuf> {
+        let parent = self.pod_path(pod);
+        let names = files::names_in(self.fs.file(&parent, "memory.stat")?.parent()?).ok()?;
+        let cgroup = parent.join(names.iter().find(|name| name.contains(id) && !name.contains("conmon"))?);
+        self.stats(&cgroup).memory().is_some_and(|memory| memory.usage > 0).then_some(cgroup)
+    }
+
     /// Returns the paths of `kubepods`, the Burstable cgroup and the BestEffort cgroup, in that order.
     pub fn qos_paths(&self) -> Vec<PathBuf> {
         [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort]
@@ -211,7 +213,7 @@ impl CgroupManager {
             if !fs.exists(&path) {
                 continue;
             }
-            let _timer = OPERATION_DURATION.with_label_values(&["destroy"]).start_timer();
+            let _timer = OPERATION_DURATION.with(&["destroy"]).start_timer();
             if self.driver == CgroupDriver::Systemd {
                 self.systemd.stop_slice(&name.unit()).await?;
             }
@@ -238,7 +240,7 @@ impl CgroupManager {
             return Ok(());
         }
         let is_new = !self.fs.exists(&name.path(self.driver));
-        let _timer = OPERATION_DURATION.with_label_values(&[if is_new { "create" } else { "update" }]).start_timer();
+        let _timer = OPERATION_DURATION.with(&[if is_new { "create" } else { "update" }]).start_timer();
         self.write(name, &limits.systemd_properties(self.is_v2()), limits.files(self.is_v2())).await
     }
 

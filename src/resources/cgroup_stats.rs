@@ -27,6 +27,10 @@ pub struct MemoryStats {
     pub working_set: i64,
     pub rss: i64,
     pub cache: i64,
+    pub active_file: i64,
+    pub inactive_file: i64,
+    /// Cgroup v1 has this figure in a file of its own.
+    pub kernel: Option<i64>,
     pub mapped_file: i64,
     pub swap: i64,
     pub page_faults: i64,
@@ -142,12 +146,19 @@ impl CgroupStats<'_> {
             working_set: (usage - get("total_inactive_file", "inactive_file")).max(0),
             rss: get("total_rss", "anon"),
             cache: get("total_cache", "file"),
+            active_file: get("total_active_file", "active_file"),
+            inactive_file: get("total_inactive_file", "inactive_file"),
+            kernel: stat.get("kernel"),
             mapped_file: get("total_mapped_file", "file_mapped"),
             swap: if self.fs.is_v2() { self.number_at("memory.swap.current", 0) } else { stat.get("total_swap") }
                 .unwrap_or(0),
             page_faults: get("total_pgfault", "pgfault"),
             major_page_faults: get("total_pgmajfault", "pgmajfault"),
         })
+    }
+
+    pub fn kernel_memory_v1(&self) -> Option<i64> {
+        self.number_at("memory.kmem.usage_in_bytes", 0)
     }
 
     pub fn memory_peak(&self) -> Option<i64> {
@@ -248,6 +259,9 @@ fn memory_of_machine() -> Option<MemoryStats> {
         working_set: (rss + cache - meminfo.inactive_file?.cast_signed()).max(0),
         rss,
         cache,
+        active_file: meminfo.active_file?.cast_signed(),
+        inactive_file: meminfo.inactive_file?.cast_signed(),
+        kernel: None,
         mapped_file: meminfo.mapped.cast_signed(),
         swap: meminfo.swap_total.saturating_sub(meminfo.swap_free).cast_signed(),
         page_faults: vmstat.get("pgfault")?,

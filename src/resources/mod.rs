@@ -18,6 +18,6 @@ pub use self::calculator::ResourceCalculator;
 pub use self::capacity::Capacity;
 pub use self::cgroup_limits::CgroupLimits;
 pub use self::cgroup_manager::{CgroupManager, QosRequests};
-pub use self::cgroup_stats::CgroupStats;
+pub use self::cgroup_stats::{CgroupStats, MemoryStats};
 pub use self::cpus::CpuManager;
 pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager, ResourceManagers};

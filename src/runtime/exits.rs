@@ -16,7 +16,7 @@ pub fn pid_in(info: &BTreeMap<String, String>) -> Option<i32> {
     struct Info {
         pid: i32,
     }
-    Some(serde_json::from_str::<Info>(info.get("info")?).ok()?.pid)
+    Some(serde_json::from_str::<Info>(info.get("info")?).ok()?.pid).filter(|pid| *pid > 0)
 }
 
 /// Returns once the runtime no longer reports the container as running.
@@ -36,6 +36,11 @@ pub async fn wait_for_container(runtime: &Runtime, id: &str, pid: Option<i32>) {
 
 /// Returns once the runtime no longer reports the sandbox as ready.
 pub async fn wait_for_sandbox(runtime: &Runtime, id: &str, pid: Option<i32>) {
+    // A sandbox without a process, as under CRI-O, ends with its containers or by a call. Their exits or the next relist
+    // show that, so it is not polled.
+    if pid.is_none() {
+        return std::future::pending().await;
+    }
     let mut interval = PollInterval::after_exit_of(id, pid).await;
     loop {
         interval.wait().await;
@@ -58,7 +63,9 @@ impl PollInterval {
         if let Some(process) = pid.and_then(|pid| Pidfd::of_container(pid, id)) {
             process.ended().await;
         }
-        Self(Instant::now())
+        // Without a process, nothing says that an exit is near.
+        let now = Instant::now();
+        Self(if pid.is_some() { now } else { now.checked_sub(Duration::from_secs(1)).unwrap_or(now) })
     }
 
     async fn wait(&mut self) {

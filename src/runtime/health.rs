@@ -44,8 +44,12 @@ pub use cri::RuntimeHandlerFeatures as Features;
 impl Health {
     /// Whether the runtime can mount an image. CRI has no flag for that, and an old containerd ignores the request.
     pub fn mounts_images(&self) -> bool {
+        !self.is_containerd_before(2, 1)
+    }
+
+    fn is_containerd_before(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.version.trim_start_matches('v').split('.').map(|part| part.parse::<u32>().ok());
-        self.name != "containerd" || [numbers.next().flatten(), numbers.next().flatten()] >= [Some(2), Some(1)]
+        self.name == "containerd" && [numbers.next().flatten(), numbers.next().flatten()] < [Some(major), Some(minor)]
     }
 
     /// Waits for the runtime's first response, and starts a task that polls it from then on.
@@ -119,9 +123,10 @@ impl Health {
         self.handlers = response.runtime_handlers;
         self.handlers.sort_by(|a, b| a.name.cmp(&b.name));
         self.supports_groups_policy = response.features.is_some_and(|features| features.supplemental_groups_policy);
+        self.ignores_cdi |= self.is_containerd_before(1, 7);
         if let Some(Ok(config)) = response.info.get("config").map(|text| text.parse::<Value>()) {
             self.ignores_selinux = config["enableSelinux"] == false;
-            self.ignores_cdi = self.name == "containerd" && config["enableCDI"] != true;
+            self.ignores_cdi = self.is_containerd_before(1, 7) || config["enableCDI"] == false;
             let default = config["containerd"]["defaultRuntimeName"].as_str().unwrap_or_default();
             let options = config["containerd"]["runtimes"].get(default).map(|handler| &handler["options"]);
             self.uses_systemd = options.map(|options| options["SystemdCgroup"] == true);

@@ -1,5 +1,4 @@
-//! Reads container logs in the CRI format, whose records are `TIME STREAM TAG TEXT`. The tag `P` marks a line that
-//! continues in the next record.
+//! Reads container logs, whole or from their end, and follows them across rotations.
 
 use std::fs::File;
 use std::io;
@@ -9,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use keelet_host::{IoContext, files, if_present};
+
+use super::log_format::{Record, first_time, resolve_docker_link};
 
 const CHUNK: usize = 32 << 10;
 /// Runtimes split lines at 16 KiB unless told otherwise. A record beyond this is passed on in pieces.
@@ -50,12 +51,9 @@ impl LogFile {
     }
 }
 
-fn first_time(text: &[u8]) -> Option<Timestamp> {
-    str::from_utf8(&text[..text.iter().position(|&byte| byte == b' ')?]).ok()?.parse().ok()
-}
-
 impl Reader {
     pub fn open(path: &Path, options: Options) -> io::Result<Self> {
+        let path = &resolve_docker_link(path);
         let mut file = files::open_regular(path)?;
         let mut head = [0; 64];
         let inode = Some(file.metadata()?.ino());
@@ -109,15 +107,15 @@ impl Reader {
             text.extend(&record);
             self.in_long_record = is_cut;
             self.in_line = is_cut;
-        } else if let Some((time, partial, content)) = parse(&record)
+        } else if let Some(Record { time, is_partial, text: content }) = Record::parse(&record)
             && self.options.since.is_none_or(|since| time >= since)
         {
             if self.options.timestamps && !self.in_line {
                 text.extend(format!("{time:.9} ").bytes());
             }
-            text.extend(if partial { content.strip_suffix(b"\n").unwrap_or(content) } else { content });
+            text.extend(&*content);
             self.in_long_record = is_cut;
-            self.in_line = partial;
+            self.in_line = is_partial;
         }
     }
 
@@ -135,17 +133,14 @@ impl Reader {
             }
         }
         // While the new file is empty, the runtime may still be writing to the old one.
-        let live = LogFile::new(Box::new(BufReader::new(live)), inode)?;
-        Ok((live.first_record_time.is_some() && live.first_record_time != self.file.first_record_time).then_some(live))
+        let mut live = LogFile::new(Box::new(BufReader::new(live)), inode)?;
+        let is_new = match live.first_record_time {
+            Some(time) => Some(time) != self.file.first_record_time,
+            // Docker puts the time at the end of a record, which may lie beyond the buffer.
+            None => live.text.fill_buf()?.starts_with(b"{"),
+        };
+        Ok(is_new.then_some(live))
     }
-}
-
-/// Returns a record's time, whether its line continues, and its text.
-fn parse(record: &[u8]) -> Option<(Timestamp, bool, &[u8])> {
-    let mut fields = record.splitn(4, |&byte| byte == b' ');
-    let time = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-    let tags = fields.nth(1)?;
-    Some((time, tags.starts_with(b"P"), fields.next()?))
 }
 
 /// Returns the offset at which the last `records` whole records begin.
@@ -227,6 +222,33 @@ mod tests {
         old.write_all(b"f\n").unwrap();
         fs::write(&path, "2026-01-01T00:00:06Z stdout F new\n").unwrap();
         assert_eq!(text(&mut reader), "half\nnew\n");
+    }
+
+    #[test]
+    fn dockers_log_is_read_through_its_link_and_across_its_rotation() {
+        let dir = tempfile::tempdir().unwrap();
+        let id = "ab".repeat(32);
+        let target = dir.path().join(format!("{id}/{id}-json.log"));
+        let link = dir.path().join("0.log");
+        let record = |text: &str, second| {
+            format!(r#"{{"log":"{text}","stream":"stdout","time":"2026-01-01T00:00:0{second}.5Z"}}"#) + "\n"
+        };
+        fs::create_dir(target.parent().unwrap()).unwrap();
+        fs::write(&target, [record(r"\u003ca\u003e\n", 1), record("tw", 2), record(r"o\n", 3)].concat()).unwrap();
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        let options = Options { since: "2026-01-01T00:00:02Z".parse().ok(), timestamps: true, ..Options::default() };
+        assert_eq!(text(&mut Reader::open(&link, options).unwrap()), "2026-01-01T00:00:02.500000000Z two\n");
+
+        let mut reader = Reader::open(&link, Options::default()).unwrap();
+        assert_eq!(text(&mut reader), "<a>\ntwo\n");
+        let long = "x".repeat(16 << 10);
+        fs::rename(&target, target.with_added_extension("1")).unwrap();
+        fs::write(&target, record(&long, 4)).unwrap();
+        assert_eq!(text(&mut reader), long);
+
+        fs::remove_file(&link).unwrap();
+        std::os::unix::fs::symlink(target.with_added_extension("1"), &link).unwrap();
+        assert!(Reader::open(&link, Options::default()).is_err(), "any other link is refused");
     }
 
     #[test]

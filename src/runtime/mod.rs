@@ -5,6 +5,7 @@ mod detached_connection;
 pub mod exits;
 mod health;
 pub mod labels;
+mod log_format;
 pub mod logs;
 mod metrics;
 mod pleg_health;

@@ -1,23 +1,22 @@
 //! Whether the runtime still lists its sandboxes and containers, which the kubelet calls the health of its PLEG.
 //! A runtime can answer `Status` while it cannot list, and then no pod starts or stops.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use keelet_host::lock;
-use prometheus::{IntGauge, register_int_gauge};
 use tokio::time::Instant;
+
+use crate::metrics::Gauge;
 
 /// The node is not Ready once no relist has succeeded for this long.
 pub const RELIST_THRESHOLD: Duration = Duration::from_mins(3);
 /// The kubelet is not Ready before its first relist. keelet allows this long, so that a restart changes no condition.
 const FIRST_THRESHOLD: Duration = Duration::from_secs(30);
 
-static LAST_SEEN: LazyLock<IntGauge> = LazyLock::new(|| {
-    register_int_gauge!("kubelet_pleg_last_seen_seconds", "When the last relist succeeded, in Unix time")
-        .expect("the name is valid and new")
-});
+static LAST_SEEN: Gauge =
+    Gauge::new("kubelet_pleg_last_seen_seconds", "When the last relist succeeded, in Unix time", &[]);
 
 /// The times and the outcome of the latest relists.
 #[derive(Default)]
@@ -40,7 +39,7 @@ impl PlegHealth {
         let mut state = lock(&self.0);
         state.last_success = Some(Instant::now());
         state.failure = None;
-        LAST_SEEN.set(Timestamp::now().as_second());
+        LAST_SEEN.with(&[]).set(Timestamp::now().as_second() as f64);
     }
 
     pub fn record_failure(&self, cause: &str) {

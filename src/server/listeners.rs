@@ -17,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::auth::AuthFilter;
 use super::state::ServerState;
-use super::{auth, healthz, routes, tls};
+use super::{auth, healthz, request_metrics, routes, tls};
 use crate::client::ApiClient;
 use crate::supervisor;
 use crate::transport::http_server;
@@ -85,15 +85,17 @@ impl Listeners {
 impl SecuredListeners {
     /// Starts a task for each port.
     pub fn serve(self, server: ServerState) {
+        let with_metrics = |server_type| middleware::from_fn_with_state(server_type, request_metrics::record);
         if let Some(listener) = self.read_only {
-            supervisor::spawn_vital(
-                "read-only port",
-                http_server::serve(listener, None, routes::read_only().with_state(server.clone())),
-            );
+            let routes = routes::read_only().with_state(server.clone()).layer(with_metrics("readonly"));
+            supervisor::spawn_vital("read-only port", http_server::serve(listener, None, routes));
         }
         if let Some((listener, tls, auth_filter)) = self.api {
             let routes = routes::api(server).layer(middleware::from_fn_with_state(Arc::new(auth_filter), auth::filter));
-            supervisor::spawn_vital("HTTPS API", http_server::serve(listener, Some(tls), routes));
+            supervisor::spawn_vital(
+                "HTTPS API",
+                http_server::serve(listener, Some(tls), routes.layer(with_metrics("readwrite"))),
+            );
         }
         if let Some(listener) = self.health {
             supervisor::spawn_vital("health port", http_server::serve(listener, None, healthz::routes()));

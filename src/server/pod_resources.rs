@@ -9,6 +9,7 @@ use keelet_model::{ContainerType, Pod};
 use tonic::{Request, Response, Status};
 
 use self::wire::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
+use crate::metrics::Counter;
 use crate::pod::{PodStore, Stage};
 use crate::resources::CpuManager;
 use crate::resources::devices::DeviceManager;
@@ -16,6 +17,23 @@ use crate::transport::grpc_server;
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/v1.rs"));
+}
+
+static REQUESTS: Counter =
+    counter("kubelet_pod_resources_endpoint_requests_total", "All calls of the PodResources API");
+static LISTS: Counter = counter("kubelet_pod_resources_endpoint_requests_list", "Calls of List");
+static LIST_ERRORS: Counter = counter("kubelet_pod_resources_endpoint_errors_list", "Failed calls of List");
+static GETS: Counter = counter("kubelet_pod_resources_endpoint_requests_get", "Calls of Get");
+static GET_ERRORS: Counter = counter("kubelet_pod_resources_endpoint_errors_get", "Failed calls of Get");
+static GET_ALLOCATABLES: Counter =
+    counter("kubelet_pod_resources_endpoint_requests_get_allocatable", "Calls of GetAllocatableResources");
+
+const fn counter(name: &'static str, help: &'static str) -> Counter {
+    Counter::new(name, help, &["server_api_version"])
+}
+
+fn count(counters: &[&Counter]) {
+    counters.iter().for_each(|counter| counter.with(&["v1"]).inc());
 }
 
 /// Starts to serve the API on the kubelet's socket under the root directory.
@@ -42,7 +60,9 @@ impl PodResourcesLister for Lister {
         &self,
         _: Request<wire::ListPodResourcesRequest>,
     ) -> Result<Response<wire::ListPodResourcesResponse>, Status> {
-        self.pods.wait_for_all_pods().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        count(&[&REQUESTS, &LISTS]);
+        let outcome = self.pods.wait_for_all_pods().await.inspect_err(|_| count(&[&LIST_ERRORS]));
+        outcome.map_err(|error| Status::unavailable(error.to_string()))?;
         let live = self.pods.all().into_iter().filter(|snapshot| snapshot.stage == Stage::Live);
         let pod_resources = live.map(|snapshot| self.resources_of(&snapshot.pod)).collect();
         Ok(Response::new(wire::ListPodResourcesResponse { pod_resources }))
@@ -53,7 +73,11 @@ impl PodResourcesLister for Lister {
         request: Request<wire::GetPodResourcesRequest>,
     ) -> Result<Response<wire::GetPodResourcesResponse>, Status> {
         let wire::GetPodResourcesRequest { pod_name, pod_namespace } = request.into_inner();
-        let not_found = || Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found"));
+        count(&[&REQUESTS, &GETS]);
+        let not_found = || {
+            count(&[&GET_ERRORS]);
+            Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found"))
+        };
         let snapshot = self.pods.find_or_wait(&pod_namespace, &pod_name).await.ok_or_else(not_found)?;
         Ok(Response::new(wire::GetPodResourcesResponse { pod_resources: Some(self.resources_of(&snapshot.pod)) }))
     }
@@ -62,6 +86,7 @@ impl PodResourcesLister for Lister {
         &self,
         _: Request<wire::AllocatableResourcesRequest>,
     ) -> Result<Response<wire::AllocatableResourcesResponse>, Status> {
+        count(&[&REQUESTS, &GET_ALLOCATABLES]);
         Ok(Response::new(self.allocatable()))
     }
 }

@@ -12,17 +12,19 @@ use prometheus::proto::MetricFamily;
 use super::healthz;
 use super::state::ServerState;
 use crate::pod;
-use crate::stats::StatsProvider;
+use crate::stats::{self, StatsProvider};
+use crate::transport::http_server;
 
 /// The routes that monitoring systems scrape.
 pub fn routes() -> Router<ServerState> {
     Router::new()
-        .route("/stats/summary", get(summary).post(summary))
         .route("/metrics", get(kubelet_metrics))
         .route("/metrics/resource", get(resource_metrics))
         .route("/metrics/cadvisor", get(cadvisor_metrics))
-        .route("/metrics/probes", get(async || metrics_response(encode(&pod::metrics::probe_registry().gather()))))
-        .route("/metrics/slis", get(async || metrics_response(encode(&healthz::sli_metrics()))))
+        .route("/metrics/probes", get(async || metrics_response(encode(&pod::probe_registry().gather()))))
+        .route("/metrics/slis", get(sli_metrics))
+        .layer(http_server::gzip())
+        .route("/stats/summary", get(summary).post(summary))
 }
 
 /// Waits until every pod source has been read. If one stays silent, the node's own statistics are still served.
@@ -47,6 +49,10 @@ async fn cadvisor_metrics(State(server): State<ServerState>) -> impl IntoRespons
 /// Serves the metrics that are collected for each scrape, and those in the default registry.
 async fn kubelet_metrics(State(server): State<ServerState>) -> impl IntoResponse {
     metrics_response(server.stats.kubelet_metrics().await + &encode(&prometheus::gather()))
+}
+
+async fn sli_metrics() -> impl IntoResponse {
+    metrics_response(encode(&healthz::sli_metrics()) + &stats::process_start_metric().await)
 }
 
 /// The encoder refuses only empty families, which a registry never gives.

@@ -12,6 +12,7 @@ use keelet_host::{blocking, machine};
 
 use super::StatsProvider;
 use super::exposition::{Exposition, Labels, seconds};
+use super::runtime_usage::{Usage, UsageByContainer};
 use crate::pod::{PodSnapshot, RunningContainer};
 use crate::resources::CgroupStats;
 
@@ -25,10 +26,12 @@ impl StatsProvider {
         for path in paths {
             disks.extend(self.storage.filesystem(path, freshness).await);
         }
-        blocking(move || self.scrape(&disks)).await
+        let pods = self.running_pods();
+        let from_runtime = self.usage_from_runtime(&pods).await;
+        blocking(move || self.scrape(&disks, pods, &from_runtime)).await
     }
 
-    fn scrape(&self, disks: &[FilesystemStats]) -> String {
+    fn scrape(&self, disks: &[FilesystemStats], pods: Vec<PodSnapshot>, from_runtime: &UsageByContainer) -> String {
         let cgroups = &self.cgroups;
         let machine = &self.machine;
         let mut scrape = Scrape { text: Exposition::default(), devices: BTreeMap::new(), now: Timestamp::now() };
@@ -36,14 +39,20 @@ impl StatsProvider {
 
         let root = labels(Path::new(""), None, None);
         scrape.cgroup(cgroups.stats(Path::new("")), &root, machine.booted_at, Some(machine.memory_bytes));
+        scrape.text.add(
+            "container_scrape_error",
+            &Labels::default(),
+            Some(u8::from(cgroups.stats(Path::new("")).memory().is_none())),
+        );
         scrape.network(&root, None);
         let by_device: BTreeMap<_, _> = disks.iter().map(|disk| (scrape.device(&disk.device), disk)).collect();
         by_device.iter().for_each(|(device, disk)| scrape.filesystem(&root.and("device", device), disk));
+        scrape.disk_io(&root, disks);
         for qos_cgroup in cgroups.qos_paths() {
             scrape.cgroup(cgroups.stats(&qos_cgroup), &labels(&qos_cgroup, None, None), machine.booted_at, None);
         }
 
-        for snapshot in self.running_pods() {
+        for snapshot in pods {
             let Some(sandbox) = &snapshot.running.sandbox else { continue };
             let pod_cgroup = cgroups.pod_path(&snapshot.pod);
             scrape.cgroup(
@@ -53,11 +62,16 @@ impl StatsProvider {
                 None,
             );
             for running in snapshot.running.containers.iter().chain([sandbox]) {
-                let Some(cgroup) = &running.cgroup else { continue };
-                let labels = labels(cgroup, Some(&snapshot), Some(running));
-                scrape.cgroup(cgroups.stats(cgroup), &labels, running.started_at, None);
-                if running.id == sandbox.id {
-                    scrape.network(&labels, sandbox.pid);
+                let labels = labels(running.cgroup.as_ref().unwrap_or(&pod_cgroup), Some(&snapshot), Some(running));
+                match (&running.cgroup, from_runtime.get(&running.id)) {
+                    (Some(cgroup), _) => scrape.cgroup(cgroups.stats(cgroup), &labels, running.started_at, None),
+                    (None, Some(usage)) => scrape.usage(usage, &labels, running.started_at),
+                    (None, None) => {}
+                }
+                if running.id == sandbox.id
+                    && let Some(pid) = self.network_pid(&snapshot)
+                {
+                    scrape.network(&labels, Some(pid));
                 }
             }
         }
@@ -113,21 +127,33 @@ impl Scrape {
         self.text.add("machine_scrape_error", &Labels::default(), Some(u8::from(machine::memory().is_err())));
     }
 
+    /// The figures that a runtime can give too.
+    fn usage(&mut self, Usage { cpu_nanos, memory }: &Usage, labels: &Labels, started_at: Timestamp) {
+        let integer_metrics = [
+            ("container_last_seen", self.now.as_second()),
+            ("container_start_time_seconds", started_at.as_second()),
+            ("container_memory_usage_bytes", memory.usage),
+            ("container_memory_working_set_bytes", memory.working_set),
+            ("container_memory_rss", memory.rss),
+        ];
+        integer_metrics.into_iter().for_each(|(name, value)| self.text.add(name, labels, Some(value)));
+        self.text.add("container_cpu_usage_seconds_total", &labels.and("cpu", "total"), Some(seconds(*cpu_nanos)));
+    }
+
     /// `node_memory` is given for the root cgroup, which has no limit of its own.
     fn cgroup(&mut self, cgroup_stats: CgroupStats, labels: &Labels, started_at: Timestamp, node_memory: Option<i64>) {
-        let Some(memory) = cgroup_stats.memory() else { return };
+        let Some((memory, cpu_nanos)) = cgroup_stats.memory().zip(cgroup_stats.cpu_nanos()) else { return };
+        self.usage(&Usage { cpu_nanos, memory }, labels, started_at);
         let limit = node_memory.or(cgroup_stats.memory_limit());
         let quota = cgroup_stats.cpu_quota();
         let throttling = quota.and_then(|_| cgroup_stats.throttling());
         let throttling = throttling.as_ref();
         let integer_metrics = [
-            ("container_last_seen", Some(self.now.as_second())),
-            ("container_start_time_seconds", Some(started_at.as_second())),
             ("container_cpu_cfs_periods_total", throttling.map(|throttling| throttling.periods)),
             ("container_cpu_cfs_throttled_periods_total", throttling.map(|throttling| throttling.throttled_periods)),
-            ("container_memory_usage_bytes", Some(memory.usage)),
-            ("container_memory_working_set_bytes", Some(memory.working_set)),
-            ("container_memory_rss", Some(memory.rss)),
+            ("container_memory_total_active_file_bytes", Some(memory.active_file)),
+            ("container_memory_total_inactive_file_bytes", Some(memory.inactive_file)),
+            ("container_memory_kernel_usage", memory.kernel.or_else(|| cgroup_stats.kernel_memory_v1())),
             ("container_memory_cache", Some(memory.cache)),
             ("container_memory_mapped_file", Some(memory.mapped_file)),
             ("container_memory_swap", Some(memory.swap)),
@@ -154,11 +180,7 @@ impl Scrape {
         }
 
         let by_mode = cgroup_stats.cpu_nanos_by_mode();
-        self.text.add(
-            "container_cpu_usage_seconds_total",
-            &labels.and("cpu", "total"),
-            cgroup_stats.cpu_nanos().map(seconds),
-        );
+
         self.text.add("container_cpu_user_seconds_total", labels, by_mode.map(|[user, _]| seconds(user)));
         self.text.add("container_cpu_system_seconds_total", labels, by_mode.map(|[_, system]| seconds(system)));
         self.text.add(
@@ -170,8 +192,11 @@ impl Scrape {
 
         for (number, io) in cgroup_stats.io() {
             let labels = labels.and("device", &self.device(&number));
-            self.text.add("container_fs_reads_total", &labels, Some(io.reads));
-            self.text.add("container_fs_writes_total", &labels, Some(io.writes));
+            // The root cgroup's counts are those of the disks, which `disk_io` adds.
+            if node_memory.is_none() {
+                self.text.add("container_fs_reads_total", &labels, Some(io.reads));
+                self.text.add("container_fs_writes_total", &labels, Some(io.writes));
+            }
             self.text.add("container_fs_reads_bytes_total", &labels, Some(io.read_bytes));
             self.text.add("container_fs_writes_bytes_total", &labels, Some(io.written_bytes));
         }
@@ -207,6 +232,34 @@ impl Scrape {
             ];
             let labels = labels.and("interface", &interface.name);
             counts.into_iter().for_each(|(name, count)| self.text.add(name, &labels, Some(count)));
+        }
+    }
+
+    /// Adds the counters of each block device that has seen requests or holds one of `filesystems`.
+    fn disk_io(&mut self, root: &Labels, filesystems: &[FilesystemStats]) {
+        for disk in procfs::diskstats().unwrap_or_default() {
+            let number = format!("{}:{}", disk.major, disk.minor);
+            if disk.reads + disk.writes == 0 && filesystems.iter().all(|filesystem| filesystem.device != number) {
+                continue;
+            }
+            let labels = root.and("device", &self.device(&number));
+            let counts = [
+                ("container_fs_reads_total", disk.reads),
+                ("container_fs_reads_merged_total", disk.merged),
+                ("container_fs_sector_reads_total", disk.sectors_read),
+                ("container_fs_writes_total", disk.writes),
+                ("container_fs_writes_merged_total", disk.writes_merged),
+                ("container_fs_sector_writes_total", disk.sectors_written),
+                ("container_fs_io_current", disk.in_progress),
+            ];
+            counts.into_iter().for_each(|(name, count)| self.text.add(name, &labels, Some(count)));
+            let milliseconds = [
+                ("container_fs_read_seconds_total", disk.time_reading),
+                ("container_fs_write_seconds_total", disk.time_writing),
+                ("container_fs_io_time_seconds_total", disk.time_in_progress),
+                ("container_fs_io_time_weighted_seconds_total", disk.weighted_time_in_progress),
+            ];
+            milliseconds.into_iter().for_each(|(name, time)| self.text.add(name, &labels, Some(time as f64 / 1e3)));
         }
     }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelet_host::{blocking, machine, process};
 
-use super::StatsProvider;
 use super::exposition::{Exposition, Labels};
+use super::process_metrics::process_metrics;
+use super::{StatsProvider, pod_counts};
 
 impl StatsProvider {
     /// Returns the build information, the counts of pods, and the usage of keelet and of claims, as Prometheus text.
@@ -15,41 +15,24 @@ impl StatsProvider {
         let mut text = Exposition::default();
         let no_labels = Labels::default();
         let config = &self.config;
-        let platform = format!("linux/{}", machine::architecture());
-        let build = [
-            ("compiler", "rustc"),
-            ("git_version", &config.release().kubelet_version()),
-            ("major", "1"),
-            ("minor", &config.release().minor().to_string()),
-            ("platform", &platform),
-        ];
-        text.add("kubernetes_build_info", &Labels::of(build), Some(1));
         text.add("kubelet_node_name", &Labels::of([("node", &config.node_name)]), Some(1));
         text.add("kubelet_cgroup_version", &no_labels, Some(if self.cgroups.is_v2() { 2 } else { 1 }));
 
-        let all = self.pods.all();
-        let running = self.running_pods();
-        text.add("kubelet_running_pods", &no_labels, Some(running.len()));
-        let in_state = |state| Labels::of([("container_state", state)]);
-        let runtime_states = || all.iter().map(|snapshot| &snapshot.running);
-        text.add(
-            "kubelet_running_containers",
-            &in_state("running"),
-            Some(runtime_states().map(|state| state.containers.len()).sum::<usize>()),
-        );
-        text.add(
-            "kubelet_running_containers",
-            &in_state("exited"),
-            Some(runtime_states().map(|state| state.exited).sum::<usize>()),
-        );
+        pod_counts::add(&mut text, &self.pods.all_including_removed());
 
-        if let Ok(usage) = blocking(process::current_usage).await {
-            text.add("process_cpu_seconds_total", &no_labels, Some(usage.cpu_seconds));
-            text.add("process_resident_memory_bytes", &no_labels, Some(usage.resident_bytes));
-            text.add("process_virtual_memory_bytes", &no_labels, Some(usage.virtual_bytes));
-            text.add("process_start_time_seconds", &no_labels, Some(usage.started_at.as_second()));
-            text.add("process_open_fds", &no_labels, Some(usage.open_files));
-            text.add("process_max_fds", &no_labels, usage.max_files);
+        let running = self.running_pods();
+        let freshness = self.storage.scrape_freshness();
+        let logs = join_all(running.iter().map(|snapshot| self.storage.logs(snapshot, freshness)).collect::<Vec<_>>());
+        for (snapshot, logs) in running.iter().zip(logs.await) {
+            let meta = &snapshot.pod.meta;
+            let pod = Labels::of([("namespace", &meta.namespace), ("pod", &meta.name), ("uid", &meta.uid)]);
+            for (container, used) in logs {
+                text.add(
+                    "kubelet_container_log_filesystem_used_bytes",
+                    &pod.and("container", &container),
+                    Some(used.bytes),
+                );
+            }
         }
 
         // Several pods can share a claim, which gets one row.
@@ -68,6 +51,6 @@ impl StatsProvider {
             text.add("kubelet_volume_stats_inodes_free", &claim, fs_stats.inodes.map(|inodes| inodes.available));
             text.add("kubelet_volume_stats_inodes_used", &claim, fs_stats.inodes.map(|inodes| inodes.used));
         }
-        text.finish()
+        text.finish() + &process_metrics(config.release()).await
     }
 }

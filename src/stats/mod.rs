@@ -5,14 +5,18 @@ mod cadvisor;
 mod exposition;
 mod kubelet_metrics;
 mod measurement_cache;
+mod pod_counts;
+mod process_metrics;
 mod provider;
 mod resource_metrics;
+mod runtime_usage;
 mod sandbox_files;
 mod storage;
 mod storage_usage;
 mod summary;
 
 pub use self::measurement_cache::Freshness;
+pub use self::process_metrics::{process_metrics, process_start_metric};
 pub use self::provider::StatsProvider;
 pub use self::storage_usage::PodStorageUsage;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The sources that all statistics are read from, and the samples from which CPU usage rates are computed.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,9 +10,10 @@ use keelet_config::Config;
 use keelet_host::lock;
 use keelet_host::machine::Machine;
 
+use super::runtime_usage::{RuntimeUsage, UsageByContainer};
 use super::storage::StorageStats;
 use crate::pod::{PodSnapshot, PodStore};
-use crate::resources::{CgroupManager, CgroupStats};
+use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
 use crate::volume::VolumeManager;
 
@@ -27,7 +28,8 @@ pub struct StatsProvider {
     pub(super) cgroups: Arc<CgroupManager>,
     pub(crate) pods: PodStore,
     pub(crate) storage: StorageStats,
-    /// The latest sample of each cgroup, keyed by its path.
+    runtime_usage: RuntimeUsage,
+    /// The latest sample of each cgroup, keyed by its path, and of each container without one, keyed by its id.
     cpu_samples: Mutex<HashMap<PathBuf, CpuSample>>,
 }
 
@@ -48,6 +50,7 @@ impl StatsProvider {
         pods: PodStore,
     ) -> Arc<Self> {
         Arc::new(Self {
+            runtime_usage: RuntimeUsage::new(runtime.clone()),
             storage: StorageStats::new(config.clone(), runtime, volumes),
             cpu_samples: Mutex::default(),
             config,
@@ -62,19 +65,31 @@ impl StatsProvider {
         self.pods.all().into_iter().filter(|snapshot| snapshot.running.sandbox.is_some()).collect()
     }
 
-    /// Returns a cgroup's total CPU time in nanoseconds, and its usage in nanocores since the previous call. The first
-    /// call gives the mean since `start`.
-    pub(super) fn cpu_usage(&self, cgroup_stats: CgroupStats, start: Timestamp, now: Timestamp) -> Option<(i64, i64)> {
-        let nanos = cgroup_stats.cpu_nanos()?;
+    /// Returns the usage of those containers of `pods` that have no cgroup.
+    pub(super) async fn usage_from_runtime(&self, pods: &[PodSnapshot]) -> UsageByContainer {
+        self.runtime_usage.of(pods, self.storage.scrape_freshness()).await
+    }
+
+    /// Returns a process in the network namespace of a pod. CRI-O's sandboxes have none of their own.
+    pub(super) fn network_pid(&self, snapshot: &PodSnapshot) -> Option<i32> {
+        let running = &snapshot.running;
+        running.sandbox.iter().chain(&running.containers).find_map(|container| {
+            let cgroup = container.cgroup.as_ref()?;
+            container.pid.or_else(|| self.cgroups.stats(cgroup).processes()?.first().copied())
+        })
+    }
+
+    /// Returns the usage in nanocores since the previous call, given the total CPU time. The first call gives the mean
+    /// since `start`.
+    pub(super) fn nano_cores(&self, key: &Path, nanos: i64, start: Timestamp, now: Timestamp) -> i64 {
         let mut samples = lock(&self.cpu_samples);
-        let last =
-            samples.entry(cgroup_stats.cgroup.into()).or_insert(CpuSample { at: start, nanos: 0, nano_cores: 0 });
+        let last = samples.entry(key.into()).or_insert(CpuSample { at: start, nanos: 0, nano_cores: 0 });
         let interval = now.duration_since(last.at);
         if interval.unsigned_abs() >= MIN_SAMPLE_INTERVAL {
             let nano_cores = ((nanos - last.nanos) as f64 / interval.as_secs_f64()).max(0.0) as i64;
             *last = CpuSample { at: now, nanos, nano_cores };
         }
-        Some((nanos, last.nano_cores))
+        last.nano_cores
     }
 
     pub(super) fn forget_old_samples(&self, now: Timestamp) {

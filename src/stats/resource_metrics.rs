@@ -18,6 +18,8 @@ const CONTAINER_METRICS: [&str; 3] =
 impl StatsProvider {
     /// Returns the CPU, memory and swap usage of the node, each pod and each container, as Prometheus text.
     pub async fn resource_metrics(self: Arc<Self>) -> String {
+        let pods = self.running_pods();
+        let from_runtime = self.usage_from_runtime(&pods).await;
         blocking(move || {
             let cgroups = &self.cgroups;
             let mut text = Exposition::with_timestamp(Timestamp::now());
@@ -32,13 +34,21 @@ impl StatsProvider {
                 };
             let is_node_measured = add(&mut text, NODE_METRICS, &Labels::default(), Path::new(""));
             text.add("resource_scrape_error", &Labels::default(), Some(u8::from(!is_node_measured)));
-            for snapshot in self.running_pods() {
+            for snapshot in pods {
                 let pod = [("namespace", snapshot.pod.meta.namespace.as_str()), ("pod", &snapshot.pod.meta.name)];
                 add(&mut text, POD_METRICS, &Labels::of(pod), &cgroups.pod_path(&snapshot.pod));
                 for container in &snapshot.running.containers {
                     let labels = Labels::of([("container", &container.name), pod[0], pod[1]]);
-                    let Some(cgroup) = &container.cgroup else { continue };
-                    let is_measured = add(&mut text, CONTAINER_METRICS, &labels, cgroup);
+                    let is_measured = match (&container.cgroup, from_runtime.get(&container.id)) {
+                        (Some(cgroup), _) => add(&mut text, CONTAINER_METRICS, &labels, cgroup),
+                        (None, Some(usage)) => {
+                            let [cpu, working_set, _] = CONTAINER_METRICS;
+                            text.add(cpu, &labels, Some(seconds(usage.cpu_nanos)));
+                            text.add(working_set, &labels, Some(usage.memory.working_set));
+                            true
+                        }
+                        (None, None) => false,
+                    };
                     if !is_measured {
                         continue;
                     }
@@ -47,7 +57,7 @@ impl StatsProvider {
                         &labels,
                         Some(container.started_at.as_duration().as_secs_f64()),
                     );
-                    if self.machine.swap_bytes > 0 {
+                    if let Some(cgroup) = container.cgroup.as_ref().filter(|_| self.machine.swap_bytes > 0) {
                         text.add("container_swap_limit_bytes", &labels, cgroups.stats(cgroup).swap_limit());
                     }
                 }

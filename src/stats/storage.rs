@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::measurement_cache::{Freshness, MeasurementCache};
 use super::sandbox_files;
 use super::storage_usage::{FsStats, PodStorageUsage, VolumeUsage, WritableLayers};
+use crate::metrics::Histogram;
 use crate::pod;
 use crate::pod::PodSnapshot;
 use crate::runtime::{ImageFsInfo, Runtime, cri};
@@ -33,6 +34,12 @@ const FALLBACK_VOLUME_PERIOD: Duration = Duration::from_secs(60);
 const MOUNTS_PERIOD: Duration = Duration::from_secs(600);
 /// How long a scrape waits for slow measurements.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(2);
+
+static COLLECTION_DURATION: Histogram = Histogram::new(
+    "kubelet_volume_metric_collection_duration_seconds",
+    "The times of walks through volumes and logs",
+    &["metric_source"],
+);
 
 /// Measures on demand, and caches each result.
 pub struct StorageStats {
@@ -100,7 +107,6 @@ impl StorageStats {
         self.image_fs_info.get((), freshness, async move { runtime.image_fs_info().await.ok() }).await
     }
 
-    /// Measures the files that are counted in [`PodStorageUsage::files`].
     pub async fn filesystem(&self, path: PathBuf, freshness: Freshness) -> Option<FilesystemStats> {
         let freshness = Freshness { max_age: freshness.max_age.min(Duration::from_secs(1)), ..freshness };
         self.filesystems.get(path.clone(), freshness, blocking(move || machine::filesystem_stats(&path).ok())).await
@@ -114,14 +120,9 @@ impl StorageStats {
         freshness: Freshness,
     ) -> PodStorageUsage {
         let running = &snapshot.running.containers;
-        let log_dir = pod::log_dir(&self.config.paths, &snapshot.pod);
-        let logs = snapshot.pod.containers().map(async |(_, container)| {
-            let freshness = Freshness { max_age: freshness.max_age.min(RUNTIME_STATS_PERIOD), ..freshness };
-            Some((container.name.clone(), self.directory(log_dir.join(&container.name), freshness).await?))
-        });
         let measures_volumes = !self.config.kubelet.volume_stats_agg_period.0.is_zero();
         let (logs, volumes, files) = tokio::join!(
-            join_all(logs.collect::<Vec<_>>()),
+            self.logs(snapshot, freshness),
             self.volumes(snapshot, freshness, |volume| measures_volumes || volume.claim.is_none()),
             self.files(snapshot, freshness)
         );
@@ -130,12 +131,23 @@ impl StorageStats {
                 .iter()
                 .filter_map(|container| Some((container.name.clone(), *layers.get(&container.id)?)))
                 .collect(),
-            logs: logs.into_iter().flatten().collect(),
+            logs: logs.into_iter().collect(),
             volumes,
             files: files.unwrap_or_default(),
         }
     }
 
+    /// Measures the logs of each container of a pod, and returns them with its name.
+    pub(super) async fn logs(&self, snapshot: &PodSnapshot, freshness: Freshness) -> Vec<(String, UsedSpace)> {
+        let log_dir = pod::log_dir(&self.config.paths, &snapshot.pod);
+        let freshness = Freshness { max_age: freshness.max_age.min(RUNTIME_STATS_PERIOD), ..freshness };
+        let logs = snapshot.pod.containers().map(async |(_, container)| {
+            Some((container.name.clone(), self.directory(log_dir.join(&container.name), freshness).await?))
+        });
+        join_all(logs.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
+    /// Measures the files that are counted in [`PodStorageUsage::files`].
     async fn files(&self, snapshot: &PodSnapshot, freshness: Freshness) -> Option<UsedSpace> {
         let uid = &snapshot.pod.meta.uid;
         let pod_dir = self.config.paths.pod(uid);
@@ -189,6 +201,7 @@ impl StorageStats {
         let walk_permits = self.walk_permits.clone();
         let walk = self.directories.get(path.clone(), freshness, async move {
             let _permit = walk_permits.acquire().await;
+            let _timer = COLLECTION_DURATION.with(&["du"]).start_timer();
             Some(blocking(move || disk_usage::measure_tree(&path)).await)
         });
         walk.await

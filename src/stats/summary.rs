@@ -13,6 +13,7 @@ use procfs::net::DeviceStatus;
 use serde_json::{Value, json};
 
 use super::StatsProvider;
+use super::runtime_usage::{Usage, UsageByContainer};
 use super::storage_usage::{FsStats, PodStorageUsage};
 use crate::pod::PodSnapshot;
 use crate::runtime::ImageFsInfo;
@@ -33,8 +34,10 @@ impl StatsProvider {
         let pods = self.running_pods();
         let (node_filesystems, pod_usage) =
             if is_full { self.measure_storage(&pods).await } else { Default::default() };
+        let from_runtime = self.usage_from_runtime(&pods).await;
         blocking(move || {
-            let summary = Summary { stats: &self, filesystems: node_filesystems, is_full, now: Timestamp::now() };
+            let summary =
+                Summary { stats: &self, filesystems: node_filesystems, from_runtime, is_full, now: Timestamp::now() };
             self.forget_old_samples(summary.now);
             // Each pod becomes text at once, so that the whole tree is never in memory.
             let text = |mut value: Value| {
@@ -69,6 +72,7 @@ impl StatsProvider {
 struct Summary<'a> {
     stats: &'a StatsProvider,
     filesystems: NodeFilesystems,
+    from_runtime: UsageByContainer,
     is_full: bool,
     now: Timestamp,
 }
@@ -112,10 +116,11 @@ impl Summary<'_> {
             };
             let rootfs = on(&self.filesystems.layers, usage.and_then(|usage| usage.layers.get(&container.name)));
             let logs = on(&self.filesystems.logs, usage.and_then(|usage| usage.logs.get(&container.name)));
-            Some(merged(
-                self.cgroup(container.cgroup.as_ref()?, container.started_at)?,
-                json!({"name": container.name, "rootfs": rootfs, "logs": logs}),
-            ))
+            let usage = match &container.cgroup {
+                Some(cgroup) => self.cgroup(cgroup, container.started_at)?,
+                None => self.usage(container.id.as_ref(), self.from_runtime.get(&container.id)?, container.started_at),
+            };
+            Some(merged(usage, json!({"name": container.name, "rootfs": rootfs, "logs": logs})))
         });
         let mut pod = self.cgroup(&cgroups.pod_path(&snapshot.pod), sandbox.started_at).unwrap_or(json!({}));
         pod["podRef"] = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
@@ -129,7 +134,7 @@ impl Summary<'_> {
         let processes =
             running.containers.iter().filter_map(|container| cgroups.stats(container.cgroup.as_ref()?).processes());
         let rest = json!({
-            "network": sandbox.pid.and_then(|pid| self.network(Some(pid))),
+            "network": self.stats.network_pid(snapshot).and_then(|pid| self.network(Some(pid))),
             "volume": volumes.collect::<Value>(),
             "ephemeral-storage": self.fs_stats(FsStats::on(self.filesystems.root.clone(), Some(usage.ephemeral()))),
             "process_stats": {"process_count": processes.flatten().count()},
@@ -142,33 +147,42 @@ impl Summary<'_> {
         let cgroup_stats = self.stats.cgroups.stats(cgroup);
         let machine = &self.stats.machine;
         let memory = cgroup_stats.memory()?;
-        let (nanos, nano_cores) = self.stats.cpu_usage(cgroup_stats, started_at, self.now)?;
+        let usage = self.usage(cgroup, &Usage { cpu_nanos: cgroup_stats.cpu_nanos()?, memory }, started_at);
         let (limit, swap_limit) = match cgroup.as_os_str().is_empty() {
             true => (Some(machine.memory_bytes), Some(machine.swap_bytes)),
             false => (cgroup_stats.memory_limit(), cgroup_stats.swap_limit()),
         };
         let psi = |resource| cgroup_stats.psi(resource).map(|[some, full]| json!({"some": some, "full": full}));
         let available = |limit: Option<i64>, used: i64| limit.map(|limit| (limit - used).max(0));
-        Some(json!({
-            "startTime": format!("{started_at:.0}"),
-            "cpu": {"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": nanos, "psi": psi("cpu")},
-            "memory": {
-                "time": time,
-                "availableBytes": available(limit, memory.working_set),
-                "usageBytes": memory.usage,
-                "workingSetBytes": memory.working_set,
-                "rssBytes": memory.rss,
-                "pageFaults": memory.page_faults,
-                "majorPageFaults": memory.major_page_faults,
-                "psi": psi("memory"),
-            },
+        let of_cgroup = json!({
+            "cpu": {"psi": psi("cpu")},
+            "memory": {"availableBytes": available(limit, memory.working_set), "psi": psi("memory")},
             "swap": {
                 "time": time,
                 "swapAvailableBytes": available(swap_limit, memory.swap),
                 "swapUsageBytes": memory.swap,
             },
             "io": self.is_full.then(|| psi("io")).flatten().map(|psi| json!({"time": time, "psi": psi})),
-        }))
+        });
+        Some(merged(usage, of_cgroup))
+    }
+
+    /// The figures that a runtime can give too. `key` names what they are of, for the rate of CPU usage.
+    fn usage(&self, key: &Path, Usage { cpu_nanos, memory }: &Usage, started_at: Timestamp) -> Value {
+        let time = self.time();
+        let nano_cores = self.stats.nano_cores(key, *cpu_nanos, started_at, self.now);
+        json!({
+            "startTime": format!("{started_at:.0}"),
+            "cpu": {"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": cpu_nanos},
+            "memory": {
+                "time": time,
+                "usageBytes": memory.usage,
+                "workingSetBytes": memory.working_set,
+                "rssBytes": memory.rss,
+                "pageFaults": memory.page_faults,
+                "majorPageFaults": memory.major_page_faults,
+            },
+        })
     }
 
     /// The figures of `eth0`, the default interface, are repeated at the top level.

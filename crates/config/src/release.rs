@@ -39,6 +39,10 @@ impl Release {
         self.minor
     }
 
+    pub fn deprecates_ipvs(self) -> bool {
+        self.cell("default", "ipvsDeprecationWarning").is_some()
+    }
+
     /// Returns what the Node reports as `kubeletVersion`.
     pub fn kubelet_version(self) -> String {
         format!("{}+keelet.{}", self.cell("version", "kubelet").unwrap_or_default(), env!("CARGO_PKG_VERSION"))

@@ -164,6 +164,8 @@ pub struct PodReadinessGate {
 pub struct PendingResize {
     /// If this is false, the resize is only deferred.
     pub is_infeasible: bool,
+    /// The cause as a metric's label. A status does not record it.
+    pub infeasible_reason: Option<&'static str>,
     pub message: String,
 }
 

@@ -54,6 +54,7 @@ pub fn as_last_allocated(wanted: &Pod) -> Option<Pod> {
     let pending = wanted.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodResizePending");
     pod.pending_resize = pending.map(|condition| PendingResize {
         is_infeasible: condition.reason.as_deref() == Some("Infeasible"),
+        infeasible_reason: None,
         message: condition.message.clone().unwrap_or_default(),
     });
     (!have_same_resources(&pod, wanted)).then_some(pod)
@@ -122,7 +123,8 @@ pub fn retry_order(wanted: &Pod, allocated: &Pod) -> impl Ord + use<> {
 
 /// Admits the resize from `allocated` to `wanted`, or says why it is deferred or infeasible.
 pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedPod]) -> Result<(), PendingResize> {
-    let infeasible = |message: String| Err(PendingResize { is_infeasible: true, message });
+    let infeasible =
+        |reason, message: String| Err(PendingResize { is_infeasible: true, infeasible_reason: Some(reason), message });
     let changed = |name| {
         let pairs = resizable(wanted).zip(resizable(allocated));
         pairs
@@ -133,17 +135,20 @@ pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedP
         && wanted.qos() == QosClass::Guaranteed
         && changed(CPU).next().is_some()
     {
-        return infeasible("Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\"".into());
+        return infeasible(
+            "guaranteed_pod_cpu_manager_static_policy",
+            "Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\"".into(),
+        );
     }
     if wanted.spec.resources != allocated.spec.resources
         && node.config.is_turned_off(Feature::InPlacePodLevelResourcesVerticalScaling)
     {
-        return infeasible("InPlacePodLevelResourcesVerticalScaling is disabled".into());
+        return infeasible("feature_gate_disabled", "InPlacePodLevelResourcesVerticalScaling is disabled".into());
     }
     let may_swap = node.config.kubelet.memory_swap.swap_behavior == SwapBehavior::LimitedSwap
         && wanted.qos() == QosClass::Burstable;
     if may_swap && changed(MEMORY).any(|container| !container.restarts_to_resize(MEMORY)) {
-        return infeasible("In-place resize of containers with swap is not supported.".into());
+        return infeasible("swap_limitation", "In-place resize of containers with swap is not supported.".into());
     }
     // A node that has become smaller must not keep a pod from shrinking.
     let first_insufficient = |others: &[&AdmittedPod]| {
@@ -153,12 +158,13 @@ pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedP
     };
     if let Some(insufficient) = first_insufficient(&[]) {
         let InsufficientResource { resource, requested, capacity, .. } = insufficient;
-        return infeasible(format!(
-            "Node didn't have enough capacity: {resource}, requested: {requested}, capacity: {capacity}"
-        ));
+        return infeasible(
+            "insufficient_node_allocatable",
+            format!("Node didn't have enough capacity: {resource}, requested: {requested}, capacity: {capacity}"),
+        );
     }
     let insufficient = first_insufficient(&others.iter().collect::<Vec<_>>());
     insufficient.map_or(Ok(()), |insufficient| {
-        Err(PendingResize { is_infeasible: false, message: insufficient.failure().message })
+        Err(PendingResize { is_infeasible: false, infeasible_reason: None, message: insufficient.failure().message })
     })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelet_model::Pod;
+use keelet_model::{PendingResize, Pod};
 
 use crate::pod::admission;
 use crate::pod::desired_state::DesiredState;
@@ -46,6 +46,13 @@ pub enum Effect {
     RecordPreemption {
         uid: String,
         message: &'static str,
+    },
+    /// Count a resize from the source's version `before` to `after`, or a change in whether it is pending.
+    CountResize {
+        before: Arc<Pod>,
+        after: Arc<Pod>,
+        was_pending: Option<PendingResize>,
+        pending: Option<PendingResize>,
     },
     SetMirrors(MirrorPodChanges),
     SetCoverage(Coverage),

@@ -282,6 +282,14 @@ impl PodManager {
             }
             let Some(worker) = self.workers.get_mut(uid) else { continue };
             let is_news = !Arc::ptr_eq(&worker.last_synced, &wanted) || pending != allocated.pending_resize;
+            if pending != allocated.pending_resize || !resize::have_same_resources(&worker.last_synced, &wanted) {
+                self.effects.push(Effect::CountResize {
+                    before: worker.last_synced.clone(),
+                    after: wanted.clone(),
+                    was_pending: allocated.pending_resize.clone(),
+                    pending: pending.clone(),
+                });
+            }
             worker.last_synced = wanted.clone();
             worker.is_resize_pending = pending.is_some();
             let pod = match pending {

@@ -23,7 +23,7 @@ use crate::pod::mirror::{self, MirrorPodChanges};
 use crate::pod::sources::{self, SourceInputs};
 use crate::pod::store::{PodStore, WorkerChannels, WorkerNotice};
 use crate::pod::worker::{WorkerFactory, WorkerLink};
-use crate::pod::{admission, relist};
+use crate::pod::{admission, metrics, relist};
 use crate::resources::{CgroupManager, QosRequests, ResourceManagers};
 use crate::runtime::{self, Runtime};
 use crate::supervisor;
@@ -62,6 +62,7 @@ struct Outputs {
 impl ManagerTask {
     /// Runs the node's pods, for as long as keelet runs. It feeds the watchdog, so a stuck manager leads to a restart.
     pub async fn run(self, mut watchdog: Watchdog) {
+        metrics::expose_counters();
         let found = relist::once(&self.config, &self.runtime).await;
         let source_inputs = SourceInputs {
             config: self.config.clone(),
@@ -99,7 +100,14 @@ impl ManagerTask {
                 Some(update) = updates.recv() => Event::Source(update),
                 Some(()) = OptionFuture::from(manager.next_timer().map(sleep_until)) => Event::InputsChanged,
             };
+            let finished = match &event {
+                Event::Worker(WorkerNotice::Finished(uid)) => Some(uid.clone()),
+                _ => None,
+            };
             for effect in self.handle(&mut manager, event) {
+                if let Effect::StartWorker { desired, .. } = &effect {
+                    count_new_worker(desired, finished.as_deref());
+                }
                 self.perform(effect, &mut outputs);
             }
         }
@@ -127,8 +135,15 @@ impl ManagerTask {
                 outputs.resyncs.remove(&uid);
                 self.store.remove(&uid);
             }
-            Effect::RecordRejection { pod, reason, message } => self.events.about_pod(&pod).warning(&reason, message),
+            Effect::RecordRejection { pod, reason, message } => {
+                metrics::ADMISSION_REJECTIONS.with(&[metrics::rejection_reason(&reason)]).inc();
+                self.events.about_pod(&pod).warning(&reason, message);
+            }
+            Effect::CountResize { before, after, was_pending, pending } => {
+                metrics::count_resize(&before, &after, was_pending.as_ref(), pending.as_ref())
+            }
             Effect::RecordPreemption { uid, message } => {
+                metrics::PREEMPTIONS.with(&[""]).inc();
                 if let Some(channels) = self.store.channels(&uid) {
                     channels.events.warning("Preempting", message);
                 }
@@ -156,12 +171,29 @@ impl ManagerTask {
             WorkerChannels { desired, view: link.view.subscribe(), events, notices: outputs.notices.clone() },
         );
         outputs.resyncs.insert(uid, link.runtime_changed.clone());
-        let worker = self.workers.clone().run_worker(link);
+        let timer = metrics::WORKER_START_DURATION.with(&[]).start_timer();
+        let workers = self.workers.clone();
+        let worker = async move {
+            timer.observe_duration();
+            workers.run_worker(link).await
+        };
         if is_leftover {
             supervisor::spawn("pod worker", outputs.leftovers.clone().run(worker));
         } else {
             supervisor::spawn("pod worker", worker);
         }
+    }
+}
+
+/// `finished` is the UID of a worker that has just ended.
+fn count_new_worker(desired: &DesiredState, finished: Option<&str>) {
+    let pod = &desired.pod;
+    if desired.removed {
+        return metrics::ORPHANS.with(&[]).inc();
+    }
+    metrics::CONTAINERS_PER_POD.with(&[]).observe(pod.spec.containers.len() as f64);
+    if finished == Some(&pod.meta.uid) {
+        metrics::RESTARTED_PODS.with(&[if pod.is_static() { "true" } else { "" }]).inc();
     }
 }
 

@@ -10,12 +10,13 @@ use keelet_config::Release;
 use keelet_host::with_causes;
 use keelet_model::{Container, Handler, HttpGetAction, PortNumberOrName, Probe, UriScheme, seconds};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use tonic::transport::Endpoint;
 
 use super::request_target;
 use crate::client::objects::Reader;
+use crate::pod::metrics;
 use crate::pod::spec::expand;
 use crate::runtime;
 use crate::runtime::Runtime;
@@ -80,6 +81,17 @@ pub struct HandlerTarget {
     pub release: Release,
 }
 
+/// A hook is ended by dropping it, so this counts a sleep that is dropped before its end.
+struct SleepHook {
+    end: Instant,
+}
+
+impl Drop for SleepHook {
+    fn drop(&mut self) {
+        metrics::SLEEPS_CUT_SHORT.with(&[]).inc_by((Instant::now() < self.end).into());
+    }
+}
+
 impl HandlerTarget {
     /// Makes one attempt, within the probe's timeout.
     pub async fn probe(&self, probe: &Probe) -> ProbeOutcome {
@@ -123,6 +135,7 @@ impl HandlerTarget {
                         self.request(&HttpGetAction { scheme: UriScheme::Http, ..get.clone() }, HOOK_USER_AGENT)?;
                     headers.remove(AUTHORIZATION);
                     response = Client::local().get(&url, &headers).await.or(response);
+                    metrics::HOOK_HTTP_FALLBACKS.with(&[]).inc_by(response.is_ok().into());
                 }
                 let response =
                     response.map_err(|cause| HandlerError::RequestFailed { path: get.path.clone(), cause })?;
@@ -130,6 +143,7 @@ impl HandlerTarget {
                 Ok(())
             }
             Handler::Sleep { seconds: count } => {
+                let _unfinished = SleepHook { end: Instant::now() + seconds(*count) };
                 sleep(seconds(*count)).await;
                 Ok(())
             }

@@ -2,6 +2,7 @@
 //! [`results`] become the pod's conditions in `status/probe_conditions.rs`.
 
 pub mod handler;
+pub mod metrics;
 mod prober;
 mod request_target;
 mod results;

@@ -14,7 +14,7 @@ use super::handler::{HandlerTarget, ProbeOutcome};
 use super::results::{ProbeKind, ProbeResults};
 use super::schedule::Schedule;
 use crate::client::events::EventRecorder;
-use crate::pod::metrics::ProbeLabels;
+use crate::pod::probe::metrics::ProbeLabels;
 use crate::supervisor;
 
 /// A probe that could not be carried out is attempted this often, and then counts towards no threshold.

@@ -17,6 +17,7 @@ use tracing::warn;
 use self::api_status::{ApiStatus, WATCH_LAG};
 use self::patch::patch_for;
 use super::desired_state::DesiredState;
+use super::metrics;
 use super::worker_view::{Stage, WorkerView};
 use crate::client::events::EventRecorder;
 use crate::client::{ApiClient, Error, PartialObjectMetadata};
@@ -33,7 +34,13 @@ pub async fn run(
     mut view: watch::Receiver<WorkerView>,
     events: EventRecorder,
 ) {
-    let mut manager = StatusManager { api, api_status: ApiStatus::default(), deletion: None, has_written: false };
+    let mut manager = StatusManager {
+        api,
+        api_status: ApiStatus::default(),
+        deletion: None,
+        has_written: false,
+        woken_at: Instant::now(),
+    };
     let mut back_off = BackOff::for_api();
     let mut last_error = None;
     let mut wait = None;
@@ -75,11 +82,11 @@ pub async fn run(
         }
         let deadline = manager.deadline(began);
         tokio::select! {
-            () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => {}
-            Ok(()) = desired.changed() => {}
-            Ok(()) = view.changed() => {}
-            else => return,
-        }
+        () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => {}
+        Ok(()) = desired.changed() => {}
+        Ok(()) = view.changed() => {}
+        else => return, }
+        manager.woken_at = Instant::now();
     }
 }
 
@@ -96,6 +103,8 @@ struct StatusManager {
     api_status: ApiStatus,
     deletion: Option<Deletion>,
     has_written: bool,
+    /// When the change came that is being written.
+    woken_at: Instant,
 }
 
 /// A deletion that the API server has accepted. A finalizer may hold the object for long, and a restore of etcd may
@@ -130,6 +139,7 @@ impl StatusManager {
                 };
             self.api_status.record_write(object, step, version, Instant::now());
             self.has_written = true;
+            metrics::STATUS_SYNC_DURATION.with(&[]).observe(self.woken_at.elapsed().as_secs_f64());
         }
         // The deletion is also sent at a grace period of zero. The API server sets that period first, and leaves the
         // object in place if its caller dies then.

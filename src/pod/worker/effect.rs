@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::PodStatus;
 use tokio::time::Instant;
 
 use super::plan::{ActionKey, Start, StopReason};
@@ -55,6 +56,8 @@ pub enum Effect {
     StartupBegan,
     /// The pod runs, this long after its start began.
     StartupTook(Duration),
+    /// All containers have started for the first time, and this is the status that shows it.
+    ContainersStarted(Box<PodStatus>),
     /// The pod has become ready for the first time, or never will.
     StartupEnded,
 }

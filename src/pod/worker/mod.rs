@@ -18,6 +18,7 @@ mod plan_tests;
 mod probers;
 mod repeats;
 mod resize;
+mod start_latency;
 mod startup;
 pub mod sync;
 mod sync_task;

@@ -18,8 +18,9 @@ use super::actions::{ActionRunner, PodRuntime};
 use super::effect::{Effect, Operation, Termination};
 use super::event::{Event, Inputs, Now, ObserveError};
 use super::link::WorkerLink;
-use super::observe::observe;
+use super::observe::{self, observe};
 use super::plan::ActionKey;
+use super::start_latency::{self, PullTime};
 use super::sync::PodSync;
 use super::waits::NamedWait;
 use super::watchers::Watchers;
@@ -28,7 +29,7 @@ use crate::client::objects::{ObjectCache, Reader};
 use crate::flow_control::RateLimiter;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
-use crate::pod::{WaitingReason, metrics, spec};
+use crate::pod::{WaitingReason, metrics, probe, spec};
 use crate::resources::CpuManager;
 use crate::resources::devices::{DeviceHealth, DeviceState};
 use crate::volume::PodVolumesHandle;
@@ -51,6 +52,7 @@ pub struct SyncTask {
     /// The health of the pod's devices, as the machine was last given it.
     device_health: DeviceHealth,
     watchers: Watchers,
+    pull_time: Arc<PullTime>,
     operations: JoinSet<(ActionKey, Result<(), WaitingReason>)>,
     cancellations: BTreeMap<ActionKey, CancellationToken>,
     termination: watch::Sender<Termination>,
@@ -76,6 +78,7 @@ impl SyncTask {
             devices,
             device_health: DeviceHealth::new(),
             watchers: Watchers::default(),
+            pull_time: Arc::default(),
             operations: JoinSet::new(),
             cancellations: BTreeMap::new(),
             termination: watch::Sender::default(),
@@ -98,7 +101,7 @@ impl SyncTask {
             }
             event = self.next_event(timer, cpu_changes).await;
         }
-        metrics::forget_probes(self.machine.pod());
+        probe::metrics::forget_probes(self.machine.pod());
         if let Some(volumes) = self.volumes.take() {
             volumes.stop_syncing().await;
         }
@@ -128,7 +131,7 @@ impl SyncTask {
                 }
             }
         }
-        metrics::WORKER_DURATION.with_label_values(&[operation]).observe(began.elapsed().as_secs_f64());
+        metrics::WORKER_DURATION.with(&[operation]).observe(began.elapsed().as_secs_f64());
         timer
     }
 
@@ -192,7 +195,11 @@ impl SyncTask {
         let starting = self.machine.starting();
         let read = async {
             let markers = runner.markers().await?;
-            Ok(observe(self.runtime.cri(), &runner.pod.meta.uid, self.machine.observed(), &starting, markers).await?)
+            let known = self.machine.observed();
+            let mut observation = observe(self.runtime.cri(), &runner.pod.meta.uid, known, &starting, markers).await?;
+            observe::find_cgroups(&mut observation, &self.runtime.generator.cgroups, &runner.pod);
+            observe::count_exits(&observation, known, &runner.pod);
+            Ok(observation)
         };
         self.link.events.during("the runtime's report", read).await
     }
@@ -233,9 +240,8 @@ impl SyncTask {
                 if is_warning { events.warning(reason, message) } else { events.normal(reason, message) }
             }
             Effect::StartupBegan => events.note_start(),
-            Effect::StartupTook(time) => {
-                metrics::START_DURATION.with_label_values::<&str>(&[]).observe(time.as_secs_f64())
-            }
+            Effect::StartupTook(time) => metrics::START_DURATION.with(&[]).observe(time.as_secs_f64()),
+            Effect::ContainersStarted(status) => start_latency::record(self.machine.pod(), &status, &self.pull_time),
             Effect::StartupEnded => events.note_ready(),
         }
     }
@@ -275,6 +281,7 @@ impl SyncTask {
             events: self.link.events.clone(),
             objects: self.objects.clone(),
             pod_ips: self.machine.pod_ips().to_vec(),
+            pull_time: self.pull_time.clone(),
             termination: self.termination.subscribe(),
         }
     }

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::actions::ActionRunner;
-use crate::pod::metrics::ProbeLabels;
 use crate::pod::observed_state::{InstanceState, ObservedState};
+use crate::pod::probe::metrics::ProbeLabels;
 use crate::pod::probe::{ProbeResults, Prober, ProberHandle};
 use crate::runtime::{Runtime, exits};
 use crate::supervisor;

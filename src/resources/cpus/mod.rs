@@ -2,6 +2,7 @@
 //! and all other containers share the rest.
 
 mod checkpoint;
+mod metrics;
 mod selection;
 mod state;
 
@@ -49,7 +50,9 @@ impl CpuManager {
         let manager = cpus.clone();
         let mut changes = cpus.changes();
         supervisor::spawn_vital("CPU checkpoint", async move {
+            metrics::update(changes.borrow().as_ref());
             while changes.changed().await.is_ok() {
+                metrics::update(changes.borrow().as_ref());
                 manager.save().await.unwrap_or_else(|error| warn!(%error, "cannot record the exclusive CPUs"));
             }
         });
@@ -103,6 +106,7 @@ impl ResourceManager for CpuManager {
             outcome = state.as_mut().map_or(Ok(false), |state| state.assign(pod));
             matches!(outcome, Ok(true))
         });
+        metrics::count_allocation(&outcome);
         outcome.map(drop)
     }
 

@@ -21,6 +21,7 @@ use super::error::{AllocateError, ContainerError, RegistrationError};
 use super::plugin_client::PluginClient;
 use super::state::{DeviceState, choose_devices};
 use super::wire::ContainerAllocateResponse;
+use crate::metrics::{Counter, Histogram};
 use crate::resources::checkpoint::Checkpoint;
 use crate::resources::{AllocationError, ApplyError, ContainerContext, ResourceManager};
 use crate::runtime::cri::ContainerConfig;
@@ -29,6 +30,14 @@ use crate::{runtime, supervisor};
 
 /// How long the devices of a plugin that has gone stay in the Node's capacity.
 const PLUGIN_GRACE_PERIOD: Duration = Duration::from_secs(300);
+
+static REGISTRATIONS: Counter =
+    Counter::new("kubelet_device_plugin_registration_total", "Registrations of device plugins", &["resource_name"]);
+static ALLOCATE_DURATION: Histogram = Histogram::new(
+    "kubelet_device_plugin_alloc_duration_seconds",
+    "The times of calls to Allocate",
+    &["resource_name"],
+);
 
 /// Owns the devices' state, its checkpoint and the connections to the plugins.
 pub struct DeviceManager {
@@ -87,6 +96,7 @@ impl DeviceManager {
         if !is_extended_resource(&resource) || !is_qualified_name(&resource) {
             return Err(RegistrationError::InvalidResourceName(resource));
         }
+        REGISTRATIONS.with(&[&resource]).inc();
         let client = PluginClient::connect(&socket).await?;
         self.watch_plugin(resource.clone(), Some(client));
         info!(resource, "a device plugin has registered");
@@ -160,7 +170,10 @@ impl DeviceManager {
         let ids = Vec::from_iter(allocation.ids().into_iter().cloned());
         let response = match allocation.encoded_response.as_deref().map(ContainerAllocateResponse::decode) {
             Some(Ok(stored)) => stored,
-            _ => client.allocate(ids.clone()).await?,
+            _ => {
+                let _timer = ALLOCATE_DURATION.with(&[resource]).start_timer();
+                client.allocate(ids.clone()).await?
+            }
         };
         allocation.encoded_response = Some(response.encode_to_vec());
         let mut outcome = Ok(());

@@ -1,5 +1,6 @@
 //! Serves HTTP/1.1 and HTTP/2 over TCP, with or without TLS.
 
+pub mod health;
 pub mod long_query;
 
 use std::io;
@@ -22,6 +23,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
+use tower_http::compression::{CompressionLayer, CompressionLevel};
 use tracing::{debug, warn};
 
 use crate::supervisor;
@@ -42,6 +44,11 @@ const MAX_BUFFER_BYTES: usize = 128 << 10;
 /// the chain is trusted.
 #[derive(Clone, Default)]
 pub struct PeerCertificates(pub Arc<[CertificateDer<'static>]>);
+
+/// The layer that compresses responses for clients that accept gzip.
+pub fn gzip() -> CompressionLayer {
+    CompressionLayer::new().quality(CompressionLevel::Fastest)
+}
 
 /// Listens on a TCP port. As in Go, `0.0.0.0` and `::` stand for both IP families where the kernel has both.
 pub async fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {

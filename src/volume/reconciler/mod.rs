@@ -152,7 +152,11 @@ impl Reconciler {
             let node = node.clone();
             let scan = move || reconstruction::scan_node(&config.paths.root, &config.kubelet.volume_plugin_dir, &node);
             match on_host(scan).await {
-                Ok(scanned) => return scanned,
+                Ok(scanned) => {
+                    let pod_volumes = scanned.volumes.values().map(|volume| volume.pod_volumes.len()).sum();
+                    crate::volume::metrics::reconstruction(pod_volumes, scanned.unidentified_mounts.len());
+                    return scanned;
+                }
                 Err(error) => error!(%error, "cannot read the node's volumes; none is set up or released meanwhile"),
             }
             back_off.wait().await;

@@ -14,6 +14,7 @@ pub struct ProcessUsage {
     pub cpu_seconds: f64,
     pub resident_bytes: u64,
     pub virtual_bytes: u64,
+    pub max_virtual_bytes: Option<u64>,
     pub started_at: Timestamp,
     pub open_files: usize,
     pub max_files: Option<u64>,
@@ -28,6 +29,7 @@ pub fn current_usage() -> procfs::ProcResult<ProcessUsage> {
         cpu_seconds: (stat.utime + stat.stime) as f64 / ticks as f64,
         resident_bytes: stat.rss * procfs::page_size(),
         virtual_bytes: stat.vsize,
+        max_virtual_bytes: getrlimit(Resource::As).current,
         started_at: Timestamp::from_second((procfs::boot_time_secs()? + stat.starttime / ticks).cast_signed())
             .unwrap_or_default(),
         open_files: process.fd_count()?,

@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::effect::{Operation, Termination};
+use super::start_latency::PullTime;
 use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
 use crate::flow_control::{BackOff, ConcurrencyLimiter};
@@ -72,6 +73,7 @@ pub struct ActionRunner {
     /// The ConfigMaps and Secrets that the pod refers to.
     pub objects: Arc<Reader>,
     pub pod_ips: Vec<IpAddr>,
+    pub pull_time: Arc<PullTime>,
     pub termination: watch::Receiver<Termination>,
 }
 

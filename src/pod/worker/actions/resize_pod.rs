@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use keelet_host::blocking;
 
 use super::ActionRunner;
-use crate::pod::WaitingReason;
 use crate::pod::worker::resize::ResizeChange;
+use crate::pod::{WaitingReason, metrics};
 use crate::resources::ResourceManager;
 use crate::runtime;
 
@@ -23,7 +23,10 @@ enum ResizeError {
 
 impl ActionRunner {
     pub async fn resize(&self, change: ResizeChange) -> Result<(), WaitingReason> {
-        self.try_resize(change).await.map_err(|error| WaitingReason::new("Error", error))
+        let began = std::time::Instant::now();
+        let outcome = self.try_resize(change).await;
+        metrics::RESIZE_DURATION.with(&[&outcome.is_ok().to_string()]).observe(began.elapsed().as_secs_f64() * 1e3);
+        outcome.map_err(|error| WaitingReason::new("Error", error))
     }
 
     /// The pod's cgroup is widened first and narrowed last, so that it never holds a container below its own limit.

@@ -3,8 +3,8 @@
 use keelet_host::{blocking, files};
 
 use super::ActionRunner;
-use crate::pod::WaitingReason;
 use crate::pod::spec::{self, sandbox};
+use crate::pod::{WaitingReason, metrics};
 use crate::resources::ResourceManager;
 
 impl ActionRunner {
@@ -13,7 +13,12 @@ impl ActionRunner {
         if attempt > 0 {
             self.events.normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
         }
+        let has_user_namespace = u64::from(self.pod.spec.host_users == Some(false));
+        metrics::STARTED_PODS.with(&[]).inc();
+        metrics::STARTED_USER_NAMESPACED_PODS.with(&[]).inc_by(has_user_namespace);
         self.try_run_sandbox(attempt, handler).await.map_err(|error| {
+            metrics::STARTED_PODS_ERRORS.with(&[]).inc();
+            metrics::STARTED_USER_NAMESPACED_PODS_ERRORS.with(&[]).inc_by(has_user_namespace);
             self.events.warning("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}"));
             WaitingReason::new("CreatePodSandboxError", error)
         })
@@ -42,7 +47,11 @@ impl ActionRunner {
                 runtime.generator.cgroups.ensure_pod(pod, runtime.generator.resource_calculator.pod(pod)),
             )
             .await?;
-        let call = runtime.sandbox_queue.clone().run(runtime.cri.run_sandbox(sandbox.config, handler));
+        let call = runtime.sandbox_queue.clone().run(async {
+            let _timer = metrics::RUN_SANDBOX_DURATION.with(&[&handler]).start_timer();
+            let outcome = runtime.cri.run_sandbox(sandbox.config, handler.clone()).await;
+            outcome.inspect_err(|_| metrics::RUN_SANDBOX_ERRORS.with(&[&handler]).inc())
+        });
         events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::RunPodSandbox(error.message))
     }
 }

@@ -13,6 +13,7 @@ use tracing::warn;
 use super::ActionRunner;
 use crate::client::events::EventRecorder;
 use crate::flow_control::BackOff;
+use crate::pod::metrics;
 use crate::pod::observed_state::{Instance, InstanceState, Marker, Sandbox};
 use crate::pod::probe::handler::HandlerError;
 use crate::pod::spec::{self, ContainerInputs, sandbox};
@@ -26,6 +27,29 @@ impl ActionRunner {
     pub async fn start(&self, request: StartRequest, cancel: &CancellationToken) -> Result<(), WaitingReason> {
         let Some((role, container)) = self.pod.container(&request.start.name) else { return Ok(()) };
         let events = self.events.about_container(role, &container.name);
+        let container_type = metrics::container_type(role);
+        let image_volumes = container.volume_mounts.iter().filter(|mount| self.pod.image_volume(&mount.name).is_some());
+        let image_volumes = image_volumes.count() as u64;
+        metrics::STARTED_CONTAINERS.with(&[container_type]).inc();
+        metrics::IMAGE_VOLUMES_REQUESTED.with(&[]).inc_by(image_volumes);
+        let outcome = self.try_start(request, container, events, cancel).await;
+        match &outcome {
+            Ok(()) => metrics::IMAGE_VOLUMES_MOUNTED.with(&[]).inc_by(image_volumes),
+            Err(failure) => {
+                metrics::STARTED_CONTAINERS_ERRORS.with(&[container_type, failure.reason]).inc();
+                metrics::IMAGE_VOLUMES_ERRORS.with(&[]).inc_by(image_volumes);
+            }
+        }
+        outcome
+    }
+
+    async fn try_start(
+        &self,
+        request: StartRequest,
+        container: &Container,
+        events: EventRecorder,
+        cancel: &CancellationToken,
+    ) -> Result<(), WaitingReason> {
         let Some((id, attempt)) =
             self.create(&request, &events, cancel).await.map_err(|why| self.record_failure(&events, why))?
         else {
@@ -169,6 +193,7 @@ impl ActionRunner {
             let pull_policy = container.image_pull_policy;
             let pull =
                 images::ImageRequest { pod, image, pull_policy, sandbox, secrets: objects, events, backing_off_from };
+            let _pulling = self.pull_time.measure();
             let volume_images = self.ensure_volume_images(container, pull).await?;
             let image = events.during(format!("image {image}"), runtime.images.ensure_exists(pull)).await?;
             Ok::<_, images::ImageError>((image, volume_images))

@@ -1,10 +1,14 @@
 //! Graceful node shutdown: stops the pods in order of priority while an inhibitor lock of systemd-logind delays the
 //! shutdown.
 
+mod times;
+
+use std::path::Path;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
+use jiff::Timestamp;
 use keelet_config::KubeletConfig;
 use keelet_host::systemd::logind::Logind;
 use keelet_model::{SYSTEM_CRITICAL_PRIORITY, seconds};
@@ -12,6 +16,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use self::times::ShutdownTimes;
 use crate::flow_control::BackOff;
 use crate::pod::{Failure, PodSnapshot, PodStore, Stage};
 
@@ -50,11 +55,12 @@ fn group_index(priority: i32, groups: &[PriorityGroup]) -> usize {
 /// Handles shutdowns for as long as keelet runs, and reconnects to logind after a failure. It returns at once if
 /// graceful shutdown is off.
 pub async fn run(config: &keelet_config::Config, pods: &PodStore, is_shutting_down: watch::Sender<bool>) {
+    ShutdownTimes::publish_stored(&config.paths.root);
     let groups = priority_groups(&config.kubelet);
     let mut last_problem = None;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(60));
     while !groups.is_empty() {
-        let problem = handle_shutdowns(&groups, pods, &is_shutting_down)
+        let problem = handle_shutdowns(&groups, &config.paths.root, pods, &is_shutting_down)
             .await
             .map_or_else(|error| error.to_string(), |()| "the bus has closed".into());
         if last_problem.as_ref() != Some(&problem) {
@@ -68,6 +74,7 @@ pub async fn run(config: &keelet_config::Config, pods: &PodStore, is_shutting_do
 /// Holds the inhibitor lock, and releases it once a shutdown has stopped the pods. It returns when the bus closes.
 async fn handle_shutdowns(
     groups: &[PriorityGroup],
+    root_dir: &Path,
     pods: &PodStore,
     is_shutting_down: &watch::Sender<bool>,
 ) -> zbus::Result<()> {
@@ -81,7 +88,9 @@ async fn handle_shutdowns(
         while !shutdowns.next().await.ok_or(zbus::Error::InvalidReply)? {}
         info!("the node is shutting down");
         is_shutting_down.send_replace(true);
-        stop_pods(groups, pods).await;
+        let times = ShutdownTimes { start_time: Timestamp::now(), ..ShutdownTimes::default() };
+        tokio::join!(times.store(root_dir), stop_pods(groups, pods));
+        ShutdownTimes { end_time: Timestamp::now(), ..times }.store(root_dir).await;
         drop(inhibitor);
         match shutdowns.next().await {
             Some(_cancelled) => is_shutting_down.send_replace(false),

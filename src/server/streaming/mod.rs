@@ -1,15 +1,18 @@
 //! `/exec`, `/attach`, `/portForward` and `/run`.
 //!
-//! The runtime's streaming server speaks SPDY and WebSocket, so keelet only passes on the upgrade and then the bytes.
+//! Each asks the runtime for the URL of a stream. Most requests are then passed on as they are, by [`relay`]. The two
+//! WebSocket protocols that runtimes may not speak are translated to SPDY, by [`remote_command`] and [`tunnel`].
 
-use axum::body::Body;
+mod relay;
+mod remote_command;
+mod spdy;
+mod tunnel;
+mod websocket;
+
 use axum::extract::{Path, RawQuery, Request, State};
 use axum::response::Response;
 use http::StatusCode;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
-use hyper_util::rt::TokioIo;
 use serde::Deserialize;
-use tracing::debug;
 use url::form_urlencoded;
 
 use super::error::HttpError;
@@ -17,8 +20,6 @@ use super::state::ServerState;
 use crate::pod::PodSnapshot;
 use crate::runtime::cri;
 use crate::runtime::cri::{ContainerState, PodSandboxState};
-use crate::supervisor;
-use crate::transport::http_client::Client;
 use crate::transport::http_server::long_query;
 
 /// The pod or container that a request's path names.
@@ -37,10 +38,10 @@ pub async fn exec(
     Path(target): Path<Target>,
     request: Request,
 ) -> Result<Response, HttpError> {
-    let cri::AttachRequest { container_id, stdin, tty, stdout, stderr } =
-        stream_options(&server, &target, &request).await?;
+    let options = stream_options(&server, &target, &request).await?;
+    let cri::AttachRequest { container_id, stdin, tty, stdout, stderr } = options.clone();
     let exec = cri::ExecRequest { container_id, cmd: query_values(&request, "command"), tty, stdin, stdout, stderr };
-    proxy_stream(&server.runtime.exec(exec).await?, request).await
+    remote_command::serve("exec", &server.runtime.exec(exec).await?, options, request).await
 }
 
 /// Serves `kubectl attach`.
@@ -54,7 +55,7 @@ pub async fn attach(
     attach.tty =
         target.find(&server).await?.pod.container(&target.container).is_some_and(|(_, container)| container.tty);
     attach.stderr &= !attach.tty;
-    proxy_stream(&server.runtime.attach(attach).await?, request).await
+    remote_command::serve("attach", &server.runtime.attach(attach.clone()).await?, attach, request).await
 }
 
 /// Runs the words of `cmd`, which is in the query or in a form, and returns their output.
@@ -98,7 +99,7 @@ pub async fn port_forward(
         .ok_or_else(|| HttpError::new(StatusCode::NOT_FOUND, format!("pod {:?} is not running", target.pod)))?
         .id;
     let forward = cri::PortForwardRequest { pod_sandbox_id: sandbox_id, port: ports };
-    proxy_stream(&server.runtime.port_forward(forward).await?, request).await
+    tunnel::serve(&server.runtime.port_forward(forward).await?, request).await
 }
 
 impl Target {
@@ -153,26 +154,4 @@ fn stream_options<'a>(
         }
         Ok(cri::AttachRequest { container_id: target.running_container(server).await?, stdin, tty, stdout, stderr })
     }
-}
-
-/// Sends `request` to the runtime's streaming server at `url`, and after an upgrade copies bytes in both directions.
-async fn proxy_stream(url: &str, mut request: Request) -> Result<Response, HttpError> {
-    let bad_gateway =
-        |cause: String| HttpError::new(StatusCode::BAD_GATEWAY, format!("cannot reach the runtime's stream: {cause}"));
-    let url = url.parse::<http::Uri>().map_err(|error| bad_gateway(error.to_string()))?;
-    let mut headers = request.headers().clone();
-    for header in [HOST, AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING] {
-        headers.remove(header);
-    }
-    let response = Client::local().send(request.method().clone(), url, headers).await;
-    let mut response = response.map_err(|error| bad_gateway(error.to_string()))?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let upgrades = futures::future::try_join(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut response));
-        supervisor::spawn_isolated("stream", async move {
-            let Ok((client, runtime)) = upgrades.await else { return };
-            let outcome = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(runtime)).await;
-            debug!(?outcome, "a stream ended");
-        });
-    }
-    Ok(response.map(Body::new))
 }

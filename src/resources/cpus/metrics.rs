@@ -1,0 +1,28 @@
+//! The CPU manager's metrics.
+
+use super::state::CpuState;
+use crate::metrics::{Counter, Gauge};
+
+static REQUESTS: Counter =
+    Counter::new("kubelet_cpu_manager_pinning_requests_total", "Pods that asked for exclusive CPUs", &[]);
+static ERRORS: Counter =
+    Counter::new("kubelet_cpu_manager_pinning_errors_total", "Pods that did not get exclusive CPUs", &[]);
+static SHARED: Gauge =
+    Gauge::new("kubelet_cpu_manager_shared_pool_size_millicores", "The size of the shared pool", &[]);
+static EXCLUSIVE: Gauge =
+    Gauge::new("kubelet_cpu_manager_exclusive_cpu_allocation_count", "CPUs that are exclusive", &[]);
+
+/// `outcome` says whether the pod has got CPUs.
+pub fn count_allocation<E>(outcome: &Result<bool, E>) {
+    REQUESTS.with(&[]).inc_by((!matches!(outcome, Ok(false))).into());
+    ERRORS.with(&[]).inc_by(outcome.is_err().into());
+}
+
+/// All are zero under the policy `none`, which has no state.
+pub fn update(state: Option<&CpuState>) {
+    count_allocation::<()>(&Ok(false));
+    let shared = state.map_or(0, |state| state.shared().0.len());
+    let exclusive = state.map_or(0, |state| state.allocatable().0.difference(&state.shared().0).count());
+    SHARED.with(&[]).set(1000.0 * shared as f64);
+    EXCLUSIVE.with(&[]).set(exclusive as f64);
+}
