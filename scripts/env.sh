@@ -3,9 +3,10 @@
 
 export KEELET_CACHE=${KEELET_CACHE:-/var/cache/keelet-dev}
 export KUBERNETES_VERSION=1.34.3
+export KEELET_RUNTIME=${KEELET_RUNTIME:-containerd2}
 tools=$KEELET_CACHE/tools
 [[ $PATH == *"$tools"* ]] ||
-  export PATH=$KEELET_CACHE/kubernetes/bin:$tools/usr/bin:$tools/usr/sbin:$PATH:/usr/sbin:/sbin:$KEELET_CACHE/cargo-deny/bin
+  export PATH=${KEELET_KUBERNETES:-$KEELET_CACHE/kubernetes/bin}:$tools/usr/bin:$tools/usr/sbin:$PATH:/usr/sbin:/sbin:$KEELET_CACHE/cargo-deny/bin
 
 fail() {
   echo "${0##*/}: $*" >&2

@@ -8,6 +8,7 @@ clusterDNS: [10.96.0.10]
 clusterDomain: cluster.local
 evictionHard:
   memory.available: 100Mi
+failCgroupV1: false
 failSwapOn: false
 imageGCHighThresholdPercent: 100
 maxPods: 250

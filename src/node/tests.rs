@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::context::NodeContext;
-use super::{registration, status_updater};
+use super::{declared_features, registration, release, status_updater};
 use crate::client::events::EventRecorder;
 use crate::client::fake::{Call, Server};
 use crate::client::{ApiClient, fake};
@@ -46,19 +46,7 @@ impl Fixture {
         let node = watch::Sender::new(None);
         let lists = watch::Sender::new(());
         let is_shutting_down = watch::Sender::new(false);
-        let context = NodeContext {
-            config: config.clone(),
-            machine: Arc::new(Machine { boot_id: "this boot".into(), ..Machine::default() }),
-            is_cgroup_v2: true,
-            capacity: Default::default(),
-            api,
-            events: events.clone(),
-            runtime_health: constant(Default::default()),
-            pressure: constant(Default::default()),
-            is_shutting_down: is_shutting_down.subscribe(),
-            devices: constant(Default::default()),
-            volumes_in_use: constant(None),
-        };
+        let context = NodeContext { is_shutting_down: is_shutting_down.subscribe(), ..context(&config, api, &events) };
         let inputs = status_updater::Inputs {
             node: node.subscribe(),
             lists: lists.subscribe(),
@@ -122,6 +110,22 @@ impl Fixture {
 
     fn has_event(&self, reason: &str) -> bool {
         self.events.timeline().history.iter().any(|entry| entry.reason == reason)
+    }
+}
+
+fn context(config: &Arc<Config>, api: ApiClient, events: &EventRecorder) -> NodeContext {
+    NodeContext {
+        config: config.clone(),
+        machine: Arc::new(Machine { boot_id: "this boot".into(), ..Machine::default() }),
+        is_cgroup_v2: true,
+        capacity: Default::default(),
+        api,
+        events: events.clone(),
+        runtime_health: constant(Default::default()),
+        pressure: constant(Default::default()),
+        is_shutting_down: constant(false),
+        devices: constant(Default::default()),
+        volumes_in_use: constant(None),
     }
 }
 
@@ -241,4 +245,42 @@ async fn an_older_node_is_ignored_in_a_watch_event_but_read_again_in_a_list() {
     fixture.expect("GET", NODE, AT_ONCE).await.reply(200, fixture.stored.clone()).await;
     let repair = fixture.expect("PATCH", STATUS, AT_ONCE).await;
     assert_eq!(ready_condition(&repair.body)["status"], "True");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_release_is_the_nodes_or_else_the_servers_and_never_newer_than_that() {
+    for (flags, reported, server_version, is_cgroup_v2, wanted, is_held_back) in [
+        ("", None, "v1.35.1", true, 35, false),
+        ("", None, "v1.40.0", true, 36, false),
+        ("", Some("v1.34.1"), "v1.36.0", true, 34, false),
+        ("", Some("v1.36.0"), "v1.35.0", true, 35, true),
+        ("--emulated-version=1.36", Some("v1.34.1"), "v1.36.0", true, 36, false),
+        ("", None, "v1.36.0", false, 34, true),
+        ("--fail-cgroupv1=false", None, "v1.36.0", false, 36, false),
+    ] {
+        let (api, mut server) = fake::start();
+        let config = Arc::new(Config::sample(&format!("--root-dir=/nonexistent {flags}")));
+        let events = EventRecorder::start(ApiClient::standalone(), "n");
+        let context = NodeContext { is_cgroup_v2, ..context(&config, api, &events) };
+        let answer = async {
+            while let Some(call) = server.within(UPDATE_PERIOD).await {
+                match (call.path.as_str(), reported) {
+                    (NODE, None) => call.reply(404, json!({})).await,
+                    (NODE, Some(version)) => {
+                        call.reply(200, json!({"metadata": {}, "status": {"nodeInfo": {"kubeletVersion": version}}}))
+                            .await
+                    }
+                    _ => call.reply(200, json!({"gitVersion": server_version})).await,
+                }
+            }
+        };
+        tokio::join!(release::settle(&context), answer);
+        let has_event = events.timeline().history.iter().any(|entry| entry.reason == "ReleaseHeldBack");
+        assert_eq!(
+            (config.release().minor(), has_event),
+            (wanted, is_held_back),
+            "{flags} {reported:?} {server_version}"
+        );
+        assert_eq!(declared_features::of(&config).is_some(), wanted == 36);
+    }
 }

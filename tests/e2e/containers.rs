@@ -121,7 +121,7 @@ fn run_as_non_root_refuses_a_root_image() {
 fn a_user_namespace_is_given_or_refused_but_never_dropped() {
     let ns = Space::new();
     ns.pod("p", "{run: cat /proc/self/uid_map, spec: {hostUsers: false, restartPolicy: Never}}");
-    if text(&api::node()["status"]["nodeInfo"]["containerRuntimeVersion"]).starts_with("containerd://1.") {
+    if cri::is_containerd_1() {
         ns.event("FailedCreatePodSandBox", "hostUsers: false needs a runtime that supports user namespaces");
     } else {
         ns.ended("p");

@@ -166,6 +166,20 @@ fn containers_get_the_preferred_healthy_devices_and_give_them_back() {
 }
 
 #[test]
+fn a_devices_health_is_in_the_status_of_its_container() {
+    let ns = Space::alone();
+    agent::restart("featureGates: {ResourceHealthStatus: true}", "");
+    let resource = "test.example/ailing";
+    let plugin = Plugin::start(resource, false);
+    ns.run("p", &wanting(resource));
+    for (sick, health) in [("", "Healthy"), ("c", "Unhealthy")] {
+        plugin.sick.send_replace(sick);
+        let wanted = json!([{"name": resource, "resources": [{"resourceID": "c", "health": health}]}]);
+        ns.wait("p", health, |pod| main_status(pod)["allocatedResourcesStatus"] == wanted);
+    }
+}
+
+#[test]
 fn a_plugin_can_register_where_csi_drivers_do() {
     let ns = Space::new();
     let resource = "test.example/watched";

@@ -22,7 +22,7 @@ fn mebibytes(value: &Value) -> i64 {
 }
 
 /// The value of the first row that has all of `parts`.
-fn sample(metrics: &Value, name: &str, parts: &[&str]) -> Option<f64> {
+pub fn sample(metrics: &Value, name: &str, parts: &[&str]) -> Option<f64> {
     let rows = text(metrics).lines().filter(|row| row.split(['{', ' ']).next() == Some(name));
     let row = rows.into_iter().find(|row| parts.iter().all(|part| row.contains(part)))?;
     row.rsplit_once('}').map_or(&row[name.len()..], |(_, rest)| rest).split_whitespace().next()?.parse().ok()

@@ -43,13 +43,14 @@ mod tests {
         let ours = json!({"podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
         let delete = |kind| json!({"type": kind, "$patch": "delete"});
         let wanted = json!({
-            "reason": null, "message": null,
+            "reason": null, "message": null, "resources": null, "allocatedResources": null,
             "initContainerStatuses": null, "containerStatuses": null, "ephemeralContainerStatuses": null,
             "podIPs": [{"ip": "10.0.0.2"}, {"$patch": "replace"}],
             "conditions": [
                 {"type": "Ready", "status": "True", "reason": null, "message": null},
                 delete("PodScheduled"), delete("PodReadyToStartContainers"), delete("Initialized"),
                 delete("ContainersReady"), delete("PodResizePending"), delete("PodResizeInProgress"),
+                delete("AllContainersRestarting"),
             ],
         });
         assert_eq!(patch_for(&serde_json::from_value(ours).unwrap()), wanted);

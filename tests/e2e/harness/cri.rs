@@ -39,3 +39,7 @@ pub fn crash() {
     sh("scripts/cluster runtime");
     until("the runtime", || attempt("ctr version", b"").status.success());
 }
+
+pub fn is_containerd_1() -> bool {
+    std::env::var("KEELET_RUNTIME").unwrap() == "containerd1"
+}

@@ -25,7 +25,7 @@ pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
 pub const KEELET: &str = env!("CARGO_BIN_EXE_keelet");
 
 /// Only a failing test waits this long, so it allows for a busy machine and an emulated node.
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 pub fn yaml(text: &str) -> Value {
     let options = serde_saphyr::options! { legacy_octal_numbers: true, strict_booleans: true };

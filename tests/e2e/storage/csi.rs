@@ -19,10 +19,14 @@ fn source(driver: &Driver, more: &str) -> String {
 
 /// Does the attacher's part.
 fn attach(driver: &Driver) {
+    answer_attachment(driver, "status: {attached: true, attachmentMetadata: {slot: '4'}}");
+}
+
+fn answer_attachment(driver: &Driver, status: &str) {
     let path = "/apis/storage.k8s.io/v1/volumeattachments";
     let is_own = |attachment: &&Value| attachment["spec"]["attacher"] == driver.name;
     let attachment = wait_for("the VolumeAttachment", || items(&api::get(path)["items"]).iter().find(is_own).cloned());
-    let status = yaml("status: {attached: true, attachmentMetadata: {slot: '4'}}");
+    let status = yaml(status);
     api::patch(&format!("{path}/{}/status", text(&attachment["metadata"]["name"])), &status);
 }
 
@@ -52,6 +56,21 @@ fn a_driver_registers_serves_the_example_and_goes() {
     assert_nothing_is_left(&ns, &driver);
     sh(&format!("rm {}", driver.socket()));
     until("its removal", || driver.entry().is_null() && !ids().contains(&driver.name));
+}
+
+#[test]
+fn a_drivers_limit_of_volumes_is_followed_and_fails_a_pod_that_runs_into_it() {
+    let ns = Space::alone();
+    agent::restart("featureGates: {MutableCSINodeAllocatableCount: true}", "");
+    let driver = Driver::start(&ns);
+    describe(&driver, "nodeAllocatableUpdatePeriodSeconds: 10");
+    *driver.max_volumes.lock().unwrap() = 4;
+    until("the new limit", || driver.entry()["allocatable"]["count"] == 4);
+
+    claim(&ns, &source(&driver, ""));
+    ns.pod("p", &mounting(CLAIM, IDLE, ""));
+    answer_attachment(&driver, "status: {attached: false, attachError: {message: full, errorCode: 8}}");
+    assert_eq!(ns.ended("p")["status"]["reason"], "VolumeAttachmentLimitExceeded");
 }
 
 #[test]

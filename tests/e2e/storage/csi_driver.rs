@@ -67,6 +67,7 @@ pub struct Driver {
     pub name: String,
     /// Has a directory, or a link to a device, for each handle.
     pub home: String,
+    pub max_volumes: Mutex<u64>,
     calls: Mutex<Vec<(String, Message)>>,
     fault: Mutex<Fault>,
 }
@@ -76,7 +77,13 @@ impl Driver {
     pub fn start(ns: &Space) -> Arc<Self> {
         let name = format!("{}.example.com", ns.name);
         let home = sh("mktemp -d");
-        let driver = Arc::new(Self { name, home, calls: Mutex::default(), fault: Mutex::new(Box::new(|_| 0)) });
+        let driver = Arc::new(Self {
+            name,
+            home,
+            max_volumes: Mutex::new(9),
+            calls: Mutex::default(),
+            fault: Mutex::new(Box::new(|_| 0)),
+        });
         let serving = driver.clone();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::spawn(move || runtime.block_on(serving.serve()));
@@ -150,7 +157,7 @@ impl Driver {
             "GetInfo" => return new().with(1, "CSIPlugin").with(2, &self.name).with(4, "1.0.0"),
             "NodeGetInfo" => {
                 let topology = new().with(1, new().with(1, format!("{}/zone", self.name)).with(2, "north"));
-                return new().with(1, "own-id").with_number(2, 9).with(3, topology);
+                return new().with(1, "own-id").with_number(2, *self.max_volumes.lock().unwrap()).with(3, topology);
             }
             "NodeGetCapabilities" => {
                 return [1, 2, 3, 5]
