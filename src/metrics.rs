@@ -44,6 +44,11 @@ impl Gauge {
     pub fn with(&self, values: &[&str]) -> prometheus::Gauge {
         self.get(|options| GaugeVec::new(options, self.labels)).with_label_values(values)
     }
+
+    /// Stops serving the series of something that has gone.
+    pub fn remove(&self, values: &[&str]) {
+        self.registered.get().inspect(|family| drop(family.remove_label_values(values)));
+    }
 }
 
 impl Histogram {

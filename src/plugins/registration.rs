@@ -13,6 +13,7 @@ use self::proto::{InfoRequest, PluginInfo, RegistrationStatus};
 use super::grpc;
 use super::handler::{HandlerError, Plugin, PluginHandler, PluginSocket};
 use crate::flow_control::BackOff;
+use crate::metrics::Gauge;
 use crate::transport::grpc_client::MAX_RESPONSE_BYTES;
 
 mod proto {
@@ -20,6 +21,12 @@ mod proto {
 }
 
 const RETRY_DELAYS: BackOff = BackOff::new(Duration::from_millis(50), Duration::from_secs(30));
+
+static PLUGINS: Gauge = Gauge::new(
+    "plugin_manager_total_plugins",
+    "Sockets that were found, and that are registered",
+    &["socket_path", "state"],
+);
 
 /// One handler for each type of plugin.
 pub type Handlers = Arc<[Arc<dyn PluginHandler>]>;
@@ -38,8 +45,15 @@ enum Error {
 
 /// Registers the socket's plugin, and deregisters it once `removed` says that the socket has disappeared.
 pub async fn run(handlers: Handlers, socket: PluginSocket, removed: CancellationToken) {
-    removed.run_until_cancelled(register_with_retries(&handlers, &socket)).await;
+    let path = socket.path.to_string_lossy();
+    let [desired, actual] = ["desired_state_of_world", "actual_state_of_world"].map(|state| [&*path, state]);
+    PLUGINS.with(&desired).set(1.0);
+    if removed.run_until_cancelled(register_with_retries(&handlers, &socket)).await.is_some() {
+        PLUGINS.with(&actual).set(1.0);
+    }
     removed.cancelled().await;
+    PLUGINS.remove(&desired);
+    PLUGINS.remove(&actual);
     for handler in handlers.iter() {
         handler.deregister(&socket).await;
     }

@@ -47,6 +47,11 @@ impl Health {
         !self.is_containerd_before(2, 1)
     }
 
+    /// containerd 2.1 would mount the whole image instead.
+    pub fn mounts_image_sub_paths(&self) -> bool {
+        !self.is_containerd_before(2, 2)
+    }
+
     fn is_containerd_before(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.version.trim_start_matches('v').split('.').map(|part| part.parse::<u32>().ok());
         self.name == "containerd" && [numbers.next().flatten(), numbers.next().flatten()] < [Some(major), Some(minor)]

@@ -57,8 +57,10 @@ impl StatsProvider {
                         &labels,
                         Some(container.started_at.as_duration().as_secs_f64()),
                     );
-                    if let Some(cgroup) = container.cgroup.as_ref().filter(|_| self.machine.swap_bytes > 0) {
-                        text.add("container_swap_limit_bytes", &labels, cgroups.stats(cgroup).swap_limit());
+                    if let Some(cgroup) = &container.cgroup {
+                        let limit =
+                            if self.machine.swap_bytes > 0 { cgroups.stats(cgroup).swap_limit() } else { Some(0) };
+                        text.add("container_swap_limit_bytes", &labels, limit);
                     }
                 }
             }

@@ -99,20 +99,25 @@ fn a_rule_restarts_all_containers_in_the_same_sandbox() {
     assert!(!holds(&pod, "AllContainersRestarting"));
 }
 
-/// containerd 1 would ignore the request, and leave an empty directory.
+/// An older containerd would ignore the request: 1 leaves an empty directory, and 2.1 mounts more than the subPath.
 #[test]
-fn an_image_is_a_read_only_volume_or_the_pod_is_refused() {
+fn an_image_is_a_read_only_volume_or_the_pod_is_told_why_not() {
     let ns = Space::new();
     sh("echo numbers >$TMPDIR/weights; scripts/image localhost:5000/model:1 {} $TMPDIR/weights=data/weights");
-    let pod = "
-        run: cat /v/data/weights /sub/weights; ! touch /v/new 2>/dev/null
-        volumeMounts: [{name: v, mountPath: /v}, {name: v, mountPath: /sub, subPath: data}]
-        spec: {volumes: [{name: v, image: {reference: 'localhost:5000/model:1'}}]}";
-    if cri::is_containerd_1() {
-        ns.pod("p", pod);
-        assert!(ns.waiting("p", "CreateContainerConfigError").contains("containerd 2.1"));
-    } else {
-        assert_eq!(ns.output("p", pod), "numbers\nnumbers");
+    let runtime = api::node()["status"]["nodeInfo"]["containerRuntimeVersion"].take();
+    for (name, sub_path, file, needed) in [("whole", "", "data/weights", "2.1"), ("part", "data", "weights", "2.2")] {
+        let pod = format!(
+            "
+            run: cat /v/{file} && ! touch /v/new 2>/dev/null
+            volumeMounts: [{{name: v, mountPath: /v, subPath: '{sub_path}'}}]
+            spec: {{volumes: [{{name: v, image: {{reference: 'localhost:5000/model:1'}}}}]}}"
+        );
+        if text(&runtime).trim_start_matches("containerd://") < needed {
+            ns.pod(name, &pod);
+            assert!(ns.waiting(name, "CreateContainerConfigError").contains("containerd 2."));
+        } else {
+            assert_eq!(ns.output(name, &pod), "numbers");
+        }
     }
 }
 

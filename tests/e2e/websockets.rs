@@ -1,6 +1,8 @@
 //! The WebSocket protocols that a 1.36 API server leaves to the node.
 
-use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use tungstenite::{ClientRequestBuilder, Message, WebSocket};
 
@@ -8,25 +10,30 @@ use crate::harness::*;
 
 const REMOTE_COMMAND: &str = "v5.channel.k8s.io";
 
-fn open(route: &str, protocol: &str) -> WebSocket<TcpStream> {
-    let url = format!("ws://127.0.0.1:8001{}/proxy{route}", api::node_path(NODE));
-    let request = ClientRequestBuilder::new(url.parse().unwrap()).with_sub_protocol(protocol);
-    let connection = TcpStream::connect("127.0.0.1:8001").unwrap();
+/// It goes straight to the node, and socat adds the TLS.
+fn open(route: &str, protocol: &str) -> WebSocket<UnixStream> {
+    let (connection, far_end) = UnixStream::pair().unwrap();
+    let node = format!(
+        "OPENSSL:{NODE_IP}:10250,verify=0,cert=/etc/kubernetes/pki/admin.crt,key=/etc/kubernetes/pki/admin.key"
+    );
+    let mut socat = Command::new("socat").args(["FD:0", &node]).stdin(OwnedFd::from(far_end)).spawn().unwrap();
+    std::thread::spawn(move || socat.wait());
     connection.set_read_timeout(Some(PATIENCE)).unwrap();
-    tungstenite::client(request, connection).unwrap().0
+    let request = ClientRequestBuilder::new(format!("ws://{NODE}{route}").parse().unwrap());
+    tungstenite::client(request.with_sub_protocol(protocol), connection).unwrap().0
 }
 
-fn exec(ns: &Space, streams: &str, script: &str) -> WebSocket<TcpStream> {
+fn exec(ns: &Space, streams: &str, script: &str) -> WebSocket<UnixStream> {
     let script: String = url::form_urlencoded::byte_serialize(script.as_bytes()).collect();
     open(&format!("/exec/{}/p/main?{streams}&command=sh&command=-c&command={script}", ns.name), REMOTE_COMMAND)
 }
 
-fn send(socket: &mut WebSocket<TcpStream>, channel: u8, bytes: &[u8]) {
+fn send(socket: &mut WebSocket<UnixStream>, channel: u8, bytes: &[u8]) {
     socket.send(Message::binary([&[channel], bytes].concat())).unwrap();
 }
 
 /// Returns the standard output, the standard error and the status.
-fn read_to_end(mut socket: WebSocket<TcpStream>) -> (String, String, Value) {
+fn read_to_end(mut socket: WebSocket<UnixStream>) -> (String, String, Value) {
     let mut channels = [const { String::new() }; 4];
     while let Ok(message) = socket.read() {
         if let Message::Binary(bytes) = message {

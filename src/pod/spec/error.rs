@@ -73,6 +73,8 @@ pub enum VolumeError {
     SubPath(io::Error),
     #[error("an image volume needs a runtime that supports it, such as containerd 2.1 or CRI-O")]
     ImageUnsupported,
+    #[error("a subPath of an image volume needs containerd 2.2; upgrade it, or mount the whole image")]
+    ImageSubPathUnsupported,
     #[error("the subPath {0:?} must be relative and must not contain '..'")]
     EscapingSubPath(String),
 }

@@ -106,6 +106,9 @@ async fn of_volume(
             return Err(mount_error(VolumeError::ImageUnsupported));
         }
         let image_sub_path = sub_path_of(mount, variables).map_err(mount_error)?.unwrap_or_default();
+        if !image_sub_path.is_empty() && !inputs.generator.runtime_health.borrow().mounts_image_sub_paths() {
+            return Err(mount_error(VolumeError::ImageSubPathUnsupported));
+        }
         if !image_sub_path.is_empty() && !is_descending_path(&image_sub_path) {
             return Err(mount_error(VolumeError::EscapingSubPath(image_sub_path)));
         }
