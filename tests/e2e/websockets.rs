@@ -35,11 +35,14 @@ fn send(socket: &mut WebSocket<UnixStream>, channel: u8, bytes: &[u8]) {
 /// Returns the standard output, the standard error and the status.
 fn read_to_end(mut socket: WebSocket<UnixStream>) -> (String, String, Value) {
     let mut channels = [const { String::new() }; 4];
-    while let Ok(message) = socket.read() {
-        if let Message::Binary(bytes) = message {
-            channels[usize::from(bytes[0])] += str::from_utf8(&bytes[1..]).unwrap();
+    let close = loop {
+        match socket.read().unwrap() {
+            Message::Binary(bytes) => channels[usize::from(bytes[0])] += str::from_utf8(&bytes[1..]).unwrap(),
+            Message::Close(frame) => break frame,
+            _ => {}
         }
-    }
+    };
+    assert_eq!(close.map(|frame| u16::from(frame.code)), Some(1000), "kubectl would report an error");
     let [_, stdout, stderr, status] = channels;
     (stdout, stderr, status.parse().unwrap())
 }

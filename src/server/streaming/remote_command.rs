@@ -146,7 +146,7 @@ async fn forward_output(
         let failure = json!({"status": "Failure", "message": "the runtime closed the stream before the command ended"});
         client.send(message(ERROR, failure.to_string().as_bytes())).await?;
     }
-    Ok(client.close().await?)
+    Ok(client.send(websocket::normal_close()).await?)
 }
 
 fn message(channel: u8, bytes: &[u8]) -> Message {

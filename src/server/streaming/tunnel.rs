@@ -41,7 +41,7 @@ async fn copy(client: WebSocket, runtime: spdy::Connection) -> Result<(), BoxErr
         while let Some(chunk) = chunks.next().await {
             to_client.send(Message::Binary(chunk?)).await?;
         }
-        Ok(to_client.close().await?)
+        Ok(to_client.send(websocket::normal_close()).await?)
     };
     tokio::select! {
         outcome = inbound => outcome,

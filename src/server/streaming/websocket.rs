@@ -1,6 +1,6 @@
 //! Accepts a WebSocket that keelet translates itself.
 
-use axum::extract::ws::{WebSocket, WebSocketUpgrade};
+use axum::extract::ws::{CloseFrame, Message, Utf8Bytes, WebSocket, WebSocketUpgrade, close_code};
 use axum::extract::{FromRequestParts, Request};
 use axum::response::Response;
 use futures::future::BoxFuture;
@@ -25,6 +25,11 @@ pub struct Handshake(WebSocketUpgrade);
 pub fn offers(request: &Request, protocol: &str) -> bool {
     let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
     lists.flat_map(|list| list.split(',')).any(|offered| offered.trim() == protocol)
+}
+
+/// Kubernetes' clients take a close without this code for an error.
+pub fn normal_close() -> Message {
+    Message::Close(Some(CloseFrame { code: close_code::NORMAL, reason: Utf8Bytes::default() }))
 }
 
 impl Handshake {
