@@ -4,8 +4,6 @@
 
 use crate::harness::*;
 
-const OLD: &str = "v1.34.2";
-const NEW: &str = "v1.34.3";
 const COMPONENTS: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
 /// These namespaces have no init system. This runs the command line of keelet's unit when kubeadm says so.
@@ -22,6 +20,13 @@ const SYSTEMCTL: &str = r#"#!/bin/bash
         >>"$KEELET_LOGS/kubeadm-keelet.log" 2>&1
       echo $! >/run/kubelet.pid
     fi"#;
+
+/// Returns the version before kubeadm's own, and its own.
+fn versions() -> [String; 2] {
+    let new = sh("kubeadm version -o short");
+    let (release, patch) = new.rsplit_once('.').unwrap();
+    [format!("{release}.{}", patch.parse::<u32>().unwrap() - 1), new]
+}
 
 fn run(script: &str) -> String {
     sh(&format!("export PATH=/run/bin:$PATH KUBECONFIG=/etc/kubernetes/admin.conf; {script}"))
@@ -44,16 +49,19 @@ fn push_images() {
             "curl -f -H Accept:{format} {manifests}/{from} | curl -f -X PUT -H Content-Type:{format} --data-binary @- {manifests}/{to}"
         ))
     };
+    let [old, new] = versions();
     for name in COMPONENTS {
-        push(name, OLD);
-        retag(name, OLD, NEW);
+        push(name, &old);
+        retag(name, &old, &new);
     }
     push("etcd", "3.4.23-0");
     // Before an upgrade, kubeadm runs this as a Job. The runtime has its own for sandboxes.
-    sh(r#"scripts/image localhost:5000/pause:3.10.1 '{"Entrypoint": ["true"]}'"#);
+    let tag = sh(&format!("kubeadm config images list --kubernetes-version={new} | grep -oP '/pause:\\K.*'"));
+sh(&format!(r#"scripts/image localhost:5000/pause:{tag} '{{"Entrypoint": ["true"]}}'"#));
 }
 
 fn write_configuration() {
+let [old, _] = versions();
     let cluster = format!(
         "
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -64,7 +72,7 @@ patches: {{directory: /run/patches}}
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
-kubernetesVersion: {OLD}
+kubernetesVersion: {old}
 imageRepository: localhost:5000
 encryptionAlgorithm: ECDSA-P256
 etcd: {{local: {{imageTag: 3.4.23-0}}}}
@@ -118,10 +126,11 @@ fn init_upgrade_and_reset() {
     let agent_pid = run("cat /run/kubelet.pid");
     let etcd_pid = run("pgrep -x etcd");
 
-    kubeadm(&format!("upgrade apply {NEW} --force --patches=/run/patches {lenient}"));
+    let [_, version] = versions();
+    kubeadm(&format!("upgrade apply {version} --force --patches=/run/patches {lenient}"));
     for (name, old) in COMPONENTS.iter().zip(old) {
         let new = ready_mirror(name);
-        assert_eq!(new["spec"]["containers"][0]["image"], format!("localhost:5000/{name}:{NEW}"));
+        assert_eq!(new["spec"]["containers"][0]["image"], format!("localhost:5000/{name}:{version}"));
         assert_ne!(new["metadata"]["uid"], old["metadata"]["uid"]);
     }
     assert_eq!(ready_mirror("etcd")["metadata"]["uid"], etcd["metadata"]["uid"]);
