@@ -116,12 +116,12 @@ fn run_as_non_root_refuses_a_root_image() {
     assert!(ns.waiting("p", "CreateContainerConfigError").contains("image will run as root"));
 }
 
-/// containerd 1 would drop the request without a word, and containerd 2 honours it.
+/// containerd 1 would drop the request without a word. containerd 2 honours it if its runc is 1.2 or later.
 #[test]
 fn a_user_namespace_is_given_or_refused_but_never_dropped() {
     let ns = Space::new();
     ns.pod("p", "{run: cat /proc/self/uid_map, spec: {hostUsers: false, restartPolicy: Never}}");
-    if cri::is_containerd_1() {
+    if api::node()["status"]["runtimeHandlers"][0]["features"]["userNamespaces"] != true {
         ns.event("FailedCreatePodSandBox", "hostUsers: false needs a runtime that supports user namespaces");
     } else {
         ns.ended("p");

@@ -21,7 +21,7 @@ pub enum Error {
     RunPodSandbox(String),
     #[error("cannot read RuntimeClass {name:?}: {cause}")]
     RuntimeClass { name: String, cause: client::Error },
-    #[error("hostUsers: false needs a runtime that supports user namespaces, such as containerd 2")]
+    #[error("hostUsers: false needs a runtime that supports user namespaces, such as containerd 2 with runc 1.2")]
     UserNamespacesUnsupported,
     #[error("setHostnameAsFQDN: {0} is longer than the kernel's 64 characters")]
     FqdnTooLong(String),

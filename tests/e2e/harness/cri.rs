@@ -39,7 +39,3 @@ pub fn crash() {
     sh("scripts/cluster runtime");
     until("the runtime", || attempt("ctr version", b"").status.success());
 }
-
-pub fn is_containerd_1() -> bool {
-    std::env::var("KEELET_RUNTIME").unwrap() == "containerd1"
-}
