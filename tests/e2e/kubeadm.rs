@@ -57,11 +57,11 @@ fn push_images() {
     push("etcd", "3.4.23-0");
     // Before an upgrade, kubeadm runs this as a Job. The runtime has its own for sandboxes.
     let tag = sh(&format!("kubeadm config images list --kubernetes-version={new} | grep -oP '/pause:\\K.*'"));
-sh(&format!(r#"scripts/image localhost:5000/pause:{tag} '{{"Entrypoint": ["true"]}}'"#));
+    sh(&format!(r#"scripts/image localhost:5000/pause:{tag} '{{"Entrypoint": ["true"]}}'"#));
 }
 
 fn write_configuration() {
-let [old, _] = versions();
+    let [old, _] = versions();
     let cluster = format!(
         "
 apiVersion: kubeadm.k8s.io/v1beta4
