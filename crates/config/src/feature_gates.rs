@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::Release;
 use crate::release::{Row, rows};
-use crate::{Config, Release};
 
 /// The gates that change what keelet does. Each variant has its gate's name.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,21 +47,16 @@ pub enum FeatureGateError {
 /// The gates as `featureGates` gives them.
 type Given = BTreeMap<String, bool>;
 
-impl Config {
-    /// Whether the gate is on. One that the release does not have yet is off, unless it is given.
-    pub fn is_enabled(&self, feature: Feature) -> bool {
-        let name = format!("{feature:?}");
-        let state = self.release().cell("gate", &name);
-        given_value(&self.kubelet.feature_gates, &name, state).unwrap_or(state.is_some_and(is_on))
-    }
+pub fn is_enabled(given: &Given, release: Release, feature: Feature) -> bool {
+    let name = format!("{feature:?}");
+    let state = release.cell("gate", &name);
+    given_value(given, &name, state).unwrap_or(state.is_some_and(is_on))
+}
 
-    /// Whether the operator has turned the gate off. A pod's field is obeyed unless that is so, also in a release that
-    /// has it off by default, because the scheduler sends such pods to every node once the API server admits them.
-    pub fn is_turned_off(&self, feature: Feature) -> bool {
-        let name = format!("{feature:?}");
-        let state = self.release().cell("gate", &name).filter(|state| is_on(state));
-        given_value(&self.kubelet.feature_gates, &name, state) == Some(false)
-    }
+pub fn is_turned_off(given: &Given, release: Release, feature: Feature) -> bool {
+    let name = format!("{feature:?}");
+    let state = release.cell("gate", &name).filter(|state| is_on(state));
+    given_value(given, &name, state) == Some(false)
 }
 
 fn is_on(state: &str) -> bool {
@@ -114,6 +109,7 @@ fn is_ignored(gate: &Row, given: &Given, release: Release) -> Result<bool, Featu
 mod tests {
     use super::Feature::{ImageVolume, MemoryQoS, NodeDeclaredFeatures, UserNamespacesSupport};
     use super::*;
+    use crate::Config;
 
     fn config(release: &str, gates: &str) -> Config {
         Config::sample(&format!("--emulated-version={release} --feature-gates={gates}"))

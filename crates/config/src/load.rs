@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::flags::Flags;
 use crate::layers::Layers;
-use crate::{Emulation, Error, KubeletConfig, Options, Paths, Release, release, validate};
+use crate::{Emulation, Error, Feature, KubeletConfig, Options, Paths, Release, feature_gates, release, validate};
 
 /// All of keelet's configuration, defaulted and validated.
 #[derive(Debug)]
@@ -56,6 +56,17 @@ impl Config {
             container_logs: "/var/log/containers".into(),
         };
         Ok(Self { node_name, paths, options, kubelet, emulation, proxy_overlay: Value::Null, warnings })
+    }
+
+    /// Whether the gate is on. One that the release does not have yet is off, unless it is given.
+    pub fn is_enabled(&self, feature: Feature) -> bool {
+        feature_gates::is_enabled(&self.kubelet.feature_gates, self.emulation.release(), feature)
+    }
+
+    /// Whether the operator has turned the gate off. A pod's field is obeyed unless that is so, also in a release that
+    /// has it off by default, because the scheduler sends such pods to every node once the API server admits them.
+    pub fn is_turned_off(&self, feature: Feature) -> bool {
+        feature_gates::is_turned_off(&self.kubelet.feature_gates, self.emulation.release(), feature)
     }
 }
 
