@@ -28,7 +28,6 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
     for (flags, cause) in [
         ("--memory-manager-policy=Static", "memoryManagerPolicy"),
         ("--container-runtime-endpoint=unix:///run/absent.sock", "absent.sock"),
-        ("--cgroup-driver=systemd", "different drivers"),
         ("--system-reserved=memory=9Ti", "no memory"),
         (&format!("--proxy-config={root}/proxy.yaml"), "ip_vs_nosuch"),
     ] {
@@ -51,6 +50,19 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
     assert!(doctor("", "blocker").1.contains("does not support fc volumes"));
     assert!(doctor("", "one-way").1.contains("no RBD plugin"));
     assert_eq!(main_status(&ns.ready("s-node-a")), main_status(&running));
+}
+
+/// containerd 2 tells its driver, which keelet then follows.
+#[test]
+fn another_cgroup_driver_is_a_blocker_unless_the_runtime_tells_its_own() {
+    let _ns = Space::alone();
+    api::await_empty(NODE);
+    let (code, blockers) = doctor("--cgroup-driver=systemd", "blocker");
+    if text(&api::node()["status"]["nodeInfo"]["containerRuntimeVersion"]).starts_with("containerd://1.") {
+        assert!(code == 1 && blockers.contains("different drivers"), "{code} {blockers}");
+    } else {
+        assert_eq!((code, blockers.as_str()), (0, "[]"));
+    }
 }
 
 #[test]

@@ -135,5 +135,6 @@ pub(super) fn restore() {
     if !IS_AS_USUAL.load(SeqCst) {
         restart_agent("", "");
     }
+    await_health();
     api::await_schedulable(NAME);
 }
