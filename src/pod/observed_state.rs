@@ -281,7 +281,9 @@ impl ObservedState {
             Some(RunningContainer { name, id, image, started_at, pid, cgroup, log: files.into_iter().next()? })
         });
         let exited = self.all_instances().filter(|instance| instance.exit().is_some() && !instance.removed).count();
-        RunningProcesses { sandbox, containers: running.collect(), exited }
+        let mut containers: Vec<RunningContainer> = running.collect();
+        containers.shrink_to_fit();
+        RunningProcesses { sandbox, containers, exited }
     }
 
     /// The sandbox in which containers may start: the newest, if it alone is ready and has the network that it should.

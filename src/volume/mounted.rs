@@ -1,6 +1,6 @@
 //! What the rest of keelet learns of a volume once it is mounted for a pod.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 /// A volume that containers can use.
@@ -27,8 +27,9 @@ impl MountedVolume {
     }
 }
 
-/// A pod's usable volumes, keyed by their names in the pod's spec.
-pub type MountedVolumes = BTreeMap<String, MountedVolume>;
+/// A pod's usable volumes, keyed by their names in the pod's spec. A B-tree would take room for eleven of them
+/// in every pod.
+pub type MountedVolumes = HashMap<String, MountedVolume>;
 
 /// How the usage of a mounted volume is measured.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -76,7 +76,9 @@ impl PodVolumeSync {
                     _ if !is_new => {}
                     Some(volume) => {
                         let span = debug_span!(parent: None, "pod_volume", pod = pod.meta.uid, volume = volume.name);
-                        let task = self.clone().sync_volume(volume.clone()).instrument(span);
+                        let mut sync = self.clone();
+                        let volume = volume.clone();
+                        let task = async move { sync.sync_volume(&volume).await }.instrument(span);
                         tasks.push(AbortOnDropHandle::new(supervisor::spawn("pod volume", task)));
                     }
                     None => self.report_failure(name, &Error::Invalid("the pod has no such volume".into())),
@@ -90,7 +92,7 @@ impl PodVolumeSync {
     }
 
     /// Syncs one volume. Until it is mounted, the pod is recorded as waiting for it.
-    async fn sync_volume(mut self, volume: Volume) {
+    async fn sync_volume(&mut self, volume: &Volume) {
         let wait = self.events.waiting_for(format!("volume {}", volume.name));
         let mut mounted = self.mounted.subscribe();
         self.events = self.events.attributed_to(&wait);
@@ -101,8 +103,8 @@ impl PodVolumeSync {
         };
         let sync = async {
             match pod_dirs::plugin_of(&volume.source) {
-                Some(plugin) => self.sync_ephemeral(&volume, &plugin).await,
-                None => drop(self.stop.clone().run_until_cancelled(Box::pin(self.sync_persistent(&volume))).await),
+                Some(plugin) => self.sync_ephemeral(volume, &plugin).await,
+                None => drop(self.stop.clone().run_until_cancelled(Box::pin(self.sync_persistent(volume))).await),
             }
         };
         tokio::select! {
@@ -112,7 +114,7 @@ impl PodVolumeSync {
     }
 
     /// Sets up a volume that ends with the pod, and again whenever its sources change.
-    async fn sync_ephemeral(mut self, volume: &Volume, plugin: &str) {
+    async fn sync_ephemeral(&mut self, volume: &Volume, plugin: &str) {
         let namespace = self.pod.borrow().meta.namespace.clone();
         let mut projector = Projector::new(self.reconciler.host.objects.reader(&namespace));
         let mut back_off = RETRY_DELAYS;
@@ -187,7 +189,7 @@ impl PodVolumeSync {
 
     /// Renews the request at each sync, which is when a volume is expanded or published again. As in the kubelet, a
     /// change of the pod's annotations causes a sync.
-    async fn sync_persistent(mut self, volume: &Volume) {
+    async fn sync_persistent(&mut self, volume: &Volume) {
         let mut progress = PersistentVolumeProgress::default();
         let mut look_up_back_off = LOOK_UP_DELAYS;
         let mut event_back_off = RETRY_DELAYS;

@@ -49,7 +49,9 @@ pub(super) async fn collect(host: &VolumeHost, mounted: MountedVolumes) -> Vec<V
         let measure = timeout(MEASURE_TIMEOUT, measure(host, &volume)).await.ok()??;
         Some(VolumeStats { name, claim: volume.claim, path: volume.path, measure })
     });
-    join_all(measured).await.into_iter().flatten().collect()
+    let mut stats: Vec<VolumeStats> = join_all(measured).await.into_iter().flatten().collect();
+    stats.sort_by(|one, other| one.name.cmp(&other.name));
+    stats
 }
 
 async fn measure(host: &VolumeHost, volume: &MountedVolume) -> Option<UsageSource> {

@@ -84,6 +84,10 @@ impl Timeline {
     /// Removes a wait. During a start-up, its duration is kept as a step.
     fn end(&mut self, wait: u64) {
         let Some(Wait { what, since, .. }) = self.waits.remove(&wait) else { return };
+        if self.waits.is_empty() {
+            // An emptied B-tree keeps its last node until it is cleared.
+            self.waits.clear();
+        }
         let starting = self.start_up.as_mut().filter(|start_up| start_up.ready_at.is_none());
         let Some(StartUp { steps, .. }) = starting else { return };
         let seconds = Timestamp::now().duration_since(since).as_secs_f64();

@@ -23,6 +23,7 @@ use crate::pod::worker::sync::PodSync;
 use crate::pod::worker_view::{Stage, WorkerView};
 use crate::pod::{WaitingReason, admission};
 use crate::resources::{ResourceCalculator, ResourceManagers};
+use crate::volume::MountedVolumes;
 
 /// How long each call to the runtime takes.
 const LATENCY: Duration = Duration::from_millis(400);
@@ -179,7 +180,7 @@ impl Worker {
             desired: &self.desired,
             node_ips: &[],
             runtime_health: &Default::default(),
-            volumes: &BTreeMap::new(),
+            volumes: &MountedVolumes::new(),
             probe_results: &BTreeMap::new(),
             volume_rejection: None,
             device_health: &BTreeMap::new(),

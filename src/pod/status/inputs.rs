@@ -1,6 +1,6 @@
 //! What a worker knows of its pod, and the phase that follows from that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use jiff::Timestamp;
@@ -23,7 +23,7 @@ pub struct StatusInputs<'a> {
     /// Why containers are not starting, keyed by container name.
     pub waiting_reasons: &'a BTreeMap<&'a str, &'a WaitingReason>,
     /// The resources that have been applied to containers, keyed by container id.
-    pub actuated_resources: &'a BTreeMap<String, keelet_model::ResourceRequirements>,
+    pub actuated_resources: &'a HashMap<String, keelet_model::ResourceRequirements>,
     /// The pod with the resources that have been applied. It is `None` if the status leaves out those of the whole pod.
     pub actuated_pod: Option<&'a Pod>,
     pub device_health: &'a DeviceHealth,

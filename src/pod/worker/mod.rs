@@ -89,10 +89,9 @@ impl WorkerFactory {
         let report =
             status_manager::run(self.api.clone(), link.desired.clone(), link.view.subscribe(), link.events.clone());
         let _reporter = AbortOnDropHandle::new(supervisor::spawn("pod status", report));
-        let mut runner = Box::pin(
-            SyncTask::new(self.runtime.clone(), &self.objects, self.devices.clone(), link.clone()).run(&self.cpus),
-        )
-        .await;
+        // A future would keep two copies of an argument, so the task is passed in a box.
+        let task = Box::new(SyncTask::new(self.runtime.clone(), &self.objects, self.devices.clone(), link.clone()));
+        let mut runner = Box::pin(task.run(&self.cpus)).await;
         // A terminated pod follows no ConfigMap or Secret any more.
         runner.objects = Arc::new(self.objects.reader(""));
         Box::pin(cleanup_task::run(&runner, &mut link, &self.late_removals)).await;

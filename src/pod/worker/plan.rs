@@ -43,7 +43,7 @@ pub struct PlanInputs<'a> {
 }
 
 /// At most one action with the same key is under way.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ActionKey {
     Sandbox,
     Resize,

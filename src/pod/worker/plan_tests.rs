@@ -1,6 +1,6 @@
 //! The plan and the status, played against a runtime that exists only as [`ObservedState`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -47,7 +47,7 @@ impl World {
             in_flight: &self.pending.iter().map(Action::key).collect::<BTreeSet<ActionKey>>(),
             backing_off: &BTreeSet::new(),
             backed_off: &BTreeSet::new(),
-            volumes: &BTreeMap::new(),
+            volumes: &HashMap::new(),
             resize_needs: &Default::default(),
             must_terminate: self.must_terminate || self.sync_phase > SyncPhase::Active,
             may_create_sandbox: true,
@@ -61,7 +61,7 @@ impl World {
             observed: &self.observed,
             probe_status: &probe_status,
             waiting_reasons: &BTreeMap::new(),
-            actuated_resources: &BTreeMap::new(),
+            actuated_resources: &HashMap::new(),
             actuated_pod: None,
             device_health: &BTreeMap::new(),
             resizing: None,

@@ -1,7 +1,7 @@
 //! Slows down an action that the runtime reports as done, and that is called for again all the same: the stop of a
 //! container that stays listed as running, or a sandbox that never gets an address.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -14,7 +14,7 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 
 /// When each action last began, and the back-off between its repeats.
 #[derive(Default)]
-pub struct Repeats(BTreeMap<ActionKey, (Instant, BackOff)>);
+pub struct Repeats(HashMap<ActionKey, (Instant, BackOff)>);
 
 impl Repeats {
     /// Returns how long an action that begins now has to wait, or `None` if it is no repeat.

@@ -1,7 +1,7 @@
 //! Finds what has to change so that running containers and their pod's cgroup have the sizes and CPUs that were
 //! allocated.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,9 +19,9 @@ pub struct ResizeState {
     /// The last version of the pod whose resources have been applied in full.
     pub actuated_pod: Arc<Pod>,
     /// Each container's requests and limits, keyed by its id. This is what the status shows.
-    pub actuated: BTreeMap<String, ResourceRequirements>,
+    pub actuated: HashMap<String, ResourceRequirements>,
     /// Each container's resources as CRI spells them, if the runtime reports them.
-    in_runtime: BTreeMap<String, ActuatedResources>,
+    in_runtime: HashMap<String, ActuatedResources>,
     in_progress: Option<ResizeChange>,
 }
 
@@ -55,7 +55,7 @@ impl ResizeState {
     pub fn new(pod: &Arc<Pod>, resource_calculator: &ResourceCalculator) -> Self {
         let actuated_pod = as_last_actuated(pod).map_or_else(|| pod.clone(), Arc::new);
         let pod_limits = resource_calculator.pod(&actuated_pod);
-        Self { pod_limits, actuated_pod, actuated: BTreeMap::new(), in_runtime: BTreeMap::new(), in_progress: None }
+        Self { pod_limits, actuated_pod, actuated: HashMap::new(), in_runtime: HashMap::new(), in_progress: None }
     }
 
     /// For a container that is not known yet, `reported` tells what it was given. Failing that, it was made from this

@@ -89,7 +89,7 @@ impl SyncTask {
     }
 
     /// Returns once nothing of the pod runs, with what its cleanup needs.
-    pub async fn run(mut self, cpus: &CpuManager) -> ActionRunner {
+    pub async fn run(mut self: Box<Self>, cpus: &CpuManager) -> ActionRunner {
         let rate_limiter = RateLimiter::new(SYNCS_PER_SECOND, SYNC_BURST);
         let mut event = Event::InputsChanged;
         loop {

@@ -1,6 +1,6 @@
 //! The tasks that watch what runs of a pod: one for each process's exit, and one for each container's probes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -21,7 +21,7 @@ pub struct Watchers {
     /// Cancelled when the pod terminates, which ends all probes but those of readiness.
     pub terminating: CancellationToken,
     /// Keyed by the id of the container or the sandbox.
-    exits: BTreeMap<String, AbortOnDropHandle<()>>,
+    exits: HashMap<String, AbortOnDropHandle<()>>,
     /// Keyed by container id.
     probers: BTreeMap<String, ProberHandle>,
 }
