@@ -1,5 +1,5 @@
 /*
- * Lays out the release build so that code which a node does not run takes no memory.
+ * Lays out the release build so that less of the code which a node does not run is resident.
  *
  * The kernel maps a program's code in blocks of 64 KiB, so a function that never runs is still resident if a neighbour
  * does. Each line here gathers the functions of one optional feature, by parts of their symbols' names. A pattern that
