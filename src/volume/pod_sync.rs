@@ -76,6 +76,7 @@ impl PodVolumeSync {
                     _ if !is_new => {}
                     Some(volume) => {
                         let span = debug_span!(parent: None, "pod_volume", pod = pod.meta.uid, volume = volume.name);
+                        // A future would keep two copies of an argument, so the task owns these and lends them.
                         let mut sync = self.clone();
                         let volume = volume.clone();
                         let task = async move { sync.sync_volume(&volume).await }.instrument(span);

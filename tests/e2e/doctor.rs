@@ -58,7 +58,7 @@ fn another_cgroup_driver_is_a_blocker_unless_the_runtime_tells_its_own() {
     let _ns = Space::alone();
     api::await_empty(NODE);
     let (code, blockers) = doctor("--cgroup-driver=systemd", "blocker");
-    if text(&api::node()["status"]["nodeInfo"]["containerRuntimeVersion"]).starts_with("containerd://1.") {
+    if cri::containerd_version().starts_with("1.") {
         assert!(code == 1 && blockers.contains("different drivers"), "{code} {blockers}");
     } else {
         assert_eq!((code, blockers.as_str()), (0, "[]"));

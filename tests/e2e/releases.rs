@@ -104,7 +104,7 @@ fn a_rule_restarts_all_containers_in_the_same_sandbox() {
 fn an_image_is_a_read_only_volume_or_the_pod_is_told_why_not() {
     let ns = Space::new();
     sh("echo numbers >$TMPDIR/weights; scripts/image localhost:5000/model:1 {} $TMPDIR/weights=data/weights");
-    let runtime = api::node()["status"]["nodeInfo"]["containerRuntimeVersion"].take();
+    let version = cri::containerd_version();
     for (name, sub_path, file, needed) in [("whole", "", "data/weights", "2.1"), ("part", "data", "weights", "2.2")] {
         let pod = format!(
             "
@@ -112,7 +112,7 @@ fn an_image_is_a_read_only_volume_or_the_pod_is_told_why_not() {
             volumeMounts: [{{name: v, mountPath: /v, subPath: '{sub_path}'}}]
             spec: {{volumes: [{{name: v, image: {{reference: 'localhost:5000/model:1'}}}}]}}"
         );
-        if text(&runtime).trim_start_matches("containerd://") < needed {
+        if version.as_str() < needed {
             ns.pod(name, &pod);
             assert!(ns.waiting(name, "CreateContainerConfigError").contains("containerd 2."));
         } else {

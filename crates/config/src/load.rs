@@ -60,13 +60,13 @@ impl Config {
 
     /// Whether the gate is on. One that the release does not have yet is off, unless it is given.
     pub fn is_enabled(&self, feature: Feature) -> bool {
-        feature_gates::is_enabled(&self.kubelet.feature_gates, self.emulation.release(), feature)
+        feature_gates::is_enabled(&self.kubelet.feature_gates, self.release(), feature)
     }
 
     /// Whether the operator has turned the gate off. A pod's field is obeyed unless that is so, also in a release that
     /// has it off by default, because the scheduler sends such pods to every node once the API server admits them.
     pub fn is_turned_off(&self, feature: Feature) -> bool {
-        feature_gates::is_turned_off(&self.kubelet.feature_gates, self.emulation.release(), feature)
+        feature_gates::is_turned_off(&self.kubelet.feature_gates, self.release(), feature)
     }
 }
 

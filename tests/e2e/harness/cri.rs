@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Afterwards, Value, attempt, grpc, main_status, sh, text, until};
+use super::{Afterwards, Value, api, attempt, grpc, main_status, sh, text, until};
 
 /// Takes a container's status.
 pub fn remove_container(status: &Value) {
@@ -38,4 +38,10 @@ pub fn crash() {
     sh("pid=$(cat /run/containerd.pid); kill -KILL $pid; tail --pid=$pid -s.05 -f /dev/null");
     sh("scripts/cluster runtime");
     until("the runtime", || attempt("ctr version", b"").status.success());
+}
+
+/// The version of containerd on `node-a`, such as `2.1.9`.
+pub fn containerd_version() -> String {
+    let node = api::node();
+    text(&node["status"]["nodeInfo"]["containerRuntimeVersion"]).trim_start_matches("containerd://").into()
 }
