@@ -1,39 +1,38 @@
 /*
  * Lays out the release build so that less of the code which a node does not run is resident.
  *
- * The kernel maps a program's code in blocks of 64 KiB, so a function that never runs is still resident if a neighbour
- * does. Each line here gathers the functions of one optional feature, by parts of their symbols' names. A pattern that
- * no longer matches costs memory and breaks nothing.
+ * When one function runs, the kernel maps its neighbours too: 64 KiB of them, or in a large segment up to 2 MiB. So each
+ * section here gathers code that most nodes never enter, and lies between tables of data, which makes it a segment of its
+ * own. A few functions that run at every start would make all of a section resident, so leave those out.
+ *
+ * The patterns are parts of symbols' names. One that no longer matches costs memory and breaks nothing.
  */
 SECTIONS {
-  .text.optional : {
-    /* Each type has its own copy of the sort for long lists, and most lists are short. */
-    *(.text.*slice4sort6stable* .text.*slice4sort6shared* .text.*slice4sort8unstable*)
+  .text.libraries : {
+    /* Backtraces, messages about bad input, and the commands other than the daemon. */
+    *(.text.*5gimli4read[0-9]* .text.*9addr2line[0-9]* .text.*backtrace_rs*)
+    *(.text.*annotate_snippets* .text.*clap_builder*output* .text.*clap_complete* .text.*keelet*cli*doctor*Doctor*)
 
-    /* Backtraces, and the commands other than the daemon. */
-    *(.text.*gimli* .text.*addr2line* .text.*backtrace* .text.*rustc_demangle*)
-    *(.text.*clap_complete* .text.*keelet*cli*doctor* .text.*keelet*cli*activate* .text.*keelet*cli*explain*)
-
-    /* Volumes. */
-    *(.text.*plugins*rbd*)
-    *(.text.*plugins*iscsi*)
-    *(.text.*plugins*flex*)
-    *(.text.*plugin_volume_source* .text.*volume*plugins*util* .text.*volume*operations* .text.*reconciler*worker*)
-    *(.text.*plugins*csi*)
-
-    /* The proxy modes besides the default. */
-    *(.text.*ipvs* .text.*netlink_packet_route*)
-    *(.text.*nftables*)
-
-    /* D-Bus, for the systemd cgroup driver and graceful shutdown. */
-    *(.text.*zbus* .text.*zvariant*)
-
-    *(.text.*mldsa* .text.*ml_dsa*)
-    *(.text.*tungstenite* .text.*server*streaming*)
-    *(.text.*credential_provider*)
-    *(.text.*keelet*dynamic_config*)
-    *(.text.*certificate_manager*)
-    *(.text.*resources*devices*)
+    /* Each type has its own copy of the code for long lists and large maps, and most are small. */
+    *(.text.*slice4sort6stable* .text.*slice4sort8unstable* .text.*sort6shared5pivot*)
+    *(.text.*BalancingContext*)
   }
 }
-INSERT AFTER .text;
+INSERT AFTER .rodata;
+
+SECTIONS {
+  .text.features : {
+    /* Persistent volumes. */
+    *(.text.*attach_detach* .text.*volume10operations* .text.*reconciler6worker* .text.*volume7resolve*)
+    *(.text.*rbd7fencing* .text.*iscsi5login* .text.*iscsi5disks* .text.*format_and_mount*)
+    *(.text.*publish_unpublish* .text.*stage_unstage* .text.*attach_limit* .text.*csi8vol_data*)
+
+    /* D-Bus, for the systemd cgroup driver and graceful shutdown. */
+    *(.text._ZN4zbus*)
+
+    *(.text.*proxy8nftables* .text.*IpvsBackend*)
+    *(.text.*tungstenite* .text.*server9streaming*)
+    *(.text.*rustls6client5tls12* .text.*rustls6client3ech* .text.*certificate_manager3csr*)
+  }
+}
+INSERT AFTER .gcc_except_table;
