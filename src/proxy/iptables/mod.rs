@@ -4,6 +4,7 @@ pub mod base_rules;
 pub mod chain_names;
 mod incompatible_tables;
 pub mod kubelet_chains;
+pub mod packet_counters;
 mod port_chains;
 mod restore;
 mod rules;
@@ -17,6 +18,7 @@ use std::io;
 use keelet_host::kernel::sysctl;
 use keelet_host::netlink::nftables::GenerationTracker;
 use keelet_host::network::ip_family::IpFamily;
+use tracing::warn;
 
 pub use self::port_chains::PortChains;
 use self::rules::Layout;
@@ -33,6 +35,8 @@ pub struct IptablesBackend {
     /// The number of ports that have rules, which tells when the layout has to change.
     port_count: usize,
     generation: GenerationTracker,
+    counts_packets: bool,
+    has_synced: bool,
 }
 
 impl IptablesBackend {
@@ -42,6 +46,23 @@ impl IptablesBackend {
             layout: Layout::default(),
             port_count: 0,
             generation: GenerationTracker::default(),
+            counts_packets: true,
+            has_synced: false,
+        }
+    }
+
+    /// A kernel may have the packet counters and lack their match. Services matter more than two metrics.
+    fn write_all(&mut self, facts: &NodeFacts, ports: &[&PortPlan]) -> io::Result<FullSyncOutcome> {
+        let write = |counts_packets| self.writer.full_sync(&self.layout.complete(facts, ports, counts_packets));
+        let counts_packets = self.counts_packets && packet_counters::ensure_all();
+        match write(counts_packets) {
+            Err(error) if counts_packets && !self.has_synced => {
+                let outcome = write(false)?;
+                warn!(%error, "iptables does not take the match nfacct, so two metrics count no packets");
+                self.counts_packets = false;
+                Ok(outcome)
+            }
+            other => other,
         }
     }
 }
@@ -51,7 +72,8 @@ impl Backend for IptablesBackend {
         self.layout = Layout::for_port_count(ports.len());
         self.port_count = ports.len();
         self.generation.mark();
-        let outcome = self.writer.full_sync(&self.layout.complete(facts, ports))?;
+        let outcome = self.write_all(facts, ports)?;
+        self.has_synced = true;
         if facts.localhost_node_ports {
             // Without the firewall, `route_localnet` would let other machines reach whatever listens on loopback.
             kubelet_chains::ensure_firewall()?;

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::base_rules::{add_jumps, add_masquerade_and_forwarding, match_client, reject_target};
 use super::chain_names::*;
+use super::packet_counters::{INVALID_DROPPED, LOCALHOST_NODE_PORTS};
 use super::port_chains::PortChains;
 use super::ruleset::Ruleset;
 use super::table::Table::{Filter, Nat};
@@ -27,7 +28,7 @@ impl Layout {
     }
 
     /// All rules of the mode: the shared chains, the jumps to them, and the rules of `ports`.
-    pub fn complete(self, facts: &NodeFacts, ports: &[&PortPlan]) -> Ruleset {
+    pub fn complete(self, facts: &NodeFacts, ports: &[&PortPlan], counts_packets: bool) -> Ruleset {
         let mut rules = self.of_ports(facts, ports);
         let external = "kubernetes externally-visible service portals";
         let services = "kubernetes service portals";
@@ -37,8 +38,15 @@ impl Layout {
         // An endpoint's reply that conntrack finds invalid would reach the client untranslated, and the client would
         // reset the connection. The drop is limited to pods' packets, because other traffic may be routed
         // asymmetrically.
-        let invalid = format!("{}-m conntrack --ctstate INVALID -j DROP", match_client(Client::Pod, facts, None));
-        add_masquerade_and_forwarding(&mut rules, facts, None, facts.drops_invalid.then_some(invalid));
+        let count = if counts_packets { INVALID_DROPPED.as_match() + " " } else { String::new() };
+        let invalid =
+            format!("{}-m conntrack --ctstate INVALID {count}-j DROP", match_client(Client::Pod, facts, None));
+        // Only a connection to a node port can come from loopback and be marked for masquerading.
+        let mark = format!("{0:#x}/{0:#x}", facts.masquerade_mark);
+        let from_localhost =
+            format!("-s {} -m mark --mark {mark} {}", facts.family.loopback(), LOCALHOST_NODE_PORTS.as_match());
+        let from_localhost = (counts_packets && facts.localhost_node_ports).then_some(from_localhost);
+        add_masquerade_and_forwarding(&mut rules, facts, from_localhost, facts.drops_invalid.then_some(invalid));
         add_jumps(
             &mut rules,
             Filter,

@@ -80,7 +80,7 @@ fn saved_rules_tell_their_udp_frontends() {
     let tcp = plan("{}", "endpoints: [{addresses: [10.244.0.1]}]");
     for layout in [0, 10_000].map(Layout::for_port_count) {
         let mut tables = FakeTables::default();
-        tables.full_sync(&layout.complete(&facts(), &[&udp, &tcp]));
+        tables.full_sync(&layout.complete(&facts(), &[&udp, &tcp], true));
         let found = SaveOutput::parse(&tables.save()).udp_frontends(IpFamily::V4);
         assert_eq!(format!("{found:?}"), "[0.0.0.0:30053, 10.96.0.5:53]");
     }
@@ -89,7 +89,11 @@ fn saved_rules_tell_their_udp_frontends() {
 #[test]
 fn removal_spares_others_rules_and_the_chains_that_they_need() {
     let mut tables = FakeTables::default();
-    tables.full_sync(&Layout::default().complete(&facts(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")]));
+    tables.full_sync(&Layout::default().complete(
+        &facts(),
+        &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")],
+        true,
+    ));
     tables.restore("*nat\n:CNI-HOSTPORT - [0:0]\n-A CNI-HOSTPORT -j KUBE-MARK-MASQ\n:KUBE-KUBELET-CANARY - [0:0]\n");
     tables.full_sync(&Ruleset::default());
     let saved = tables.save();
@@ -103,7 +107,7 @@ fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
         let mut cluster = RandomCluster::new(seed, facts());
         let mut tables = FakeTables::default();
         let layout = Layout::for_port_count(seed as usize % 2 * 10_000);
-        tables.full_sync(&layout.complete(&facts(), &[]));
+        tables.full_sync(&layout.complete(&facts(), &[], false));
         for _ in 0..25 {
             let changes = cluster.step();
             let (old, new) = changes.borrowed();
@@ -111,7 +115,7 @@ fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
                 &layout.of_ports(&facts(), &new).partial_sync_script(&layout.of_ports(&facts(), &old)).text(false),
             );
             assert_eq!(
-                tables.full_sync(&layout.complete(&facts(), &cluster.model.ports(IpFamily::V4))),
+                tables.full_sync(&layout.complete(&facts(), &cluster.model.ports(IpFamily::V4), false)),
                 "",
                 "seed {seed}"
             );

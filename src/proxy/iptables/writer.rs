@@ -6,11 +6,11 @@ use keelet_host::network::ip_family::IpFamily;
 use keelet_host::network::iptables::Iptables;
 use tracing::debug;
 
-use super::incompatible_tables;
 use super::restore::RestoreScript;
 use super::ruleset::Ruleset;
 use super::save::SaveOutput;
 use super::table::Table;
+use super::{incompatible_tables, packet_counters};
 use crate::proxy::backend::FullSyncOutcome;
 use crate::proxy::metrics::METRICS;
 
@@ -26,6 +26,7 @@ impl RuleWriter {
     pub fn full_sync(&self, wanted: &Ruleset) -> io::Result<FullSyncOutcome> {
         let mut text = self.0.save()?;
         text += &incompatible_tables::read(self.0, &text, wanted)?;
+        packet_counters::normalize(&mut text);
         let saved = SaveOutput::parse(&text);
         let script = wanted.full_sync_script(&saved);
         let udp_frontends = saved.udp_frontends(self.0.family);

@@ -151,7 +151,10 @@ fn node_ports_answer_only_where_they_are_told_to() {
             [NODE_IP, "198.51.100.1", "127.0.0.1"]
                 .map(|ip| rig.probe("node", &at("TCP", ip, port.clone()))[..1].to_owned())
         };
+        let on_localhost = || rig.metric("iptables_localhost_nodeports_accepted_packets_total");
+        let before = on_localhost();
         assert_eq!(outcomes(), by_default, "{mode}");
+        assert_eq!(on_localhost() - before, f64::from(u8::from(mode == "iptables")));
         rig.restart("nodePortAddresses: [198.51.100.0/24]");
         assert_eq!(outcomes(), ["r", "a", "r"], "{mode}");
     }

@@ -6,5 +6,6 @@ pub mod dummy_device;
 mod fuzz;
 pub mod ipvs;
 mod message;
+pub mod nfacct;
 pub mod nftables;
 mod socket;
