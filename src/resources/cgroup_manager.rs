@@ -34,7 +34,7 @@ pub struct QosRequests {
 pub struct CgroupManager {
     config: Arc<Config>,
     driver: CgroupDriver,
-    fs: Arc<Cgroupfs>,
+    pub(super) fs: Arc<Cgroupfs>,
     systemd: Systemd,
     /// The cgroup of all pods. Guaranteed pods are its direct children.
     kubepods: CgroupName,

@@ -1,6 +1,7 @@
 //! The node's resources: its capacity, the cgroups and limits that divide it among pods, and the managers that give
 //! containers exclusive CPUs and devices.
 
+mod cache_reclaim;
 mod calculator;
 mod capacity;
 mod cgroup_limits;

@@ -67,6 +67,38 @@ fn a_lack_of_memory_evicts_the_hog_and_keeps_best_effort_pods_out() {
     );
 }
 
+/// The pods' memory, which is the machine's less `reserved` KiB, is short above 100 MiB.
+fn short_above_100_mebibytes(reserved: &str) -> String {
+    format!("{{kubeReserved: {{memory: {reserved}Ki}}, evictionHard: {{memory.available: 200Mi}}}}")
+}
+
+const ALL_BUT_300_MEBIBYTES: &str = "awk '/MemTotal/ { print $2 - 300 * 1024 }' /proc/meminfo";
+
+fn assert_a_reader_stays(ns: &Space) {
+    // Direct writes leave nothing in the cache, and each part of 30 MiB is active once it has been read a few times.
+    let script = "for part in 1 2 3 4 5 6; do dd if=/dev/zero of=/v/$part bs=1M count=30 oflag=direct; \
+                  cat /v/$part /v/$part /v/$part >/dev/null; sleep 1; done; sleep 3";
+    let pod = ns.finish("reader", &merged(yaml(&filling(0, "")), json!({"run": script})).to_string());
+    assert_eq!(pod["status"]["phase"], "Succeeded", "{}", pod["status"]);
+    assert!(!holds(&api::get(&api::node_path(ns.node)), "MemoryPressure"));
+}
+
+#[test]
+fn page_cache_evicts_no_pod() {
+    let ns = Space::alone();
+    api::await_empty(NODE);
+    agent::restart(&short_above_100_mebibytes(&sh(ALL_BUT_300_MEBIBYTES)), "");
+    assert_a_reader_stays(&ns);
+}
+
+#[test]
+fn page_cache_evicts_no_pod_on_cgroup_v2() {
+    let ns = Space::alone_in_guest();
+    api::await_empty(guest::NAME);
+    guest::restart_agent(&short_above_100_mebibytes(&guest::run(ALL_BUT_300_MEBIBYTES)), "");
+    assert_a_reader_stays(&ns);
+}
+
 #[test]
 fn a_full_disk_evicts_the_pod_that_filled_it() {
     let ns = Space::alone();

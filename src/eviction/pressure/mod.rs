@@ -3,6 +3,7 @@
 mod conditions;
 mod monitor;
 mod observer;
+mod page_cache;
 mod thresholds;
 
 pub use self::conditions::Pressure;

@@ -14,6 +14,7 @@ use tracing::{debug, warn};
 
 use super::conditions::Pressure;
 use super::observer::Observer;
+use super::page_cache::CacheReclaimer;
 use super::thresholds::{self, Threshold, ThresholdTracker};
 use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
@@ -76,13 +77,20 @@ async fn run(
     due_thresholds: watch::Sender<Vec<Threshold>>,
 ) {
     let mut tracker = ThresholdTracker::default();
+    let reclaimer = CacheReclaimer::default();
+    let observe = || {
+        let observer = observer.clone();
+        blocking(move || observer.observe())
+    };
     let mut reported_unknown = Vec::new();
     let mut requester = inbox.recv().await;
     let psi_notifier = observer.cgroups.is_v2().then(|| log_failure(MemoryNotifier::at_stall())).flatten();
     loop {
-        let reader = observer.clone();
         let last_known_good = last_known_good.borrow().clone();
-        let observations = blocking(move || reader.observe()).await;
+        let mut observations = observe().await;
+        if reclaimer.reclaim(&observer, tracker.memory_shortfalls(&last_known_good.kubelet, &observations)).await {
+            observations = observe().await;
+        }
         let unknown: Vec<_> = [EvictionSignal::Memory, EvictionSignal::NodeFsBytes, EvictionSignal::Pids]
             .into_iter()
             .filter(|signal| !observations.contains_key(signal))

@@ -36,15 +36,22 @@ impl Observer {
         Self { config, machine, cgroups, image_path: watch_image_path(runtime).await }
     }
 
+    /// Returns the cgroup whose memory a signal measures.
+    pub fn cgroup_of(&self, signal: EvictionSignal) -> PathBuf {
+        if signal == EvictionSignal::AllocatableMemory {
+            self.cgroups.qos_paths().swap_remove(0)
+        } else {
+            PathBuf::new()
+        }
+    }
+
     /// Reads all signals, and leaves out those that cannot be measured. It blocks.
     pub fn observe(&self) -> Observations {
         let mut observations = Observations::new();
         let node_memory = self.machine.memory_bytes;
         let remaining = |capacity: i64, used: i64| Availability { available: capacity - used, capacity };
-        let kubepods = self.cgroups.qos_paths().swap_remove(0);
-        for (signal, cgroup) in
-            [(EvictionSignal::Memory, PathBuf::new()), (EvictionSignal::AllocatableMemory, kubepods)]
-        {
+        for signal in [EvictionSignal::Memory, EvictionSignal::AllocatableMemory] {
+            let cgroup = self.cgroup_of(signal);
             observations.extend(
                 self.cgroups.stats(&cgroup).memory().map(|used| (signal, remaining(node_memory, used.working_set))),
             );

@@ -35,6 +35,11 @@ pub struct Threshold {
 }
 
 impl Threshold {
+    /// Returns how much more would have to be available for the threshold not to be met.
+    fn shortfall(&self, was_met: bool) -> i64 {
+        self.value.saturating_add(if was_met { self.minimum_reclaim } else { 0 }).saturating_sub(self.available)
+    }
+
     pub fn resource(&self) -> Resource {
         match self.signal {
             EvictionSignal::Memory | EvictionSignal::AllocatableMemory => Resource::Memory,
@@ -92,6 +97,17 @@ pub struct ThresholdTracker {
 }
 
 impl ThresholdTracker {
+    /// Returns the thresholds of memory that [`Self::update`] would find met, each with the bytes that it lacks.
+    pub fn memory_shortfalls(&self, config: &KubeletConfig, observations: &Observations) -> Vec<(Threshold, i64)> {
+        let of_memory =
+            thresholds_of(config, observations).into_iter().filter(|one| one.resource() == Resource::Memory);
+        let with_shortfall = |threshold: Threshold| {
+            let was_met = self.met_since.contains_key(&(threshold.signal, threshold.is_hard));
+            (threshold, threshold.shortfall(was_met))
+        };
+        of_memory.map(with_shortfall).filter(|(_, lacking)| *lacking > 0).collect()
+    }
+
     /// Returns the pressure, and the met thresholds whose grace period is over, hard ones first. The pressure outlasts
     /// its cause by the transition period, so that the conditions do not flap.
     pub fn update(
@@ -105,7 +121,7 @@ impl ThresholdTracker {
         let mut due = Vec::new();
         for threshold in thresholds_of(config, observations) {
             let since = before.get(&(threshold.signal, threshold.is_hard)).copied();
-            if threshold.available < threshold.value.saturating_add(since.map_or(0, |_| threshold.minimum_reclaim)) {
+            if threshold.shortfall(since.is_some()) > 0 {
                 let since = since.unwrap_or(now);
                 self.met_since.insert((threshold.signal, threshold.is_hard), since);
                 self.last_met.insert(threshold.resource(), now);
