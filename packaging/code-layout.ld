@@ -27,6 +27,11 @@ SECTIONS {
     *(.text.*rbd7fencing* .text.*iscsi5login* .text.*iscsi5disks* .text.*format_and_mount*)
     *(.text.*publish_unpublish* .text.*stage_unstage* .text.*attach_limit* .text.*csi8vol_data*)
 
+    /* Exclusive CPUs, NUMA alignment, and the calls to DRA drivers. */
+    *(.text.*cpus9selection* .text.*topology5merge* .text.*topology6search*grown_sets* .text.*MemoryState*)
+    *(.text.*dra13plugin_client* .text.*dra6health* .text.*dra14resource_claim* .text.*DraManager*prepare_claims*)
+    *(.text.*dra7drivers*follow* .text.*devices9alignment* .text.*csi_migration*)
+
     /* D-Bus, for the systemd cgroup driver and graceful shutdown. */
     *(.text._ZN4zbus*)
 

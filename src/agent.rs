@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use keelet_config::Config;
+use keelet_config::{Config, Feature};
 use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace;
 use keelet_host::systemd::notify;
@@ -22,7 +22,12 @@ use crate::eviction::pressure::PressureMonitor;
 use crate::flow_control::RateLimiter;
 use crate::images::ImageManager;
 use crate::resources::devices::DeviceManager;
-use crate::resources::{Capacity, CgroupManager, CpuManager, ResourceCalculator, ResourceManagers, kernel_tunables};
+use crate::resources::dra::DraManager;
+use crate::resources::memory::MemoryManager;
+use crate::resources::{
+    Capacity, CgroupManager, CpuManager, HealthWatch, ResourceCalculator, ResourceManagers, TopologyManager,
+    kernel_tunables,
+};
 use crate::runtime::Runtime;
 use crate::server::explain::{Explainer, StartedNode};
 use crate::server::{Listeners, ServerState};
@@ -113,14 +118,18 @@ pub async fn run(
     events.normal("Starting", "Starting kubelet.");
     let cgroups = set_up_cgroups(&config, last_known_good.clone(), &runtime, &machine, &events).await?;
 
-    // 6. Start the managers of CPUs, devices and volumes, and let their plugins register.
+    // 6. Start the managers of CPUs, memory, devices and volumes, and let their plugins register.
+    let topology = TopologyManager::new(kubelet, &machine)?;
     let cpus = CpuManager::new(&config, &machine)?;
+    let memory = MemoryManager::new(&config, &machine)?;
     let devices = DeviceManager::start(&runtime).await?;
+    let claims = DraManager::start(&config, api.clone())?;
     let objects = ObjectCache::new(api.clone());
     let (volumes, volumes_in_use) =
         VolumeManager::start(config.clone(), &machine, capacity.allocatable.clone(), api.clone(), objects.clone());
     if !api.is_standalone() {
-        plugins::start_watcher(config.paths.plugin_registry(), vec![volumes.start_csi_registration(), devices.clone()]);
+        let handlers = vec![volumes.start_csi_registration(), devices.clone(), claims.plugin_handler()];
+        plugins::start_watcher(config.paths.plugin_registry(), handlers);
     }
 
     // 7. Measure node pressure, and prepare the Node, whose status reports it.
@@ -157,7 +166,13 @@ pub async fn run(
     // 8. Assemble the pod manager. It starts no pod before stage 11.
     let services_delay =
         config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::STARTUP_PRIORITY_PERIOD);
-    let resource_managers = ResourceManagers(vec![cpus.clone(), devices.clone()]);
+    let resource_managers =
+        ResourceManagers::new(topology, vec![cpus.clone(), memory.clone(), devices.clone(), claims.clone()]);
+    let device_health = HealthWatch {
+        is_enabled: config.is_enabled(Feature::ResourceHealthStatus),
+        devices: devices.watch_state(),
+        claims: claims.watch_state(),
+    };
     let generator = Arc::new(pod::ConfigGenerator {
         config: config.clone(),
         machine: machine.clone(),
@@ -166,23 +181,17 @@ pub async fn run(
         services: Services::watch(&api, services_delay),
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
-        resource_manager: Arc::new(resource_managers.clone()),
+        resource_managers: resource_managers.clone(),
         resource_calculator: ResourceCalculator::new(
             &config,
             &machine,
             allocatable_memory,
             &cgroups,
-            Arc::new(resource_managers.clone()),
+            resource_managers.clone(),
         ),
         user_namespaces: pod::UserNamespaceManager::new(config.clone()),
     });
-    let pod_runtime = pod::PodRuntime::new(
-        runtime.clone(),
-        generator.clone(),
-        images.clone(),
-        volumes.clone(),
-        resource_managers.clone(),
-    );
+    let pod_runtime = pod::PodRuntime::new(runtime.clone(), generator.clone(), images.clone(), volumes.clone());
     let pod_manager = pod::ManagerTask {
         config: config.clone(),
         machine: machine.clone(),
@@ -193,14 +202,14 @@ pub async fn run(
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
         resource_managers,
-        workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone(), devices.watch_state()),
+        workers: pod::WorkerFactory::new(pod_runtime, api.clone(), objects, cpus.clone(), device_health),
         store: pods.clone(),
     };
 
     // 9. Serve the PodResources API and the ports.
     explainer.started_node.get_or_init(|| StartedNode { runtime_health: runtime_health.clone(), facts: node });
     let stats = StatsProvider::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
-    server::pod_resources::serve(&config.paths, cpus, devices, pods.clone())?;
+    server::pod_resources::Lister { cpus, memory, devices, claims, pods: pods.clone() }.serve(&config.paths)?;
     listeners.serve(ServerState {
         config: config.clone(),
         pods: pods.clone(),
@@ -280,7 +289,9 @@ pub async fn preflight(config: &Config, machine: &Machine) -> Result<()> {
     server::try_health_port(&config.kubelet).await?;
     config.proxy_source()?;
     Capacity::new(config, machine, 0).leaves_room_for_pods(machine)?;
+    TopologyManager::new(&config.kubelet, machine)?;
     CpuManager::check(config, machine)?;
+    MemoryManager::check(config, machine)?;
     Ok(())
 }
 

@@ -17,8 +17,13 @@ pub async fn call<Q, A, F>(socket: &Path, message: Q, send: impl FnOnce(Channel,
 where
     F: Future<Output = Result<Response<A>, Status>>,
 {
+    let channel = channel(socket)?;
+    grpc_client::call_within(DEADLINE, message, |request| send(channel, request)).await
+}
+
+/// Returns a channel that connects at its first call.
+pub fn channel(socket: &Path) -> Result<Channel, Status> {
     let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()));
     let endpoint = endpoint.map_err(|error| Status::unavailable(error.to_string()))?;
-    let channel = endpoint.origin(http::Uri::from_static("http://localhost")).connect_lazy();
-    grpc_client::call_within(DEADLINE, message, |request| send(channel, request)).await
+    Ok(endpoint.origin(http::Uri::from_static("http://localhost")).connect_lazy())
 }

@@ -35,7 +35,7 @@ pub type Handlers = Arc<[Arc<dyn PluginHandler>]>;
 enum Error {
     #[error("GetInfo failed: {}", .0.message())]
     GetInfo(Status),
-    #[error("keelet registers CSI and device plugins, and this is a {0:?}")]
+    #[error("keelet registers CSI, DRA and device plugins, and this is a {0:?}")]
     UnknownType(String),
     #[error("{0}")]
     Refused(HandlerError),
@@ -192,7 +192,7 @@ mod tests {
     async fn a_plugin_without_a_handler_is_told_why_and_tried_again() {
         let scratch = tempfile::tempdir().unwrap();
         let (mut calls, _removed) = start(scratch.path(), "Other");
-        let refusal = "notify false keelet registers CSI and device plugins, and this is a \"Other\"";
+        let refusal = "notify false keelet registers CSI, DRA and device plugins, and this is a \"Other\"";
         assert_eq!(calls.recv().await.unwrap(), refusal);
         assert_eq!(calls.recv().await.unwrap(), refusal);
     }

@@ -13,6 +13,8 @@ pub struct WorkerView {
     /// The UID of the object in the API that the status carries on from. For a static pod, that is its mirror pod.
     pub status_object_uid: Option<String>,
     pub stage: Stage,
+    /// Whether the drivers have unprepared the claims of the pod, which has stopped.
+    pub has_released_claims: bool,
     pub running: Arc<RunningProcesses>,
 }
 

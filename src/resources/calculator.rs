@@ -9,7 +9,7 @@ use keelet_model::{CPU, Container, ContainerType, MEMORY, Pod, QosClass, Resourc
 
 use super::cgroup_limits::{CpuQuota, milli_cpus_to_shares, page_size_name};
 use super::memory_qos::MemoryQos;
-use super::{CgroupLimits, CgroupManager, ResourceManager};
+use super::{CgroupLimits, CgroupManager, ResourceManagers};
 use crate::runtime::cri::{HugepageLimit, LinuxContainerResources};
 
 const GUARANTEED_OOM_SCORE_ADJ: i64 = -997;
@@ -31,7 +31,7 @@ pub struct ResourceCalculator {
     node_swap: i64,
     oom_kills_whole_container: bool,
     pod_pids: Option<i64>,
-    resource_manager: Option<Arc<dyn ResourceManager>>,
+    resource_managers: ResourceManagers,
 }
 
 impl ResourceCalculator {
@@ -40,7 +40,7 @@ impl ResourceCalculator {
         machine: &Machine,
         allocatable_memory: i64,
         cgroups: &CgroupManager,
-        resource_manager: Arc<dyn ResourceManager>,
+        resource_managers: ResourceManagers,
     ) -> Self {
         let kubelet = &config.kubelet;
         Self {
@@ -52,7 +52,7 @@ impl ResourceCalculator {
                 0
             },
             pod_pids: Some(kubelet.pod_pids_limit).filter(|limit| *limit > 0),
-            resource_manager: Some(resource_manager),
+            resource_managers,
             quota_period: kubelet.cpu_cfs_quota.then_some(kubelet.cpu_cfs_quota_period.0.as_micros() as i64),
             node_memory: machine.memory_bytes,
             page_sizes: machine.huge_pages.keys().copied().collect(),
@@ -73,9 +73,7 @@ impl ResourceCalculator {
             pids: self.pod_pids,
             huge_pages: requests.huge_pages(),
         };
-        if let Some(manager) = &self.resource_manager {
-            manager.apply_to_pod_cgroup(pod, &mut limits);
-        }
+        self.resource_managers.apply_to_pod_cgroup(pod, &mut limits);
         limits
     }
 
@@ -86,9 +84,7 @@ impl ResourceCalculator {
         let mut resources =
             self.cpu_and_memory(cpu_request.unwrap_or(0), cpu_limit, pod.container_limit(container, MEMORY));
         resources.oom_score_adj = self.oom_score_adj(pod, role, container);
-        if let Some(manager) = &self.resource_manager {
-            manager.apply_to_container_cgroup(pod, container, &mut resources);
-        }
+        self.resource_managers.apply_to_container_cgroup(pod, container, &mut resources);
 
         if let Some(qos) = self.memory_qos() {
             resources.unified.extend(qos.container_files(pod, container, self.allocatable_memory));

@@ -1,5 +1,5 @@
 //! The node's resources: its capacity, the cgroups and limits that divide it among pods, and the managers that give
-//! containers exclusive CPUs and devices.
+//! containers exclusive CPUs, pinned memory and devices.
 
 mod cache_reclaim;
 mod calculator;
@@ -11,9 +11,14 @@ mod cgroup_stats;
 pub mod checkpoint;
 mod cpus;
 pub mod devices;
+pub mod dra;
+mod health;
 pub mod kernel_tunables;
 mod manager;
+mod managers;
+pub mod memory;
 mod memory_qos;
+mod topology;
 
 pub use self::calculator::ResourceCalculator;
 pub use self::capacity::Capacity;
@@ -21,4 +26,7 @@ pub use self::cgroup_limits::CgroupLimits;
 pub use self::cgroup_manager::{CgroupManager, QosRequests};
 pub use self::cgroup_stats::{CgroupStats, MemoryStats};
 pub use self::cpus::CpuManager;
-pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager, ResourceManagers};
+pub use self::health::{DeviceHealth, HealthWatch};
+pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager};
+pub use self::managers::ResourceManagers;
+pub use self::topology::TopologyManager;

@@ -207,6 +207,17 @@ impl Runtime {
         call!(self, Detached, "StartContainer", start_container, self.timeout, request).await.map(drop)
     }
 
+    /// The call gets `timeout`, or the usual time if that is longer.
+    pub async fn checkpoint_container(&self, id: &str, location: &str, timeout: Duration) -> Result<(), Error> {
+        let timeout = timeout.max(self.timeout);
+        let request = cri::CheckpointContainerRequest {
+            container_id: id.into(),
+            location: location.into(),
+            timeout: timeout.as_secs().cast_signed(),
+        };
+        call!(self, Runtime, "CheckpointContainer", checkpoint_container, timeout, request).await.map(drop)
+    }
+
     /// A container that is gone is no error.
     pub async fn stop_container(&self, id: &str, grace_seconds: u32) -> Result<(), Error> {
         let timeout = self.timeout + Duration::from_secs(grace_seconds.into());

@@ -2,6 +2,7 @@
 //! PodResources API and of `keelet explain`.
 
 mod auth;
+mod checkpoint;
 mod container_logs;
 mod error;
 pub mod explain;

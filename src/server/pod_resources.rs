@@ -1,6 +1,6 @@
-//! The PodResources API, which tells monitors and network plugins which container has which devices and CPUs.
+//! The PodResources API, which tells monitors and network plugins which container has which devices, CPUs and memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ use crate::metrics::Counter;
 use crate::pod::{PodStore, Stage};
 use crate::resources::CpuManager;
 use crate::resources::devices::DeviceManager;
+use crate::resources::dra::{ClaimInfo, DraManager};
+use crate::resources::memory::{Block, MemoryManager};
 use crate::transport::grpc_server;
 
 mod wire {
@@ -36,22 +38,12 @@ fn count(counters: &[&Counter]) {
     counters.iter().for_each(|counter| counter.with(&["v1"]).inc());
 }
 
-/// Starts to serve the API on the kubelet's socket under the root directory.
-pub fn serve(
-    paths: &keelet_config::Paths,
-    cpus: Arc<CpuManager>,
-    devices: Arc<DeviceManager>,
-    pods: PodStore,
-) -> io::Result<()> {
-    let socket = paths.root.join("pod-resources/kubelet.sock");
-    let server = PodResourcesListerServer::new(Lister { cpus, devices, pods });
-    grpc_server::serve(&socket, server)
-}
-
-struct Lister {
-    cpus: Arc<CpuManager>,
-    devices: Arc<DeviceManager>,
-    pods: PodStore,
+pub struct Lister {
+    pub cpus: Arc<CpuManager>,
+    pub memory: Arc<MemoryManager>,
+    pub devices: Arc<DeviceManager>,
+    pub claims: Arc<DraManager>,
+    pub pods: PodStore,
 }
 
 #[tonic::async_trait]
@@ -92,6 +84,11 @@ impl PodResourcesLister for Lister {
 }
 
 impl Lister {
+    /// Starts to serve the API on the kubelet's socket under the root directory.
+    pub fn serve(self, paths: &keelet_config::Paths) -> io::Result<()> {
+        grpc_server::serve(&paths.root.join("pod-resources/kubelet.sock"), PodResourcesListerServer::new(self))
+    }
+
     fn allocatable(&self) -> wire::AllocatableResourcesResponse {
         let allocations = self.devices.watch_state();
         let mut devices = Vec::new();
@@ -99,7 +96,11 @@ impl Lister {
             let healthy = all.iter().filter(|(_, device)| device.is_healthy);
             devices.extend(healthy.map(|(id, device)| container_device(resource, id, &device.numa_nodes)));
         }
-        wire::AllocatableResourcesResponse { devices, cpu_ids: cpu_ids(self.cpus.allocatable()) }
+        wire::AllocatableResourcesResponse {
+            devices,
+            cpu_ids: cpu_ids(self.cpus.allocatable()),
+            memory: self.memory.allocatable().into_iter().map(container_memory).collect(),
+        }
     }
 
     /// Leaves out init containers that run to completion, and ephemeral ones.
@@ -123,10 +124,19 @@ impl Lister {
                     nodes.entry((&allocation.resource, id)).or_default().extend((node >= 0).then_some(node));
                 }
             }
+            let claims = self.claims.watch_state();
+            let claims = claims.borrow();
+            let claim_names = BTreeSet::from_iter(pod.claims_of(container).into_iter().map(|used| used.claim_name));
             wire::ContainerResources {
                 name: container.name.clone(),
                 devices: nodes.iter().map(|((resource, id), nodes)| container_device(resource, id, nodes)).collect(),
                 cpu_ids: cpu_ids(self.cpus.exclusive(uid, &container.name).unwrap_or_default()),
+                memory: self.memory.blocks_of(uid, &container.name).into_iter().map(container_memory).collect(),
+                dynamic_resources: claim_names
+                    .into_iter()
+                    .filter_map(|name| claims.claim_of(pod, name))
+                    .map(dynamic_resource)
+                    .collect(),
             }
         });
         wire::PodResources {
@@ -148,4 +158,28 @@ fn container_device(resource: &str, id: &str, numa_nodes: &[i64]) -> wire::Conta
 
 fn cpu_ids(cpus: CpuSet) -> Vec<i64> {
     cpus.0.into_iter().map(i64::from).collect()
+}
+
+fn container_memory(block: Block) -> wire::ContainerMemory {
+    let nodes = block.numa_affinity.iter().map(|&id| wire::NumaNode { id: id.into() }).collect();
+    wire::ContainerMemory {
+        memory_type: block.resource,
+        size: block.size.unsigned_abs(),
+        topology: Some(wire::TopologyInfo { nodes }),
+    }
+}
+
+fn dynamic_resource(claim: &ClaimInfo) -> wire::DynamicResource {
+    let resources = claim.devices_for("").map(|(driver, device)| wire::ClaimResource {
+        cdi_devices: device.cdi_device_ids.iter().map(|id| wire::CdiDevice { name: id.clone() }).collect(),
+        driver_name: driver.clone(),
+        pool_name: device.pool_name.clone(),
+        device_name: device.device_name.clone(),
+        share_id: device.share_id.clone(),
+    });
+    wire::DynamicResource {
+        claim_name: claim.name.clone(),
+        claim_namespace: claim.namespace.clone(),
+        claim_resources: resources.collect(),
+    }
 }

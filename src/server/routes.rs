@@ -4,10 +4,11 @@ use axum::extract::State;
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
 use http::StatusCode;
+use keelet_config::Feature;
 use serde_json::{Value, json};
 
 use super::state::ServerState;
-use super::{container_logs, healthz, node_logs, pods, stats, streaming};
+use super::{checkpoint, container_logs, healthz, node_logs, pods, stats, streaming};
 
 /// The routes of the read-only port, which has no authentication.
 pub fn read_only() -> Router<ServerState> {
@@ -23,6 +24,10 @@ pub fn api(server: ServerState) -> Router {
         true => get(node_logs::get),
         false => any(async || (StatusCode::METHOD_NOT_ALLOWED, "logs endpoint is disabled.")),
     };
+    let checkpoint = match server.config.is_enabled(Feature::ContainerCheckpoint) {
+        true => post(checkpoint::create),
+        false => any(async || (StatusCode::NOT_FOUND, "the feature gate ContainerCheckpoint is off")),
+    };
     let debugging = [
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),
@@ -30,10 +35,7 @@ pub fn api(server: ServerState) -> Router {
         ("/runningpods/", get(pods::list_running)),
         ("/run/{namespace}/{pod}/{container}", post(streaming::run)),
         ("/run/{namespace}/{pod}/{uid}/{container}", post(streaming::run)),
-        (
-            "/checkpoint/{*container}",
-            any(async || (StatusCode::NOT_IMPLEMENTED, "keelet does not support checkpoints of containers")),
-        ),
+        ("/checkpoint/{namespace}/{pod}/{container}", checkpoint),
         ("/configz", get(configz)),
         ("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::get)),
         ("/exec/{namespace}/{pod}/{container}", exec.clone()),

@@ -37,6 +37,19 @@ impl BackingStorage {
                 | VolumeSource::Projected(_)
                 | VolumeSource::Image(_) => continue,
                 VolumeSource::Inline(storage) => (Some(PersistentVolumeSource::Plugin(storage.clone())), None),
+                VolumeSource::InTree(volume) => {
+                    let inline = volume.translate_inline(name, &pod.meta.namespace).ok();
+                    let access_mode = inline.as_ref().map(|inline| inline.access_mode);
+                    let source = inline
+                        .map(|inline| PersistentVolumeSource::Plugin(Box::new(PluginVolumeSource::Csi(inline.source))));
+                    all.push(Self {
+                        volume: name.clone(),
+                        source,
+                        modes: access_mode.map(|mode| vec![mode]),
+                        node_affinity: None,
+                    });
+                    continue;
+                }
                 VolumeSource::Unsupported(kind) => (Some(PersistentVolumeSource::Unsupported(kind.clone())), None),
                 VolumeSource::Claim(claim) => lookup.read_claim(pod, &claim.claim_name).await.unzip(),
                 VolumeSource::Ephemeral => lookup.read_claim(pod, &format!("{}-{name}", pod.meta.name)).await.unzip(),

@@ -43,7 +43,9 @@ pub fn plugin_of(source: &VolumeSource) -> Option<String> {
         VolumeSource::HostPath(_) => "kubernetes.io~host-path",
         VolumeSource::Image(_) => "kubernetes.io~image",
         VolumeSource::Unsupported(_) => "N~A",
-        VolumeSource::Inline(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => return None,
+        VolumeSource::Inline(_) | VolumeSource::InTree(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => {
+            return None;
+        }
     };
     Some(dir.replace('~', "/"))
 }

@@ -183,7 +183,7 @@ impl PodVolumeSync {
                 self.mark_mounted(name, MountedVolume { read_only: true, ..MountedVolume::default() })
             }
             VolumeSource::Unsupported(kind) => return Err(Error::Unsupported(kind.clone())),
-            VolumeSource::Inline(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => {}
+            VolumeSource::Inline(_) | VolumeSource::InTree(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => {}
         }
         Ok(())
     }
@@ -249,6 +249,7 @@ impl PodVolumeSync {
         let resolver = Resolver { host, pod, events: &self.events, volume, known_capacity };
         let Resolved { resolved_source, read_only, claim, group, capacity, node_affinity } = match &volume.source {
             VolumeSource::Inline(storage) => resolver.inline(storage).await?,
+            VolumeSource::InTree(volume) => resolver.in_tree(volume).await?,
             VolumeSource::Claim(claim) => resolver.claim(&claim.claim_name, claim.read_only).await?,
             _ => resolver.claim(&format!("{}-{}", pod.meta.name, volume.name), false).await?,
         };

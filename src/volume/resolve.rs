@@ -5,8 +5,8 @@ use std::sync::Arc;
 use keelet_config::Feature;
 use keelet_model::names::is_dns_subdomain;
 use keelet_model::{
-    AccessMode, CsiDriverSpec, HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSource,
-    PluginVolumeSource, Pod, Quantity, Volume, VolumeSource,
+    AccessMode, CsiDriverSpec, HostPathVolumeSource, InTreeVolume, PersistentVolume, PersistentVolumeClaim,
+    PersistentVolumeSource, PluginVolumeSource, Pod, Quantity, Volume, VolumeSource,
 };
 
 use super::api_objects::{claim_path, volume_path};
@@ -67,6 +67,21 @@ impl Resolver<'_> {
         find_plugin(storage).adapt_inline_spec(&mut request.spec, &self.pod.meta.uid);
         let resolved_source = self.complete(request).await?;
         let read_only = storage.is_read_only();
+        Ok(Resolved { resolved_source, read_only, claim: None, group: None, capacity: None, node_affinity: None })
+    }
+
+    /// One of the old cloud kinds is attached and staged like a PersistentVolume, although the pod describes it.
+    pub async fn in_tree(&self, volume: &InTreeVolume) -> Result<Resolved, Error> {
+        self.check_mode(false)?;
+        let inline = volume.translate_inline(&self.volume.name, &self.pod.meta.namespace);
+        let inline = inline.map_err(|error| Error::Invalid(error.to_string()))?;
+        if inline.name.trim_matches('.').is_empty() || inline.name.len() > 255 {
+            return Err(Error::Invalid(format!("{:.60} cannot be a directory's name", inline.name)));
+        }
+        let read_only = inline.source.read_only;
+        let mut request = self.request(VolumeSpec::new(&inline.name, PluginVolumeSource::Csi(inline.source)));
+        request.access_modes = vec![inline.access_mode];
+        let resolved_source = self.complete(request).await?;
         Ok(Resolved { resolved_source, read_only, claim: None, group: None, capacity: None, node_affinity: None })
     }
 

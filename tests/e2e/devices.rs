@@ -1,27 +1,16 @@
 //! Device plugins, exclusive CPUs, and the PodResources API that tells of both.
 
-use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use futures::StreamExt;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Bytes, Frame, Incoming};
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use prost::Message;
 use tokio::sync::watch;
 
 use crate::harness::agent::Signal;
-use crate::harness::grpc::{self, field};
+use crate::harness::grpc::{self, contains, field, first_fields, pod_resources};
 use crate::harness::*;
 
 const DIR: &str = "/var/lib/kubelet/device-plugins";
-
-#[derive(Message)]
-struct List {
-    #[prost(bytes = "vec", repeated, tag = "1")]
-    all: Vec<Vec<u8>>,
-}
 
 /// Offers the devices a, b and c, prefers them in reverse, and names a container's in `$DEVICES`. It ends when dropped.
 struct Plugin {
@@ -40,54 +29,25 @@ impl Plugin {
     }
 
     fn listen(socket: &str, resource: &str, allocate_hangs: bool) -> Self {
-        let server = tokio::runtime::Runtime::new().unwrap();
         let sick = watch::Sender::new("");
         let calls = Arc::new(Mutex::new(Vec::new()));
-        std::fs::remove_file(socket).ok();
-        let listener = server.block_on(async { tokio::net::UnixListener::bind(socket).unwrap() });
         let health = sick.subscribe();
         let log = calls.clone();
         let resource = resource.to_owned();
-        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+        let server = grpc::serve(socket, move |path, question| {
+            let method = path.rsplit('/').next().unwrap();
+            log.lock().unwrap().push(method.into());
             let mut health = health.clone();
-            let log = log.clone();
-            let resource = resource.clone();
-            async move {
-                let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
-                let question = request.collect().await.unwrap().to_bytes().slice(5..);
-                log.lock().unwrap().push(method.clone());
-                health.mark_changed();
-                let messages = match method.as_str() {
-                    "ListAndWatch" => futures::stream::unfold(health, async |mut health| {
-                        health.changed().await.ok()?;
-                        let sick = *health.borrow();
-                        let device = |id| {
-                            field(
-                                1,
-                                [field(1, id), field(2, if sick.contains(id) { "Unhealthy" } else { "Healthy" })]
-                                    .concat(),
-                            )
-                        };
-                        Some((["a", "b", "c"].map(device).concat(), health))
-                    })
-                    .boxed(),
-                    "Allocate" if allocate_hangs => futures::stream::pending().boxed(),
-                    _ => futures::stream::iter([answer(&method, &question, &resource)]).boxed(),
-                };
-                let trailers =
-                    Frame::trailers(http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]));
-                let frames = messages
-                    .map(|message| Frame::data(Bytes::from(grpc::framed(&message))))
-                    .chain(futures::stream::iter([trailers]));
-                http::Response::builder()
-                    .header("content-type", "application/grpc")
-                    .body(StreamBody::new(frames.map(Ok::<_, Infallible>)))
-            }
-        });
-        server.spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let http2 = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-                tokio::spawn(http2.serve_connection(TokioIo::new(stream), service.clone()));
+            health.mark_changed();
+            match method {
+                "ListAndWatch" => futures::stream::unfold(health, async |mut health| {
+                    health.changed().await.ok()?;
+                    let sick = *health.borrow();
+                    Some((["a", "b", "c"].map(|id| device(id, !sick.contains(id))).concat(), health))
+                })
+                .boxed(),
+                "Allocate" if allocate_hangs => futures::stream::pending().boxed(),
+                _ => grpc::once(answer(method, question, &resource)),
             }
         });
         Self { sick, calls, _server: server }
@@ -98,13 +58,19 @@ impl Plugin {
     }
 }
 
+/// The device a is on NUMA node 0, and the others on node 1, which the machine need not have.
+fn device(id: &str, is_healthy: bool) -> Vec<u8> {
+    let topology = field(1, [0x08, u8::from(id != "a")]);
+    field(1, [field(1, id), field(2, if is_healthy { "Healthy" } else { "Unhealthy" }), field(3, topology)].concat())
+}
+
 fn answer(method: &str, question: &[u8], resource: &str) -> Vec<u8> {
     match method {
         "GetInfo" => [field(1, "DevicePlugin"), field(2, resource), field(4, "v1beta1")].concat(),
         "GetDevicePluginOptions" => vec![0x08, 1, 0x10, 1],
         "GetPreferredAllocation" => field(1, ["c", "b", "a"].map(|id| field(1, id)).concat()),
         "Allocate" => {
-            let ids = List::decode(&List::decode(question).unwrap().all[0][..]).unwrap().all.concat();
+            let ids = first_fields(&first_fields(question)[0]).concat();
             let node = [field(1, "/dev/widget"), field(2, "/dev/zero"), field(3, "r")].concat();
             field(1, [field(1, [field(1, "DEVICES"), field(2, ids)].concat()), field(3, node)].concat())
         }
@@ -115,15 +81,6 @@ fn answer(method: &str, question: &[u8], resource: &str) -> Vec<u8> {
 fn register(version: &str, socket: &str, resource: &str) -> Result<Vec<u8>, String> {
     let request = [field(1, version), field(2, socket), field(3, resource)].concat();
     grpc::call(&format!("{DIR}/kubelet.sock"), "v1beta1.Registration/Register", &request)
-}
-
-fn pod_resources(method: &str, question: &[u8]) -> Vec<u8> {
-    grpc::call("/var/lib/kubelet/pod-resources/kubelet.sock", &format!("v1.PodResourcesLister/{method}"), question)
-        .unwrap()
-}
-
-fn contains(message: &[u8], part: &[u8]) -> bool {
-    message.windows(part.len()).any(|window| window == part)
 }
 
 #[track_caller]
@@ -291,4 +248,45 @@ fn devices_stay_assigned_through_a_takeover_and_the_way_back() {
     assert_eq!(all, ["a", "b", "c"]);
     assert_eq!(cri::processes(&ns.name).len(), 6);
     assert!(running.iter().all(|(id, pid)| cri::processes(&ns.name).get(id) == Some(pid)));
+}
+
+#[test]
+fn cpus_memory_and_devices_come_from_one_numa_node_under_either_agent() {
+    let ns = Space::alone();
+    let policy = "{cpuManagerPolicy: static, reservedSystemCPUs: '0', topologyManagerPolicy: single-numa-node, \
+                  memoryManagerPolicy: Static, reservedMemory: [{numaNode: 0, limits: {memory: 100Mi}}]}";
+    let resource = "test.example/near";
+    let pinned = || {
+        let state: Value = std::fs::read_to_string("/var/lib/kubelet/memory_manager_state").unwrap().parse().unwrap();
+        state["machineState"]["0"]["memoryMap"]["memory"]["reserved"].as_i64().unwrap() >> 20
+    };
+    api::await_empty(NODE);
+    agent::restart(policy, "");
+    let plugin = Plugin::start(resource, false);
+    plugin.sick.send_replace("bc");
+    await_counts(resource, ["3", "1"]);
+    ns.run("aligned", &format!("resources: {{limits: {{cpu: 1, memory: 64Mi, {resource}: 1}}}}"));
+    assert_eq!((ns.exec("aligned", "echo $DEVICES").as_str(), pinned()), ("a", 64));
+    let memory = field(4, [field(1, "memory"), vec![0x10, 0x80, 0x80, 0x80, 0x20], field(3, field(1, []))].concat());
+    assert!(contains(&pod_resources("List", &[]), &memory));
+
+    // Another device is healthy now, but only on a NUMA node that has none of the memory.
+    plugin.sick.send_replace("c");
+    await_counts(resource, ["3", "2"]);
+    let refused = ns.finish("apart", &format!("resources: {{limits: {{cpu: 10m, memory: 32Mi, {resource}: 1}}}}"));
+    assert_eq!(refused["status"]["reason"], "TopologyAffinityError");
+    assert!(text(&refused["status"]["message"]).contains(resource), "{refused}");
+    ns.remove("aligned");
+
+    // The kubelet starts only if the checkpoint is exactly what it would have computed.
+    let small = |size| format!("resources: {{limits: {{cpu: 10m, memory: {size}Mi}}}}");
+    ns.run("ours", &small(32));
+    crate::takeover::switch_to_kubelet(policy);
+    ns.run("theirs", &small(16));
+    assert_eq!(pinned(), 48);
+    agent::restart(policy, "");
+    ns.run("last", &small(40));
+    assert_eq!(pinned(), 88);
+    ns.remove("theirs");
+    until("the release of its memory", || pinned() == 72);
 }

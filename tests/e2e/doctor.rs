@@ -26,7 +26,7 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
         "sed 's/^conntrack/mode: ipvs\\nipvs: {{scheduler: nosuch}}\\n&/' scripts/proxy.yaml >{root}/proxy.yaml"
     ));
     for (flags, cause) in [
-        ("--memory-manager-policy=Static", "memoryManagerPolicy"),
+        ("--memory-manager-policy=Static --reserved-memory=0:memory=1Mi", "must have 100Mi"),
         ("--container-runtime-endpoint=unix:///run/absent.sock", "absent.sock"),
         ("--system-reserved=memory=9Ti", "no memory"),
         (&format!("--proxy-config={root}/proxy.yaml"), "ip_vs_nosuch"),

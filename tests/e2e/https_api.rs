@@ -74,6 +74,20 @@ fn a_port_is_forwarded() {
 }
 
 #[test]
+fn a_checkpoint_is_asked_of_the_runtime_for_a_container_that_exists() {
+    let ns = Space::new();
+    ns.run("p", "");
+    let post = |rest: &str| {
+        api::call("POST", &format!("{}/proxy/checkpoint/{}/{rest}", api::node_path(NODE), ns.name), &Value::Null)
+    };
+    assert_eq!([post("q/main").0, post("p/other").0, post("p/main?timeout=soon").0], [404, 404, 400]);
+    // The cluster's runtime has no CRIU.
+    let (code, message) = post("p/main?timeout=200");
+    assert!(code == 500 && message.contains("CheckpointContainer failed"), "{code} {message}");
+    assert_eq!(sh("stat -c %a /var/lib/kubelet/checkpoints"), "700");
+}
+
+#[test]
 fn pods_and_configuration_are_shown() {
     let ns = Space::new();
     let uid = ns.run("p", "")["metadata"]["uid"].take();

@@ -11,6 +11,7 @@ mod containers;
 mod credentials;
 mod devices;
 mod doctor;
+mod dra;
 mod explain;
 mod faults;
 mod harness;

@@ -88,6 +88,26 @@ fn a_resize_that_does_not_fit_waits_also_across_a_restart() {
 }
 
 #[test]
+fn the_resize_that_has_waited_longest_goes_first() {
+    let ns = Space::alone();
+    let cpus: i64 = text(&api::node()["status"]["allocatable"]["cpu"]).parse().unwrap();
+    let most = format!("requests: {{cpu: {}m}}", cpus * 600);
+    ns.run("other", &format!("resources: {{{most}}}"));
+    // The order of their UIDs, which the manager keeps them in, is the reverse of that of their resizes.
+    let mut names = ["a", "b"]
+        .map(|name| (text(&ns.run(name, "resources: {requests: {cpu: 10m}}")["metadata"]["uid"]).to_owned(), name));
+    names.sort();
+    let [(_, second), (_, first)] = names;
+    for name in [first, second] {
+        resize(&ns, name, &most);
+        ns.wait(name, "Deferred", |pod| holds(pod, "PodResizePending"));
+    }
+    ns.remove("other");
+    ns.wait(first, "its CPU", |pod| !holds(pod, "PodResizePending"));
+    assert!(holds(&ns.get("pods", second), "PodResizePending"));
+}
+
+#[test]
 fn a_pods_own_limit_holds_for_its_containers() {
     let pod = format!("{{run: '{MEMORY_LIMIT}', spec: {{resources: {{limits: {{memory: 48Mi}}}}}}}}");
     assert_eq!(Space::new().output("p", &pod), (48 << 20).to_string());

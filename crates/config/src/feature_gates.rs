@@ -9,6 +9,7 @@ use crate::release::{Row, rows};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Feature {
     AllowDNSOnlyNodeCSR,
+    ContainerCheckpoint,
     ContainerRestartRules,
     EnvFiles,
     ExecProbeTimeout,
@@ -27,6 +28,7 @@ pub enum Feature {
     PreventStaticPodAPIReferences,
     ProcMountType,
     ResourceHealthStatus,
+    ResourceHealthStatusMessage,
     RestartAllContainersOnContainerExits,
     SELinuxMount,
     SupplementalGroupsPolicy,

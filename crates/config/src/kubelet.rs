@@ -121,17 +121,17 @@ section! {
         "systemReservedCgroup" system_reserved_cgroup: String,
         "kubeReservedCgroup" kube_reserved_cgroup: String,
         "reservedSystemCPUs" reserved_system_cpus: String,
-        "reservedMemory" reserved_memory: Vec<Value>,
+        "reservedMemory" reserved_memory: Vec<MemoryReservation>,
         "qosReserved" qos_reserved: BTreeMap<String, String>,
         "enforceNodeAllocatable" enforce_node_allocatable: Vec<String> = vec!["pods".into()],
         "cpuManagerPolicy" cpu_manager_policy: CpuManagerPolicy,
         "cpuManagerPolicyOptions" cpu_manager_policy_options: BTreeMap<String, BoolString>,
         "cpuManagerReconcilePeriod" cpu_manager_reconcile_period: GoDuration = seconds(10),
-        "memoryManagerPolicy" memory_manager_policy: String = "None".into(),
+        "memoryManagerPolicy" memory_manager_policy: MemoryManagerPolicy,
         "memoryThrottlingFactor" memory_throttling_factor: f64 = 0.9,
         "memoryReservationPolicy" memory_reservation_policy: Option<MemoryReservationPolicy>,
-        "topologyManagerPolicy" topology_manager_policy: String = "none".into(),
-        "topologyManagerScope" topology_manager_scope: String = "container".into(),
+        "topologyManagerPolicy" topology_manager_policy: TopologyManagerPolicy,
+        "topologyManagerScope" topology_manager_scope: TopologyManagerScope,
         "topologyManagerPolicyOptions" topology_manager_policy_options: BTreeMap<String, String>,
         "failSwapOn" fail_swap_on: bool = true,
         "memorySwap" memory_swap: MemorySwap,
@@ -229,6 +229,11 @@ section!(ShutdownGracePeriodByPodPriority {
     "shutdownGracePeriodSeconds" seconds: i64,
 });
 
+section!(MemoryReservation {
+    "numaNode" numa_node: u32,
+    "limits" limits: BTreeMap<String, Quantity>,
+});
+
 section!(MemorySwap {
     "swapBehavior" swap_behavior: SwapBehavior,
 });
@@ -273,6 +278,38 @@ pub enum CpuManagerPolicy {
     #[default]
     None,
     Static,
+}
+
+/// The values of `memoryManagerPolicy`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub enum MemoryManagerPolicy {
+    #[default]
+    None,
+    Static,
+}
+
+/// Says what becomes of a pod whose CPUs, memory and devices cannot come from the fewest possible NUMA nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TopologyManagerPolicy {
+    /// Nothing is aligned.
+    #[default]
+    None,
+    /// It runs.
+    BestEffort,
+    /// It is refused.
+    Restricted,
+    /// It is refused, and so is one that needs several NUMA nodes.
+    SingleNumaNode,
+}
+
+/// Says whether each container is aligned by itself, or a whole pod at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TopologyManagerScope {
+    #[default]
+    Container,
+    Pod,
 }
 
 /// Says how the gate `MemoryQoS` keeps the kernel from reclaiming the memory that pods have requested.

@@ -18,6 +18,7 @@ mod paths;
 pub mod proxy;
 mod release;
 mod release_defaults;
+mod resource_managers;
 #[cfg(any(test, feature = "samples"))]
 mod samples;
 mod section;
@@ -30,8 +31,8 @@ pub use self::error::Error;
 pub use self::eviction::{EvictionSignal, Threshold};
 pub use self::feature_gates::Feature;
 pub use self::kubelet::{
-    AuthorizationMode, CgroupDriver, CpuManagerPolicy, KubeletConfig, LogFormat, Logging, MemoryReservationPolicy,
-    SwapBehavior, TlsVersion, VerificationPolicy,
+    AuthorizationMode, CgroupDriver, CpuManagerPolicy, KubeletConfig, LogFormat, Logging, MemoryManagerPolicy,
+    MemoryReservationPolicy, SwapBehavior, TlsVersion, TopologyManagerPolicy, TopologyManagerScope, VerificationPolicy,
 };
 pub use self::layer::{API_VERSION, KIND};
 pub use self::line_numbers::LineNumbers;
@@ -40,6 +41,7 @@ pub use self::options::Options;
 pub use self::overlay::Overlay;
 pub use self::paths::Paths;
 pub use self::release::Release;
+pub use self::resource_managers::CpuPolicyOption;
 
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,7 @@
 
 /// keelet does not start if one of these is changed, because the change promises isolation or trust that keelet would
 /// not give.
-pub const REFUSED: &[&str] = &["memoryManagerPolicy", "qosReserved", "runOnce", "topologyManagerPolicy"];
+pub const REFUSED: &[&str] = &["qosReserved", "runOnce"];
 
 /// A change to one of these is accepted with a warning.
 pub const IGNORED: &[&str] = &[
@@ -18,11 +18,8 @@ pub const IGNORED: &[&str] = &[
     "logging.options.json.splitStream",
     "logging.options.text.splitStream",
     "logging.vmodule",
-    "reservedMemory",
     "showHiddenMetricsForVersion",
     "streamingConnectionIdleTimeout",
     "systemCgroups",
-    "topologyManagerPolicyOptions",
-    "topologyManagerScope",
     "tracing",
 ];

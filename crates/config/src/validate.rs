@@ -7,7 +7,9 @@ use keelet_host::machine::cpus::CpuSet;
 use keelet_model::Quantity;
 use keelet_model::names::{dotted_sysctl, is_dns_subdomain, is_label_value, is_qualified_name, sysctl_namespace};
 
-use crate::{CpuManagerPolicy, Error, KubeletConfig, MemoryReservationPolicy, Options};
+use crate::{
+    CpuManagerPolicy, Error, KubeletConfig, MemoryReservationPolicy, Options, image_verification, resource_managers,
+};
 
 /// Returns the first field that is invalid, with the reason.
 pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
@@ -26,9 +28,6 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     let reserved_cpu =
         [&config.kube_reserved, &config.system_reserved].map(|reserved| reserved.get("cpu").map_or(0, Quantity::milli));
     let reserves_cpu = reserved_cpu != [0, 0] || !config.reserved_system_cpus.is_empty();
-    let is_cpu_option = |(name, value): (&String, &crate::kubelet::BoolString)| {
-        !value.0 || ["full-pcpus-only", "strict-cpu-reservation"].contains(&name.as_str())
-    };
     let is_socket = |endpoint: &str| endpoint.starts_with("unix:///") || endpoint.starts_with('/');
     let is_reservable = |reserved: &BTreeMap<String, Quantity>| {
         reserved.keys().all(|name| ["cpu", "memory", "ephemeral-storage", "pid"].contains(&name.as_str()))
@@ -77,7 +76,6 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("staticPodURLHeader", config.static_pod_url_header.iter().all(is_header), "holds an invalid header"),
         ("clusterDomain", config.cluster_domain.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)), "must be a DNS name"),
         ("serverTLSBootstrap", !config.server_tls_bootstrap || config.feature_gates.get("RotateKubeletServerCertificate") != Some(&false), "needs the feature gate RotateKubeletServerCertificate"),
-        ("topologyManagerScope", ["container", "pod"].contains(&config.topology_manager_scope.as_str()), "must be container or pod"),
         ("memoryThrottlingFactor", config.memory_throttling_factor > 0.0 && config.memory_throttling_factor <= 1.0, "must be more than 0 and at most 1"),
         ("memoryReservationPolicy", !protects_memory || ["MemoryQoS", "AllAlpha"].iter().any(|gate| config.feature_gates.get(*gate) == Some(&true)), "needs the feature gate MemoryQoS"),
         ("podCIDR", config.pod_cidr.split_terminator(',').all(|cidr| cidr.parse::<ipnet::IpNet>().is_ok()), "must be a CIDR such as 10.244.0.0/24"),
@@ -89,7 +87,6 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("kubeReservedCgroup", !config.kube_reserved_cgroup.is_empty() || !enforced.iter().any(|entry| entry.starts_with("kube")), "must be given to enforce kube-reserved"),
         ("reservedSystemCPUs", config.reserved_system_cpus.parse::<CpuSet>().is_ok(), "must be a list of CPUs such as 0-3,8"),
         ("cpuManagerPolicy", config.cpu_manager_policy == CpuManagerPolicy::None || reserves_cpu, "static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved"),
-        ("cpuManagerPolicyOptions", config.cpu_manager_policy_options.iter().all(is_cpu_option), "keelet supports only full-pcpus-only and strict-cpu-reservation"),
         ("shutdownGracePeriodByPodPriority", config.shutdown_grace_period_by_pod_priority.is_empty() || config.shutdown_grace_period.0.is_zero(), "cannot be given together with shutdownGracePeriod"),
         ("evictionSoftGracePeriod", config.eviction_soft.keys().all(|signal| config.eviction_soft_grace_period.contains_key(signal)), "must name every signal of evictionSoft"),
         ("hairpinMode", ["promiscuous-bridge", "hairpin-veth", "none"].contains(&config.hairpin_mode.as_str()), "must be promiscuous-bridge, hairpin-veth or none"),
@@ -98,7 +95,9 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
     if let Some((field, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
         return Some((field, problem.to_owned()));
     }
-    if let Some(problem) = crate::image_verification::first_invalid_field(config) {
+    if let Some(problem) =
+        image_verification::first_invalid_field(config).or_else(|| resource_managers::first_invalid_field(config))
+    {
         return Some(problem);
     }
     if let Some(pattern) = config.allowed_unsafe_sysctls.iter().find(|pattern| !is_confined(pattern)) {

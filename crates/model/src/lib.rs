@@ -5,6 +5,7 @@
 
 mod container;
 mod csi_driver;
+mod csi_migration;
 pub mod document;
 mod downward_api;
 mod duration;
@@ -26,6 +27,7 @@ mod probe;
 mod qos;
 pub mod quantity;
 mod references;
+mod resource_claims;
 mod resources;
 mod restart_rules;
 mod scheduling;
@@ -36,6 +38,7 @@ mod volume;
 
 pub use self::container::*;
 pub use self::csi_driver::*;
+pub use self::csi_migration::*;
 pub use self::downward_api::DownwardApiError;
 pub use self::duration::*;
 pub use self::env::*;
@@ -51,6 +54,7 @@ pub use self::probe::*;
 pub use self::qos::*;
 pub use self::quantity::{ParseQuantityError, Quantity};
 pub use self::references::*;
+pub use self::resource_claims::*;
 pub use self::resources::*;
 pub use self::restart_rules::*;
 pub use self::scheduling::*;

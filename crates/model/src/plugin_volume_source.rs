@@ -8,6 +8,15 @@ use serde_json::Value;
 
 use crate::SecretReference;
 
+/// Says how many nodes or pods may use a volume at once, and whether they may write.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum AccessMode {
+    ReadWriteOnce,
+    ReadWriteOncePod,
+    ReadOnlyMany,
+    ReadWriteMany,
+}
+
 /// The source of a volume that a plugin mounts. A pod's inline volume and a PersistentVolume both use this type.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]

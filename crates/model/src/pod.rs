@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodStatus;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -119,9 +118,16 @@ pub struct PodSpec {
     pub os: Option<LocalObjectReference>,
     pub resources: ResourceRequirements,
     pub overhead: ResourceList,
+    pub resource_claims: Vec<PodResourceClaim>,
+}
 
-    /// keelet does not support these. They are read so that admission can reject the pod.
-    pub resource_claims: Vec<IgnoredAny>,
+/// An entry of a pod's `spec.resourceClaims`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodResourceClaim {
+    pub name: String,
+    pub resource_claim_name: Option<String>,
+    pub resource_claim_template_name: Option<String>,
 }
 
 /// Says where the base of a pod's `resolv.conf` comes from.

@@ -121,11 +121,13 @@ mod tests {
         PodSpec.serviceAccount PodSpec.topologySpreadConstraints Toleration.tolerationSeconds \
         EphemeralVolumeSource.volumeClaimTemplate PodSecurityContext.windowsOptions SecurityContext.windowsOptions";
     /// The fields with which a pod or its volume is refused, so that their content does not matter.
-    const REFUSED: &str = "PodSpec.resourceClaims ResourceRequirements.claims Lifecycle.stopSignal \
+    const REFUSED: &str = "Lifecycle.stopSignal \
         VolumeProjection.clusterTrustBundle VolumeProjection.podCertificate \
-        Volume.awsElasticBlockStore Volume.azureDisk Volume.azureFile Volume.cephfs Volume.cinder Volume.fc \
-        Volume.flocker Volume.gcePersistentDisk Volume.gitRepo Volume.glusterfs Volume.photonPersistentDisk \
-        Volume.portworxVolume Volume.quobyte Volume.scaleIO Volume.storageos Volume.vsphereVolume";
+        Volume.cephfs Volume.fc Volume.flocker Volume.gitRepo Volume.glusterfs Volume.photonPersistentDisk \
+        Volume.quobyte Volume.scaleIO Volume.storageos";
+    /// The volumes that are kept whole, for their translation to CSI.
+    const TRANSLATED: &str = "Volume.awsElasticBlockStore Volume.azureDisk Volume.azureFile Volume.cinder \
+        Volume.gcePersistentDisk Volume.portworxVolume Volume.vsphereVolume";
 
     /// Returns a value of this type in which every field is set.
     fn complete(of: &str) -> Value {
@@ -155,7 +157,11 @@ mod tests {
     fn list_missed(object: &str, in_pod: &dyn Fn(Value) -> Value, missed: &mut Vec<String>) {
         for (name, of) in fields_of(object) {
             let field = format!("{object}.{name}");
-            if [NOT_FOR_NODES, REFUSED].iter().flat_map(|list| list.split_whitespace()).any(|listed| listed == field) {
+            if [NOT_FOR_NODES, REFUSED, TRANSLATED]
+                .iter()
+                .flat_map(|list| list.split_whitespace())
+                .any(|listed| listed == field)
+            {
                 continue;
             }
             let with = |value: Value| {

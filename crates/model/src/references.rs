@@ -26,6 +26,7 @@ pub struct SecretReference {
 #[serde(default)]
 pub struct ObjectReference {
     pub uid: String,
+    pub namespace: String,
     pub controller: bool,
 }
 

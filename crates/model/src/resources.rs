@@ -22,6 +22,19 @@ pub type ResourceList = BTreeMap<String, Quantity>;
 pub struct ResourceRequirements {
     pub requests: ResourceList,
     pub limits: ResourceList,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<ContainerResourceClaim>,
+}
+
+/// An entry of a container's `resources.claims`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ContainerResourceClaim {
+    /// The name of an entry of the pod's `spec.resourceClaims`.
+    pub name: String,
+    /// If this is empty, the container gets the devices of all the claim's requests.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub request: String,
 }
 
 impl ResourceRequirements {

@@ -34,6 +34,15 @@ pub struct NodeSelector {
 }
 
 impl NodeSelector {
+    /// Replaces each label for which `new_name` gives another.
+    pub(crate) fn rename_labels(&mut self, new_name: impl Fn(&str) -> Option<&'static str>) {
+        for requirement in self.node_selector_terms.iter_mut().flat_map(|term| &mut term.match_expressions) {
+            if let Some(name) = new_name(&requirement.key) {
+                requirement.key = name.into();
+            }
+        }
+    }
+
     /// Whether all requirements of at least one term hold. An empty term matches no node.
     pub fn matches(&self, node_name: &str, labels: &BTreeMap<String, String>) -> bool {
         self.node_selector_terms.iter().any(|term| {

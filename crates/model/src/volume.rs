@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use crate::{ObjectFieldSelector, PluginVolumeSource, PullPolicy, Quantity, ResourceFieldSelector};
+use crate::{InTreeVolume, ObjectFieldSelector, PluginVolumeSource, PullPolicy, Quantity, ResourceFieldSelector};
 
 /// An entry of `spec.volumes`. One without a source is an emptyDir.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -25,6 +25,8 @@ pub enum VolumeSource {
     Image(ImageVolumeSource),
     /// The pod's spec itself describes a volume that a plugin mounts.
     Inline(Box<PluginVolumeSource>),
+    /// One of the old cloud kinds, which a CSI driver serves.
+    InTree(Box<InTreeVolume>),
     Claim(PersistentVolumeClaimVolumeSource),
     /// A generic ephemeral volume, whose claim a controller creates for this pod alone.
     Ephemeral,
@@ -202,7 +204,10 @@ impl TryFrom<Map<String, Value>> for Volume {
             "ephemeral" => VolumeSource::Ephemeral,
             other => match PluginVolumeSource::from_kind(other, body).filter(|_| other != "local") {
                 Some(storage) => VolumeSource::Inline(Box::new(storage?)),
-                None => VolumeSource::Unsupported(other.to_owned()),
+                None => match InTreeVolume::from_kind(other, body) {
+                    Some(volume) => VolumeSource::InTree(Box::new(volume)),
+                    None => VolumeSource::Unsupported(other.to_owned()),
+                },
             },
         };
         Ok(Self { name, source })

@@ -12,7 +12,8 @@ use super::{Doctor, Level};
 use crate::client::{ApiClient, resource_path};
 use crate::flow_control::RateLimiter;
 use crate::images::ImageManager;
-use crate::resources::{Capacity, CpuManager, kernel_tunables};
+use crate::resources::memory::MemoryManager;
+use crate::resources::{Capacity, CpuManager, TopologyManager, kernel_tunables};
 use crate::runtime::{Health, Runtime};
 
 impl Doctor {
@@ -35,6 +36,8 @@ impl Doctor {
         }
         findings.ok_or_blocker(Capacity::new(config, machine, 0).leaves_room_for_pods(machine), "host", "reserve less");
         findings.ok_or_blocker(CpuManager::check(config, machine), "host", "correct the CPU manager's settings");
+        findings.ok_or_blocker(MemoryManager::check(config, machine), "host", "correct the memory manager's settings");
+        findings.ok_or_blocker(TopologyManager::new(&config.kubelet, machine), "host", "turn the topology manager off");
 
         let Some(cgroups) = findings.ok_or_blocker(Cgroupfs::detect(), "cgroups", "mount them at /sys/fs/cgroup")
         else {

@@ -133,6 +133,11 @@ impl ApiClient {
         }
     }
 
+    /// Deletes all objects that the path's selector matches.
+    pub async fn delete_collection(&self, path: &str) -> Result<(), Error> {
+        self.request(Method::DELETE, path, None, JSON).await.map(drop)
+    }
+
     /// Opens a watch, which does not count against the rate limit. An error with `Retry-After` is returned only after
     /// that wait.
     pub(super) async fn open_watch(&self, path: &str) -> Result<Response<Incoming>, Error> {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use keelet_config::{CpuManagerPolicy, Feature, SwapBehavior};
+use keelet_config::{CpuManagerPolicy, Feature, MemoryManagerPolicy, SwapBehavior};
 use keelet_model::{
     CPU, Container, MEMORY, PendingResize, Pod, PodStatusExt, QosClass, ResourceAmounts, ResourceList,
     ResourceRequirements, amount,
@@ -111,14 +111,26 @@ pub fn with_status_resources(
         });
         entries.collect()
     };
-    ResourceRequirements { requests: replaced(&spec.requests, requests), limits: replaced(&spec.limits, limits) }
+    ResourceRequirements {
+        requests: replaced(&spec.requests, requests),
+        limits: replaced(&spec.limits, limits),
+        claims: spec.claims.clone(),
+    }
 }
 
 /// The sort key of pending resizes. Pods that do not grow come first, then those of higher priority, then Guaranteed
-/// ones.
-pub fn retry_order(wanted: &Pod, allocated: &Pod) -> impl Ord + use<> {
+/// ones, and then those that have waited longest. `turn` is `None` for a resize that has just come.
+pub fn retry_order(wanted: &Pod, allocated: &Pod, turn: Option<u64>) -> impl Ord + use<> {
+    let pending = wanted.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodResizePending");
+    let reported_since = pending.and_then(|condition| Some(condition.last_transition_time.as_ref()?.0));
     let grows = [CPU, MEMORY].iter().any(|name| wanted.requests().get(name) > allocated.requests().get(name));
-    (grows, std::cmp::Reverse(wanted.spec.priority), wanted.qos() != QosClass::Guaranteed)
+    (
+        grows,
+        std::cmp::Reverse(wanted.spec.priority),
+        wanted.qos() != QosClass::Guaranteed,
+        turn.unwrap_or(u64::MAX),
+        reported_since,
+    )
 }
 
 /// Admits the resize from `allocated` to `wanted`, or says why it is deferred or infeasible.
@@ -138,6 +150,15 @@ pub fn admit(wanted: &Pod, allocated: &Pod, node: &NodeInfo, others: &[AdmittedP
         return infeasible(
             "guaranteed_pod_cpu_manager_static_policy",
             "Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\"".into(),
+        );
+    }
+    if node.config.kubelet.memory_manager_policy == MemoryManagerPolicy::Static
+        && wanted.qos() == QosClass::Guaranteed
+        && changed(MEMORY).next().is_some()
+    {
+        return infeasible(
+            "guaranteed_pod_memory_manager_static_policy",
+            "Resize is infeasible for Guaranteed Pods alongside Memory Manager policy \"Static\"".into(),
         );
     }
     if wanted.spec.resources != allocated.spec.resources

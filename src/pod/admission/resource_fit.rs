@@ -30,8 +30,10 @@ impl InsufficientResource {
 /// Returns what the pod lacks next to `others`. Pods, CPU and memory come first, as the first entry names the
 /// rejection.
 pub fn insufficient_resources(pod: &Pod, node: &NodeFacts, others: &[&AdmittedPod]) -> Vec<InsufficientResource> {
-    // An extended resource that the node does not list belongs to the cluster, and only the scheduler counts it.
-    let counts = |name: &str| !is_extended_resource(name) || node.allocatable.0.contains_key(name);
+    // An extended resource that the node does not list belongs to the cluster, and only the scheduler counts it. So it
+    // does one that a ResourceClaim stands in for.
+    let counts =
+        |name: &str| (!is_extended_resource(name) || node.allocatable.0.contains_key(name)) && !pod.has_claim_for(name);
     let requests = pod.requests().0.into_iter().filter(|(name, amount)| *amount > 0 && counts(name));
     let usage_of = |(resource, requested): (String, i64)| InsufficientResource {
         used: others.iter().fold(0, |sum: i64, other| sum.saturating_add(other.request_of(&resource))),

@@ -73,7 +73,7 @@ fn each_rule_has_its_reason() {
         (on_port("protocol: UDP"), "admitted"),
         ("nodeSelector: {zone: b}".into(), "NodeAffinity"),
         ("os: {name: windows}".into(), "PodOSNotSupported"),
-        ("resourceClaims: [{name: c}]".into(), "UnsupportedPodField"),
+        ("containers: [{lifecycle: {stopSignal: SIGINT}}]".into(), "UnsupportedPodField"),
         ("hostnameOverride: db".into(), "admitted"),
         ("hostUsers: false".into(), "PodFeatureUnsupported"),
         ("containers: [{env: [{name: A, valueFrom: {fileKeyRef: {key: K}}}]}]".into(), "PodFeatureUnsupported"),

@@ -46,11 +46,7 @@ pub fn rejection(pod: &Pod, node: &NodeInfo) -> Option<Failure> {
 }
 
 fn unsupported_field(pod: &Pod) -> Option<&'static str> {
-    let fields = [
-        (!pod.spec.resource_claims.is_empty(), "spec.resourceClaims"),
-        (pod.containers().any(|(_, container)| container.lifecycle.stop_signal.is_some()), "lifecycle.stopSignal"),
-    ];
-    fields.into_iter().find(|(is_used, _)| *is_used).map(|(_, field)| field)
+    pod.containers().any(|(_, container)| container.lifecycle.stop_signal.is_some()).then_some("lifecycle.stopSignal")
 }
 
 /// Returns a feature that the pod uses, and whose gate the operator has turned off.

@@ -10,7 +10,7 @@ use crate::pod::mirror::MirrorPodChanges;
 use crate::pod::relist::Relist;
 use crate::pod::sources::Update;
 use crate::pod::store::{Coverage, WorkerNotice};
-use crate::resources::{QosRequests, ResourceManager};
+use crate::resources::{QosRequests, ResourceManagers};
 
 pub enum Event {
     /// The Node has changed, or the time has come that the machine asked for.
@@ -23,7 +23,7 @@ pub enum Event {
 /// What admission consults. All of it is in memory.
 pub struct Inputs<'a> {
     pub node: admission::NodeInfo<'a>,
-    pub resources: &'a dyn ResourceManager,
+    pub resources: &'a ResourceManagers,
 }
 
 /// Workers are named by their pods' UIDs.

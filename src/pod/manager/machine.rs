@@ -37,6 +37,7 @@ pub struct PodManager {
     deferred_rejections: BTreeMap<String, Instant>,
     /// The mirror pods from the offline cache, which count until the API server has answered.
     cached_mirrors: Vec<Arc<Pod>>,
+    last_resize_turn: u64,
     /// The effects of the event that is being handled.
     effects: Vec<Effect>,
 }
@@ -269,11 +270,15 @@ impl PodManager {
 
     /// Gives each worker the latest version of its pod, with its new sizes if they fit.
     fn resize_pods(&mut self, inputs: &Inputs) {
-        let is_open = |worker: &&Worker| worker.is_resize_pending || !Arc::ptr_eq(&worker.last_synced, &worker.wanted);
+        let is_open = |worker: &&Worker| {
+            worker.pending_resize_turn.is_some() || !Arc::ptr_eq(&worker.last_synced, &worker.wanted)
+        };
         let open = self.workers.values().filter(is_open);
-        let mut open: Vec<_> = open.map(|worker| (worker.wanted.clone(), worker.desired().pod.clone())).collect();
-        open.sort_by_cached_key(|(wanted, allocated)| resize::retry_order(wanted, allocated));
-        for (wanted, allocated) in open {
+        let mut open: Vec<_> = open
+            .map(|worker| (worker.wanted.clone(), worker.desired().pod.clone(), worker.pending_resize_turn))
+            .collect();
+        open.sort_by_cached_key(|(wanted, allocated, turn)| resize::retry_order(wanted, allocated, *turn));
+        for (wanted, allocated, turn) in open {
             let uid = &allocated.meta.uid;
             let mut pending = None;
             if !wanted.is_static() && !resize::have_same_resources(&wanted, &allocated) {
@@ -291,7 +296,8 @@ impl PodManager {
                 });
             }
             worker.last_synced = wanted.clone();
-            worker.is_resize_pending = pending.is_some();
+            self.last_resize_turn += 1;
+            worker.pending_resize_turn = pending.as_ref().map(|_| turn.unwrap_or(self.last_resize_turn));
             let pod = match pending {
                 None => wanted,
                 Some(pending) if is_news => Arc::new(resize::with_resources_of(&wanted, &allocated, pending)),

@@ -24,8 +24,8 @@ pub struct Worker {
     pub wanted: Arc<Pod>,
     /// The version from the source that the desired state was last made from.
     pub last_synced: Arc<Pod>,
-    /// Whether the desired state has other sizes than that version asks for.
-    pub is_resize_pending: bool,
+    /// Set while a resize is pending, to its place in the order of arrival. Those from before keelet started have 0.
+    pub pending_resize_turn: Option<u64>,
     pub requests: ResourceAmounts,
     qos: QosClass,
     desired: DesiredState,
@@ -37,13 +37,13 @@ impl Worker {
     pub fn new(mut desired: DesiredState, state: WorkerState) -> Self {
         let wanted = desired.pod.clone();
         let allocated = resize::as_last_allocated(&wanted);
-        let is_resize_pending = allocated.is_some();
+        let pending_resize_turn = allocated.as_ref().map(|_| 0);
         desired.pod = allocated.map_or(desired.pod, Arc::new);
         Self {
             state,
             last_synced: wanted.clone(),
             wanted,
-            is_resize_pending,
+            pending_resize_turn,
             requests: desired.pod.requests(),
             qos: desired.pod.qos(),
             desired,

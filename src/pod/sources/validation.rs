@@ -144,7 +144,7 @@ fn api_reference(pod: &Pod) -> Option<&'static str> {
             files.sources.iter().any(|source| !matches!(source, VolumeProjection::DownwardApi(_)))
         }
         VolumeSource::Inline(storage) => storage.needs_api_objects(),
-        VolumeSource::Claim(_) | VolumeSource::Ephemeral => true,
+        VolumeSource::InTree(_) | VolumeSource::Claim(_) | VolumeSource::Ephemeral => true,
         VolumeSource::EmptyDir(_)
         | VolumeSource::HostPath(_)
         | VolumeSource::Image(_)

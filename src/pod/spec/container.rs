@@ -48,7 +48,7 @@ impl ContainerInputs<'_> {
             ..Default::default()
         };
         let context = ContainerContext { pod: self.pod, container, runtime_health: &self.generator.runtime_health };
-        let apply = self.generator.resource_manager.apply_to_container(context, &mut config);
+        let apply = self.generator.resource_managers.apply_to_container(context, &mut config);
         self.cancel.run_until_cancelled(apply).await.ok_or(Error::Cancelled)?.map_err(Error::ResourceManager)?;
         Ok(config)
     }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::user_namespaces::UserNamespaceManager;
 use crate::client::ApiClient;
 use crate::client::services::Services;
-use crate::resources::{CgroupManager, ResourceCalculator, ResourceManager};
+use crate::resources::{CgroupManager, ResourceCalculator, ResourceManagers};
 use crate::runtime;
 
 /// The node's inputs to every configuration. All pod workers share one.
@@ -25,7 +25,7 @@ pub struct ConfigGenerator {
     pub runtime_health: watch::Receiver<runtime::Health>,
     pub cgroups: Arc<CgroupManager>,
     /// Adds what has been allocated to a container, such as its devices.
-    pub resource_manager: Arc<dyn ResourceManager>,
+    pub resource_managers: ResourceManagers,
     pub resource_calculator: ResourceCalculator,
     pub user_namespaces: UserNamespaceManager,
 }

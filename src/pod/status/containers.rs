@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{
     ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus,
-    ContainerUser, LinuxContainerUser, ResourceHealth, ResourceRequirements, ResourceStatus, VolumeMountStatus,
+    ContainerUser, LinuxContainerUser, ResourceRequirements, VolumeMountStatus,
 };
 use keelet_model::{Container, ContainerType, MEMORY};
 
@@ -72,7 +72,7 @@ pub fn status(inputs: &StatusInputs, role: ContainerType, container: &Container)
         container_id: latest.map(|instance| id_of(inputs, instance)),
         allocated_resources: latest.and(quantities(&container.resources.requests)),
         resources: latest.map(|_| ResourceRequirements { requests, limits, claims: None }),
-        allocated_resources_status: unless_empty(device_statuses(inputs, container)),
+        allocated_resources_status: inputs.device_health.get(&container.name).cloned(),
         volume_mounts: unless_empty(volume_mounts(inputs, container)),
         user: user.map(|user| ContainerUser {
             linux: Some(LinuxContainerUser {
@@ -163,20 +163,6 @@ fn volume_mounts(inputs: &StatusInputs, container: &Container) -> Vec<VolumeMoun
             .read_only
             .then(|| if is_recursively_read_only(mount, features) { "Enabled" } else { "Disabled" }.into()),
         volume_status: None,
-    });
-    statuses.collect()
-}
-
-fn device_statuses(inputs: &StatusInputs, container: &Container) -> Vec<ResourceStatus> {
-    let of_device = |(id, is_healthy): (&String, &bool)| ResourceHealth {
-        resource_id: id.clone(),
-        health: text(if *is_healthy { "Healthy" } else { "Unhealthy" }),
-        message: None,
-    };
-    let resources = inputs.device_health.get(&container.name).into_iter().flatten();
-    let statuses = resources.map(|(name, devices)| ResourceStatus {
-        name: name.clone(),
-        resources: Some(devices.iter().map(of_device).collect()),
     });
     statuses.collect()
 }

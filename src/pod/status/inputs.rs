@@ -11,7 +11,7 @@ use crate::pod::observed_state::{Instance, ObservedState};
 use crate::pod::probe::ProbeStatus;
 use crate::pod::restart_policy::SyncPhase;
 use crate::pod::{Failure, WaitingReason};
-use crate::resources::devices::DeviceHealth;
+use crate::resources::DeviceHealth;
 use crate::runtime;
 
 /// Everything that a pod's status is computed from.

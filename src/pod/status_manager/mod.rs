@@ -128,6 +128,10 @@ impl StatusManager {
         if object.mirror_of().is_some() && object.status.is_terminal() && status.phase.as_deref() == Some("Pending") {
             return self.api.delete(&object.api_path(), uid).await;
         }
+        // The control plane takes a pod's devices for another pod as soon as it sees a terminal phase.
+        if status.is_terminal() && object.uses_resource_claims() && !view.has_released_claims {
+            return Ok(());
+        }
         // The API server accepts some changes only in two steps.
         for _ in 0..2 {
             let Some(step) = self.api_status.next_write(object, status, Instant::now()) else { break };

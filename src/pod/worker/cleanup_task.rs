@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
+use futures::future::{OptionFuture, join};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
@@ -14,7 +14,14 @@ use crate::pod::worker_view::Stage;
 /// Returns once nothing of the pod is left, and its source no longer has it.
 pub async fn run(runner: &ActionRunner, link: &mut WorkerLink, late_removals: &Semaphore) {
     let mut machine = PodCleanup::Releasing;
-    Box::pin(runner.release_resources()).await;
+    let unprepare = async {
+        runner.unprepare_claims().await;
+        link.view.send_if_modified(|view| {
+            view.has_released_claims = true;
+            runner.pod.uses_resource_claims()
+        });
+    };
+    Box::pin(join(unprepare, runner.release_resources())).await;
     let permit = runner.pod.meta.deletion_timestamp.map(|_| late_removals.try_acquire());
     let mut event = CleanupEvent::Released { must_remove_first: matches!(permit, Some(Err(_))) };
     let mut removal = None;

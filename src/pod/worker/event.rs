@@ -13,8 +13,8 @@ use crate::pod::WaitingReason;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::probe::ProbeResults;
+use crate::resources::DeviceHealth;
 use crate::resources::ResourceCalculator;
-use crate::resources::devices::DeviceHealth;
 use crate::runtime;
 use crate::volume::MountedVolumes;
 

@@ -27,7 +27,7 @@ mod watchers;
 
 use std::sync::Arc;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug_span};
 
@@ -38,8 +38,7 @@ use super::status_manager;
 use super::store::WorkerNotice;
 use crate::client::ApiClient;
 use crate::client::objects::ObjectCache;
-use crate::resources::CpuManager;
-use crate::resources::devices::DeviceState;
+use crate::resources::{CpuManager, HealthWatch};
 use crate::supervisor;
 
 /// This many are enough that a rollout waits for no removal, and so few that a drained node is a clean one.
@@ -53,7 +52,7 @@ pub struct WorkerFactory {
     objects: ObjectCache,
     /// A change of the shared CPUs wakes every worker.
     cpus: Arc<CpuManager>,
-    devices: watch::Receiver<DeviceState>,
+    devices: HealthWatch,
     /// A deleted pod's object goes before its containers and files only while its worker holds one of these.
     late_removals: Semaphore,
 }
@@ -64,7 +63,7 @@ impl WorkerFactory {
         api: ApiClient,
         objects: ObjectCache,
         cpus: Arc<CpuManager>,
-        devices: watch::Receiver<DeviceState>,
+        devices: HealthWatch,
     ) -> Arc<Self> {
         Arc::new(Self {
             runtime: Arc::new(runtime),

@@ -490,6 +490,7 @@ impl PodSync {
             status: Some(self.status.clone()),
             status_object_uid: inputs.desired.api_object().map(|object| object.meta.uid.clone()),
             stage: if self.is_terminated() { Stage::Stopped } else { Stage::Live },
+            has_released_claims: false,
             running: Arc::new(self.observed.running_processes(sandbox_image)),
         };
         if view != self.published {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use jiff::Timestamp;
-use keelet_config::{Config, Feature};
+use keelet_config::Feature;
 use keelet_model::Pod;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -30,8 +30,7 @@ use crate::flow_control::RateLimiter;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::{WaitingReason, metrics, probe, spec};
-use crate::resources::CpuManager;
-use crate::resources::devices::{DeviceHealth, DeviceState};
+use crate::resources::{CpuManager, DeviceHealth, HealthWatch};
 use crate::volume::PodVolumesHandle;
 
 /// This is far more than a pod needs. Whatever keeps waking a worker, it cannot take a whole CPU.
@@ -48,11 +47,13 @@ pub struct SyncTask {
     /// For the volumes, which show the pod's labels and annotations.
     pod_for_volumes: watch::Sender<Arc<Pod>>,
     volumes: Option<PodVolumesHandle>,
-    devices: watch::Receiver<DeviceState>,
+    devices: HealthWatch,
     /// The health of the pod's devices, as the machine was last given it.
     device_health: DeviceHealth,
     watchers: Watchers,
     pull_time: Arc<PullTime>,
+    /// Set from the making of a sandbox with a user namespace until the end of the first start in it.
+    awaits_first_start: bool,
     operations: JoinSet<(ActionKey, Result<(), WaitingReason>)>,
     cancellations: BTreeMap<ActionKey, CancellationToken>,
     termination: watch::Sender<Termination>,
@@ -61,12 +62,7 @@ pub struct SyncTask {
 }
 
 impl SyncTask {
-    pub fn new(
-        runtime: Arc<PodRuntime>,
-        objects: &ObjectCache,
-        devices: watch::Receiver<DeviceState>,
-        link: WorkerLink,
-    ) -> Self {
+    pub fn new(runtime: Arc<PodRuntime>, objects: &ObjectCache, devices: HealthWatch, link: WorkerLink) -> Self {
         let pod = link.desired.borrow().pod.clone();
         let status = link.view.borrow().status.clone().unwrap_or_else(|| Arc::new(pod.status.clone()));
         Self {
@@ -79,6 +75,7 @@ impl SyncTask {
             device_health: DeviceHealth::new(),
             watchers: Watchers::default(),
             pull_time: Arc::default(),
+            awaits_first_start: false,
             operations: JoinSet::new(),
             cancellations: BTreeMap::new(),
             termination: watch::Sender::default(),
@@ -140,7 +137,7 @@ impl SyncTask {
         self.node_ips.clone_from(&generator.node.borrow().ips);
         let volumes = self.volumes.as_mut().map(|volumes| volumes.mounted.borrow_and_update().clone());
         let volume_rejection = self.volumes.as_mut().and_then(|volumes| volumes.rejection.borrow_and_update().clone());
-        self.device_health = reported_health(&generator.config, &self.devices.borrow(), &desired.pod);
+        self.device_health = self.devices.of(&desired.pod);
         let inputs = Inputs {
             volume_rejection: volume_rejection.as_deref(),
             device_health: &self.device_health,
@@ -163,10 +160,7 @@ impl SyncTask {
             async { runtime_health.wait_for(|health| health.network_problem.is_none()).await.is_ok() };
         let volumes_changed = async { self.volumes.as_ref()?.mounted.clone().changed().await.ok() };
         let volume_rejected = async { self.volumes.as_ref()?.rejection.clone().changed().await.ok() };
-        let has_other_health = |devices: &DeviceState| {
-            reported_health(&generator.config, devices, self.machine.pod()) != self.device_health
-        };
-        let device_health_changed = async { self.devices.wait_for(has_other_health).await.is_ok() };
+        let device_health_changed = self.devices.changed_from(self.machine.pod(), &self.device_health);
         let node_ips_changed =
             async { generator.node.clone().wait_for(|node| node.ips != self.node_ips).await.is_ok() };
         tokio::select! {
@@ -174,6 +168,7 @@ impl SyncTask {
                 // No operation is ever aborted, so this is a panic, for which the whole worker is restarted.
                 let (key, outcome) = finished.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
                 self.cancellations.remove(&key);
+                self.count_user_namespace_failure(&key, outcome.is_ok());
                 Event::OperationFinished(key, outcome)
             }
             () = self.objects.changed() => Event::ObjectsChanged,
@@ -184,9 +179,20 @@ impl SyncTask {
             Ok(()) = cpu_changes.changed() => Event::InputsChanged,
             Some(()) = volumes_changed => Event::InputsChanged,
             Some(()) = volume_rejected => Event::InputsChanged,
-            true = device_health_changed => Event::InputsChanged,
+            () = device_health_changed => Event::InputsChanged,
             true = node_ips_changed => Event::InputsChanged,
             true = network_is_ready, if self.machine.awaits_network() => Event::InputsChanged,
+        }
+    }
+
+    /// A runtime may accept a user namespace for the sandbox and fail it for a container. That counts once as a failed start.
+    fn count_user_namespace_failure(&mut self, key: &ActionKey, has_succeeded: bool) {
+        match key {
+            ActionKey::Sandbox => self.awaits_first_start = has_succeeded && self.machine.pod().has_user_namespace(),
+            ActionKey::Start(_) if std::mem::take(&mut self.awaits_first_start) && !has_succeeded => {
+                metrics::STARTED_USER_NAMESPACED_PODS_ERRORS.with(&[]).inc();
+            }
+            _ => {}
         }
     }
 
@@ -285,9 +291,4 @@ impl SyncTask {
             termination: self.termination.subscribe(),
         }
     }
-}
-
-fn reported_health(config: &Config, devices: &DeviceState, pod: &Pod) -> DeviceHealth {
-    let health = devices.health_of(&pod.meta.uid);
-    if health.is_empty() || config.is_enabled(Feature::ResourceHealthStatus) { health } else { DeviceHealth::new() }
 }

@@ -20,6 +20,8 @@ use tracing::warn;
 use self::checkpoint::CpuCheckpoint;
 use self::state::CpuState;
 use super::checkpoint::Checkpoint;
+use super::manager::Scope;
+use super::topology::{Affinity, TopologyHints};
 use super::{AllocationError, CgroupLimits, ResourceManager};
 use crate::runtime::cri::LinuxContainerResources;
 use crate::supervisor;
@@ -100,20 +102,22 @@ impl CpuManager {
 }
 
 impl ResourceManager for CpuManager {
-    fn allocate(&self, pod: &Pod) -> Result<(), AllocationError> {
+    fn topology_hints(&self, pod: &Pod, scope: Scope) -> Vec<TopologyHints> {
+        self.read(|state| state.topology_hints(pod, scope)).into_iter().collect()
+    }
+
+    fn allocate(&self, pod: &Pod, container: &Container, affinity: Affinity) -> Result<(), AllocationError> {
         let mut outcome = Ok(false);
         self.state.send_if_modified(|state| {
-            outcome = state.as_mut().map_or(Ok(false), |state| state.assign(pod));
+            outcome = state.as_mut().map_or(Ok(false), |state| state.assign(pod, container, affinity.nodes));
             matches!(outcome, Ok(true))
         });
         metrics::count_allocation(&outcome);
         outcome.map(drop)
     }
 
-    fn restore(&self, pod: &Pod) {
-        if let Err(error) = self.allocate(pod) {
-            warn!(%pod, problem = error.message, "a pod stays on the shared CPUs");
-        }
+    fn has_allocations(&self, uid: &str) -> bool {
+        self.read(|state| state.assignments.contains_key(uid))
     }
 
     fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
@@ -126,7 +130,7 @@ impl ResourceManager for CpuManager {
 
     /// A pod with exclusive CPUs gets no CFS quota, which would only throttle it.
     fn apply_to_pod_cgroup(&self, pod: &Pod, limits: &mut CgroupLimits) {
-        if self.read(|state| state.assignments.contains_key(&pod.meta.uid)) {
+        if self.has_allocations(&pod.meta.uid) {
             limits.cpu_quota = None;
         }
     }

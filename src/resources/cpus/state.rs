@@ -3,13 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
+use keelet_config::CpuPolicyOption::{self, AlignBySocket, FullPcpusOnly, StrictCpuReservation};
 use keelet_config::KubeletConfig;
 use keelet_host::machine::cpus::{Cpu, CpuSet};
-use keelet_model::{CPU, ContainerType, Pod, QosClass, ResourceAmounts, ResourceRequirements};
+use keelet_model::{CPU, Container, ContainerType, Pod, ResourceAmounts};
 
 use super::checkpoint::CpuCheckpoint;
-use super::selection::select_cpus;
-use crate::resources::AllocationError;
+use super::selection::{select_cpus, threads_per_core};
+use crate::resources::manager::{AllocationError, Scope, may_be_pinned};
+use crate::resources::topology::metrics::count_alignment;
+use crate::resources::topology::{Demand, NumaMask, TopologyHints};
 
 /// Why the static policy cannot run with the configured reservation.
 #[derive(Debug, thiserror::Error)]
@@ -24,9 +27,7 @@ pub enum ReservationError {
 pub struct CpuState {
     topology: Vec<Cpu>,
     reserved: BTreeSet<u32>,
-    full_pcpus_only: bool,
-    /// Whether the shared pool includes the reserved CPUs, as it does without `strict-cpu-reservation`.
-    shares_reserved: bool,
+    options: Vec<CpuPolicyOption>,
     /// The exclusive CPUs, keyed by pod UID and container name.
     pub(super) assignments: BTreeMap<String, BTreeMap<String, CpuSet>>,
 }
@@ -39,22 +40,16 @@ impl CpuState {
     ) -> Result<Self, ReservationError> {
         let all: BTreeSet<u32> = topology.iter().map(|cpu| cpu.id).collect();
         let mut reserved = config.reserved_system_cpus.parse::<CpuSet>().map_err(ReservationError::InvalidList)?.0;
+        let options = config.cpu_policy_options();
         if reserved.is_empty() {
             let milli = ResourceAmounts::of(&config.kube_reserved).get(CPU)
                 + ResourceAmounts::of(&config.system_reserved).get(CPU);
-            reserved = select_cpus(&topology, &all, (milli as usize).div_ceil(1000), false).unwrap_or_default();
+            reserved = select_cpus(&topology, &options, &all, (milli as usize).div_ceil(1000)).unwrap_or_default();
         }
         if reserved.is_empty() || !reserved.is_subset(&all) {
             return Err(ReservationError::NoOnlineCpusReserved { online: CpuSet(all) });
         }
-        let is_enabled = |option| config.cpu_manager_policy_options.get(option).is_some_and(|value| value.0);
-        let mut state = Self {
-            full_pcpus_only: is_enabled("full-pcpus-only"),
-            shares_reserved: !is_enabled("strict-cpu-reservation"),
-            assignments: BTreeMap::new(),
-            topology,
-            reserved,
-        };
+        let mut state = Self { options, assignments: BTreeMap::new(), topology, reserved };
         // An entry whose CPUs are now reserved, offline or taken is dropped, so that its pod is assigned others.
         for (uid, containers) in checkpoint.entries {
             let parsed = containers.into_iter().map(|(name, list)| Some((name, list.parse().ok()?)));
@@ -80,50 +75,133 @@ impl CpuState {
     pub fn shared(&self) -> CpuSet {
         let free = self.free();
         // The reserved CPUs stand in for an empty pool, because the runtime reads an empty set as all CPUs.
-        CpuSet(if self.shares_reserved || free.is_empty() { &free | &self.reserved } else { free })
+        CpuSet(if self.shares_reserved() || free.is_empty() { &free | &self.reserved } else { free })
     }
 
-    /// Assigns CPUs to all of a pod's eligible containers, or to none. Returns whether the state has changed.
-    pub fn assign(&mut self, pod: &Pod) -> Result<bool, AllocationError> {
-        let is_eligible = pod.qos() == QosClass::Guaranteed && pod.spec.resources == ResourceRequirements::default();
-        if !is_eligible || self.assignments.contains_key(&pod.meta.uid) {
+    fn shares_reserved(&self) -> bool {
+        !self.options.contains(&StrictCpuReservation)
+    }
+
+    /// Counts the exclusive CPUs of each NUMA node.
+    pub fn exclusive_by_numa_node(&self) -> BTreeMap<u32, u32> {
+        let exclusive = &self.allocatable().0 - &self.free();
+        let mut counts = BTreeMap::new();
+        for cpu in &self.topology {
+            *counts.entry(cpu.numa_node).or_default() += u32::from(exclusive.contains(&cpu.id));
+        }
+        counts
+    }
+
+    fn assigned(&self, pod: &Pod, container: &Container) -> Option<&BTreeSet<u32>> {
+        Some(&self.assignments.get(&pod.meta.uid)?.get(&container.name)?.0)
+    }
+
+    /// Returns the CPUs of the pod's init containers that no later container has taken over.
+    fn reusable(&self, pod: &Pod) -> BTreeSet<u32> {
+        let assigned = pod.containers().filter_map(|(role, container)| Some((role, self.assigned(pod, container)?)));
+        assigned.fold(
+            BTreeSet::new(),
+            |all, (role, cpus)| if role == ContainerType::Init { &all | cpus } else { &all - cpus },
+        )
+    }
+
+    /// Returns the CPUs that the pod's next container can get.
+    fn available(&self, pod: &Pod) -> BTreeSet<u32> {
+        let mut available = &self.free() | &self.reusable(pod);
+        if self.options.contains(&FullPcpusOnly) {
+            let in_use = self.topology.iter().filter(|cpu| !available.contains(&cpu.id));
+            let split_cores: BTreeSet<u32> = in_use.map(|cpu| cpu.core).collect();
+            available = self.cpus_where(|cpu| !split_cores.contains(&cpu.core));
+        }
+        available
+    }
+
+    fn cpus_where(&self, is_wanted: impl Fn(&Cpu) -> bool) -> BTreeSet<u32> {
+        self.topology.iter().filter(|cpu| is_wanted(cpu)).map(|cpu| cpu.id).collect()
+    }
+
+    fn nodes_where(&self, is_wanted: impl Fn(&Cpu) -> bool) -> NumaMask {
+        self.topology.iter().filter(|cpu| is_wanted(cpu)).map(|cpu| cpu.numa_node).collect()
+    }
+
+    /// Returns the NUMA nodes of each socket under `align-by-socket`, and otherwise none.
+    fn sockets_to_align(&self) -> Vec<NumaMask> {
+        let sockets = self.topology.iter().filter(|_| self.options.contains(&AlignBySocket)).map(|cpu| cpu.socket);
+        BTreeSet::from_iter(sockets).into_iter().map(|socket| self.nodes_where(|cpu| cpu.socket == socket)).collect()
+    }
+
+    pub fn topology_hints(&self, pod: &Pod, scope: Scope) -> Option<TopologyHints> {
+        let request = Some(scope.peak(pod, |container| requested(pod, container))).filter(|count| *count > 0)?;
+        let assigned: BTreeSet<&u32> =
+            scope.containers(pod).filter_map(|(_, one)| self.assigned(pod, one)).flatten().collect();
+        if !assigned.is_empty() {
+            return Some(TopologyHints::pinned(CPU, self.nodes_where(|cpu| assigned.contains(&cpu.id))));
+        }
+        let available = self.available(pod);
+        let reusable = self.reusable(pod);
+        let one_cpu = |cpu: &Cpu| (NumaMask::of(cpu.numa_node), 1);
+        let demand = Demand {
+            request,
+            free: self.topology.iter().filter(|cpu| available.contains(&cpu.id)).map(one_cpu).collect(),
+            capacity: self.topology.iter().map(one_cpu).collect(),
+        };
+        Some(TopologyHints {
+            within: self.nodes_where(|_| true),
+            required: self.nodes_where(|cpu| reusable.contains(&cpu.id)).ids().map(NumaMask::of).collect(),
+            sockets: self.sockets_to_align(),
+            ..TopologyHints::new(CPU, vec![demand])
+        })
+    }
+
+    /// Assigns a container as many CPUs on `nodes` as it can get, and the rest elsewhere. Returns whether the state has
+    /// changed.
+    pub fn assign(&mut self, pod: &Pod, container: &Container, nodes: NumaMask) -> Result<bool, AllocationError> {
+        let count = requested(pod, container) as usize;
+        if count == 0 || self.assigned(pod, container).is_some() {
             return Ok(false);
         }
-        let threads_per_core =
-            self.topology.len() / self.topology.iter().filter(|cpu| cpu.core == cpu.id).count().max(1);
-        let mut pod_assignments = BTreeMap::new();
-        let mut free = self.free();
-        let mut reusable = BTreeSet::new();
-        for (role, container) in pod.containers() {
-            let milli = container.resources.requested().get(CPU) as usize;
-            if milli == 0 || !milli.is_multiple_of(1000) {
-                continue;
-            }
-            let count = milli / 1000;
-            if self.full_pcpus_only && !count.is_multiple_of(threads_per_core) {
-                let message =
-                    format!("full-pcpus-only: {count} CPUs are not whole cores of {threads_per_core} threads");
-                return Err(AllocationError { reason: "SMTAlignmentError", message });
-            }
-            // An init container has ended before the next starts, so its CPUs are used again first.
-            let reused = select_cpus(&self.topology, &reusable, count.min(reusable.len()), self.full_pcpus_only)
-                .unwrap_or_default();
-            let Some(new) = select_cpus(&self.topology, &free, count - reused.len(), self.full_pcpus_only) else {
-                let reason = if self.full_pcpus_only { "SMTAlignmentError" } else { "UnexpectedAdmissionError" };
-                let message =
-                    format!("container {} wants {count} CPUs of its own, and too few are free", container.name);
-                return Err(AllocationError { reason, message });
-            };
-            let assigned = &reused | &new;
-            free = &free - &new;
-            reusable = if role == ContainerType::Init { &reusable | &assigned } else { &reusable - &assigned };
-            pod_assignments.insert(container.name.clone(), CpuSet(assigned));
+        let outcome = self.select(pod, container, count, nodes);
+        if self.options.contains(&FullPcpusOnly) {
+            count_alignment("container", "physical_cpu", outcome.is_ok());
         }
-        if pod_assignments.is_empty() {
-            return Ok(false);
+        let cpus = outcome?;
+        let caches = self.topology.iter().filter(|cpu| cpus.contains(&cpu.id)).map(|cpu| cpu.uncore_cache);
+        if BTreeSet::from_iter(caches).len() == 1 {
+            count_alignment("container", "uncore_cache", true);
         }
-        self.assignments.insert(pod.meta.uid.clone(), pod_assignments);
+        self.assignments.entry(pod.meta.uid.clone()).or_default().insert(container.name.clone(), CpuSet(cpus));
         Ok(true)
+    }
+
+    fn select(
+        &self,
+        pod: &Pod,
+        container: &Container,
+        count: usize,
+        nodes: NumaMask,
+    ) -> Result<BTreeSet<u32>, AllocationError> {
+        let full_pcpus_only = self.options.contains(&FullPcpusOnly);
+        let threads = threads_per_core(&self.topology);
+        if full_pcpus_only && !count.is_multiple_of(threads) {
+            let message = format!("full-pcpus-only: {count} CPUs are not whole cores of {threads} threads");
+            return Err(AllocationError { reason: "SMTAlignmentError", message });
+        }
+        let sockets = self.sockets_to_align().into_iter().filter(|socket| socket.intersects(nodes));
+        let nodes = sockets.fold(nodes, |nodes, socket| nodes | socket);
+        let available = self.available(pod);
+        let aligned = &available & &self.cpus_where(|cpu| nodes.intersects(NumaMask::of(cpu.numa_node)));
+        let near = select_cpus(&self.topology, &self.options, &aligned, count.min(aligned.len())).unwrap_or_default();
+        let far =
+            select_cpus(&self.topology, &self.options, &(&available - &near), count - near.len()).ok_or_else(|| {
+                let reason = if full_pcpus_only { "SMTAlignmentError" } else { "UnexpectedAdmissionError" };
+                let message = format!(
+                    "container {} wants {count} CPUs of its own, and {} are free",
+                    container.name,
+                    available.len()
+                );
+                AllocationError { reason, message }
+            })?;
+        Ok(&near | &far)
     }
 
     /// Returns whether any CPUs were released.
@@ -136,9 +214,15 @@ impl CpuState {
         let lists =
             |sets: &BTreeMap<String, CpuSet>| sets.iter().map(|(name, set)| (name.clone(), set.to_string())).collect();
         let entries = self.assignments.iter().map(|(uid, sets)| (uid.clone(), lists(sets))).collect();
-        let shared = if self.shares_reserved { self.shared() } else { CpuSet(self.free()) };
+        let shared = if self.shares_reserved() { self.shared() } else { CpuSet(self.free()) };
         serde_json::json!(CpuCheckpoint::new(shared.to_string(), entries)).to_string()
     }
+}
+
+/// Returns how many CPUs a container gets for itself.
+fn requested(pod: &Pod, container: &Container) -> i64 {
+    let milli = container.resources.requested().get(CPU);
+    if may_be_pinned(pod) && milli % 1000 == 0 { milli / 1000 } else { 0 }
 }
 
 #[cfg(test)]
@@ -155,7 +239,8 @@ mod tests {
 
     /// Makes a machine with two NUMA nodes of four cores each. CPUs n and n + 8 share a core.
     fn state(flags: &str, checkpoint: &str) -> CpuState {
-        let topology = (0..16).map(|id| Cpu { id, core: id % 8, socket: 0, numa_node: id % 8 / 4 }).collect();
+        let topology =
+            (0..16).map(|id| Cpu { id, core: id % 8, socket: 0, numa_node: id % 8 / 4, uncore_cache: 0 }).collect();
         let config = Config::sample(&format!("--cpu-manager-policy=static {flags}")).kubelet;
         CpuState::new(&config, topology, serde_json::from_str(checkpoint).unwrap_or_default()).unwrap()
     }
@@ -169,7 +254,9 @@ mod tests {
         };
         let mut pod = Pod::sample(&format!("initContainers: [{}]\ncontainers: [{}]", list("i", init), list("m", main)));
         pod.meta.uid = uid.into();
-        let refusal = state.assign(&pod).err().map(|error| error.reason.to_owned());
+        let outcome = pod.containers().try_for_each(|(_, one)| state.assign(&pod, one, NumaMask::EMPTY).map(drop));
+        let refusal = outcome.err().map(|error| error.reason.to_owned());
+        state.release_except(|other| other != uid || refusal.is_none());
         let sets = state.assignments.get(uid).into_iter().flat_map(BTreeMap::values).map(ToString::to_string);
         sets.chain(refusal).collect::<Vec<_>>().join(" ")
     }
@@ -178,9 +265,9 @@ mod tests {
     fn cpus_are_packed_by_core_and_node() {
         let mut state = state("--kube-reserved=cpu=500m", "");
         assert_eq!(assign_pod(&mut state, "a", &[], &["2", "1", "1500m"]), "1,9 8");
-        assert_eq!(assign_pod(&mut state, "b", &["6"], &["2"]), "4-6,12-14 4,12");
-        assert_eq!(assign_pod(&mut state, "c", &[], &["4", "3"]), "UnexpectedAdmissionError");
-        assert_eq!(state.shared().to_string(), "0,2-3,7,10-11,15");
+        assert_eq!(assign_pod(&mut state, "b", &["8"], &["2"]), "4-7,12-15 2,10");
+        assert_eq!(assign_pod(&mut state, "c", &[], &["2", "1"]), "UnexpectedAdmissionError");
+        assert_eq!(state.shared().to_string(), "0,3,11");
         assert!(state.release_except(|uid| uid == "a"));
         assert_eq!(assign_pod(&mut state, "c", &[], &["4", "3"]), "2-3,10-11 4-5,12");
     }

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::resources::topology::NumaMask;
+
 /// A call to a device plugin has failed.
 #[derive(Debug, thiserror::Error)]
 #[error("the plugin's {method} failed: {message}")]
@@ -32,6 +34,8 @@ pub enum AllocateError {
     NotRegistered,
     #[error("{requested} devices are wanted, and {available} are healthy and free")]
     TooFewDevices { requested: usize, available: usize },
+    #[error("{requested} devices are wanted on the NUMA nodes {nodes}, and {available} are healthy and free there")]
+    TooFewAligned { requested: usize, available: usize, nodes: NumaMask },
     #[error("another pod has got the chosen devices")]
     Conflict,
     #[error("the plugin's Allocate returned nothing")]

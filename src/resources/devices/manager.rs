@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
+use super::alignment::requested;
 use super::checkpoint::{DeviceAllocation, DeviceCheckpoint};
 use super::container_config::add_devices;
 use super::error::{AllocateError, ContainerError, RegistrationError};
@@ -23,6 +24,8 @@ use super::state::{DeviceState, choose_devices};
 use super::wire::ContainerAllocateResponse;
 use crate::metrics::{Counter, Histogram};
 use crate::resources::checkpoint::Checkpoint;
+use crate::resources::manager::Scope;
+use crate::resources::topology::{Affinity, TopologyHints};
 use crate::resources::{AllocationError, ApplyError, ContainerContext, ResourceManager};
 use crate::runtime::cri::ContainerConfig;
 use crate::runtime::{Runtime, labels};
@@ -134,7 +137,9 @@ impl DeviceManager {
         container: &Container,
     ) -> Result<Vec<(DeviceAllocation, ContainerAllocateResponse)>, ContainerError> {
         let mut allocated = Vec::new();
-        for (resource, count) in container.resources.limited().0.into_iter().filter(|(_, count)| *count > 0) {
+        for (resource, count) in
+            container.resources.limited().0.into_iter().filter(|(resource, _)| requested(pod, container, resource) > 0)
+        {
             let Some(client) = lock(&self.plugins).get(&resource).map(|entry| entry.client.clone()) else {
                 continue;
             };
@@ -161,7 +166,7 @@ impl DeviceManager {
         let mut allocation = match existing {
             Some(allocation) => allocation,
             None => {
-                let candidates = self.state.borrow().candidates(pod, resource, count)?;
+                let candidates = self.state.borrow().candidates(pod, container, resource, count)?;
                 let preferred = client.get_preferred_allocation(&candidates).await?;
                 let ids = choose_devices(&candidates, preferred);
                 self.state.borrow().new_allocation(&pod.meta.uid, container, resource, ids)
@@ -189,20 +194,29 @@ impl DeviceManager {
     }
 }
 
-/// Admission only counts devices. They are chosen and checkpointed when a container is created.
+/// Devices are chosen and checkpointed when a container is created.
 impl ResourceManager for DeviceManager {
-    fn allocate(&self, _: &Pod) -> Result<(), AllocationError> {
+    fn topology_hints(&self, pod: &Pod, scope: Scope) -> Vec<TopologyHints> {
+        self.state.borrow().topology_hints(pod, scope)
+    }
+
+    fn allocate(&self, pod: &Pod, container: &Container, affinity: Affinity) -> Result<(), AllocationError> {
+        if !affinity.nodes.is_empty() && container.resources.limits.keys().any(|name| is_extended_resource(name)) {
+            // Nobody who watches the state cares for reservations.
+            self.state.send_if_modified(|state| {
+                state.reserve(pod, container, affinity);
+                false
+            });
+        }
         Ok(())
     }
 
-    fn restore(&self, _: &Pod) {}
+    fn has_allocations(&self, uid: &str) -> bool {
+        self.state.borrow().allocations.iter().any(|allocation| allocation.uid == uid)
+    }
 
     fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
         self.state.send_if_modified(|state| state.release_except(is_kept));
-    }
-
-    fn checkpoint(&self) -> BoxFuture<'_, io::Result<()>> {
-        Box::pin(std::future::ready(Ok(())))
     }
 
     fn apply_to_container<'a>(

@@ -1,8 +1,9 @@
 //! The device manager: the devices that plugins advertise, and their allocation to containers.
 //!
-//! Admission only counts devices. They are chosen when a container is created, so a plugin that is slow, or
+//! Admission only counts devices, or reserves some on a NUMA node. They are chosen when a container is created, so a plugin that is slow, or
 //! not yet back after a reboot, makes its pods wait instead of fail.
 
+mod alignment;
 mod checkpoint;
 mod container_config;
 mod error;
@@ -17,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use self::manager::DeviceManager;
-pub use self::state::{DeviceCount, DeviceHealth, DeviceState};
+pub use self::state::{DeviceCount, DeviceState};
 use crate::runtime::Runtime;
 
 /// Plugins have this path built in, whatever `--root-dir` is.

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_model::{ContainerType, Pod};
+use k8s_openapi::api::core::v1::{ResourceHealth, ResourceStatus};
 
 use super::checkpoint::{CheckpointData, DeviceAllocation, DeviceCheckpoint};
 use super::error::AllocateError;
 use super::wire;
 use super::wire::ContainerPreferredAllocationRequest;
+use crate::resources::topology::Affinity;
 use crate::runtime::labels::{CONTAINER_NAME, POD_UID};
 
 /// The checkpoint lists a device that has no NUMA node under this number.
@@ -19,6 +20,10 @@ pub struct DeviceState {
     /// Keyed by resource name and device id.
     pub devices: BTreeMap<String, BTreeMap<String, Device>>,
     pub allocations: Vec<DeviceAllocation>,
+    /// The devices that are set aside for containers which have not been created yet.
+    pub(super) reservations: Vec<DeviceAllocation>,
+    /// Keyed by pod UID and container name.
+    pub(super) affinities: BTreeMap<(String, String), Affinity>,
 }
 
 /// A device as its plugin last listed it. One that is known only from the checkpoint is unhealthy.
@@ -35,22 +40,22 @@ pub struct DeviceCount {
     pub healthy: i64,
 }
 
-/// Whether each of a pod's devices is healthy, keyed by container name, resource name and device id.
-pub type DeviceHealth = BTreeMap<String, BTreeMap<String, BTreeMap<String, bool>>>;
-
 impl DeviceState {
-    /// A device that its plugin no longer lists is unhealthy.
-    pub fn health_of(&self, uid: &str) -> DeviceHealth {
-        let mut health = DeviceHealth::new();
-        for allocation in self.allocations.iter().filter(|allocation| allocation.uid == uid) {
-            let of_container = health.entry(allocation.container.clone()).or_default();
-            let of_resource = of_container.entry(allocation.resource.clone()).or_default();
-            for id in allocation.ids() {
+    /// Returns the entries of a container's `allocatedResourcesStatus`. A device that its plugin no longer lists is
+    /// unhealthy.
+    pub fn health_of(&self, uid: &str, container: &str) -> Vec<ResourceStatus> {
+        let status = |allocation: &DeviceAllocation| {
+            let of_device = |id: &String| {
                 let device = self.devices.get(&allocation.resource).and_then(|devices| devices.get(id));
-                of_resource.insert(id.clone(), device.is_some_and(|device| device.is_healthy));
-            }
-        }
-        health
+                let health = if device.is_some_and(|device| device.is_healthy) { "Healthy" } else { "Unhealthy" };
+                ResourceHealth { resource_id: id.clone(), health: Some(health.into()), message: None }
+            };
+            let resources = Some(allocation.ids().into_iter().map(of_device).collect());
+            (allocation.resource.clone(), ResourceStatus { name: allocation.resource.clone(), resources })
+        };
+        let own =
+            self.allocations.iter().filter(|allocation| allocation.uid == uid && allocation.container == container);
+        BTreeMap::from_iter(own.map(status)).into_values().collect()
     }
 
     /// The result is keyed by resource name.
@@ -77,44 +82,13 @@ impl DeviceState {
 
     /// Returns whether any devices were released.
     pub(super) fn release_except(&mut self, is_kept: impl Fn(&str) -> bool) -> bool {
+        self.reservations.retain(|reservation| is_kept(&reservation.uid));
+        self.affinities.retain(|(uid, _), _| is_kept(uid));
         self.allocations.extract_if(.., |allocation| !is_kept(&allocation.uid)).count() > 0
     }
 
     pub(super) fn find_allocation(&self, uid: &str, container: &str, resource: &str) -> Option<DeviceAllocation> {
         self.allocations.iter().find(|allocation| allocation.is_for(uid, container, resource)).cloned()
-    }
-
-    /// Returns the devices that a container may choose from. Those of its pod's init containers, which have ended, are
-    /// reused first.
-    pub(super) fn candidates(
-        &self,
-        pod: &Pod,
-        resource: &str,
-        count: usize,
-    ) -> Result<ContainerPreferredAllocationRequest, AllocateError> {
-        let is_of_init_container = |allocation: &&DeviceAllocation| {
-            allocation.uid == pod.meta.uid
-                && pod.container(&allocation.container).is_some_and(|(role, _)| role == ContainerType::Init)
-        };
-        let (of_init, others): (Vec<&DeviceAllocation>, Vec<&DeviceAllocation>) = self
-            .allocations
-            .iter()
-            .filter(|allocation| allocation.resource == resource)
-            .partition(is_of_init_container);
-        let reusable: BTreeSet<&String> = of_init.into_iter().flat_map(DeviceAllocation::ids).collect();
-        let taken: BTreeSet<&String> = others.into_iter().flat_map(DeviceAllocation::ids).collect();
-        let devices = self.devices.get(resource).into_iter().flatten();
-        let available: Vec<String> =
-            devices.filter(|(id, device)| device.is_healthy && !taken.contains(id)).map(|(id, _)| id.clone()).collect();
-        if available.len() < count {
-            return Err(AllocateError::TooFewDevices { requested: count, available: available.len() });
-        }
-        let required = available.iter().filter(|id| reusable.contains(id)).take(count).cloned().collect();
-        Ok(ContainerPreferredAllocationRequest {
-            available_device_i_ds: available,
-            must_include_device_i_ds: required,
-            allocation_size: count.try_into().unwrap_or(i32::MAX),
-        })
     }
 
     /// Builds an allocation of these devices, without recording it.
@@ -153,6 +127,7 @@ impl DeviceState {
             return Err(AllocateError::Conflict);
         }
         self.allocations.retain(|old| !old.is_for(&new.uid, &new.container, &new.resource));
+        self.reservations.retain(|old| !old.is_for(&new.uid, &new.container, &new.resource));
         self.allocations.push(new);
         Ok(())
     }
@@ -195,7 +170,7 @@ impl From<DeviceCheckpoint> for DeviceState {
     fn from(DeviceCheckpoint { data, .. }: DeviceCheckpoint) -> Self {
         let unhealthy = |ids: Vec<String>| ids.into_iter().map(|id| (id, Device::default())).collect();
         let devices = data.devices.into_iter().map(|(resource, ids)| (resource, unhealthy(ids))).collect();
-        Self { devices, allocations: data.allocations.unwrap_or_default() }
+        Self { devices, allocations: data.allocations.unwrap_or_default(), ..Self::default() }
     }
 }
 
@@ -224,10 +199,10 @@ mod tests {
         for (uid, container, id) in [("u", "init", "c"), ("other", "init", "a")] {
             state.record(state.new_allocation(uid, container, "r", vec![id.into()])).unwrap();
         }
-        let pod = Pod::sample("initContainers: [{name: init}]");
+        let pod = keelet_model::Pod::sample("initContainers: [{name: init}]\ncontainers: [{name: main}]");
         let preferred = ["sick", "a", "unknown", "d", "d"].map(String::from).into();
-        assert_eq!(choose_devices(&state.candidates(&pod, "r", 2).unwrap(), preferred), ["c", "d"]);
-        assert!(state.candidates(&pod, "r", 4).unwrap_err().to_string().contains("3 are healthy and free"));
+        assert_eq!(choose_devices(&state.candidates(&pod, "main", "r", 2).unwrap(), preferred), ["c", "d"]);
+        assert!(state.candidates(&pod, "main", "r", 4).unwrap_err().to_string().contains("3 are healthy and free"));
         assert!(state.record(state.new_allocation("u", "main", "r", vec!["a".into()])).is_err());
     }
 

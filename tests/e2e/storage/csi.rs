@@ -59,6 +59,27 @@ fn a_driver_registers_serves_the_example_and_goes() {
 }
 
 #[test]
+fn an_old_cloud_volume_is_served_by_its_driver_through_a_claim_or_inline() {
+    let ns = Space::new();
+    claim(&ns, "awsElasticBlockStore: {volumeID: 'aws://eu-west-1a/vol-1', fsType: xfs}");
+    for (name, volume, handle, fs_type) in
+        [("ebs.csi.aws.com", CLAIM, "vol-1", "xfs"), ("cinder.csi.openstack.org", "cinder: {volumeID: abc}", "abc", "")]
+    {
+        let driver = Driver::named(name.into());
+        ns.pod(handle, &mounting(volume, &format!("echo hello >/v/file; {IDLE}"), ""));
+        attach(&driver);
+        ns.ready(handle);
+        until("the file on the volume", || {
+            attempt(&format!("cat {}/{handle}/file", driver.home), b"").stdout == b"hello\n"
+        });
+        assert_eq!(driver.calls("NodeStageVolume")[0].text(&[4, 2, 1]), fs_type);
+        ns.remove(handle);
+        assert_nothing_is_left(&ns, &driver);
+        sh(&format!("rm {}", driver.socket()));
+    }
+}
+
+#[test]
 fn a_drivers_limit_of_volumes_is_followed_and_fails_a_pod_that_runs_into_it() {
     let ns = Space::alone();
     agent::restart("featureGates: {MutableCSINodeAllocatableCount: true}", "");

@@ -75,7 +75,10 @@ pub struct Driver {
 impl Driver {
     /// It serves until the tests end. Returns once the CSINode lists it.
     pub fn start(ns: &Space) -> Arc<Self> {
-        let name = format!("{}.example.com", ns.name);
+        Self::named(format!("{}.example.com", ns.name))
+    }
+
+    pub fn named(name: String) -> Arc<Self> {
         let home = sh("mktemp -d");
         let driver = Arc::new(Self {
             name,

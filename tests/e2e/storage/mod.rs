@@ -120,10 +120,10 @@ fn serve_beside_guest(log: &str, script: &str) {
 fn other_kinds_are_named() {
     let ns = Space::new();
     ns.pod("inline", &mounting("fc: {targetWWNs: ['500a0982991b8dc5'], lun: 0}", IDLE, ""));
-    claim(&ns, "awsElasticBlockStore: {volumeID: vol-1}");
+    claim(&ns, "glusterfs: {endpoints: e, path: p}");
     ns.pod("claimed", &mounting(CLAIM, IDLE, ""));
     ns.event("FailedMount", "does not support fc volumes");
-    ns.event("FailedMount", "does not support awsElasticBlockStore volumes");
+    ns.event("FailedMount", "does not support glusterfs volumes");
 }
 
 #[test]

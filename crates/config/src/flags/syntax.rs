@@ -1,6 +1,6 @@
 //! Parses the text of a flag as the kubelet's flag library does.
 
-use Syntax::{Bool, FeatureGates, Headers, List, Number, Pairs, Taints, Text};
+use Syntax::{Bool, FeatureGates, Headers, List, MemoryReservations, Number, Pairs, Taints, Text};
 use clap::{Arg, ArgAction};
 use serde_json::{Map, Value, json};
 
@@ -15,6 +15,8 @@ pub(crate) enum SyntaxError {
     Bool(String),
     #[error("{0:?} is not of the form key=value:effect")]
     Taint(String),
+    #[error("{0:?} is not of the form 0:memory=1Gi,hugepages-2Mi=1Gi")]
+    MemoryReservation(String),
 }
 
 /// The form of a flag's text. If a flag is repeated, the last value wins unless the variant says otherwise.
@@ -33,6 +35,8 @@ pub(super) enum Syntax {
     Headers,
     /// The form is `key=value:effect,…`.
     Taints,
+    /// The form is `node:name=size,…;…`. A repeated flag adds to the list.
+    MemoryReservations,
 }
 
 impl Syntax {
@@ -66,6 +70,10 @@ impl Syntax {
                 .map(|pair| pair.and_then(|(gate, on)| Ok((gate, parse_bool(on)?))))
                 .collect::<Result<_, _>>()?,
             Taints => items(&[last]).map(parse_taint).collect::<Result<_, _>>()?,
+            MemoryReservations => {
+                let items = texts.iter().flat_map(|text| text.split(';')).filter(|item| !item.trim().is_empty());
+                items.map(parse_memory_reservation).collect::<Result<_, _>>()?
+            }
             Headers => {
                 let mut headers = Map::new();
                 for (name, value) in pairs(':').collect::<Result<Vec<_>, _>>()? {
@@ -95,4 +103,10 @@ fn parse_taint(text: &str) -> Result<Value, SyntaxError> {
     let (pair, effect) = text.split_once(':').ok_or_else(|| SyntaxError::Taint(text.into()))?;
     let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
     Ok(json!({"key": key, "value": value, "effect": effect}))
+}
+
+fn parse_memory_reservation(text: &str) -> Result<Value, SyntaxError> {
+    let parts = text.split_once(':').and_then(|(node, limits)| Some((node.trim().parse::<u32>().ok()?, limits)));
+    let (node, limits) = parts.ok_or_else(|| SyntaxError::MemoryReservation(text.into()))?;
+    Ok(json!({"numaNode": node, "limits": Pairs('=').parse(&[limits])?}))
 }

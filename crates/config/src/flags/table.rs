@@ -1,7 +1,7 @@
 //! The tables of all flags that keelet accepts.
 
 use super::syntax::Syntax;
-use super::syntax::Syntax::{Bool, FeatureGates, Headers, List, Number, Pairs, Taints, Text};
+use super::syntax::Syntax::{Bool, FeatureGates, Headers, List, MemoryReservations, Number, Pairs, Taints, Text};
 
 /// The flags that override a field of the KubeletConfiguration, each with the field's dotted path.
 pub(super) const FIELDS: &[(&str, Syntax, &str)] = &[
@@ -85,7 +85,7 @@ pub(super) const FIELDS: &[(&str, Syntax, &str)] = &[
     ("registry-burst", Number, "registryBurst"),
     ("registry-qps", Number, "registryPullQPS"),
     ("reserved-cpus", Text, "reservedSystemCPUs"),
-    ("reserved-memory", List, "reservedMemory"),
+    ("reserved-memory", MemoryReservations, "reservedMemory"),
     ("resolv-conf", Text, "resolvConf"),
     ("rotate-certificates", Bool, "rotateCertificates"),
     ("rotate-server-certificates", Bool, "serverTLSBootstrap"),

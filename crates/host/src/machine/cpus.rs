@@ -63,6 +63,8 @@ pub struct Cpu {
     pub core: u32,
     pub socket: i64,
     pub numa_node: u32,
+    /// The id of its last-level cache, or of its socket where the kernel tells none.
+    pub uncore_cache: i64,
 }
 
 /// Lists the CPUs that are online. Where a virtual machine reports no topology, each CPU counts as a core.
@@ -72,10 +74,12 @@ pub fn online() -> io::Result<Vec<Cpu>> {
     let describe = |id| {
         let dir = root.join(format!("cpu{id}"));
         let siblings = set(&dir.join("topology/thread_siblings_list")).unwrap_or_default();
+        let socket = read_number(dir.join("topology/physical_package_id")).unwrap_or(0);
         Ok(Cpu {
             id,
             core: siblings.0.first().copied().unwrap_or(id),
-            socket: read_number(dir.join("topology/physical_package_id")).unwrap_or(0),
+            socket,
+            uncore_cache: read_number(dir.join("cache/index3/id")).unwrap_or(socket),
             numa_node: names_in(&dir)?.iter().find_map(|name| name.strip_prefix("node")?.parse().ok()).unwrap_or(0),
         })
     };

@@ -3,6 +3,7 @@
 pub mod cpus;
 mod filesystems;
 mod kernel_files;
+mod numa;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,6 +14,7 @@ use procfs::{Current, LoadAverage, Meminfo};
 use self::cpus::Cpu;
 pub use self::filesystems::{Availability, FilesystemStats, device_name, filesystem_stats};
 pub use self::kernel_files::read_number;
+pub use self::numa::NumaNode;
 use crate::files::{names_in, read_text};
 use crate::if_present;
 
@@ -21,6 +23,8 @@ use crate::if_present;
 pub struct Machine {
     pub cpus: i64,
     pub topology: Vec<Cpu>,
+    /// A machine without NUMA has one node.
+    pub numa_nodes: Vec<NumaNode>,
     pub memory_bytes: i64,
     pub swap_bytes: i64,
     pub booted_at: jiff::Timestamp,
@@ -48,15 +52,22 @@ impl Machine {
         let thermal_paths = names_in(cpu_dir)?.into_iter().map(|cpu| cpu_dir.join(cpu).join("thermal_throttle"));
         let topology = cpus::online()?;
         let memory = memory()?;
+        let huge_pages = numa::huge_pages(Path::new("/sys/kernel/mm/hugepages"))?;
+        let mut numa_nodes = numa::nodes()?;
+        if numa_nodes.is_empty() {
+            let memory_bytes = memory.mem_total.cast_signed();
+            numa_nodes.push(NumaNode { memory_bytes, huge_pages: huge_pages.clone(), ..NumaNode::default() });
+        }
         let booted_at =
             procfs::boot_time_secs().ok().and_then(|second| jiff::Timestamp::from_second(second.cast_signed()).ok());
         Ok(Self {
             cpus: topology.len() as i64,
             topology,
+            numa_nodes,
             memory_bytes: memory.mem_total.cast_signed(),
             swap_bytes: memory.swap_total.cast_signed(),
             booted_at: booted_at.unwrap_or_default(),
-            huge_pages: huge_pages()?,
+            huge_pages,
             max_pids: read_number("/proc/sys/kernel/pid_max")?.min(read_number("/proc/sys/kernel/threads-max")?),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             os_image: os_image.trim_matches(['"', '\'']).to_owned(),
@@ -105,17 +116,6 @@ pub fn task_count() -> io::Result<i64> {
 
 pub fn memory() -> io::Result<Meminfo> {
     Meminfo::current().map_err(io::Error::other)
-}
-
-fn huge_pages() -> io::Result<BTreeMap<i64, i64>> {
-    let dir = Path::new("/sys/kernel/mm/hugepages");
-    let mut pages = BTreeMap::new();
-    for name in names_in(dir)? {
-        if let Ok(kibibytes) = name.trim_start_matches("hugepages-").trim_end_matches("kB").parse::<i64>() {
-            pages.insert(kibibytes * 1024, read_number(dir.join(name).join("nr_hugepages"))?);
-        }
-    }
-    Ok(pages)
 }
 
 #[cfg(test)]

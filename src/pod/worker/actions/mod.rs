@@ -30,7 +30,6 @@ use crate::images::ImageManager;
 use crate::pod::WaitingReason;
 use crate::pod::probe::handler::HandlerTarget;
 use crate::pod::spec::ConfigGenerator;
-use crate::resources::ResourceManagers;
 use crate::runtime::Runtime;
 use crate::volume::VolumeManager;
 
@@ -40,7 +39,6 @@ pub struct PodRuntime {
     pub(super) generator: Arc<ConfigGenerator>,
     images: Arc<ImageManager>,
     pub(super) volumes: Arc<VolumeManager>,
-    resource_managers: ResourceManagers,
     /// The runtime gets through a burst sooner if it makes a few sandboxes at a time.
     sandbox_queue: ConcurrencyLimiter,
 }
@@ -51,13 +49,12 @@ impl PodRuntime {
         generator: Arc<ConfigGenerator>,
         images: Arc<ImageManager>,
         volumes: Arc<VolumeManager>,
-        resource_managers: ResourceManagers,
     ) -> Self {
         // A pod network that is slow to answer still gets three for each CPU and second, about as many as a CPU can
         // start.
         let cpus = usize::try_from(generator.machine.cpus).unwrap_or(1);
         let sandbox_queue = ConcurrencyLimiter::new(3 * cpus, Duration::from_secs(1));
-        Self { cri, generator, images, volumes, resource_managers, sandbox_queue }
+        Self { cri, generator, images, volumes, sandbox_queue }
     }
 
     pub(super) fn cri(&self) -> &Runtime {

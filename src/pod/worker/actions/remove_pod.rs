@@ -11,6 +11,11 @@ use super::ActionRunner;
 use crate::runtime;
 
 impl ActionRunner {
+    pub async fn unprepare_claims(&self) {
+        let managers = &self.runtime.generator.resource_managers;
+        self.retry_until_done("the release of its ResourceClaims", || managers.unprepare(&self.pod.meta.uid)).await;
+    }
+
     /// Tears down the pod's volumes and its cgroup.
     pub async fn release_resources(&self) {
         let runtime = &self.runtime;

@@ -8,7 +8,6 @@ use keelet_host::blocking;
 use super::ActionRunner;
 use crate::pod::worker::resize::ResizeChange;
 use crate::pod::{WaitingReason, metrics};
-use crate::resources::ResourceManager;
 use crate::runtime;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +16,7 @@ enum ResizeError {
     Host(#[from] io::Error),
     #[error(transparent)]
     Runtime(#[from] runtime::Error),
-    #[error("cannot lower the memory limit of {what} to {limit} bytes, as it uses {used}")]
+    #[error("cannot set {what} to a memory limit ({limit}) below current usage ({used})")]
     MemoryInUse { what: String, limit: i64, used: i64 },
 }
 
@@ -32,7 +31,7 @@ impl ActionRunner {
     /// The pod's cgroup is widened first and narrowed last, so that it never holds a container below its own limit.
     async fn try_resize(&self, ResizeChange { pod_limits, updates }: ResizeChange) -> Result<(), ResizeError> {
         let cgroups = &self.runtime.generator.cgroups;
-        self.runtime.resource_managers.checkpoint().await?;
+        self.runtime.generator.resource_managers.checkpoint().await?;
         if let Some([wide, _]) = &pod_limits {
             cgroups.ensure_pod(&self.pod, wide.clone()).await?;
         }

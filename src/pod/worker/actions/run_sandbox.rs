@@ -1,11 +1,10 @@
-//! Makes a pod's directories and its cgroup, and runs its sandbox.
+//! Has a pod's claims prepared, makes its directories and its cgroup, and runs its sandbox.
 
 use keelet_host::{blocking, files};
 
 use super::ActionRunner;
 use crate::pod::spec::{self, sandbox};
 use crate::pod::{WaitingReason, metrics};
-use crate::resources::ResourceManager;
 
 impl ActionRunner {
     /// A pod that has had a sandbox keeps its `handler`, so that a new one needs no API server.
@@ -13,6 +12,11 @@ impl ActionRunner {
         if attempt > 0 {
             self.events.normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
         }
+        self.runtime.generator.resource_managers.prepare(&self.pod, &self.events).await.map_err(|error| {
+            self.events
+                .warning("FailedPrepareDynamicResources", format!("Failed to prepare dynamic resources: {error}"));
+            WaitingReason::new("FailedPrepareDynamicResources", error)
+        })?;
         let has_user_namespace = u64::from(self.pod.spec.host_users == Some(false));
         metrics::STARTED_PODS.with(&[]).inc();
         metrics::STARTED_USER_NAMESPACED_PODS.with(&[]).inc_by(has_user_namespace);
@@ -40,7 +44,7 @@ impl ActionRunner {
         };
         let sandbox = sandbox::build(&runtime.generator, pod, attempt, &handler).await?;
         sandbox.warnings.iter().for_each(|(reason, message)| self.events.warning(reason, message));
-        runtime.resource_managers.checkpoint().await?;
+        runtime.generator.resource_managers.checkpoint().await?;
         events
             .during(
                 "its cgroup",

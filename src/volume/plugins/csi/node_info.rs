@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use http::StatusCode;
 use k8s_openapi::api::core::v1 as core_v1;
 use k8s_openapi::api::storage::v1 as storage_v1;
-use keelet_model::Node;
+use keelet_model::{MIGRATED_PLUGINS, Node};
 use serde_json::{Value, json};
 use tracing::debug;
 
@@ -17,6 +17,8 @@ use crate::flow_control::BackOff;
 use crate::volume::error::Error;
 
 const IDS_ANNOTATION: &str = "csi.volume.kubernetes.io/nodeid";
+/// The scheduler and the attach/detach controller treat an old cloud volume as a CSI one only where this lists its kind.
+const MIGRATED_ANNOTATION: &str = "storage.alpha.kubernetes.io/migrated-plugins";
 
 /// Writes the CSINode and the Node of this name.
 #[derive(Clone)]
@@ -121,14 +123,21 @@ impl NodeInfoManager {
     /// and so is replaced.
     async fn csi_node(&self, node: &Node) -> Result<Value, client::Error> {
         let path = resource_path::object::<storage_v1::CSINode>(&self.name);
+        let annotations = json!({MIGRATED_ANNOTATION: MIGRATED_PLUGINS});
         match self.api.get::<Value>(&path).await {
-            Ok(found) if found["metadata"]["ownerReferences"][0]["uid"] == node.meta.uid => return Ok(found),
+            Ok(found) if found["metadata"]["ownerReferences"][0]["uid"] == node.meta.uid => {
+                if found["metadata"]["annotations"][MIGRATED_ANNOTATION] == MIGRATED_PLUGINS {
+                    return Ok(found);
+                }
+                return self.api.patch(&path, &json!({"metadata": {"annotations": annotations}})).await;
+            }
             Ok(found) => self.api.delete(&path, found["metadata"]["uid"].as_str().unwrap_or_default()).await?,
             Err(error) if error.is(StatusCode::NOT_FOUND) => {}
             Err(error) => return Err(error),
         }
         let owner = json!({"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": node.meta.uid});
-        let new = json!({"metadata": {"name": self.name, "ownerReferences": [owner]}, "spec": {"drivers": []}});
+        let metadata = json!({"name": self.name, "annotations": annotations, "ownerReferences": [owner]});
+        let new = json!({"metadata": metadata, "spec": {"drivers": []}});
         match self.api.create(&resource_path::collection::<storage_v1::CSINode>(), &new).await {
             Err(error) if error.is(StatusCode::CONFLICT) => self.api.get(&path).await,
             other => other,
