@@ -25,6 +25,7 @@ SECTIONS {
     /* Persistent volumes. */
     *(.text.*attach_detach* .text.*volume10operations* .text.*reconciler6worker* .text.*volume7resolve*)
     *(.text.*rbd7fencing* .text.*iscsi5login* .text.*iscsi5disks* .text.*format_and_mount*)
+    *(.text.*plugins2fc5disks* .text.*util9multipath*)
     *(.text.*publish_unpublish* .text.*stage_unstage* .text.*attach_limit* .text.*csi8vol_data*)
 
     /* Exclusive CPUs, NUMA alignment, and the calls to DRA drivers. */
@@ -36,6 +37,7 @@ SECTIONS {
     *(.text._ZN4zbus*)
 
     *(.text.*proxy8nftables* .text.*IpvsBackend*)
+    *(.text.*traces8exporter* .text.*server10checkpoint*)
     *(.text.*tungstenite* .text.*server9streaming*)
     *(.text.*rustls6client5tls12* .text.*rustls6client3ech* .text.*certificate_manager3csr*)
   }

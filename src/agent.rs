@@ -32,6 +32,7 @@ use crate::runtime::Runtime;
 use crate::server::explain::{Explainer, StartedNode};
 use crate::server::{Listeners, ServerState};
 use crate::stats::StatsProvider;
+use crate::transport::traces;
 use crate::volume::VolumeManager;
 use crate::{eviction, gc, node, plugins, pod, proxy, runtime, server, shutdown, supervisor};
 
@@ -73,6 +74,7 @@ pub async fn run(
     prepare_host(&config)?;
     let api = api.with_cache(OfflineCache::open(&config).context("--offline-start")?);
     let event_limiter = RateLimiter::new(kubelet.event_record_qps, kubelet.event_burst);
+    traces::start(&config).context("tracing.endpoint")?;
     let events = EventRecorder::start(api.with_rate_limiter(event_limiter), &config.node_name);
 
     // 3. Start the proxier, because Services must not wait for the container runtime.

@@ -18,6 +18,7 @@ use super::detached_connection::DetachedConnection;
 use super::labels::POD_UID;
 use super::pleg_health::PlegHealth;
 use crate::transport::grpc_client;
+use crate::transport::traces::Span;
 
 /// Only a pull that is stuck should be given up, and large images over slow links take hours.
 const PULL_TIMEOUT: Duration = Duration::from_hours(12);
@@ -117,7 +118,11 @@ impl Runtime {
         send: impl FnOnce(Channel, Request<Q>) -> F,
     ) -> Result<A, Error> {
         let began = std::time::Instant::now();
-        let call_on = |channel| grpc_client::call_within(timeout, request, |request| send(channel, request));
+        let service =
+            if matches!(route, Route::Images) { "runtime.v1.ImageService" } else { "runtime.v1.RuntimeService" };
+        let mut span = Span::of_grpc_call(service, method);
+        let call_on =
+            |channel| grpc_client::call_within(timeout, request, |request| send(channel, span.propagate(request)));
         let response = match route {
             Route::Runtime => call_on(self.containers.clone()).await,
             Route::Images => call_on(self.images.clone()).await,
@@ -129,6 +134,9 @@ impl Runtime {
                 response
             }
         };
+        if response.is_err() {
+            span.mark_failed();
+        }
         super::metrics::record(method, began.elapsed(), response.is_err());
         response.map_err(|status| Error { method, code: status.code(), message: status.message().to_owned() })
     }

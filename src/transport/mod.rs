@@ -5,3 +5,4 @@ pub mod grpc_server;
 pub mod http_client;
 pub mod http_server;
 pub mod tls;
+pub mod traces;

@@ -75,7 +75,10 @@ impl BackingStorage {
                 PluginVolumeSource::Local(_) => false,
                 PluginVolumeSource::Nfs(_) => self.modes.as_ref().is_some_and(|modes| !modes.iter().any(is_shared)),
                 PluginVolumeSource::Csi(_) => self.modes.is_some(),
-                PluginVolumeSource::Rbd(_) | PluginVolumeSource::Iscsi(_) | PluginVolumeSource::Flex(_) => true,
+                PluginVolumeSource::Rbd(_)
+                | PluginVolumeSource::Iscsi(_)
+                | PluginVolumeSource::Fc(_)
+                | PluginVolumeSource::Flex(_) => true,
             },
             Some(PersistentVolumeSource::Unsupported(_)) | None => true,
         }

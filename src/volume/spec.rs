@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 // These are the names of the built-in plugins, which no FlexVolume driver may take.
 pub const RBD: &str = "kubernetes.io/rbd";
 pub const ISCSI: &str = "kubernetes.io/iscsi";
+pub const FC: &str = "kubernetes.io/fc";
 pub const CSI: &str = "kubernetes.io/csi";
 pub const LOCAL: &str = "kubernetes.io/local-volume";
 pub const NFS: &str = "kubernetes.io/nfs";

@@ -270,13 +270,14 @@ fn cpus_memory_and_devices_come_from_one_numa_node_under_either_agent() {
     let memory = field(4, [field(1, "memory"), vec![0x10, 0x80, 0x80, 0x80, 0x20], field(3, field(1, []))].concat());
     assert!(contains(&pod_resources("List", &[]), &memory));
 
-    // Another device is healthy now, but only on a NUMA node that has none of the memory.
-    plugin.sick.send_replace("c");
+    ns.remove("aligned");
+
+    // The healthy devices are now on a NUMA node that has none of the memory.
+    plugin.sick.send_replace("a");
     await_counts(resource, ["3", "2"]);
     let refused = ns.finish("apart", &format!("resources: {{limits: {{cpu: 10m, memory: 32Mi, {resource}: 1}}}}"));
     assert_eq!(refused["status"]["reason"], "TopologyAffinityError");
     assert!(text(&refused["status"]["message"]).contains(resource), "{refused}");
-    ns.remove("aligned");
 
     // The kubelet starts only if the checkpoint is exactly what it would have computed.
     let small = |size| format!("resources: {{limits: {{cpu: 10m, memory: {size}Mi}}}}");

@@ -35,4 +35,5 @@ mod services;
 mod static_pods;
 mod storage;
 mod takeover;
+mod traces;
 mod websockets;

@@ -165,7 +165,7 @@ section! {
         "iptablesDropBit" iptables_drop_bit: u32 = 15,
         "featureGates" feature_gates: BTreeMap<String, bool>,
         "logging" logging: Logging,
-        "tracing" tracing: Option<Value>,
+        "tracing" tracing: Option<Tracing>,
         "runOnce" run_once: bool,
     }
 }
@@ -228,6 +228,22 @@ section!(ShutdownGracePeriodByPodPriority {
     "priority" priority: i32,
     "shutdownGracePeriodSeconds" seconds: i64,
 });
+
+section!(Tracing {
+    "endpoint" endpoint: String = "localhost:4317".into(),
+    "samplingRatePerMillion" sampling_rate_per_million: u32,
+});
+
+impl Tracing {
+    /// Returns the collector's address as a gRPC client takes it. `endpoint` has one of gRPC's own forms.
+    pub fn url(&self) -> String {
+        match self.endpoint.split_once(':') {
+            Some(("unix", path)) => format!("unix://{}", path.strip_prefix("//").unwrap_or(path)),
+            Some(("dns", name)) => format!("http://{}", name.rsplit('/').next().unwrap_or(name)),
+            _ => format!("http://{}", self.endpoint),
+        }
+    }
+}
 
 section!(MemoryReservation {
     "numaNode" numa_node: u32,

@@ -21,5 +21,4 @@ pub const IGNORED: &[&str] = &[
     "showHiddenMetricsForVersion",
     "streamingConnectionIdleTimeout",
     "systemCgroups",
-    "tracing",
 ];

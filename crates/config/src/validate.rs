@@ -29,6 +29,7 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         [&config.kube_reserved, &config.system_reserved].map(|reserved| reserved.get("cpu").map_or(0, Quantity::milli));
     let reserves_cpu = reserved_cpu != [0, 0] || !config.reserved_system_cpus.is_empty();
     let is_socket = |endpoint: &str| endpoint.starts_with("unix:///") || endpoint.starts_with('/');
+    let is_collector = |url: &str| is_socket(url) || url.parse::<http::Uri>().is_ok_and(|uri| uri.path() == "/");
     let is_reservable = |reserved: &BTreeMap<String, Quantity>| {
         reserved.keys().all(|name| ["cpu", "memory", "ephemeral-storage", "pid"].contains(&name.as_str()))
     };
@@ -76,6 +77,8 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("staticPodURLHeader", config.static_pod_url_header.iter().all(is_header), "holds an invalid header"),
         ("clusterDomain", config.cluster_domain.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)), "must be a DNS name"),
         ("serverTLSBootstrap", !config.server_tls_bootstrap || config.feature_gates.get("RotateKubeletServerCertificate") != Some(&false), "needs the feature gate RotateKubeletServerCertificate"),
+        ("tracing.samplingRatePerMillion", config.tracing.iter().all(|tracing| tracing.sampling_rate_per_million <= 1_000_000), "must be at most 1000000"),
+        ("tracing.endpoint", config.tracing.iter().all(|tracing| is_collector(&tracing.url())), "must be a host and a port, as in localhost:4317, or a socket, as in unix:///run/otlp.sock"),
         ("memoryThrottlingFactor", config.memory_throttling_factor > 0.0 && config.memory_throttling_factor <= 1.0, "must be more than 0 and at most 1"),
         ("memoryReservationPolicy", !protects_memory || ["MemoryQoS", "AllAlpha"].iter().any(|gate| config.feature_gates.get(*gate) == Some(&true)), "needs the feature gate MemoryQoS"),
         ("podCIDR", config.pod_cidr.split_terminator(',').all(|cidr| cidr.parse::<ipnet::IpNet>().is_ok()), "must be a CIDR such as 10.244.0.0/24"),

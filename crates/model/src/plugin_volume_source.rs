@@ -23,6 +23,7 @@ pub enum AccessMode {
 pub enum PluginVolumeSource {
     Rbd(RbdVolumeSource),
     Iscsi(IscsiVolumeSource),
+    Fc(FcVolumeSource),
     #[serde(rename = "flexVolume")]
     Flex(FlexVolumeSource),
     Csi(CsiVolumeSource),
@@ -33,7 +34,7 @@ pub enum PluginVolumeSource {
 impl PluginVolumeSource {
     /// Reads the source that the API's field `kind` holds. Returns `None` if no plugin serves that kind.
     pub(super) fn from_kind(kind: &str, body: &Value) -> Option<serde_json::Result<Self>> {
-        let is_known = ["rbd", "iscsi", "flexVolume", "csi", "local", "nfs"].contains(&kind);
+        let is_known = ["rbd", "iscsi", "fc", "flexVolume", "csi", "local", "nfs"].contains(&kind);
         is_known.then(|| Self::deserialize(serde_json::json!({kind: body})))
     }
 
@@ -41,6 +42,7 @@ impl PluginVolumeSource {
         match self {
             Self::Rbd(RbdVolumeSource { read_only, .. })
             | Self::Iscsi(IscsiVolumeSource { read_only, .. })
+            | Self::Fc(FcVolumeSource { read_only, .. })
             | Self::Flex(FlexVolumeSource { read_only, .. })
             | Self::Csi(CsiVolumeSource { read_only, .. })
             | Self::Nfs(NfsVolumeSource { read_only, .. }) => *read_only,
@@ -55,7 +57,7 @@ impl PluginVolumeSource {
             | Self::Iscsi(IscsiVolumeSource { secret_ref, .. })
             | Self::Flex(FlexVolumeSource { secret_ref, .. }) => secret_ref.is_some(),
             Self::Csi(_) => true,
-            Self::Local(_) | Self::Nfs(_) => false,
+            Self::Fc(_) | Self::Local(_) | Self::Nfs(_) => false,
         }
     }
 }
@@ -104,6 +106,25 @@ pub struct IscsiVolumeSource {
     pub secret_ref: Option<SecretReference>,
     pub fs_type: String,
     pub read_only: bool,
+}
+
+/// A Fibre Channel LUN, named either by its targets' ports and its number, or by its own identifiers.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FcVolumeSource {
+    #[serde(rename = "targetWWNs")]
+    pub target_wwns: Vec<String>,
+    pub lun: Option<u32>,
+    pub wwids: Vec<String>,
+    pub fs_type: String,
+    pub read_only: bool,
+}
+
+impl FcVolumeSource {
+    /// Returns `None` if the LUN is named by its identifiers.
+    pub fn lun_of_targets(&self) -> Option<u32> {
+        self.lun.filter(|_| !self.target_wwns.is_empty())
+    }
 }
 
 /// A volume that a FlexVolume executable mounts.

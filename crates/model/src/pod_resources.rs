@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{CPU, Container, ContainerType, Pod, Quantity, ResourceAmounts, ResourceRequirements};
+use crate::{CPU, Container, ContainerType, Pod, Quantity, ResourceAmounts, ResourceList, ResourceRequirements};
+
+type ListOf = fn(&ResourceRequirements) -> BTreeMap<&String, &Quantity>;
 
 impl Pod {
     /// Returns what the containers request together, without pod-level resources and overhead.
@@ -24,6 +26,23 @@ impl Pod {
     pub fn requests(&self) -> ResourceAmounts {
         let mut requests = self.requests_without_overhead();
         requests.add(&ResourceAmounts::of(&self.spec.overhead));
+        requests
+    }
+
+    /// Returns [`Self::requests`] for the pod's status, which keeps fractions of a byte as the spec has them.
+    pub fn exact_requests(&self) -> ResourceList {
+        let mut exact = self.peak_milli(ResourceRequirements::effective_requests);
+        for (name, limit) in &self.spec.resources.limits {
+            exact.entry(name).or_insert(limit.exact_milli());
+        }
+        exact.extend(self.spec.resources.requests.iter().map(|(name, request)| (name, request.exact_milli())));
+        let mut requests = self.requests().to_list();
+        for (name, milli) in exact {
+            let total = milli + self.spec.overhead.get(name).map_or(0, Quantity::exact_milli);
+            if let Some(total) = i64::try_from(total).ok().filter(|total| total % 1000 != 0) {
+                requests.insert(name.clone(), Quantity::from_milli(total));
+            }
+        }
         requests
     }
 
@@ -66,7 +85,15 @@ impl Pod {
 
     /// Returns the highest total at any one time: that of all long-running containers, or that of one init container
     /// and the sidecars before it. Only the total is rounded, as in the scheduler, so ten times `0.1Gi` fit into `1Gi`.
-    fn peak_total(&self, list: fn(&ResourceRequirements) -> BTreeMap<&String, &Quantity>) -> ResourceAmounts {
+    fn peak_total(&self, list: ListOf) -> ResourceAmounts {
+        let rounded = |(name, milli): (&String, i128)| {
+            let amount = if name == CPU { milli } else { (milli + 999) / 1000 };
+            (name.clone(), amount.try_into().unwrap_or(i64::MAX))
+        };
+        ResourceAmounts(self.peak_milli(list).into_iter().map(rounded).collect())
+    }
+
+    fn peak_milli(&self, list: ListOf) -> BTreeMap<&String, i128> {
         let mut long_running: BTreeMap<&String, i128> = BTreeMap::new();
         let mut peak: BTreeMap<&String, i128> = BTreeMap::new();
         for (role, container) in self.non_ephemeral_containers() {
@@ -79,11 +106,7 @@ impl Pod {
                 }
             }
         }
-        let rounded = |(name, milli): (&String, i128)| {
-            let amount = if name == CPU { milli } else { (milli + 999) / 1000 };
-            (name.clone(), amount.try_into().unwrap_or(i64::MAX))
-        };
-        ResourceAmounts(peak.into_iter().map(rounded).collect())
+        peak
     }
 }
 
@@ -112,6 +135,8 @@ mod tests {
             let pod = Pod::sample(&format!("containers: [{containers}]"));
             (pod.requests().get(MEMORY), pod.limit(MEMORY))
         };
+        let one_tenth = Pod::sample("containers: [{resources: {limits: {memory: 0.1Gi}}}]");
+        assert_eq!(one_tenth.exact_requests()[MEMORY].to_string(), "107374182400m");
         // The API server stores 0.1Gi as 107374182400m.
         assert_eq!([tenths(1), tenths(10)], [(107_374_183, Some(107_374_183)), (1 << 30, Some(1 << 30))]);
     }

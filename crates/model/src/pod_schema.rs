@@ -123,7 +123,7 @@ mod tests {
     /// The fields with which a pod or its volume is refused, so that their content does not matter.
     const REFUSED: &str = "Lifecycle.stopSignal \
         VolumeProjection.clusterTrustBundle VolumeProjection.podCertificate \
-        Volume.cephfs Volume.fc Volume.flocker Volume.gitRepo Volume.glusterfs Volume.photonPersistentDisk \
+        Volume.cephfs Volume.flocker Volume.gitRepo Volume.glusterfs Volume.photonPersistentDisk \
         Volume.quobyte Volume.scaleIO Volume.storageos";
     /// The volumes that are kept whole, for their translation to CSI.
     const TRANSLATED: &str = "Volume.awsElasticBlockStore Volume.azureDisk Volume.azureFile Volume.cinder \

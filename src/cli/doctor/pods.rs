@@ -118,6 +118,7 @@ impl Doctor {
                 }
                 self.require("iSCSI", &["iscsiadm", "blkid"], &[("iscsi_tcp", "/sys/module/iscsi_tcp")]).await;
             }
+            PluginVolumeSource::Fc(_) => self.require("Fibre Channel", &["blkid"], &[]).await,
             PluginVolumeSource::Nfs(_) => self.require("NFS", &["mount.nfs"], &[("nfs", "/sys/module/nfs")]).await,
             PluginVolumeSource::Flex(_) if self.config.options.containerized => {
                 let problem = format!("{volume}: the kubelet cannot run a Flex driver from a container");

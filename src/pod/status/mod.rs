@@ -61,9 +61,9 @@ pub fn compute(inputs: &StatusInputs) -> PodStatus {
         container_statuses: unless_empty(by_name(listed(|role| role == ContainerType::Main))),
         ephemeral_container_statuses: unless_empty(by_name(listed(|role| role == ContainerType::Ephemeral))),
         conditions: Some(conditions::all(inputs)),
-        allocated_resources: inputs.actuated_pod.and_then(|_| quantities(&inputs.pod.requests().to_list())),
+        allocated_resources: inputs.actuated_pod.and_then(|_| quantities(&inputs.pod.exact_requests())),
         resources: inputs.actuated_pod.map(|actuated| ResourceRequirements {
-            requests: quantities(&actuated.requests().to_list()),
+            requests: quantities(&actuated.exact_requests()),
             limits: quantities(&actuated.limits().to_list()),
             claims: None,
         }),

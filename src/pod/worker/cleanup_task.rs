@@ -10,6 +10,7 @@ use super::actions::ActionRunner;
 use super::cleanup::{CleanupEffect, CleanupEvent, PodCleanup};
 use super::link::WorkerLink;
 use crate::pod::worker_view::Stage;
+use crate::transport::traces::Span;
 
 /// Returns once nothing of the pod is left, and its source no longer has it.
 pub async fn run(runner: &ActionRunner, link: &mut WorkerLink, late_removals: &Semaphore) {
@@ -21,7 +22,7 @@ pub async fn run(runner: &ActionRunner, link: &mut WorkerLink, late_removals: &S
             runner.pod.uses_resource_claims()
         });
     };
-    Box::pin(join(unprepare, runner.release_resources())).await;
+    Span::of_pod("syncTerminatedPod", &runner.pod).around(Box::pin(join(unprepare, runner.release_resources()))).await;
     let permit = runner.pod.meta.deletion_timestamp.map(|_| late_removals.try_acquire());
     let mut event = CleanupEvent::Released { must_remove_first: matches!(permit, Some(Err(_))) };
     let mut removal = None;

@@ -108,3 +108,19 @@ pub struct Termination {
     /// The ids of the instances that are known to have exited.
     pub ended: BTreeSet<String>,
 }
+
+impl Operation {
+    /// The name of its span in a trace.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::RunSandbox { .. } => "createPodSandbox",
+            Self::StartContainer(_) => "startContainer",
+            Self::Resize(_) => "resizePod",
+            Self::StopContainer { .. } => "killContainer",
+            Self::Reset { .. } => "resetContainers",
+            Self::RemoveContainer(_) => "removeContainer",
+            Self::StopSandbox { .. } => "stopPodSandbox",
+            Self::RemoveSandbox { .. } => "removePodSandbox",
+        }
+    }
+}

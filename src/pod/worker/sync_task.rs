@@ -31,6 +31,7 @@ use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::{WaitingReason, metrics, probe, spec};
 use crate::resources::{CpuManager, DeviceHealth, HealthWatch};
+use crate::transport::traces::Span;
 use crate::volume::PodVolumesHandle;
 
 /// This is far more than a pod needs. Whatever keeps waking a worker, it cannot take a whole CPU.
@@ -92,7 +93,8 @@ impl SyncTask {
         loop {
             rate_limiter.wait().await;
             let cpu_changes = cpus.changes();
-            let timer = self.sync(event).instrument(debug_span!("sync")).await;
+            let span = Span::of_pod("syncPod", self.machine.pod());
+            let timer = span.around(Box::pin(self.sync(event).instrument(debug_span!("sync")))).await;
             if self.machine.is_terminated() {
                 break;
             }
@@ -255,7 +257,8 @@ impl SyncTask {
     fn spawn_operation(&mut self, key: ActionKey, operation: Operation, delay: Option<Duration>) {
         let cancel = CancellationToken::new();
         self.cancellations.insert(key.clone(), cancel.clone());
-        let work = self.runner().run(operation, cancel.clone());
+        let span = Span::of_pod(operation.name(), self.machine.pod());
+        let work = span.around(self.runner().run(operation, cancel.clone()));
         let delayed_work = async move {
             if let Some(delay) = delay {
                 if key != ActionKey::Sandbox {

@@ -5,6 +5,7 @@
 
 pub mod context;
 pub mod csi;
+mod fc;
 mod flex;
 pub mod host;
 pub mod interface;

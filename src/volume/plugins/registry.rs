@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use keelet_model::{
-    CsiVolumeSource, FlexVolumeSource, IscsiVolumeSource, LocalVolumeSource, NfsVolumeSource, PluginVolumeSource,
-    RbdVolumeSource,
+    CsiVolumeSource, FcVolumeSource, FlexVolumeSource, IscsiVolumeSource, LocalVolumeSource, NfsVolumeSource,
+    PluginVolumeSource, RbdVolumeSource,
 };
 
 use super::interface::{BlockMapper, Reconstructor, VolumePlugin};
@@ -42,6 +42,7 @@ macro_rules! register_plugins {
 register_plugins! {
     PluginVolumeSource::Rbd => RbdVolumeSource,
     PluginVolumeSource::Iscsi => IscsiVolumeSource,
+    PluginVolumeSource::Fc => FcVolumeSource,
     PluginVolumeSource::Local => LocalVolumeSource,
     PluginVolumeSource::Csi => CsiVolumeSource,
     PluginVolumeSource::Nfs => NfsVolumeSource,

@@ -9,7 +9,7 @@ use hyper::body::{Bytes, Frame, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 
-use super::attempt;
+use super::{attempt, authority};
 
 /// A length-delimited field of a message: a string, or another message.
 pub fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
@@ -80,6 +80,8 @@ pub fn serve(
     server.spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let http2 = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+            let (from_client, to_client) = stream.into_split();
+            let stream = tokio::io::join(authority::rewrite(from_client), to_client);
             tokio::spawn(http2.serve_connection(TokioIo::new(stream), service.clone()));
         }
     });

@@ -4,6 +4,9 @@
 
 pub mod agent;
 pub mod api;
+/// Go's gRPC gives a socket's path as the authority, which hyper alone would refuse.
+#[path = "../../../src/transport/grpc_server/authority.rs"]
+pub mod authority;
 pub mod cri;
 pub mod grpc;
 pub mod guest;

@@ -1,10 +1,8 @@
 //! Volumes that outlive a pod. RBD, iSCSI and NFS need the guest's kernel.
 
-/// Go's gRPC gives a socket's path as the authority, which hyper alone would refuse.
-#[path = "../../../src/transport/grpc_server/authority.rs"]
-mod authority;
 mod csi;
 mod csi_driver;
+mod fc;
 mod flex;
 mod iscsi;
 mod local;
@@ -119,10 +117,10 @@ fn serve_beside_guest(log: &str, script: &str) {
 #[test]
 fn other_kinds_are_named() {
     let ns = Space::new();
-    ns.pod("inline", &mounting("fc: {targetWWNs: ['500a0982991b8dc5'], lun: 0}", IDLE, ""));
+    ns.pod("inline", &mounting("cephfs: {monitors: [10.0.0.1]}", IDLE, ""));
     claim(&ns, "glusterfs: {endpoints: e, path: p}");
     ns.pod("claimed", &mounting(CLAIM, IDLE, ""));
-    ns.event("FailedMount", "does not support fc volumes");
+    ns.event("FailedMount", "does not support cephfs volumes");
     ns.event("FailedMount", "does not support glusterfs volumes");
 }
 

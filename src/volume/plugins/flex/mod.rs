@@ -22,7 +22,7 @@ use crate::volume::error::Error;
 use crate::volume::expansion::Expansion;
 use crate::volume::mount_request::MountRequest;
 use crate::volume::pod_dirs;
-use crate::volume::spec::{CSI, ISCSI, LOCAL, NFS, RBD, VolumeSpec, escape_plugin_name};
+use crate::volume::spec::{CSI, FC, ISCSI, LOCAL, NFS, RBD, VolumeSpec, escape_plugin_name};
 
 #[async_trait]
 impl VolumePlugin for FlexVolumeSource {
@@ -46,7 +46,7 @@ impl VolumePlugin for FlexVolumeSource {
     fn validate(&self) -> Result<(), Error> {
         let driver = &self.driver;
         check_text("flexVolume.driver", driver, "~")?;
-        let is_built_in = [RBD, ISCSI, CSI, LOCAL, NFS].contains(&driver.as_str())
+        let is_built_in = [RBD, ISCSI, FC, CSI, LOCAL, NFS].contains(&driver.as_str())
             || pod_dirs::is_ephemeral(&escape_plugin_name(driver));
         let is_name = |part: &str| !part.is_empty() && !part.starts_with('.');
         match driver.split('/').count() <= 2 && driver.split('/').all(is_name) && !is_built_in {

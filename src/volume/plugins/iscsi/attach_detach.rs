@@ -3,30 +3,26 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use keelet_host::block::devices::MultipathDevice;
 use keelet_host::blocking;
 use keelet_host::mounts::namespace::on_host;
 use keelet_model::IscsiVolumeSource;
 use serde_json::json;
 
 use super::chap::Chap;
-use super::disks::{find_disks, on_portals, poll, present_disks, remove_lun};
+use super::disks::{find_disks, on_portals, present_disks, remove_lun};
 use super::iscsiadm::{Iscsiadm, NodeRecord};
 use super::portals::{base_iface, listed_portals, normalized_portals, own_iface, with_port};
 use super::sessions::{Session, sessions_of};
-use super::{login, multipath, path_repair};
+use super::{login, path_repair};
 use crate::volume::error::Error;
 use crate::volume::mount_request::MountRequest;
 use crate::volume::plugins::context::VolumeContext;
-use crate::volume::plugins::util::mount_util;
+use crate::volume::plugins::util::{mount_util, multipath};
 use crate::volume::record;
 
 /// The kubelet's record, which lies beneath the mount. keelet writes it so that the kubelet can take the node back.
 const KUBELET_RECORD: &str = "iscsi.json";
-/// How long to wait for a multipath device, which multipathd may make even for a volume with one portal.
-const MULTIPATH_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 enum IscsiError {
@@ -78,12 +74,10 @@ async fn connect(
     path_repair::report_degraded(request, &problems);
     write_kubelet_record(context, source, sessions.first().map_or("", |session| &session.iface)).await?;
 
-    if let Some(disk) = path_repair::disk_used_without_multipath(context, &disks).await? {
+    if let Some(disk) = multipath::disk_used_directly(context, &disks).await? {
         return Ok(Path::new("/dev").join(disk));
     }
-    let has_multipathd = mount_util::exists("/run/multipathd.pid".as_ref()).await?;
-    let timeout = if has_multipathd { MULTIPATH_GRACE } else { Duration::ZERO };
-    match poll(timeout, || async { Ok(multipath::find_over_disks(&disks).await?.pop()) }).await? {
+    match multipath::await_over_disks(&disks).await?.pop() {
         Some(multipath) => Ok(multipath.device),
         None if portals.len() == 1 => Ok(Path::new("/dev").join(first)),
         None => Ok(multipath::add_path(&context.tool_lock, first).await.map_err(IscsiError::NoMultipath)?.device),
@@ -110,14 +104,7 @@ pub async fn detach_disk(context: &mut VolumeContext, source: &IscsiVolumeSource
     if !mount_util::exists(&dir).await? {
         return Ok(());
     }
-    let pathless = match &context.record.plugin_data.multipath_uuid {
-        Some(uuid) => multipath::without_paths(uuid).await?,
-        None => None,
-    };
-    if let Some(MultipathDevice { name, .. }) = &pathless {
-        // Unmounting would wait for ever for a path, which nothing adds once the pods have gone.
-        context.tool_lock.tool("multipathd").args(["disablequeueing", "map", name]).outcome().await?;
-    }
+    let pathless = multipath::stop_waiting_for_paths(context).await?;
     mount_util::unmount(&dir).await?;
     mount_util::with_path(&dir.join(KUBELET_RECORD), record::remove).await?;
     let _guard = context.host.iscsi_locks.lock(&source.iqn).await;

@@ -10,15 +10,14 @@ use keelet_host::block::devices::MultipathDevice;
 use keelet_host::blocking;
 use keelet_host::mounts::namespace::on_host;
 use keelet_model::IscsiVolumeSource;
-use tokio::time::{Instant, sleep};
 
 use super::portals::{listed_portals, normalized_portals};
 use super::sessions::{Session, sessions_of};
-use super::{login, multipath, sessions};
+use super::{login, sessions};
 use crate::volume::plugins::context::VolumeContext;
+use crate::volume::plugins::util::multipath::{self, poll};
 
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
-const POLL_PERIOD: Duration = Duration::from_millis(250);
 
 /// Returns the sessions on the volume's portals. A reconstructed volume may not know all its portals, and gets all
 /// sessions.
@@ -102,19 +101,4 @@ pub async fn rescan(context: &VolumeContext, source: &IscsiVolumeSource) -> io::
         context.tool_lock.tool("multipathd").args(["resize", "map", &name]).run().await?;
     }
     Ok(())
-}
-
-/// Calls `look` until it finds something or the time is up. The kernel and multipathd announce new devices only to
-/// udev.
-pub async fn poll<T, F>(timeout: Duration, look: impl Fn() -> F) -> io::Result<Option<T>>
-where
-    F: Future<Output = io::Result<Option<T>>>,
-{
-    let end = Instant::now() + timeout;
-    loop {
-        match look().await? {
-            None if Instant::now() < end => sleep(POLL_PERIOD).await,
-            found => return Ok(found),
-        }
-    }
 }

@@ -9,7 +9,6 @@ mod disks;
 mod iscsiadm;
 pub mod locks;
 mod login;
-mod multipath;
 mod path_repair;
 mod portals;
 mod reconstruction;

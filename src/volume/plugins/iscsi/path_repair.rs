@@ -1,22 +1,19 @@
 //! Gives a volume with several portals its paths back while pods use it.
 
-use std::io;
-use std::path::Path;
 use std::time::Duration;
 
-use keelet_host::block::devices;
-use keelet_host::mounts::namespace::on_host;
-use keelet_host::{blocking, files, mounts};
+use keelet_host::blocking;
 use keelet_model::IscsiVolumeSource;
 use tokio::time::Instant;
 
 use super::chap::Chap;
 use super::disks::{disks_of_lun, find_disks};
+use super::login;
 use super::portals::normalized_portals;
-use super::{login, multipath};
 use crate::volume::error::Error;
 use crate::volume::mount_request::MountRequest;
 use crate::volume::plugins::context::VolumeContext;
+use crate::volume::plugins::util::multipath;
 
 /// A failed login that took this long has waited for a portal that does not answer.
 const SILENT_PORTAL_THRESHOLD: Duration = Duration::from_secs(5);
@@ -59,7 +56,7 @@ async fn add_missing(
         move || disks_of_lun(&sessions, lun)
     })
     .await?;
-    if let Some(disk) = disk_used_without_multipath(context, &present).await? {
+    if let Some(disk) = multipath::disk_used_directly(context, &present).await? {
         return Ok(vec![format!(
             "its pods use {disk} without multipath; that ends when all of them have been deleted"
         )]);
@@ -89,22 +86,4 @@ async fn add_missing(
         }
     }
     Ok(problems)
-}
-
-/// Returns the disk that pods use directly, in place of a multipath device. It cannot be exchanged while they run.
-pub async fn disk_used_without_multipath(context: &VolumeContext, disks: &[String]) -> io::Result<Option<String>> {
-    let dir = context.global_dir();
-    let is_block = context.record.spec.is_block;
-    let disks = disks.to_vec();
-    on_host(move || {
-        let used: Vec<_> = match is_block {
-            true => files::names_in(&dir)?.iter().map(|handle| dir.join(handle)).collect(),
-            false => mounts::at(&dir)?.map(|mount| mount.source).into_iter().collect(),
-        };
-        let numbers: Vec<_> = used.iter().flat_map(|device| devices::number(device)).collect();
-        let is_used =
-            |disk: &String| devices::number(&Path::new("/dev").join(disk)).is_ok_and(|it| numbers.contains(&it));
-        Ok(disks.into_iter().find(is_used))
-    })
-    .await
 }

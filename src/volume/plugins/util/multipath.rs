@@ -9,12 +9,18 @@ use keelet_host::block::devices::{MultipathDevice, attribute};
 use keelet_host::files::names_in;
 use keelet_host::mounts::namespace::on_host;
 use keelet_host::process::tool::ToolLockFile;
-use keelet_host::{blocking, if_present};
+use keelet_host::{blocking, files, if_present, mounts};
 use tokio::time::{Instant, sleep};
+
+use super::mount_util;
+use crate::volume::plugins::context::VolumeContext;
 
 const BLOCK: &str = "/sys/block";
 /// multipathd can take a disk only after udev has looked at it.
 const ADD_PATH_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long to wait for a multipath device, which multipathd may make even for a LUN with one path.
+const MULTIPATH_GRACE: Duration = Duration::from_secs(2);
+const POLL_PERIOD: Duration = Duration::from_millis(250);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// Returns the multipath devices that these disks, such as `sda`, are paths of.
@@ -26,6 +32,14 @@ pub async fn find_over_disks(disks: &[String]) -> io::Result<Vec<MultipathDevice
     .await?;
     found.dedup();
     Ok(found)
+}
+
+/// As [`find_over_disks`], after giving multipathd a moment to take disks that are new.
+pub async fn await_over_disks(disks: &[String]) -> io::Result<Vec<MultipathDevice>> {
+    let has_multipathd = mount_util::exists("/run/multipathd.pid".as_ref()).await?;
+    let timeout = if has_multipathd { MULTIPATH_GRACE } else { Duration::ZERO };
+    let look = || async { Ok(Some(find_over_disks(disks).await?).filter(|found| !found.is_empty())) };
+    Ok(poll(timeout, look).await?.unwrap_or_default())
 }
 
 /// Returns the device that the disk is a path of, and has multipathd make one if need be.
@@ -59,8 +73,19 @@ pub async fn uuid(multipath: &MultipathDevice) -> io::Result<String> {
     blocking(move || attribute(&dir, "dm/uuid")).await
 }
 
+/// Returns the volume's device if it has lost every path, and makes its I/O fail. Unmounting would otherwise wait for ever
+/// for a path, which nothing adds once the pods have gone.
+pub async fn stop_waiting_for_paths(context: &VolumeContext) -> io::Result<Option<MultipathDevice>> {
+    let Some(uuid) = &context.record.plugin_data.multipath_uuid else { return Ok(None) };
+    let pathless = without_paths(uuid).await?;
+    if let Some(MultipathDevice { name, .. }) = &pathless {
+        context.tool_lock.tool("multipathd").args(["disablequeueing", "map", name]).outcome().await?;
+    }
+    Ok(pathless)
+}
+
 /// Returns the device with this UUID, but only if all of its disks have vanished.
-pub async fn without_paths(uuid: &str) -> io::Result<Option<MultipathDevice>> {
+async fn without_paths(uuid: &str) -> io::Result<Option<MultipathDevice>> {
     let uuid = uuid.to_owned();
     blocking(move || {
         let block = Path::new(BLOCK);
@@ -92,4 +117,37 @@ pub async fn flush(tool_lock: &ToolLockFile, multipath: &MultipathDevice) -> io:
     })
     .await?;
     tool_lock.tool("multipath").args(["-f", &multipath.name]).run().await.map(drop)
+}
+
+/// Returns the disk that pods use directly, in place of a multipath device. It cannot be exchanged while they run.
+pub async fn disk_used_directly(context: &VolumeContext, disks: &[String]) -> io::Result<Option<String>> {
+    let dir = context.global_dir();
+    let is_block = context.record.spec.is_block;
+    let disks = disks.to_vec();
+    on_host(move || {
+        let used: Vec<_> = match is_block {
+            true => files::names_in(&dir)?.iter().map(|handle| dir.join(handle)).collect(),
+            false => mounts::at(&dir)?.map(|mount| mount.source).into_iter().collect(),
+        };
+        let numbers: Vec<_> = used.iter().flat_map(|device| devices::number(device)).collect();
+        let is_used =
+            |disk: &String| devices::number(&Path::new("/dev").join(disk)).is_ok_and(|it| numbers.contains(&it));
+        Ok(disks.into_iter().find(is_used))
+    })
+    .await
+}
+
+/// Calls `look` until it finds something or the time is up. The kernel and multipathd announce new devices only to
+/// udev.
+pub async fn poll<T, F>(timeout: Duration, look: impl Fn() -> F) -> io::Result<Option<T>>
+where
+    F: Future<Output = io::Result<Option<T>>>,
+{
+    let end = Instant::now() + timeout;
+    loop {
+        match look().await? {
+            None if Instant::now() < end => sleep(POLL_PERIOD).await,
+            found => return Ok(found),
+        }
+    }
 }
