@@ -3,11 +3,12 @@
 
 mod contender;
 #[path = "../tests/e2e/harness/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[allow(dead_code, unused_imports, clippy::disallowed_methods, reason = "the tests use the rest")]
 mod harness;
 mod pods;
 mod report;
 mod services;
+mod topology;
 
 use contender::Contender;
 use harness::*;
@@ -15,17 +16,25 @@ use report::{Figures, Report};
 
 type Scenario = fn(&Space, &Contender) -> Figures;
 
-const SCENARIOS: [(&str, Scenario); 4] =
-    [("latency", pods::latency), ("density", pods::density), ("services", services::measure), ("growth", pods::growth)];
+const SCENARIOS: [(&str, Scenario); 5] = [
+    ("latency", pods::latency),
+    ("density", pods::density),
+    ("services", services::measure),
+    ("growth", pods::growth),
+    ("topology", topology::measure),
+];
+/// These run only when they are named, and only on keelet.
+const EXTRA: [&str; 2] = ["growth", "topology"];
 
-/// Takes the binary, and then the names of scenarios. Without a name, all but `growth` run.
+/// Takes the binary, and then the names of scenarios. Without a name, all but the extra ones run.
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let (binary, names) = arguments.split_first().expect("use ./dev bench");
     assert!(names.iter().all(|name| SCENARIOS.iter().any(|(known, _)| known == name)), "no such scenario: {names:?}");
     let ns = Space::alone();
     let mut report = Report::default();
-    let is_wanted = |name: &str| if names.is_empty() { name != "growth" } else { names.iter().any(|it| it == name) };
+    let is_wanted =
+        |name: &str| if names.is_empty() { !EXTRA.contains(&name) } else { names.iter().any(|it| it == name) };
     for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| is_wanted(name)) {
         let measure = |contender: Contender| {
             contender.start();
@@ -37,8 +46,7 @@ fn main() {
             contender.stop();
             figures
         };
-        // Growth is keelet's figures against its own.
-        let upstream = if name == "growth" { Vec::new() } else { measure(Contender::Upstream) };
+        let upstream = if EXTRA.contains(&name) { Vec::new() } else { measure(Contender::Upstream) };
         report.add(&upstream, &measure(Contender::Keelet(binary.clone())));
     }
     std::fs::write(format!("{}/chart.svg", std::env::var("KEELET_LOGS").unwrap()), report.chart()).unwrap();
