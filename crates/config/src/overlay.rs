@@ -232,7 +232,7 @@ mod tests {
             ("", "allowedUnsafeSysctls: [net.*]", "allowedUnsafeSysctls"),
             ("", "healthzBindAddress: 0.0.0.0", "healthzBindAddress"),
             ("", "resolvConf: /etc/shadow", "resolvConf"),
-            ("", "tracing: {}", "tracing"),
+            ("", "tracing: {}", "tracing.endpoint"),
             ("", "maxOpenFiles: 20", "maxOpenFiles"),
             ("", "maxPod: 1", "maxPod"),
         ] {
