@@ -48,7 +48,8 @@ pub enum Error {
 /// Why a pod has to wait until other pods have stopped using a volume.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Conflict {
-    #[error("it is ReadWriteOncePod, and another pod uses it")]
+    // Upstream's tests look for these words in the event.
+    #[error("volume uses the ReadWriteOncePod access mode and is already in use by another pod")]
     ReadWriteOncePod,
     #[error("it is set up on this node with {0}, until its other pods have gone")]
     Mismatch(Mismatch),

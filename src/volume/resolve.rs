@@ -153,7 +153,9 @@ impl Resolver<'_> {
                 container.volume_devices.iter().any(|it| it.name == *name).then_some(("Filesystem", "volumeDevices"))
             }
         });
-        misuse.map_or(Ok(()), |(mode, list)| Err(Error::Invalid(format!("it has volumeMode {mode}, but is in {list}"))))
+        misuse.map_or(Ok(()), |(mode, list)| {
+            Err(Error::Invalid(format!("it has volumeMode {mode}, but is specified in {list}")))
+        })
     }
 
     fn request(&self, spec: VolumeSpec) -> MountRequest {

@@ -15,6 +15,7 @@ pub struct CsiDriverSpec {
     /// How often the node asks the driver for its limit of volumes again. It is 0 if the limit never changes.
     pub node_allocatable_update_period_seconds: i64,
     pub token_requests: Vec<TokenRequest>,
+    pub service_account_token_in_secrets: bool,
 }
 
 /// A service account token that the driver wants with each NodePublishVolume call.

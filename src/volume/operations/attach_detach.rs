@@ -18,9 +18,11 @@ pub fn is_controller_managed(host: &VolumeHost, spec: &VolumeSpec) -> bool {
 }
 
 /// Returns once an attachable volume is in the Node's `volumesInUse`, which keeps the controller from detaching it.
+/// One that has ceased to be attachable is taken out, so that the controller drops its VolumeAttachment.
 pub async fn report_in_use(host: &VolumeHost, in_use: &InUseReporter, key: &str, spec: &VolumeSpec) {
-    if spec.is_attachable && !host.api.is_standalone() {
-        in_use.add(key, &spec.unique_name()).await;
+    match spec.is_attachable && !host.api.is_standalone() {
+        true => in_use.add(key, &spec.unique_name()).await,
+        false => in_use.remove(key),
     }
 }
 

@@ -149,8 +149,8 @@ pub struct PluginProperties {
     pub has_uncertain_failures: bool,
     /// An unmount may run beside other operations, so that one that hangs holds up only its own pod.
     pub unmounts_concurrently: bool,
-    /// Its driver may begin to require attaching while the volume is in use.
-    pub may_become_attachable: bool,
+    /// Its driver may begin or cease to require attaching while the volume is in use.
+    pub attachability_may_change: bool,
     /// A refresh follows each mount at once, and does not wait for the next sync.
     pub refreshes_after_mount: bool,
     /// The attach/detach controller never lists its volumes in `volumesAttached`.

@@ -176,6 +176,20 @@ fn a_raw_device_is_published() {
 }
 
 #[test]
+fn a_volume_that_awaits_its_attachment_is_released_when_the_driver_says_that_it_needs_none() {
+    let ns = Space::new();
+    let driver = Driver::start(&ns);
+    claim(&ns, &source(&driver, ""));
+    ns.pod("p", &mounting(CLAIM, IDLE, ""));
+    until("the claim", || in_use(&ns, &driver.name).len() == 1);
+    describe(&driver, "attachRequired: false");
+    ns.ready("p");
+    until("the release", || in_use(&ns, &driver.name).is_empty());
+    ns.remove("p");
+    assert_nothing_is_left(&ns, &driver);
+}
+
+#[test]
 fn an_uncertain_stage_is_undone() {
     let ns = Space::new();
     let driver = Driver::start(&ns);

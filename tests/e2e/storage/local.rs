@@ -116,7 +116,7 @@ fn a_raw_device_is_held_and_let_go() {
     let disk = Disk::new(":");
     claim(&ns, &format!("{}, volumeMode: Block", disk.source()));
     ns.pod("confused", &mounting(CLAIM, IDLE, ""));
-    ns.event("FailedMount", "volumeMode Block, but is in volumeMounts");
+    ns.event("FailedMount", "volumeMode Block, but is specified in volumeMounts");
     let uid = ns.run("writer", &mounting(CLAIM, IDLE, AS_DEVICE))["metadata"]["uid"].take();
     ns.exec("writer", "printf raw | dd of=/dev/v conv=fsync 2>&1");
     assert!(sh("losetup --list").contains(text(&uid)));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use k8s_openapi::api::storage::v1 as storage_v1;
-use keelet_model::{AccessMode, CsiVolumeSource, SecretReference};
+use keelet_model::{AccessMode, CsiDriverSpec, CsiVolumeSource, SecretReference};
 use serde_json::{Value, json};
 
 use super::client::NodeCapability;
@@ -83,16 +83,11 @@ pub async fn secrets(
     entries.collect()
 }
 
-/// Returns the volume's attributes, with the pod's details and tokens if the CSIDriver asks for them.
-pub async fn volume_context(
-    context: &mut VolumeContext,
-    source: &CsiVolumeSource,
-    request: &MountRequest,
-) -> Result<Map, Error> {
+/// Returns the volume's attributes, with the pod's details if the CSIDriver asks for them.
+pub fn volume_context(source: &CsiVolumeSource, request: &MountRequest) -> Map {
     let pod = &request.pod;
-    let driver = &request.csi_driver;
     let mut added = Vec::new();
-    if driver.pod_info_on_mount {
+    if request.csi_driver.pod_info_on_mount {
         added.extend([
             ("pod.name", pod.meta.name.clone()),
             ("pod.namespace", pod.meta.namespace.clone()),
@@ -101,11 +96,18 @@ pub async fn volume_context(
             ("ephemeral", request.spec.exclusive_pod_uid.is_some().to_string()),
         ]);
     }
+    let added = added.into_iter().map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value));
+    source.volume_attributes.clone().into_iter().chain(added).collect()
+}
+
+/// Returns the pod's tokens that the CSIDriver asks for, as a JSON object keyed by audience.
+pub async fn tokens(context: &mut VolumeContext, request: &MountRequest) -> Result<Option<String>, Error> {
+    let pod = &request.pod;
     let host = context.host.clone();
     let cached = context.plugin_state::<Tokens>();
     cached.retain(|_, token| token.renew_at > Timestamp::now());
     let mut by_audience = serde_json::Map::new();
-    for wanted in &driver.token_requests {
+    for wanted in &request.csi_driver.token_requests {
         let key = (pod.meta.uid.clone(), wanted.audience.clone());
         let token = match cached.get(&key) {
             Some(token) => token.clone(),
@@ -114,7 +116,26 @@ pub async fn volume_context(
         by_audience.insert(key.1.clone(), json!({"token": token.value, "expirationTimestamp": token.expires_at}));
         cached.insert(key, token);
     }
-    added.extend((!by_audience.is_empty()).then(|| ("serviceAccount.tokens", Value::Object(by_audience).to_string())));
-    let added = added.into_iter().map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value));
-    Ok(source.volume_attributes.clone().into_iter().chain(added).collect())
+    Ok((!by_audience.is_empty()).then(|| Value::Object(by_audience).to_string()))
+}
+
+/// Puts the tokens where the CSIDriver wants them. Drivers log the volume context, but not the secrets.
+pub fn add_tokens(message: &mut proto::NodePublishVolumeRequest, driver: &CsiDriverSpec, tokens: Option<String>) {
+    let field =
+        if driver.service_account_token_in_secrets { &mut message.secrets } else { &mut message.volume_context };
+    field.extend(tokens.map(|tokens| ("csi.storage.k8s.io/serviceAccount.tokens".into(), tokens)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_go_either_to_the_secrets_or_to_the_volume_context() {
+        for (spec, lengths) in [(json!({}), (0, 1)), (json!({"serviceAccountTokenInSecrets": true}), (1, 0))] {
+            let mut message = proto::NodePublishVolumeRequest::default();
+            add_tokens(&mut message, &serde_json::from_value(spec).unwrap(), Some("{}".into()));
+            assert_eq!((message.secrets.len(), message.volume_context.len()), lengths);
+        }
+    }
 }

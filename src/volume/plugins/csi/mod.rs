@@ -54,7 +54,7 @@ impl VolumePlugin for CsiVolumeSource {
             mount_subdir: Some("mount"),
             has_uncertain_failures: true,
             unmounts_concurrently: true,
-            may_become_attachable: true,
+            attachability_may_change: true,
             may_serve_without_mount: true,
             // Only the Node's status shows whether the volume is attached.
             needs_node_status_to_reconstruct: true,

@@ -55,7 +55,7 @@ async fn call_publish(
 ) -> Result<(TargetPaths, Vec<NodeCapability>), Error> {
     let (client, capabilities) = context.host.csi_drivers.connect(&source.driver).await?;
     let target = TargetPaths::for_publishing(context, &request.pod_volume());
-    let message = proto::NodePublishVolumeRequest {
+    let mut message = proto::NodePublishVolumeRequest {
         volume_id: source.volume_handle.clone(),
         publish_context: arguments::publish_context(context, source, request).await?,
         staging_target_path: staging_path(context, &capabilities),
@@ -63,8 +63,9 @@ async fn call_publish(
         volume_capability: Some(arguments::volume_capability(source, request, &capabilities)),
         readonly: request.is_read_only_in_pod,
         secrets: arguments::secrets(context, &source.node_publish_secret_ref, request).await?,
-        volume_context: arguments::volume_context(context, source, request).await?,
+        volume_context: arguments::volume_context(source, request),
     };
+    arguments::add_tokens(&mut message, &request.csi_driver, arguments::tokens(context, request).await?);
     let is_first_try = !request.spec.is_block && !mount_util::exists(&target.data_dir).await?;
     vol_data::write(&target.data_dir, &request.spec, source, &context.host.config.node_name).await?;
     mount_util::make_dir(&target.path.with_file_name("")).await?;

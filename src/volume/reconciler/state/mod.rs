@@ -326,18 +326,22 @@ impl VolumeState {
         }
     }
 
-    /// If a CSIDriver begins to require attaching, the volume has to enter `volumesInUse`. It then stays attachable to
-    /// its end.
+    /// Follows a CSIDriver that begins or ceases to require attaching, so that the volume enters or leaves
+    /// `volumesInUse`. Once attached, it stays listed to its end, or the controller would detach it under its pods.
     fn update_attachable(&mut self) {
-        let needs_attaching = |pod_state: &PodState| {
-            pod_state.actual != ActualState::NotAdmitted
-                && matches!(&pod_state.desired, DesiredState::Present(request) if request.spec.is_attachable)
-        };
-        if self.spec.plugin().properties().may_become_attachable
-            && !self.spec.is_attachable
-            && self.pod_states.values().any(needs_attaching)
-        {
-            self.spec.is_attachable = true;
+        if !self.spec.plugin().properties().attachability_may_change {
+            return;
+        }
+        let admitted = self.pod_states.values().filter(|pod_state| pod_state.actual != ActualState::NotAdmitted);
+        let wishes = admitted.filter_map(|pod_state| match &pod_state.desired {
+            DesiredState::Present(request) => Some(request.spec.is_attachable),
+            _ => None,
+        });
+        let Some(needs_attaching) = wishes.max() else { return };
+        let may_be_attached = self.confirmed >= Layer::Attached || self.attempted > Layer::Attached;
+        let is_attachable = needs_attaching || (self.spec.is_attachable && may_be_attached);
+        if is_attachable != self.spec.is_attachable {
+            self.spec.is_attachable = is_attachable;
             self.confirmed = self.confirmed.min(Layer::Recorded);
             self.pod_states.values_mut().for_each(|pod_state| pod_state.is_recorded = false);
         }

@@ -301,6 +301,30 @@ fn a_hanging_unmount_holds_up_only_its_pod_and_the_detach() {
 }
 
 #[test]
+fn a_mounted_volume_stays_in_use_when_its_driver_ceases_to_require_attaching() {
+    let mut model = csi_model(1);
+    let mut mount_for = |pods, is_attachable| {
+        model.spec.is_attachable = is_attachable;
+        while model.pods.len() < pods {
+            model.add_pod();
+            model.pods.retain(|_, (request, _)| request.spec.selinux_label.is_none());
+        }
+        for (request, _) in model.pods.values_mut() {
+            Arc::make_mut(request).spec.is_attachable = is_attachable;
+        }
+        model.pods.keys().cloned().collect::<Vec<_>>().iter().for_each(|pod_volume| model.sync(pod_volume));
+        model.finish(true, true);
+        while model.node.mounts.len() < pods {
+            model.begin_next_operation();
+            model.finish(true, true);
+        }
+    };
+    mount_for(2, true);
+    mount_for(3, false);
+    assert!(model.node.record.is_some_and(|(spec, _)| spec.is_attachable));
+}
+
+#[test]
 fn a_driver_that_begins_to_require_attaching_gets_the_volume_reported_in_use_before_the_next_mount() {
     let mut model = csi_model(1);
     model.finish(true, true);
