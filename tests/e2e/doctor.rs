@@ -45,9 +45,9 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
     std::fs::write(&path, ns.manifest("s", &format!("metadata: {{uid: {uid}}}")).to_string()).unwrap();
     assert_eq!(doctor("", "one-way"), (0, "[]".into()));
 
-    let volumes = "[{name: a, fc: {wwids: [x]}}, {name: b, rbd: {monitors: [m], image: i}}]";
+    let volumes = "[{name: a, glusterfs: {endpoints: e, path: p}}, {name: b, rbd: {monitors: [m], image: i}}]";
     ns.pod("p", &format!("spec: {{nodeName: {NODE}, volumes: {volumes}}}"));
-    assert!(doctor("", "blocker").1.contains("does not support fc volumes"));
+    assert!(doctor("", "blocker").1.contains("does not support glusterfs volumes"));
     assert!(doctor("", "one-way").1.contains("no RBD plugin"));
     assert_eq!(main_status(&ns.ready("s-node-a")), main_status(&running));
 }
@@ -68,13 +68,13 @@ fn another_cgroup_driver_is_a_blocker_unless_the_runtime_tells_its_own() {
 #[test]
 fn without_flags_it_judges_the_running_agents_node() {
     let ns = Space::alone();
-    ns.pod("p", &format!("spec: {{nodeName: {NODE}, volumes: [{{name: a, fc: {{wwids: [x]}}}}]}}"));
+    ns.pod("p", &format!("spec: {{nodeName: {NODE}, volumes: [{{name: a, glusterfs: {{endpoints: e, path: p}}}}]}}"));
     let report = |wanted: &str| {
         let output = attempt(&format!("cd /; {KEELET} doctor"), b"");
         let report = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.code() == Some(1) && report.contains(wanted), "{report}");
     };
-    report("does not support fc volumes");
+    report("does not support glusterfs volumes");
     agent::stop(agent::Signal::TERM);
     report("no kubelet or keelet is running");
 }
