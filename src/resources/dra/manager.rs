@@ -57,6 +57,7 @@ impl DraManager {
         let restored = checkpoint.load(|file: &DraCheckpoint| file.claims().is_some())?;
         let claims = restored.and_then(|file| file.claims()).into_iter().flatten().map(|claim| (claim.key(), claim));
         let state = watch::Sender::new(DraState { claims: claims.collect(), ..DraState::default() });
+        metrics::register();
         metrics::update_claims_in_use(&BTreeMap::new(), &state.borrow().claims_in_use());
         let drivers = Drivers::new(config.clone(), state.clone());
         if !api.is_standalone() {

@@ -21,6 +21,13 @@ pub static CALLS: Histogram = Histogram::with_buckets(
 );
 static IN_USE: Gauge = Gauge::new("dra_resource_claims_in_use", "The claims that are prepared", &["driver_name"]);
 
+/// Serves the family before any pod has a claim, as the kubelet does.
+pub fn register() {
+    for operation in ["PrepareResources", "UnprepareResources"] {
+        OPERATIONS.with(&[operation, "false"]);
+    }
+}
+
 pub async fn timed<E>(operation: &str, work: impl Future<Output = Result<(), E>>) -> Result<(), E> {
     let began = Instant::now();
     let outcome = work.await;
