@@ -193,13 +193,15 @@ impl CpuState {
         let near = select_cpus(&self.topology, &self.options, &aligned, count.min(aligned.len())).unwrap_or_default();
         let far =
             select_cpus(&self.topology, &self.options, &(&available - &near), count - near.len()).ok_or_else(|| {
-                let reason = if full_pcpus_only { "SMTAlignmentError" } else { "UnexpectedAdmissionError" };
                 let message = format!(
                     "container {} wants {count} CPUs of its own, and {} are free",
                     container.name,
                     available.len()
                 );
-                AllocationError { reason, message }
+                match full_pcpus_only {
+                    true => AllocationError { reason: "SMTAlignmentError", message },
+                    false => AllocationError::unexpected(message),
+                }
             })?;
         Ok(&near | &far)
     }

@@ -129,16 +129,8 @@ impl DraManager {
             let mut needed = other.needed_claims().into_iter().flatten();
             needed.any(|claim| keys.contains(&(other.meta.namespace.clone(), claim.name.into())))
         };
-        let others: Vec<String> = self
-            .repairs
-            .borrow()
-            .unrecorded
-            .values()
-            .filter(|pod| shares_a_claim(pod))
-            .map(ToString::to_string)
-            .collect();
-        if let Some(other) = others.into_iter().next() {
-            return Err(Error::Unrecorded(other));
+        if let Some(other) = self.repairs.borrow().unrecorded.values().find(|pod| shares_a_claim(pod)) {
+            return Err(Error::Unrecorded(other.to_string()));
         }
         let last_used = self.change(|state| state.remove_user(&keys, uid));
         for driver in drivers_of(&last_used) {
@@ -238,8 +230,8 @@ impl ResourceManager for DraManager {
 
     fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
         let users =
-            || Vec::from_iter(self.state.borrow().claims.values().flat_map(|claim| claim.pod_uids.keys().cloned()));
-        let abandoned: BTreeSet<String> = users().into_iter().filter(|uid| !is_kept(uid)).collect();
+            Vec::from_iter(self.state.borrow().claims.values().flat_map(|claim| claim.pod_uids.keys().cloned()));
+        let abandoned: BTreeSet<String> = users.into_iter().filter(|uid| !is_kept(uid)).collect();
         self.repairs.send_if_modified(|repairs| {
             repairs.abandoned = abandoned;
             !repairs.abandoned.is_empty()

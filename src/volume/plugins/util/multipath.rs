@@ -9,7 +9,7 @@ use keelet_host::block::devices::{MultipathDevice, attribute};
 use keelet_host::files::names_in;
 use keelet_host::mounts::namespace::on_host;
 use keelet_host::process::tool::ToolLockFile;
-use keelet_host::{blocking, files, if_present, mounts};
+use keelet_host::{blocking, if_present, mounts};
 use tokio::time::{Instant, sleep};
 
 use super::mount_util;
@@ -126,7 +126,7 @@ pub async fn disk_used_directly(context: &VolumeContext, disks: &[String]) -> io
     let disks = disks.to_vec();
     on_host(move || {
         let used: Vec<_> = match is_block {
-            true => files::names_in(&dir)?.iter().map(|handle| dir.join(handle)).collect(),
+            true => names_in(&dir)?.iter().map(|handle| dir.join(handle)).collect(),
             false => mounts::at(&dir)?.map(|mount| mount.source).into_iter().collect(),
         };
         let numbers: Vec<_> = used.iter().flat_map(|device| devices::number(device)).collect();
