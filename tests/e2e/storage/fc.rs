@@ -8,7 +8,7 @@ const PATHS: &str = "grep -l scsi_debug /sys/block/*/device/model 2>/dev/null | 
 
 #[test]
 fn a_lun_is_found_by_its_port_or_its_id_over_multipath_and_its_disks_go_with_the_pod() {
-    let ns = Space::in_guest();
+    let ns = Space::alone_in_guest();
     let link = format!("disk/by-path/pci-%k-fc-0x{WWN}-lun-0");
     guest::write(
         "/run/udev/rules.d/70-fc.rules",
@@ -33,7 +33,14 @@ fn a_lun_is_found_by_its_port_or_its_id_over_multipath_and_its_disks_go_with_the
     ns.remove("writer");
     released();
 
-    claim(&ns, &format!("fc: {{wwids: ['{wwid}']}}"));
-    assert_eq!(ns.output("reader", &mounting(CLAIM, "cat /v/file", "")), "hello");
+    // Until multipathd has taken the LUN, udev's link for the id shows only one of its two paths.
+    guest::run("systemctl stop multipathd");
+    claim(&ns, &format!("fc: {{wwids: ['{wwid}']}}, volumeMode: Block"));
+    ns.pod("reader", &mounting(CLAIM, "grep -aom1 hello /dev/v", AS_DEVICE));
+    ns.event("FailedMount", "several paths needs a multipath device");
+    guest::run("systemctl start multipathd");
+    ns.ended("reader");
+    assert_eq!(ns.logs("reader", "").trim(), "hello");
     released();
+    assert_eq!(guest::run("dmsetup ls"), "No devices found");
 }

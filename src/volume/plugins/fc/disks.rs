@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use keelet_host::block::devices::{self, MultipathDevice};
+use keelet_host::block::devices;
 use keelet_host::files::names_in;
 use keelet_host::mounts::namespace::on_host;
 use keelet_host::{IoContext, blocking, if_present};
@@ -55,12 +55,9 @@ pub async fn record_use(context: &mut VolumeContext, source: &FcVolumeSource) ->
 /// Makes the node notice that the LUN has grown.
 pub async fn rescan(context: &VolumeContext, source: &FcVolumeSource) -> io::Result<()> {
     let disks = disks_of(source).await?;
-    let multipaths = multipath::find_over_disks(&disks).await?;
-    blocking(move || disks.iter().try_for_each(|disk| write_attribute(disk, "rescan"))).await?;
-    for MultipathDevice { name, .. } in multipaths {
-        context.tool_lock.tool("multipathd").args(["resize", "map", &name]).run().await?;
-    }
-    Ok(())
+    let paths = disks.clone();
+    blocking(move || paths.iter().try_for_each(|disk| write_attribute(disk, "rescan"))).await?;
+    multipath::resize_over_disks(&context.tool_lock, &disks).await
 }
 
 /// Unmounts the global mount, and deletes the LUN's disks. One that stayed would be taken for whichever volume gets this
@@ -95,7 +92,7 @@ async fn disks_of(source: &FcVolumeSource) -> io::Result<Vec<String>> {
     let source = source.clone();
     on_host(move || {
         let dir = Path::new(if source.lun_of_targets().is_some() { "/dev/disk/by-path" } else { "/dev/disk/by-id" });
-        let mut disks = BTreeSet::new();
+        let mut disks = disks_with_wwid(&source)?;
         for link in names_in(dir)?.into_iter().filter(|name| is_link_of(&source, name)) {
             let Some(device) = if_present(dir.join(link).canonicalize())? else { continue };
             let device = devices::multipath_device_of(&name_of(&device))?.map_or(device, |multipath| multipath.device);
@@ -105,6 +102,27 @@ async fn disks_of(source: &FcVolumeSource) -> io::Result<Vec<String>> {
         Ok(disks.into_iter().collect())
     })
     .await
+}
+
+/// Asks the kernel for the disks that have one of the volume's WWIDs. udev has one link for a WWID, which shows a single
+/// path until multipathd has taken the LUN, and none for a moment after it has let go.
+fn disks_with_wwid(source: &FcVolumeSource) -> io::Result<BTreeSet<String>> {
+    let is_listed = |disk: &String| {
+        let wwid = devices::attribute(&Path::new(BLOCK).join(disk), "device/wwid");
+        source.lun_of_targets().is_none() && wwid.is_ok_and(|wwid| has_wwid(source, &wwid))
+    };
+    Ok(names_in(BLOCK.as_ref())?.into_iter().filter(is_listed).collect())
+}
+
+/// The kernel writes the type of an identifier as a word. A volume has it as a digit, as `scsi_id` prints it.
+fn has_wwid(source: &FcVolumeSource, kernel_wwid: &str) -> bool {
+    let wwid = match kernel_wwid.split_once('.') {
+        Some(("t10", id)) => format!("1{}", id.split_whitespace().collect::<Vec<_>>().join("_")),
+        Some(("eui", id)) => format!("2{id}"),
+        Some(("naa", id)) => format!("3{id}"),
+        _ => return false,
+    };
+    source.wwids.iter().any(|listed| listed.replace(' ', "_") == wwid)
 }
 
 fn name_of(device: &Path) -> String {
@@ -141,6 +159,18 @@ fn write_attribute(disk: &str, action: &str) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wwid_is_recognised_as_the_kernel_writes_it() {
+        let wwids = ["3600a0980383037", "20024f4005400", "1IET 00010001"].map(String::from).into();
+        let source = FcVolumeSource { wwids, ..FcVolumeSource::default() };
+        for listed in ["naa.600a0980383037", "eui.0024f4005400", "t10.IET     00010001"] {
+            assert!(has_wwid(&source, listed), "{listed}");
+        }
+        for other in ["naa.600a098038303", "eui.600a0980383037", "3600a0980383037", ""] {
+            assert!(!has_wwid(&source, other), "{other}");
+        }
+    }
 
     #[test]
     fn a_link_names_the_whole_lun_and_no_other() {

@@ -97,8 +97,5 @@ pub async fn rescan(context: &VolumeContext, source: &IscsiVolumeSource) -> io::
         paths.iter().try_for_each(|path| path.write_device_attribute(lun, "rescan"))?;
         disks_of_lun(&paths, lun)
     });
-    for MultipathDevice { name, .. } in multipath::find_over_disks(&disks.await?).await? {
-        context.tool_lock.tool("multipathd").args(["resize", "map", &name]).run().await?;
-    }
-    Ok(())
+    multipath::resize_over_disks(&context.tool_lock, &disks.await?).await
 }

@@ -67,6 +67,14 @@ pub async fn add_path(tool_lock: &ToolLockFile, disk: &str) -> io::Result<Multip
     }
 }
 
+/// Gives the multipath devices over these disks the size that the disks have now.
+pub async fn resize_over_disks(tool_lock: &ToolLockFile, disks: &[String]) -> io::Result<()> {
+    for MultipathDevice { name, .. } in find_over_disks(disks).await? {
+        tool_lock.tool("multipathd").args(["resize", "map", &name]).run().await?;
+    }
+    Ok(())
+}
+
 /// Returns the device's UUID. Unlike its name and number, that cannot pass to another LUN.
 pub async fn uuid(multipath: &MultipathDevice) -> io::Result<String> {
     let dir = Path::new(BLOCK).join(multipath.device.file_name().unwrap_or_default());
