@@ -18,6 +18,7 @@ mod manager;
 mod managers;
 pub mod memory;
 mod memory_qos;
+mod static_policy;
 mod topology;
 
 pub use self::calculator::ResourceCalculator;

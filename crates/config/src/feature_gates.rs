@@ -9,6 +9,8 @@ use crate::release::{Row, rows};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Feature {
     AllowDNSOnlyNodeCSR,
+    CPUManagerPolicyAlphaOptions,
+    CPUManagerPolicyBetaOptions,
     ContainerCheckpoint,
     ContainerRestartRules,
     EnvFiles,

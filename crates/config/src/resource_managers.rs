@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelet_model::{HUGE_PAGES_PREFIX, MEMORY, Quantity};
 use serde::{Deserialize, Serialize};
 
-use crate::KubeletConfig;
+use crate::feature_gates::{self, Feature};
 use crate::flags::parse_bool;
 use crate::kubelet::{MemoryManagerPolicy, TopologyManagerPolicy};
+use crate::{KubeletConfig, Release};
 
 const PREFER_CLOSEST: &str = "prefer-closest-numa-nodes";
 
@@ -67,14 +68,14 @@ fn cpu_options_problem(config: &KubeletConfig) -> Option<String> {
     }
     let options = config.cpu_policy_options();
     let name = |option| serde_json::json!(option);
-    let gate = |own: &str, stage: &str| config.feature_gates.get(own).or(config.feature_gates.get(stage)).copied();
-    for (option, own, stage, default) in [
-        (AlignBySocket, "CPUManagerPolicyAlphaOptions", "AllAlpha", false),
-        (DistributeAcrossCores, "CPUManagerPolicyAlphaOptions", "AllAlpha", false),
-        (DistributeAcrossNuma, "CPUManagerPolicyBetaOptions", "AllBeta", true),
+    for (option, gate) in [
+        (AlignBySocket, Feature::CPUManagerPolicyAlphaOptions),
+        (DistributeAcrossCores, Feature::CPUManagerPolicyAlphaOptions),
+        (DistributeAcrossNuma, Feature::CPUManagerPolicyBetaOptions),
     ] {
-        if options.contains(&option) && !gate(own, stage).unwrap_or(default) {
-            return Some(format!("{} needs the feature gate {own}", name(option)));
+        // These gates are the same in every release.
+        if options.contains(&option) && !feature_gates::is_enabled(&config.feature_gates, Release::NEWEST, gate) {
+            return Some(format!("{} needs the feature gate {gate:?}", name(option)));
         }
     }
     if options.contains(&AlignBySocket) && config.topology_manager_policy == TopologyManagerPolicy::SingleNumaNode {

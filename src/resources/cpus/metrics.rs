@@ -3,9 +3,9 @@
 use super::state::CpuState;
 use crate::metrics::{Counter, Gauge};
 
-static REQUESTS: Counter =
+pub static REQUESTS: Counter =
     Counter::new("kubelet_cpu_manager_pinning_requests_total", "Containers that asked for exclusive CPUs", &[]);
-static ERRORS: Counter =
+pub static ERRORS: Counter =
     Counter::new("kubelet_cpu_manager_pinning_errors_total", "Containers that did not get exclusive CPUs", &[]);
 static SHARED: Gauge =
     Gauge::new("kubelet_cpu_manager_shared_pool_size_millicores", "The size of the shared pool", &[]);
@@ -14,15 +14,8 @@ static EXCLUSIVE: Gauge =
 static PER_NUMA_NODE: Gauge =
     Gauge::new("kubelet_cpu_manager_allocation_per_numa", "Each NUMA node's CPUs that are exclusive", &["numa_node"]);
 
-/// `outcome` says whether the container has got CPUs.
-pub fn count_allocation<E>(outcome: &Result<bool, E>) {
-    REQUESTS.with(&[]).inc_by((!matches!(outcome, Ok(false))).into());
-    ERRORS.with(&[]).inc_by(outcome.is_err().into());
-}
-
 /// All are zero under the policy `none`, which has no state.
 pub fn update(state: Option<&CpuState>) {
-    count_allocation::<()>(&Ok(false));
     let shared = state.map_or(0, |state| state.shared().0.len());
     let exclusive = state.map(CpuState::exclusive_by_numa_node).unwrap_or_default();
     SHARED.with(&[]).set(1000.0 * shared as f64);

@@ -26,6 +26,9 @@ pub fn select_cpus(
     free: &BTreeSet<u32>,
     count: usize,
 ) -> Option<BTreeSet<u32>> {
+    if count == 0 {
+        return Some(BTreeSet::new());
+    }
     let free: Vec<Cpu> = topology.iter().filter(|cpu| free.contains(&cpu.id)).copied().collect();
     if free.len() < count {
         return None;

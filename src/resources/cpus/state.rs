@@ -68,7 +68,11 @@ impl CpuState {
     }
 
     fn free(&self) -> BTreeSet<u32> {
-        self.assignments.values().flat_map(BTreeMap::values).fold(self.allocatable().0, |free, taken| &free - &taken.0)
+        let mut free = self.allocatable().0;
+        for taken in self.assignments.values().flat_map(BTreeMap::values).flat_map(|cpus| &cpus.0) {
+            free.remove(taken);
+        }
+        free
     }
 
     /// Returns the shared pool, on which all containers without exclusive CPUs run.
@@ -107,7 +111,8 @@ impl CpuState {
 
     /// Returns the CPUs that the pod's next container can get.
     fn available(&self, pod: &Pod) -> BTreeSet<u32> {
-        let mut available = &self.free() | &self.reusable(pod);
+        let mut available = self.free();
+        available.extend(self.reusable(pod));
         if self.options.contains(&FullPcpusOnly) {
             let in_use = self.topology.iter().filter(|cpu| !available.contains(&cpu.id));
             let split_cores: BTreeSet<u32> = in_use.map(|cpu| cpu.core).collect();
@@ -211,13 +216,12 @@ impl CpuState {
         self.assignments.extract_if(.., |uid, _| !is_kept(uid)).count() > 0
     }
 
-    /// Renders the checkpoint.
-    pub fn to_json(&self) -> String {
+    pub fn checkpoint(&self) -> CpuCheckpoint {
         let lists =
             |sets: &BTreeMap<String, CpuSet>| sets.iter().map(|(name, set)| (name.clone(), set.to_string())).collect();
         let entries = self.assignments.iter().map(|(uid, sets)| (uid.clone(), lists(sets))).collect();
         let shared = if self.shares_reserved() { self.shared() } else { CpuSet(self.free()) };
-        serde_json::json!(CpuCheckpoint::new(shared.to_string(), entries)).to_string()
+        CpuCheckpoint::new(shared.to_string(), entries)
     }
 }
 
@@ -235,6 +239,7 @@ mod tests {
 
     use super::*;
     use crate::resources::checkpoint::fuzzing::damaged;
+    use crate::resources::static_policy::PolicyState;
 
     const KUBELET_CHECKPOINT: &str = r#"{"policyName":"static","defaultCpuSet":"0",
             "entries":{"357738fc-d2b5-4ca1-b479-ff4f8464e8f3":{"main":"1"}},"checksum":3415311528}"#;

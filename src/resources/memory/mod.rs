@@ -11,18 +11,16 @@ use futures::future::BoxFuture;
 use keelet_config::{Config, MemoryManagerPolicy};
 use keelet_host::machine::Machine;
 use keelet_model::{Container, Pod};
-use tokio::sync::watch;
-use tracing::warn;
 
 pub use self::checkpoint::Block;
 use self::checkpoint::MemoryCheckpoint;
 use self::state::MemoryState;
 use super::checkpoint::Checkpoint;
 use super::manager::{AllocationError, ResourceManager, Scope};
+use super::static_policy::{PolicyState, StaticPolicy};
 use super::topology::{Affinity, TopologyHints};
 use crate::metrics::Counter;
 use crate::runtime::cri::LinuxContainerResources;
-use crate::supervisor;
 
 static REQUESTS: Counter =
     Counter::new("kubelet_memory_manager_pinning_requests_total", "Containers whose memory was to be pinned", &[]);
@@ -31,36 +29,31 @@ static ERRORS: Counter =
 
 /// Owns the memory assignments and their checkpoint.
 pub struct MemoryManager {
-    /// The state is `None` under the policy `None`.
-    state: watch::Sender<Option<MemoryState>>,
-    checkpoint: Checkpoint,
+    policy: Arc<StaticPolicy<MemoryState>>,
+}
+
+impl PolicyState for MemoryState {
+    const TASK: &'static str = "memory checkpoint";
+
+    fn counters() -> [&'static Counter; 2] {
+        [&REQUESTS, &ERRORS]
+    }
+
+    fn to_json(&self) -> String {
+        serde_json::json!(self.checkpoint()).to_string()
+    }
 }
 
 impl MemoryManager {
-    /// Restores the assignments from the checkpoint, and starts a task that saves each change.
+    /// Restores the assignments from the checkpoint.
     pub fn new(config: &Config, machine: &Machine) -> io::Result<Arc<Self>> {
         let checkpoint = Checkpoint::new(config.paths.root.join("memory_manager_state"));
         let mut state = None;
         if config.kubelet.memory_manager_policy == MemoryManagerPolicy::Static {
             let restored = checkpoint.load(MemoryCheckpoint::has_valid_checksum)?.unwrap_or_default();
             state = Some(MemoryState::new(&config.kubelet, machine, restored).map_err(io::Error::other)?);
-        } else {
-            // A kubelet that replaces keelet would refuse to start on the checkpoint of another policy.
-            checkpoint.remove()?;
         }
-        REQUESTS.with(&[]);
-        ERRORS.with(&[]);
-        let memory = Arc::new(Self { state: watch::Sender::new(state), checkpoint });
-        let manager = memory.clone();
-        let mut changes = memory.state.subscribe();
-        // The file may still be that of another policy or reservation.
-        changes.mark_changed();
-        supervisor::spawn_vital("memory checkpoint", async move {
-            while changes.changed().await.is_ok() {
-                manager.save().await.unwrap_or_else(|error| warn!(%error, "cannot record the pinned memory"));
-            }
-        });
-        Ok(memory)
+        Ok(Arc::new(Self { policy: StaticPolicy::start(state, checkpoint)? }))
     }
 
     /// Checks that [`Self::new`] would accept the settings. It reads and changes no file.
@@ -72,56 +65,38 @@ impl MemoryManager {
     }
 
     pub fn blocks_of(&self, uid: &str, container: &str) -> Vec<Block> {
-        self.read(|state| state.blocks_of(uid, container).into())
+        self.policy.read(|state| state.blocks_of(uid, container).into())
     }
 
     /// Returns what each NUMA node has for pods. The list is empty under the policy `None`.
     pub fn allocatable(&self) -> Vec<Block> {
-        self.read(MemoryState::allocatable)
-    }
-
-    async fn save(&self) -> io::Result<()> {
-        if self.state.borrow().is_none() {
-            return Ok(());
-        }
-        self.checkpoint.save(|| self.read(MemoryState::to_json)).await
-    }
-
-    fn read<T: Default>(&self, reader: impl FnOnce(&MemoryState) -> T) -> T {
-        self.state.borrow().as_ref().map(reader).unwrap_or_default()
+        self.policy.read(MemoryState::allocatable)
     }
 }
 
 impl ResourceManager for MemoryManager {
     fn topology_hints(&self, pod: &Pod, scope: Scope) -> Vec<TopologyHints> {
-        self.read(|state| state.topology_hints(pod, scope))
+        self.policy.read(|state| state.topology_hints(pod, scope))
     }
 
     fn allocate(&self, pod: &Pod, container: &Container, affinity: Affinity) -> Result<(), AllocationError> {
-        let mut outcome = Ok(false);
-        self.state.send_if_modified(|state| {
-            outcome = state.as_mut().map_or(Ok(false), |state| state.assign(pod, container, affinity.nodes));
-            matches!(outcome, Ok(true))
-        });
-        REQUESTS.with(&[]).inc_by((!matches!(outcome, Ok(false))).into());
-        ERRORS.with(&[]).inc_by(outcome.is_err().into());
-        outcome.map(drop)
+        self.policy.allocate(|state| state.assign(pod, container, affinity.nodes))
     }
 
     fn has_allocations(&self, uid: &str) -> bool {
-        self.read(|state| state.assignments.contains_key(uid))
+        self.policy.read(|state| state.assignments.contains_key(uid))
     }
 
     fn release_except(&self, is_kept: &dyn Fn(&str) -> bool) {
-        self.state.send_if_modified(|state| state.as_mut().is_some_and(|state| state.release_except(is_kept)));
+        self.policy.modify(|state| state.release_except(is_kept));
     }
 
     fn checkpoint(&self) -> BoxFuture<'_, io::Result<()>> {
-        Box::pin(self.save())
+        Box::pin(self.policy.save())
     }
 
     /// An empty list leaves the container unconfined.
     fn apply_to_container_cgroup(&self, pod: &Pod, container: &Container, resources: &mut LinuxContainerResources) {
-        resources.cpuset_mems = self.read(|state| state.nodes_of(&pod.meta.uid, &container.name).to_string());
+        resources.cpuset_mems = self.policy.read(|state| state.nodes_of(&pod.meta.uid, &container.name).to_string());
     }
 }

@@ -168,9 +168,8 @@ impl MemoryState {
         self.assignments.extract_if(.., |uid, _| !is_kept(uid)).count() > 0
     }
 
-    /// Renders the checkpoint.
-    pub fn to_json(&self) -> String {
-        serde_json::json!(MemoryCheckpoint::new(self.machine_state(), self.assignments.clone())).to_string()
+    pub fn checkpoint(&self) -> MemoryCheckpoint {
+        MemoryCheckpoint::new(self.machine_state(), self.assignments.clone())
     }
 }
 
@@ -234,6 +233,7 @@ mod tests {
     use keelet_config::Config;
 
     use super::*;
+    use crate::resources::static_policy::PolicyState;
 
     /// Makes three NUMA nodes of 4 GiB. The last has 1 GiB of that in huge pages.
     fn state(reserved: &str, checkpoint: &str) -> Result<MemoryState, ReservationError> {
