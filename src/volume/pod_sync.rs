@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use keelet_host::mounts::namespace::on_host;
 use keelet_model::{Pod, Quantity, Volume, VolumeSource};
 use tokio::sync::watch;
@@ -26,14 +26,14 @@ use super::projected::Projector;
 use super::reconciler::Reconciler;
 use super::reconciler::table::TrackedVolume;
 use super::resolve::{Resolved, ResolvedSource, Resolver};
-use super::spec::PodVolume;
+use super::spec::{PodVolume, VolumeSpec};
 use super::{atomic_writer, host_path, metrics, pod_dirs};
 use crate::client::events::EventRecorder;
 use crate::flow_control::{BackOff, jittered};
 use crate::supervisor;
 
 const RETRY_DELAYS: BackOff = BackOff::new(Duration::from_millis(500), Duration::from_secs(122));
-/// A node can watch neither claims nor CSIDrivers, so a failed look-up is soon repeated.
+/// A node cannot watch claims, so a failed look-up is soon repeated.
 const LOOK_UP_DELAYS: BackOff = BackOff::new(Duration::from_millis(250), Duration::from_secs(8));
 
 /// Syncs the volumes of one pod. Each volume's task has a clone.
@@ -55,6 +55,8 @@ struct PersistentVolumeProgress {
     first_capacity: Option<Quantity>,
     /// The volume whose mount is awaited, with the settings that the pod adds to that mount.
     awaited: Option<(Arc<TrackedVolume>, PodVolume, MountedVolume)>,
+    /// The volume, if it has to be attached and is not mounted yet.
+    to_attach: Option<VolumeSpec>,
     key: Option<String>,
     plugin: String,
     desired_gauge: Option<VolumeGauge>,
@@ -225,8 +227,12 @@ impl PodVolumeSync {
                     let (volume, pod_volume, of_pod) = progress.awaited.as_ref()?;
                     Some(of_pod.clone().merge_into(volume.wait_for_mount(pod_volume).await?))
                 };
+                let to_attach = progress.to_attach.take();
+                let host = &self.reconciler.host;
+                let not_attachable = to_attach.as_ref().map(|spec| spec.plugin().wait_until_not_attachable(host));
                 let mounted = tokio::select! {
                     Some(mounted) = awaited => mounted,
+                    Some(()) = OptionFuture::from(not_attachable) => break,
                     () = sleep_until(next_sync) => break,
                     true = async { self.pod.wait_for(|pod| pod.meta.annotations != annotations).await.is_ok() } => break,
                 };
@@ -277,6 +283,7 @@ impl PodVolumeSync {
                 }
                 let pod_volume = request.pod_volume();
                 progress.key = Some(request.spec.key());
+                progress.to_attach = (request.spec.is_attachable && !is_mounted).then(|| request.spec.clone());
                 progress.plugin = request.spec.plugin().metrics_name();
                 progress.desired_gauge = Some(VolumeGauge::desired(&progress.plugin));
                 let tracked = self.reconciler.add_pod(*request).await?;

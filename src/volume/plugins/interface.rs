@@ -115,6 +115,11 @@ pub trait VolumePlugin: Sync {
         Ok(())
     }
 
+    /// Returns when the volume has ceased to need attaching, after which the controller will never attach it.
+    async fn wait_until_not_attachable(&self, _host: &VolumeHost) {
+        std::future::pending().await
+    }
+
     /// Whether the volume is still not attached because the node has no room for another.
     async fn has_exhausted_attach_limit(&self, _host: &VolumeHost, _request: &MountRequest) -> bool {
         false

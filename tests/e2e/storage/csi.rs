@@ -177,13 +177,13 @@ fn a_raw_device_is_published() {
 
 #[test]
 fn a_volume_that_awaits_its_attachment_is_released_when_the_driver_says_that_it_needs_none() {
-    let ns = Space::new();
+    let ns = Space::alone();
+    agent::restart("syncFrequency: 1h", "");
     let driver = Driver::start(&ns);
     claim(&ns, &source(&driver, ""));
     ns.pod("p", &mounting(CLAIM, IDLE, ""));
     until("the claim", || in_use(&ns, &driver.name).len() == 1);
     describe(&driver, "attachRequired: false");
-    ns.patch("pods", "p", "metadata: {annotations: {sync: now}}");
     ns.ready("p");
     until("the release", || in_use(&ns, &driver.name).is_empty());
     ns.remove("p");

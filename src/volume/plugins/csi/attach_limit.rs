@@ -6,41 +6,29 @@ use futures::future::OptionFuture;
 use k8s_openapi::api::storage::v1 as storage_v1;
 use keelet_config::Feature;
 use keelet_model::{CsiDriverSpec, CsiVolumeSource, seconds};
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 use tracing::warn;
 
+use super::driver_object::CsiDriverWatch;
 use super::drivers::CsiDrivers;
 use super::names::attachment_name;
 use super::node_info::NodeInfoManager;
 use super::proto;
-use crate::client::reflector::{Change, Reflector};
 use crate::client::{ApiClient, resource_path};
 use crate::volume::error::Error;
 use crate::volume::plugins::host::VolumeHost;
 
-#[derive(Deserialize)]
-struct CsiDriver {
-    spec: CsiDriverSpec,
-}
-
 /// Publishes the limit again at each `nodeAllocatableUpdatePeriodSeconds`, and after an attachment has run into it.
 pub async fn follow(api: ApiClient, driver: String, drivers: Arc<CsiDrivers>, node_info: Arc<Mutex<NodeInfoManager>>) {
-    let collection = resource_path::collection::<storage_v1::CSIDriver>();
-    let mut objects = Reflector::<CsiDriver>::new(api, &collection, &format!("metadata.name={driver}"));
+    let mut object = CsiDriverWatch::new(api, &driver);
     let mut exhausted = drivers.exhausted.subscribe();
     let mut period = 0;
     loop {
         tokio::select! {
-            change = objects.next() => {
-                let object = match change {
-                    Change::Listed(mut all) => all.pop(),
-                    Change::Applied(object) => Some(object),
-                    Change::Deleted(_) => None,
-                };
-                period = object.map_or(0, |object| object.spec.node_allocatable_update_period_seconds);
+            spec = object.next() => {
+                period = spec.map_or(0, |spec| spec.node_allocatable_update_period_seconds);
                 continue;
             }
             Some(()) = OptionFuture::from((period > 0).then(|| sleep(seconds(period)))) => {}

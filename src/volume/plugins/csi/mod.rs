@@ -3,6 +3,7 @@
 mod arguments;
 mod attach_limit;
 pub mod client;
+mod driver_object;
 pub mod drivers;
 mod error;
 mod names;
@@ -18,21 +19,17 @@ pub mod vol_data_recovery;
 
 use std::path::{Path, PathBuf};
 
-use http::StatusCode;
-use k8s_openapi::api::storage::v1 as storage_v1;
-use keelet_model::{CsiDriverSpec, CsiVolumeSource, PluginVolumeSource, Pod};
-use serde::Deserialize;
+use keelet_model::{CsiVolumeSource, PluginVolumeSource};
 use tonic::async_trait;
 
 use self::client::NodeCapability;
+use self::driver_object::CsiDriverWatch;
 use self::error::CsiError;
 use self::names::{check_driver_name, inline_handle};
 use self::target_paths::{TargetPaths, staging_path};
 use super::context::VolumeContext;
 use super::host::VolumeHost;
 use super::interface::{Attacher, BlockMapper, DeviceMounter, Mounter, PluginProperties, VolumePlugin};
-use crate::client::{ApiClient, resource_path};
-use crate::volume::api_objects;
 use crate::volume::error::Error;
 use crate::volume::expansion::Expansion;
 use crate::volume::mount_request::MountRequest;
@@ -88,9 +85,14 @@ impl VolumePlugin for CsiVolumeSource {
 
     async fn complete_request(&self, host: &VolumeHost, request: &mut MountRequest) -> Result<(), Error> {
         let is_inline = request.spec.exclusive_pod_uid.is_some();
-        request.csi_driver = read_csi_driver(&host.api, &request.pod, &self.driver, is_inline).await?;
+        request.csi_driver = driver_object::read(&host.api, &request.pod, &self.driver, is_inline).await?;
         request.spec.is_attachable = !is_inline && request.csi_driver.attach_required != Some(false);
         Ok(())
+    }
+
+    async fn wait_until_not_attachable(&self, host: &VolumeHost) {
+        let mut driver = CsiDriverWatch::new(host.api.clone(), &self.driver);
+        while driver.next().await.is_none_or(|spec| spec.attach_required != Some(false)) {}
     }
 
     async fn has_exhausted_attach_limit(&self, host: &VolumeHost, request: &MountRequest) -> bool {
@@ -194,28 +196,5 @@ impl BlockMapper for CsiVolumeSource {
 
     async fn tear_down_device(&self, context: &mut VolumeContext) -> Result<(), Error> {
         stage_unstage::unstage(context, self).await
-    }
-}
-
-/// Reads the CSIDriver, and checks that it allows this kind of volume. Without one, only persistent volumes are
-/// allowed.
-async fn read_csi_driver(api: &ApiClient, pod: &Pod, name: &str, is_inline: bool) -> Result<CsiDriverSpec, Error> {
-    #[derive(Deserialize)]
-    struct Object {
-        spec: CsiDriverSpec,
-    }
-
-    let path = resource_path::object::<storage_v1::CSIDriver>(name);
-    let driver = match api_objects::get_for_pod::<Object>(api, pod, &path).await {
-        Ok(object) => object.spec,
-        Err(error) if error.is(StatusCode::NOT_FOUND) => {
-            CsiDriverSpec { volume_lifecycle_modes: vec!["Persistent".into()], ..CsiDriverSpec::default() }
-        }
-        Err(error) => return Err(Error::Api(format!("read CSIDriver {name}"), error)),
-    };
-    let mode = if is_inline { "Ephemeral" } else { "Persistent" };
-    match driver.volume_lifecycle_modes.iter().any(|listed| listed == mode) {
-        true => Ok(driver),
-        false => Err(CsiError::LifecycleMode { driver: name.into(), mode }.into()),
     }
 }
