@@ -13,9 +13,9 @@ use crate::harness::*;
 const DIR: &str = "/var/lib/kubelet/device-plugins";
 
 /// Offers the devices a, b and c, prefers them in reverse, and names a container's in `$DEVICES`. It ends when dropped.
-struct Plugin {
+pub struct Plugin {
     /// The letters of the devices that are not healthy.
-    sick: watch::Sender<&'static str>,
+    pub sick: watch::Sender<&'static str>,
     calls: Arc<Mutex<Vec<String>>>,
     _server: tokio::runtime::Runtime,
 }
@@ -28,7 +28,7 @@ impl Plugin {
         plugin
     }
 
-    fn listen(socket: &str, resource: &str, allocate_hangs: bool) -> Self {
+    pub fn listen(socket: &str, resource: &str, allocate_hangs: bool) -> Self {
         let sick = watch::Sender::new("");
         let calls = Arc::new(Mutex::new(Vec::new()));
         let health = sick.subscribe();
@@ -53,7 +53,7 @@ impl Plugin {
         Self { sick, calls, _server: server }
     }
 
-    fn count(&self, method: &str) -> usize {
+    pub fn count(&self, method: &str) -> usize {
         self.calls.lock().unwrap().iter().filter(|call| *call == method).count()
     }
 }

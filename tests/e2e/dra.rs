@@ -38,7 +38,7 @@ struct State {
 
 /// Offers the devices d0 and d1. A container with one gets the variable `DEVICE_d0` or `DEVICE_d1`, set to `tag`, and
 /// the node `/dev/TAG`.
-struct Driver {
+pub struct Driver {
     name: String,
     state: Arc<Mutex<State>>,
     /// The number of a `HealthStatus`, which is reported for both devices.
@@ -48,7 +48,7 @@ struct Driver {
 }
 
 impl Driver {
-    fn start(ns: &Space, tag: &str, version: &'static str) -> Self {
+    pub fn start(ns: &Space, tag: &str, version: &'static str) -> Self {
         let name = format!("{tag}.{}.example", ns.name);
         let device = |id| {
             let node = json!({"path": format!("/dev/{tag}"), "hostPath": "/dev/zero"});
@@ -56,16 +56,17 @@ impl Driver {
         };
         let spec =
             json!({"cdiVersion": "0.6.0", "kind": format!("{name}/device"), "devices": [device("d0"), device("d1")]});
-        sh(&format!("mkdir -p /run/cdi; echo {} >/run/cdi/{name}.json", quoted(&spec.to_string())));
-        let pool = "pool: {name: p, generation: 1, resourceSliceCount: 1}, devices: [{name: d0}, {name: d1}]";
-        let object = |spec: String| yaml(&format!("{{metadata: {{name: {name}}}, spec: {{{spec}}}}}"));
-        api::create(
-            &format!("{API}/deviceclasses"),
-            &object(format!("selectors: [{{cel: {{expression: 'device.driver == \"{name}\"'}}}}]")),
-        );
-        api::create(&format!("{API}/resourceslices"), &object(format!("driver: {name}, nodeName: {NODE}, {pool}")));
+        let save_spec = format!("mkdir -p /run/cdi; echo {} >/run/cdi/{name}.json", quoted(&spec.to_string()));
+        let socket = if ns.node == NODE {
+            sh(&save_spec);
+            format!("/var/lib/kubelet/plugins_registry/{name}.sock")
+        } else {
+            guest::run(&save_spec);
+            guest::plugin_socket(&name)
+        };
+        let selectors = format!("selectors: [{{cel: {{expression: 'device.driver == \"{name}\"'}}}}]");
+        api::create(&format!("{API}/deviceclasses"), &json!({"metadata": {"name": name}, "spec": yaml(&selectors)}));
 
-        let socket = format!("/var/lib/kubelet/plugins_registry/{name}.sock");
         let state = Arc::<Mutex<State>>::default();
         let health = watch::Sender::new(1);
         let server = grpc::serve(&socket, {
@@ -83,10 +84,22 @@ impl Driver {
                 _ => grpc::once(Vec::new()),
             }
         });
-        Self { name, state, health, server: Some(server), _socket: Afterwards(format!("rm {socket}")) }
+        let driver = Self { name, state, health, server: Some(server), _socket: Afterwards(format!("rm {socket}")) };
+        driver.publish_slice(ns);
+        driver
     }
 
-    fn prepared(&self) -> Vec<String> {
+    /// A driver does this again whenever its slice has gone, as it does when a kubelet starts.
+    pub fn publish_slice(&self, ns: &Space) {
+        let name = &self.name;
+        let pool = "pool: {name: p, generation: 1, resourceSliceCount: 1}, devices: [{name: d0}, {name: d1}]";
+        let slice = format!("{{metadata: {{name: {name}}}, spec: {{driver: {name}, nodeName: {}, {pool}}}}}", ns.node);
+        if !self.has_slice() {
+            api::create(&format!("{API}/resourceslices"), &yaml(&slice));
+        }
+    }
+
+    pub fn prepared(&self) -> Vec<String> {
         self.state.lock().unwrap().prepared.iter().cloned().collect()
     }
 
@@ -107,7 +120,7 @@ impl Driver {
         format!("{{name: {name}, exactly: {{deviceClassName: {}}}}}", self.name)
     }
 
-    fn create_claim(&self, ns: &Space) {
+    pub fn create_claim(&self, ns: &Space) {
         ns.create(CLAIMS, "c", &format!("spec: {{devices: {{requests: [{}]}}}}", self.request("r")));
     }
 }

@@ -88,6 +88,20 @@ fn a_checkpoint_is_asked_of_the_runtime_for_a_container_that_exists() {
 }
 
 #[test]
+fn a_checkpoint_holds_the_memory_of_a_container_that_goes_on_running() {
+    let ns = Space::in_guest();
+    let id =
+        main_status(&ns.run("p", "run: word=$(echo needle | tr a-z A-Z); while :; do sleep 600; done"))["containerID"]
+            .clone();
+    let route = format!("{}/proxy/checkpoint/{}/p/main", api::node_path(guest::NAME), ns.name);
+    let archive = api::create(&route, &Value::Null)["items"][0].take();
+    guest::run(&format!("tar -xOf {} --wildcards '*checkpoint/pages-*.img' | grep -ac NEEDLE", text(&archive)));
+    assert_eq!(guest::run(&format!("stat -c %a {}", text(&archive))), "600");
+    assert_eq!(ns.exec("p", "echo alive"), "alive");
+    assert_eq!(main_status(&ns.ready("p"))["containerID"], id);
+}
+
+#[test]
 fn pods_and_configuration_are_shown() {
     let ns = Space::new();
     let uid = ns.run("p", "")["metadata"]["uid"].take();

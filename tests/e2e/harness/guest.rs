@@ -4,8 +4,8 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU16};
 use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
@@ -15,9 +15,18 @@ pub const NAME: &str = "node-b";
 pub const IP: &str = "10.97.0.2";
 /// Where the guest finds the programs that run beside it.
 pub const HOST_IP: &str = "10.97.0.1";
+/// Upstream's. It is off the `PATH`, where the package's test must find none.
+pub const KUBELET: &str = "/opt/kubelet";
 
 static QEMU: Mutex<Option<Child>> = Mutex::new(None);
 static IS_AS_USUAL: AtomicBool = AtomicBool::new(true);
+static HAS_TWO_NUMA_NODES: AtomicBool = AtomicBool::new(false);
+
+/// Each node has a socket of two cores with two threads. One thread of QEMU runs them all, to spare the other tests.
+const TWO_NUMA_NODES: &str = "-accel tcg,thread=single -cpu qemu64,+rdrand,vendor=GenuineIntel \
+    -smp sockets=2,cores=2,threads=2 \
+    -object memory-backend-ram,id=m0,size=1G -numa node,memdev=m0,cpus=0-3 \
+    -object memory-backend-ram,id=m1,size=1G -numa node,memdev=m1,cpus=4-7";
 
 /// A program of the root that has QEMU, Ceph and tgt. Its `/run` is [`work_dir`].
 pub fn tool(command_line: &str) -> Command {
@@ -46,14 +55,15 @@ pub fn power_on() {
 
 /// Returns the boot's id once the guest's shell answers.
 pub fn boot() -> String {
+    let machine = if HAS_TWO_NUMA_NODES.load(SeqCst) { TWO_NUMA_NODES } else { "-accel tcg -cpu qemu64,+rdrand" };
     // The guest's tests take longest, and on a fair share of a busy machine it would miss its own deadlines.
-    let mut qemu = tool(
+    let mut qemu = tool(&format!(
         "exec nice -n -15 qemu-system-x86_64 -nodefaults -display none -serial stdio -no-reboot \
-         -accel tcg -cpu qemu64,+rdrand -m 2G -kernel /run/kernel -initrd /run/initrd.cpio \
+         {machine} -m 2G -kernel /run/kernel -initrd /run/initrd.cpio \
          -drive file=/run/disk,format=raw,if=virtio,cache=unsafe \
          -netdev tap,id=link,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=link,romfile= \
-         -append 'console=ttyS0 quiet rw panic=-1 mitigations=off net.ifnames=0 apparmor=0 systemd.unit=node.target'",
-    );
+         -append 'console=ttyS0 quiet rw panic=-1 mitigations=off net.ifnames=0 systemd.unit=node.target'"
+    ));
     let child = qemu.stdout(log_file("guest-console")).stderr(log_file("guest-console")).spawn().unwrap();
     *QEMU.lock().unwrap_or_else(PoisonError::into_inner) = Some(child);
     wait_for("the guest's shell", || attempt("cat /proc/sys/kernel/random/boot_id").ok())
@@ -65,6 +75,25 @@ pub fn power_off() {
         qemu.kill().unwrap();
         qemu.wait().unwrap();
     }
+}
+
+/// Lasts until the end of the test. Needs [`super::Space::alone_in_guest`].
+pub fn reboot_with_two_numa_nodes() {
+    HAS_TWO_NUMA_NODES.store(true, SeqCst);
+    run("sync");
+    power_off();
+    power_on();
+}
+
+/// Returns the path of a socket beside the guest. Whoever listens there is a plugin in the guest's `plugins_registry`.
+pub fn plugin_socket(name: &str) -> String {
+    static PORT: AtomicU16 = AtomicU16::new(7000);
+    let port = PORT.fetch_add(1, SeqCst);
+    let socket = format!("/run/{name}.sock");
+    sh(&format!("setsid socat TCP-LISTEN:{port},bind={HOST_IP},fork UNIX:{socket} </dev/null >/dev/null 2>&1 &"));
+    let in_registry = format!("/var/lib/kubelet/plugins_registry/{name}.sock");
+    run(&format!("systemd-run --unit=plugin-{port} socat UNIX-LISTEN:{in_registry},fork TCP:{HOST_IP}:{port}"));
+    socket
 }
 
 /// A socket that is joined to the input and output of a command, which runs as root in the guest.
@@ -101,10 +130,15 @@ pub fn write(path: &str, text: &str) {
 /// Restarts `agent.service` with changes to its configuration, and with more flags.
 /// Needs [`super::Space::alone_in_guest`].
 pub fn restart_agent(changes: &str, flags: &str) {
-    IS_AS_USUAL.store(changes.is_empty() && flags.is_empty(), SeqCst);
+    restart_as("keelet", changes, flags);
+}
+
+/// The same, with `keelet` or [`KUBELET`] as the agent.
+pub fn restart_as(program: &str, changes: &str, flags: &str) {
+    IS_AS_USUAL.store(program == "keelet" && changes.is_empty() && flags.is_empty(), SeqCst);
     let config = merged(agent::config_with("{cgroupDriver: systemd, oomScoreAdj: -999}"), yaml(changes));
     write(agent::CONFIG, &config.to_string());
-    write("/etc/default/agent", &format!("FLAGS={}\n", quoted(flags)));
+    write("/etc/default/agent", &format!("AGENT={program}\nFLAGS={}\n", quoted(flags)));
     run("systemctl restart agent");
     await_health();
 }
@@ -129,6 +163,12 @@ pub(super) fn save_journal() {
 
 /// Undoes what a test has done to it.
 pub(super) fn restore() {
+    if HAS_TWO_NUMA_NODES.swap(false, SeqCst) {
+        run("systemctl stop 'plugin-*'");
+        restart_agent("", "");
+        run("sync");
+        power_off();
+    }
     if QEMU.lock().unwrap_or_else(PoisonError::into_inner).is_none() {
         power_on();
     }

@@ -36,7 +36,8 @@ fn a_lun_is_found_by_its_port_or_its_id_over_multipath_and_its_disks_go_with_the
     // Until multipathd has taken the LUN, udev's link for the id shows only one of its two paths.
     guest::run("systemctl stop multipathd");
     claim(&ns, &format!("fc: {{wwids: ['{wwid}']}}, volumeMode: Block"));
-    ns.pod("reader", &mounting(CLAIM, "grep -aom1 hello /dev/v", AS_DEVICE));
+    let reader = yaml(&mounting(CLAIM, "grep -aom1 hello /dev/v", AS_DEVICE));
+    ns.pod("reader", &merged(reader, yaml("spec: {restartPolicy: Never}")).to_string());
     ns.event("FailedMount", "several paths needs a multipath device");
     guest::run("systemctl start multipathd");
     ns.ended("reader");
