@@ -1,7 +1,7 @@
 //! Why a container cannot have its image.
 
 use super::pull_manager;
-use super::puller::PullError;
+use super::pull_outcome::PullError;
 use super::reference::ReferenceError;
 
 pub const ERR_IMAGE_PULL: &str = "ErrImagePull";

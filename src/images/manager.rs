@@ -3,20 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use keelet_config::{Config, GoDuration};
 use keelet_model::PullPolicy;
-use tokio::time::Instant;
 use tracing::warn;
 
 use super::credential_providers::CredentialProviders;
+use super::early_pulls::{self, EarlyPull};
 use super::error::ImageError;
 use super::pull_manager::{self, PullManager};
+use super::pull_outcome::{PullError, Pulled};
 use super::puller::Puller;
 use super::reference::ImageReference;
 use super::request::ImageRequest;
 use super::verification::Verifier;
 use crate::client::ApiClient;
 use crate::runtime::{Runtime, cri};
+
+/// Under the policy `Always`, an early pull that ended longer ago is repeated, since the tag may have moved meanwhile.
+const MAX_EARLY_PULL_AGE: Duration = Duration::from_secs(5);
 
 /// Provides the images of all pods on the node.
 pub struct ImageManager {
@@ -52,15 +57,33 @@ impl ImageManager {
             .map_err(|cause| with_event("InspectFailed", ImageError::InvalidName { image: image.clone(), cause }))?;
 
         let policy = request.pull_policy;
-        let always_pulls = policy == PullPolicy::Always || (policy == PullPolicy::ByTag && reference.is_latest);
-        if !always_pulls {
+        let mut early_pull = request.early_pulls.take(image);
+        // A failure before the container's turn does not count, since its cause may have gone.
+        let pulled_early = match early_pull.take_if(|pull| pull.has_ended()) {
+            Some(ended) => ended.outcome().await.and_then(Result::ok),
+            None => None,
+        };
+        let announce = || events.normal("Pulling", format!("Pulling image {image:?}"));
+        if reference.is_always_pulled(policy) {
+            if let Some(pulled) = pulled_early.filter(|pulled| pulled.ended_at.elapsed() < MAX_EARLY_PULL_AGE) {
+                announce();
+                return Ok(report_pulled(&request, pulled));
+            }
+        } else {
             let present = self
                 .usable_image(&request, &reference)
                 .await
                 .map_err(|cause| with_event("InspectFailed", ImageError::Inspect { image: image.clone(), cause }))?;
-            if let Some(present) = present {
-                events.normal("Pulled", format!("Container image {image:?} already present on machine"));
-                return Ok(present);
+            match (present, pulled_early) {
+                (Some(present), Some(pulled)) => {
+                    announce();
+                    return Ok(report_pulled(&request, Pulled { image: present, ..pulled }));
+                }
+                (Some(present), None) => {
+                    events.normal("Pulled", format!("Container image {image:?} already present on machine"));
+                    return Ok(present);
+                }
+                (None, _) => {}
             }
             // An image that the pod may not use gets the same message, which must not reveal what other pods run.
             if policy == PullPolicy::Never {
@@ -72,26 +95,38 @@ impl ImageManager {
             return Err(ImageError::BackOff { image: image.clone(), last_failure: last_failure.into() });
         }
 
-        events.normal("Pulling", format!("Pulling image {image:?}"));
-        let requested_at = Instant::now();
-        let outcome = self.puller.pull_and_record(&request, &reference, &self.providers, &self.pull_manager).await;
-        if let Err(error) = self.pull_manager.remove_finished_intents().await {
-            warn!(%error, "cannot close the record of an image pull");
-        }
-        let (pulled, took) = outcome.map_err(|cause| {
+        announce();
+        let outcome = match OptionFuture::from(early_pull.map(EarlyPull::outcome)).await.flatten() {
+            Some(outcome) => outcome,
+            None => self.pull(&request, &reference).await,
+        };
+        let pulled = outcome.map_err(|cause| {
             events.warning("Failed", format!("Failed to pull image {image:?}: {cause}"));
             ImageError::Pull(cause)
         })?;
-        let took = in_milliseconds(took);
-        let total = in_milliseconds(requested_at.elapsed());
-        let size = pulled.size;
-        events.normal(
-            "Pulled",
-            format!(
-                "Successfully pulled image {image:?} in {took} ({total} including waiting). Image size: {size} bytes."
-            ),
-        );
-        Ok(pulled)
+        Ok(report_pulled(&request, pulled))
+    }
+
+    /// Whether the policy is sure to call for a pull. If in doubt, that is left to the container's turn.
+    pub async fn will_pull(&self, image: &str, policy: PullPolicy) -> bool {
+        let Some(reference) = ImageReference::parse(image).ok().filter(|_| policy != PullPolicy::Never) else {
+            return false;
+        };
+        let spec = cri::ImageSpec { image: reference.pullable.clone(), ..Default::default() };
+        reference.is_always_pulled(policy) || matches!(self.runtime.image_status(spec).await, Ok(None))
+    }
+
+    /// Pulls an image ahead of its container's turn, without events about it.
+    pub async fn pull_early(&self, request: ImageRequest<'_>) -> early_pulls::Outcome {
+        Some(self.pull(&request, &ImageReference::parse(request.image).ok()?).await)
+    }
+
+    async fn pull(&self, request: &ImageRequest<'_>, reference: &ImageReference) -> Result<Pulled, PullError> {
+        let outcome = self.puller.pull_and_record(request, reference, &self.providers, &self.pull_manager).await;
+        if let Err(error) = self.pull_manager.remove_finished_intents().await {
+            warn!(%error, "cannot close the record of an image pull");
+        }
+        outcome
     }
 
     /// Removes the pull records of images that the runtime no longer has.
@@ -118,6 +153,18 @@ impl ImageManager {
         };
         Ok(verifier.may_use(request, reference, &image).await?.then_some(image))
     }
+}
+
+fn report_pulled(request: &ImageRequest<'_>, pulled: Pulled) -> cri::Image {
+    let took = in_milliseconds(pulled.took);
+    let total = in_milliseconds((pulled.ended_at - pulled.requested_at).max(pulled.took));
+    let size = pulled.image.size;
+    let image = request.image;
+    request.events.normal(
+        "Pulled",
+        format!("Successfully pulled image {image:?} in {took} ({total} including waiting). Image size: {size} bytes."),
+    );
+    pulled.image
 }
 
 fn in_milliseconds(duration: Duration) -> GoDuration {

@@ -1,22 +1,22 @@
-//! Pulls an image through the runtime, with each of the credentials that match it, within the node's limits on pulls.
+//! Pulls an image through the runtime, with each of the credentials that match it.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use keelet_config::Config;
 use keelet_host::blocking;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::credential_providers::CredentialProviders;
 use super::keyring::{Keyring, TrackedCredentials};
-use super::pull_manager::{self, PullManager};
+use super::pull_manager::PullManager;
+use super::pull_outcome::{PullError, Pulled};
 use super::pull_records::CredentialSource;
 use super::reference::ImageReference;
 use super::request::ImageRequest;
-use crate::flow_control::RateLimiter;
+use super::shared_pulls::SharedPulls;
 use crate::metrics::Histogram;
-use crate::runtime::{self, Runtime, cri};
+use crate::runtime::{Runtime, cri};
 
 static PULL_DURATION: Histogram = Histogram::with_buckets(
     "kubelet_image_pull_duration_seconds",
@@ -25,63 +25,40 @@ static PULL_DURATION: Histogram = Histogram::with_buckets(
     &[1., 5., 10., 20., 30., 60., 120., 180., 240., 300., 360., 480., 600., 900., 1200., 1800., 2700., 3600.],
 );
 
-/// Why a pull has not brought its image.
-#[derive(Debug, thiserror::Error)]
-pub enum PullError {
-    /// It holds the runtime's message for each attempt, without repeats.
-    #[error("{}", .0.join("; "))]
-    AllAttemptsFailed(Vec<String>),
-    #[error("the image was removed right after its pull")]
-    Removed,
-    #[error(transparent)]
-    Records(#[from] pull_manager::Error),
-    #[error(transparent)]
-    Runtime(#[from] runtime::Error),
-}
-
-/// All pulls of the node go through one puller, which enforces `maxParallelImagePulls` and `registryPullQPS`.
+/// All pulls of the node go through one puller.
 pub struct Puller {
     runtime: Runtime,
     root_dir: PathBuf,
-    parallel_pulls: Semaphore,
-    rate_limiter: RateLimiter,
+    calls: SharedPulls,
 }
 
-/// A pull that has succeeded.
-struct Pulled {
+/// The attempt that has succeeded.
+struct Attempt {
     image_ref: String,
     source: CredentialSource,
-    /// The time of the pull, without the wait for other pulls.
     took: Duration,
 }
 
 impl Puller {
     pub fn new(config: &Config, runtime: Runtime) -> Self {
-        let kubelet = &config.kubelet;
-        let parallel = if kubelet.serialize_image_pulls { Some(1) } else { kubelet.max_parallel_image_pulls };
-        Self {
-            runtime,
-            root_dir: config.paths.root.clone(),
-            parallel_pulls: Semaphore::new(parallel.map_or(Semaphore::MAX_PERMITS, |count| count as usize)),
-            rate_limiter: RateLimiter::new(kubelet.registry_pull_qps, kubelet.registry_burst),
-        }
+        Self { calls: SharedPulls::new(&config.kubelet, runtime.clone()), runtime, root_dir: config.paths.root.clone() }
     }
 
-    /// Returns the image, and the time of its pull without the wait for other pulls.
     pub async fn pull_and_record(
         &self,
         request: &ImageRequest<'_>,
         reference: &ImageReference,
         providers: &CredentialProviders,
         pull_manager: &PullManager,
-    ) -> Result<(cri::Image, Duration), PullError> {
+    ) -> Result<Pulled, PullError> {
+        let requested_at = Instant::now();
         // Pulls are recorded under every verification policy, so that a stricter policy finds the records later.
         let _guard = pull_manager.begin_pull(&reference.pullable).await?;
-        let Pulled { image_ref, source, took } = self.pull(request, reference, providers).await?;
+        let Attempt { image_ref, source, took } = self.pull(request, reference, providers).await?;
         let image = self.runtime.image_status(request.image_spec(image_ref)).await?.ok_or(PullError::Removed)?;
         pull_manager.record_credentials(&image.id, &reference.repository, source).await?;
         PULL_DURATION.with(&[size_class(image.size)]).observe(took.as_secs_f64());
-        Ok((image, took))
+        Ok(Pulled { image, took, requested_at, ended_at: Instant::now() })
     }
 
     /// Tries the pod's Secrets, then the node's Docker config, then the provider plugins. Plugins can be slow, so they
@@ -91,22 +68,21 @@ impl Puller {
         request: &ImageRequest<'_>,
         reference: &ImageReference,
         providers: &CredentialProviders,
-    ) -> Result<Pulled, PullError> {
+    ) -> Result<Attempt, PullError> {
         let repository = &reference.repository;
-        let image = request.image_spec(reference.pullable.clone());
         let root_dir = self.root_dir.clone();
         let mut configured = request.pull_secrets().await.lookup(repository);
         configured.extend(blocking(move || Keyring::of_node(&root_dir)).await.lookup(repository));
         let configured = configured.into_iter().map(Some).collect();
         let mut failures = Vec::new();
-        let pulled = self.pull_with(request, &image, configured, &mut failures).await;
+        let pulled = self.pull_with(request, reference, configured, &mut failures).await;
         if let Some(pulled) = pulled {
             return Ok(pulled);
         }
         let provided = providers.credentials(request.pod, repository).await;
         let anonymous = (provided.is_empty() && failures.is_empty()).then_some(None);
         let rest = provided.into_iter().map(Some).chain(anonymous).collect();
-        let pulled = self.pull_with(request, &image, rest, &mut failures).await;
+        let pulled = self.pull_with(request, reference, rest, &mut failures).await;
         failures.dedup();
         pulled.ok_or(PullError::AllAttemptsFailed(failures))
     }
@@ -115,29 +91,22 @@ impl Puller {
     async fn pull_with(
         &self,
         request: &ImageRequest<'_>,
-        image: &cri::ImageSpec,
+        reference: &ImageReference,
         candidates: Vec<Option<TrackedCredentials>>,
         failures: &mut Vec<String>,
-    ) -> Option<Pulled> {
-        if candidates.is_empty() {
-            return None;
-        }
-        let _permit = self.parallel_pulls.acquire().await;
-        self.rate_limiter.wait().await;
-        let started = Instant::now();
+    ) -> Option<Attempt> {
         for candidate in candidates {
             let (credentials, source) = candidate.map(|tracked| (tracked.credentials, tracked.source)).unzip();
             let pull = cri::PullImageRequest {
-                image: Some(image.clone()),
+                image: Some(request.image_spec(reference.pullable.clone())),
                 auth: credentials,
                 sandbox_config: Some(request.sandbox.clone()),
             };
-            match self.runtime.pull_image(pull).await {
-                Ok(image_ref) => {
-                    let source = source.unwrap_or(CredentialSource::Node);
-                    return Some(Pulled { image_ref, source, took: started.elapsed() });
+            match self.calls.pull(request, pull, reference.is_always_pulled(request.pull_policy)).await {
+                Ok((image_ref, took)) => {
+                    return Some(Attempt { image_ref, source: source.unwrap_or(CredentialSource::Node), took });
                 }
-                Err(error) => failures.push(error.message),
+                Err(message) => failures.push(message),
             }
         }
         None

@@ -1,5 +1,7 @@
 //! Parses image names, which have the form `[registry/]path[:tag][@digest]`.
 
+use keelet_model::PullPolicy;
+
 /// A valid image name.
 #[derive(Debug, PartialEq)]
 pub struct ImageReference {
@@ -22,6 +24,11 @@ pub enum ReferenceError {
 }
 
 impl ImageReference {
+    /// Whether the registry is asked even if the node has the image.
+    pub fn is_always_pulled(&self, policy: PullPolicy) -> bool {
+        policy == PullPolicy::Always || (policy == PullPolicy::ByTag && self.is_latest)
+    }
+
     pub fn parse(image: &str) -> Result<Self, ReferenceError> {
         let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
         let (name, tag) = match named.rsplit_once(':') {

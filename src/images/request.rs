@@ -2,6 +2,7 @@
 
 use keelet_model::{Pod, PullPolicy};
 
+use super::early_pulls::EarlyPulls;
 use super::keyring::Keyring;
 use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
@@ -16,6 +17,7 @@ pub struct ImageRequest<'a> {
     pub sandbox: &'a cri::PodSandboxConfig,
     pub secrets: &'a Reader,
     pub events: &'a EventRecorder,
+    pub early_pulls: &'a EarlyPulls,
     /// Why the last pull failed. It is set for as long as the next pull has to wait.
     pub backing_off_from: Option<&'a str>,
 }

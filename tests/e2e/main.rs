@@ -28,6 +28,7 @@ mod offline;
 mod pod_lifecycle;
 mod pod_volumes;
 mod probes;
+mod pulls;
 mod releases;
 mod resize;
 mod restarts;

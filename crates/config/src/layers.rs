@@ -72,6 +72,13 @@ impl Layers {
         self.merge_under(derived);
     }
 
+    /// Lets a few images be pulled at once, unless a layer says anything about that. Call it after the flags are added.
+    pub fn default_to_parallel_pulls(&mut self) {
+        if ["serializeImagePulls", "maxParallelImagePulls"].iter().all(|field| self.merged_fields[field].is_null()) {
+            self.merge_under(json!({"serializeImagePulls": false, "maxParallelImagePulls": 5}));
+        }
+    }
+
     /// Adds fields that apply only where no layer has given them.
     fn merge_under(&mut self, mut below: Value) {
         document::merge(&mut below, self.merged_fields.take());

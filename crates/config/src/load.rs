@@ -41,6 +41,7 @@ impl Config {
         for setting in flags.fields()? {
             layers.add_flag(setting)?;
         }
+        layers.default_to_parallel_pulls();
         let mut warnings = Vec::new();
         let emulation = Emulation::load(&options, release, &mut warnings)?;
         let kubelet = layers.finish(emulation.release(), &mut warnings)?;

@@ -24,7 +24,7 @@ fn zero_values_ask_for_defaults() {
     let file = "syncFrequency: 0s\ncgroupDriver: \"\"\nmaxPods: 0\nport: null\nevictionHard:\naddress: ''\n\
         authentication: {webhook: {cacheTTL: 0s}}\nlogging: {flushFrequency: 0, verbosity: 0}\nmemorySwap: {}\n";
     let config = load(file, "").unwrap();
-    assert_eq!(config.kubelet, KubeletConfig::default());
+    assert_eq!(config.kubelet, load("", "").unwrap().kubelet);
     assert_eq!((config.node_name.as_str(), config.warnings.len()), ("n", 0));
 }
 
@@ -60,6 +60,21 @@ fn flags_beat_the_file_and_repeat_as_upstreams_do() {
     }
     assert_eq!(json!(config.options.node_labels), json!({"a": "3", "b": "2"}));
     assert_eq!((config.kubelet.logging.verbosity, config.options.node_ip.len()), (4, 2));
+}
+
+#[test]
+fn a_few_images_are_pulled_at_once_unless_anything_else_is_asked_for() {
+    for (file, flags, wanted) in [
+        ("", "", (false, Some(5))),
+        ("serializeImagePulls: true", "", (true, None)),
+        ("serializeImagePulls: false", "", (false, None)),
+        ("", "--serialize-image-pulls", (true, None)),
+        ("maxParallelImagePulls: 1", "", (true, Some(1))),
+        ("maxParallelImagePulls: 9", "", (false, Some(9))),
+    ] {
+        let kubelet = load(file, flags).unwrap().kubelet;
+        assert_eq!((kubelet.serialize_image_pulls, kubelet.max_parallel_image_pulls), wanted, "{file}{flags}");
+    }
 }
 
 #[test]

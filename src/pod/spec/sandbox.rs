@@ -36,15 +36,29 @@ pub async fn handler(generator: &ConfigGenerator, pod: &Pod) -> Result<String, E
 
 /// Generates the configuration. A pod with a user namespace is also allocated its range of IDs.
 pub async fn build(generator: &ConfigGenerator, pod: &Pod, attempt: u32, handler: &str) -> Result<Sandbox, Error> {
-    let meta = &pod.meta;
-    let kubelet = &generator.config.kubelet;
     let id_mappings = match pod.has_user_namespace() {
         true if !generator.runtime_health.borrow().features_of(handler).user_namespaces => {
             return Err(Error::UserNamespacesUnsupported);
         }
-        true => Some(generator.user_namespaces.mappings_for(&meta.uid).await?),
+        true => Some(generator.user_namespaces.mappings_for(&pod.meta.uid).await?),
         false => None,
     };
+    build_with(generator, pod, attempt, id_mappings).await
+}
+
+/// Generates what the runtime is told with a pull that comes before the sandbox. It allocates nothing.
+pub async fn build_for_pull(generator: &ConfigGenerator, pod: &Pod) -> Result<cri::PodSandboxConfig, Error> {
+    Ok(build_with(generator, pod, 0, None).await?.config)
+}
+
+async fn build_with(
+    generator: &ConfigGenerator,
+    pod: &Pod,
+    attempt: u32,
+    id_mappings: Option<Vec<cri::IdMapping>>,
+) -> Result<Sandbox, Error> {
+    let meta = &pod.meta;
+    let kubelet = &generator.config.kubelet;
     let host_dns = dns::of_host(&kubelet.resolv_conf).await?;
     let (dns, mut warnings) = dns::of_pod(pod, kubelet, host_dns, &generator.node.borrow().ips);
     let has_selinux_label = |(_, container)| {

@@ -39,6 +39,10 @@ pub enum Effect {
     },
     /// Set up the pod's volumes, and follow the ConfigMaps and Secrets that it refers to.
     SetUpVolumes,
+    /// Begin to pull the images of these containers, ahead of their turns.
+    PullImages {
+        containers: Vec<String>,
+    },
     /// The labels, annotations or spec that the pod's volumes show have changed.
     UpdateVolumes,
     UpdateTermination(Termination),

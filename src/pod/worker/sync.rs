@@ -331,6 +331,9 @@ impl PodSync {
         } else if !self.has_volumes && desired.held.is_none() {
             self.has_volumes = true;
             effects.push(Effect::SetUpVolumes);
+            let names = self.pod.containers().map(|(_, container)| &container.name);
+            let containers = names.filter(|name| self.observed.latest(name).is_none()).cloned().collect();
+            effects.push(Effect::PullImages { containers });
         }
         if is_restarting_all_containers(&self.pod, &self.observed) {
             // A start that waits for its image or its hook would hold up the restart.

@@ -27,6 +27,7 @@ use super::watchers::Watchers;
 use crate::client::events::timeline::WaitGuard;
 use crate::client::objects::{ObjectCache, Reader};
 use crate::flow_control::RateLimiter;
+use crate::images::early_pulls::EarlyPulls;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::Observation;
 use crate::pod::{WaitingReason, metrics, probe, spec};
@@ -52,6 +53,7 @@ pub struct SyncTask {
     /// The health of the pod's devices, as the machine was last given it.
     device_health: DeviceHealth,
     watchers: Watchers,
+    early_pulls: Arc<EarlyPulls>,
     pull_time: Arc<PullTime>,
     /// Set from the making of a sandbox with a user namespace until the end of the first start in it.
     awaits_first_start: bool,
@@ -75,6 +77,7 @@ impl SyncTask {
             devices,
             device_health: DeviceHealth::new(),
             watchers: Watchers::default(),
+            early_pulls: Arc::default(),
             pull_time: Arc::default(),
             awaits_first_start: false,
             operations: JoinSet::new(),
@@ -100,6 +103,7 @@ impl SyncTask {
             }
             event = self.next_event(timer, cpu_changes).await;
         }
+        self.early_pulls.stop();
         probe::metrics::forget_probes(self.machine.pod());
         if let Some(volumes) = self.volumes.take() {
             volumes.stop_syncing().await;
@@ -232,10 +236,15 @@ impl SyncTask {
                 self.volumes =
                     Some(self.runtime.volumes.start_syncing(self.pod_for_volumes.subscribe(), events.clone()));
             }
+            Effect::PullImages { containers } => {
+                let named = containers.iter().filter_map(|name| self.machine.pod().container(name));
+                self.runner().begin_early_pulls(named.map(|(_, container)| container));
+            }
             Effect::UpdateVolumes => self.pod_for_volumes.send_modify(|_| {}),
             Effect::UpdateTermination(termination) => {
                 if termination.deadline.is_some() {
                     self.watchers.terminating.cancel();
+                    self.early_pulls.stop();
                 }
                 self.termination.send_replace(termination);
             }
@@ -290,6 +299,7 @@ impl SyncTask {
             events: self.link.events.clone(),
             objects: self.objects.clone(),
             pod_ips: self.machine.pod_ips().to_vec(),
+            early_pulls: self.early_pulls.clone(),
             pull_time: self.pull_time.clone(),
             termination: self.termination.subscribe(),
         }

@@ -1,6 +1,7 @@
 //! Carries out a worker's operations on the runtime and the node. Each file here has one of them.
 
 mod markers;
+mod pull_images;
 mod remove_container;
 mod remove_pod;
 mod resize_pod;
@@ -27,6 +28,7 @@ use crate::client::events::EventRecorder;
 use crate::client::objects::Reader;
 use crate::flow_control::{BackOff, ConcurrencyLimiter};
 use crate::images::ImageManager;
+use crate::images::early_pulls::EarlyPulls;
 use crate::pod::WaitingReason;
 use crate::pod::probe::handler::HandlerTarget;
 use crate::pod::spec::ConfigGenerator;
@@ -70,6 +72,7 @@ pub struct ActionRunner {
     /// The ConfigMaps and Secrets that the pod refers to.
     pub objects: Arc<Reader>,
     pub pod_ips: Vec<IpAddr>,
+    pub early_pulls: Arc<EarlyPulls>,
     pub pull_time: Arc<PullTime>,
     pub termination: watch::Receiver<Termination>,
 }

@@ -191,8 +191,16 @@ impl ActionRunner {
             }
             let image = &container.image;
             let pull_policy = container.image_pull_policy;
-            let pull =
-                images::ImageRequest { pod, image, pull_policy, sandbox, secrets: objects, events, backing_off_from };
+            let pull = images::ImageRequest {
+                pod,
+                image,
+                pull_policy,
+                sandbox,
+                secrets: objects,
+                events,
+                early_pulls: &self.early_pulls,
+                backing_off_from,
+            };
             let _pulling = self.pull_time.measure();
             let volume_images = self.ensure_volume_images(container, pull).await?;
             let image = events.during(format!("image {image}"), runtime.images.ensure_exists(pull)).await?;
