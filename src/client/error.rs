@@ -2,7 +2,6 @@
 
 use http::StatusCode;
 use keelet_host::with_causes;
-use serde_json::Value;
 
 /// The failure of a request to the API server.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -30,15 +29,6 @@ impl Error {
             Self::Refused { code, .. } => code.is_server_error() || *code == StatusCode::TOO_MANY_REQUESTS,
             other => matches!(other, Self::Unreachable(_)),
         }
-    }
-
-    /// Parses a `Status` object. If the body is something else, such as a load balancer's page, the code is `fallback`.
-    pub(super) fn from_status(fallback: StatusCode, body: &[u8]) -> Self {
-        let status: Value = serde_json::from_slice(body).unwrap_or_default();
-        let code = status["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
-        let message =
-            status["message"].as_str().map_or_else(|| format!("the API server answered {fallback}"), Into::into);
-        Self::Refused { code: code.unwrap_or(fallback), message }
     }
 
     pub(super) fn unreachable(cause: &(dyn std::error::Error + 'static)) -> Self {

@@ -13,13 +13,16 @@ pub mod fake;
 mod metrics;
 pub mod objects;
 pub mod offline;
+pub mod protobuf;
 pub mod reachability;
 pub mod reflector;
 pub mod resource_path;
 mod response;
 mod retry_after;
 mod server_version;
+pub mod service_objects;
 pub mod services;
+mod status;
 pub mod tokens;
 
 pub use self::api::ApiClient;

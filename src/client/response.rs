@@ -1,9 +1,9 @@
 //! Decodes the API server's responses: as JSON, or as protobuf metadata if the caller does not need the object.
 
-use prost::Message;
 use serde::de::DeserializeOwned;
 
 use super::Error;
+use super::protobuf::{self, PartialObject};
 
 pub(super) const JSON: &str = "application/json";
 
@@ -40,28 +40,9 @@ impl FromResponse for PartialObjectMetadata {
         "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
     fn read(body: &[u8]) -> Result<Self, Error> {
-        let version = || Envelope::decode(body.strip_prefix(b"k8s\0")?).ok()?.object?.metadata?.version.parse().ok();
-        Ok(Self { version: version() })
+        let object = protobuf::unwrap(body).and_then(|object| protobuf::decode::<PartialObject>(&object));
+        Ok(Self { version: object.ok().and_then(|object| object.metadata.resource_version.parse().ok()) })
     }
-}
-
-/// The `runtime.Unknown` that wraps every protobuf response, after the magic bytes.
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, tag = "2")]
-    object: Option<Object>,
-}
-
-#[derive(Message)]
-struct Object {
-    #[prost(message, tag = "1")]
-    metadata: Option<ObjectMeta>,
-}
-
-#[derive(Message)]
-struct ObjectMeta {
-    #[prost(string, tag = "6")]
-    version: String,
 }
 
 #[cfg(test)]
@@ -72,6 +53,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::client::protobuf::samples::field;
 
     #[test]
     fn partial_metadata_has_the_version_if_the_reply_tells_it() {
@@ -82,16 +64,9 @@ mod tests {
         }
     }
 
-    /// Encodes a protobuf field that has a length.
-    fn field(tag: u32, content: &[u8]) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        prost::encoding::bytes::encode(tag, &content.to_vec(), &mut bytes);
-        bytes
-    }
-
     /// A response with this resource version, and with `other` in the neighbouring fields at each level.
     fn response(version: &str, other: &[u8]) -> Vec<u8> {
-        let metadata = [field(1, other), field(6, version.as_bytes()), field(17, other)].concat();
+        let metadata = [field(5, other), field(6, version.as_bytes()), field(17, other)].concat();
         [b"k8s\0".to_vec(), field(1, other), field(2, &field(1, &metadata))].concat()
     }
 

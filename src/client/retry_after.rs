@@ -6,8 +6,8 @@ use http::header::RETRY_AFTER;
 use http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use serde_json::Value;
 
+use super::status::Status;
 use crate::flow_control::jittered;
 
 /// A wait of zero must not become a tight loop.
@@ -29,9 +29,8 @@ pub fn from_headers(code: StatusCode, headers: &HeaderMap, now: Timestamp) -> Op
 }
 
 /// Reads the `Status` object that ends a watch, which has no headers of its own.
-pub fn from_status(status: &[u8]) -> Option<Duration> {
-    let status: Value = serde_json::from_slice(status).ok()?;
-    Some(clamp_and_jitter(Duration::from_secs(status["details"]["retryAfterSeconds"].as_u64()?)))
+pub(super) fn from_status(status: &Status) -> Option<Duration> {
+    Some(clamp_and_jitter(Duration::from_secs(status.retry_after_seconds()?.into())))
 }
 
 /// The wait is jittered, because all nodes are told the same time and should not return at once.

@@ -6,41 +6,56 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1;
-use keelet_model::{Protocol, parse_or_none};
+use keelet_model::Protocol;
 use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
+use super::protobuf::{self, FromProtobuf};
 use super::reflector::{Change, Reflector};
-use super::{ApiClient, resource_path};
+use super::{ApiClient, Error, resource_path, service_objects};
 use crate::supervisor;
 
 #[derive(Deserialize)]
+#[serde(from = "service_objects::Service")]
 struct Service {
     metadata: Name,
     spec: Spec,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Name {
     namespace: Box<str>,
     name: Box<str>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
 struct Spec {
-    #[serde(rename = "clusterIP", deserialize_with = "parse_or_none")]
     cluster_ip: Option<IpAddr>,
     ports: Box<[Port]>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
 struct Port {
     name: Box<str>,
     port: u16,
     protocol: Protocol,
+}
+
+impl From<service_objects::Service> for Service {
+    fn from(service_objects::Service { metadata, spec, .. }: service_objects::Service) -> Self {
+        let ports = spec.ports.into_iter().filter_map(|port| {
+            Some(Port { protocol: port.protocol()?, port: port.port.try_into().ok()?, name: port.name.into() })
+        });
+        Self {
+            metadata: Name { namespace: metadata.namespace.into(), name: metadata.name.into() },
+            spec: Spec { cluster_ip: spec.cluster_ip.parse().ok(), ports: ports.collect() },
+        }
+    }
+}
+
+impl FromProtobuf for Service {
+    fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
+        protobuf::decode::<service_objects::Service>(object).map(Self::from)
+    }
 }
 
 /// An informer of the Services that have a cluster IP.
@@ -58,8 +73,9 @@ impl Services {
         let (sender, services) = watch::channel(None);
         let needed = Arc::new(Notify::new());
         let collection = resource_path::collection::<v1::Service>();
-        let mut reflector =
-            Reflector::<Service>::new(api.clone(), &collection, "spec.clusterIP!=None").with_offline_cache();
+        let mut reflector = Reflector::<Service>::new(api.clone(), &collection, "spec.clusterIP!=None")
+            .with_offline_cache()
+            .in_protobuf();
         if !api.is_standalone() {
             let needed = needed.clone();
             supervisor::spawn_vital("Service informer", async move {
@@ -130,9 +146,10 @@ mod tests {
     #[test]
     fn a_service_gives_dockers_link_variables() {
         let spec = json!({"clusterIP": "fd00::a", "ports": [{"name": "dns-udp", "port": 53, "protocol": "UDP"}]});
+        let read = |spec| serde_json::from_value::<Service>(json!({"spec": spec})).unwrap().spec;
         let mut variables = BTreeMap::new();
-        add_variables(&mut variables, "kube-dns", &serde_json::from_value(spec).unwrap());
-        add_variables(&mut variables, "external", &serde_json::from_value(json!({"clusterIP": ""})).unwrap());
+        add_variables(&mut variables, "kube-dns", &read(spec));
+        add_variables(&mut variables, "external", &read(json!({"clusterIP": ""})));
         let wanted = json!({
             "KUBE_DNS_SERVICE_HOST": "fd00::a", "KUBE_DNS_SERVICE_PORT": "53", "KUBE_DNS_SERVICE_PORT_DNS_UDP": "53",
             "KUBE_DNS_PORT": "udp://[fd00::a]:53", "KUBE_DNS_PORT_53_UDP": "udp://[fd00::a]:53",

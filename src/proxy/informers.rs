@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
 use k8s_openapi::api::networking::v1 as networking;
+use keelet_config::Release;
 use keelet_model::{Node, ObjectMeta};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -15,9 +16,10 @@ use tracing::{info, warn};
 
 use super::error::ApiError;
 use super::input::{Input, Update};
-use super::model::{ApiObject, LocalPods, MalformedObject, NamespacedName};
+use super::model::{ApiObject, LocalPods, MalformedObject, NamespacedName, Service};
+use crate::client::protobuf::FromProtobuf;
 use crate::client::reflector::{Change, Reflector};
-use crate::client::{ApiClient, resource_path};
+use crate::client::{self, ApiClient, resource_path};
 use crate::pod;
 
 /// An object that is parsed on its own, so that a malformed one does not fail the list that contains it.
@@ -26,6 +28,13 @@ pub struct Lenient<T>(pub NamespacedName, pub Result<Option<T>, MalformedObject>
 impl<'de, T: ApiObject> Deserialize<'de> for Lenient<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (name, read) = T::read(Box::<RawValue>::deserialize(deserializer)?.get());
+        Ok(Self(name, read))
+    }
+}
+
+impl<T: ApiObject> FromProtobuf for Lenient<T> {
+    fn from_protobuf(object: &[u8]) -> Result<Self, client::Error> {
+        let (name, read) = T::read_protobuf(object);
         Ok(Self(name, read))
     }
 }
@@ -40,31 +49,39 @@ impl<T: ApiObject> Lenient<T> {
 }
 
 /// Watches the Services that have a cluster IP and are not labelled for another proxier.
-pub async fn services(api: ApiClient, inputs: Sender<Input>) {
+pub async fn services(api: ApiClient, release: Release, inputs: Sender<Input>) {
     let watch = Reflector::new(api, &resource_path::collection::<core::Service>(), "spec.clusterIP!=None");
-    forward_changes(watch.with_labels("!service.kubernetes.io/service-proxy-name"), Input::Services, inputs).await;
+    let watch = watch.with_labels("!service.kubernetes.io/service-proxy-name");
+    // This is not part of the selector, by which the offline cache finds its file under every release.
+    let skips_labelled = release.skips_services_labelled_headless();
+    let is_routed = |service: &Service| !(skips_labelled && service.is_labelled_headless);
+    forward_changes(watch, is_routed, Input::Services, inputs).await;
 }
 
 /// Watches the EndpointSlices of all Services but headless ones.
 pub async fn endpoint_slices(api: ApiClient, inputs: Sender<Input>) {
     let watch = Reflector::new(api, &resource_path::collection::<discovery::EndpointSlice>(), "");
-    forward_changes(watch.with_labels("!service.kubernetes.io/headless"), Input::Slices, inputs).await;
+    forward_changes(watch.with_labels("!service.kubernetes.io/headless"), |_| true, Input::Slices, inputs).await;
 }
 
 async fn forward_changes<T: ApiObject>(
     watch: Reflector<Lenient<T>>,
+    is_wanted: impl Fn(&T) -> bool,
     input: fn(Update<T>) -> Input,
     inputs: Sender<Input>,
 ) {
-    let mut watch = watch.starting_from_watch_cache().with_offline_cache();
+    let mut watch = watch.starting_from_watch_cache().with_offline_cache().in_protobuf();
     loop {
         let update = match next_change(&mut watch, T::KIND).await {
             Change::Listed(all) => Update::All(
-                all.into_iter().map(Lenient::skip_if_malformed).filter_map(|(name, one)| Some((name, one?))).collect(),
+                all.into_iter()
+                    .map(Lenient::skip_if_malformed)
+                    .filter_map(|(name, one)| Some((name, one.filter(&is_wanted)?)))
+                    .collect(),
             ),
             Change::Applied(one) => {
                 let (name, one) = one.skip_if_malformed();
-                Update::One(name, one)
+                Update::One(name, one.filter(&is_wanted))
             }
             Change::Deleted(Lenient(name, _)) => Update::One(name, None),
         };

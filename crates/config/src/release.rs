@@ -39,6 +39,11 @@ impl Release {
         self.minor
     }
 
+    /// Whether the proxier leaves out a Service that is labelled as headless, although it has a cluster IP.
+    pub fn skips_services_labelled_headless(self) -> bool {
+        self.cell("default", "skipServicesLabelledHeadless").is_some()
+    }
+
     pub fn deprecates_ipvs(self) -> bool {
         self.cell("default", "ipvsDeprecationWarning").is_some()
     }

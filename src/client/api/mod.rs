@@ -1,10 +1,12 @@
-//! Sends JSON requests to the API server. Each has a timeout, and is retried when the server sends `Retry-After`.
+//! Sends requests to the API server. Each has a timeout, and is retried when the server sends `Retry-After`.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
+use flate2::write::GzDecoder;
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, USER_AGENT};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -21,6 +23,7 @@ use super::etcd_restore::RestoreNotifier;
 use super::offline::OfflineCache;
 use super::reachability::Reachability;
 use super::response::{FromResponse, JSON, PartialObjectMetadata, decode};
+use super::status::Status;
 use super::{Error, metrics, retry_after};
 use crate::flow_control::RateLimiter;
 
@@ -30,6 +33,11 @@ const TIMEOUT: Duration = Duration::from_secs(70);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a request is retried on `Retry-After` before its caller gets the error.
 const MAX_RETRIES: u32 = 10;
+/// A list shrinks to a twentieth, so it is uncompressed in small pieces.
+const COMPRESSED_PIECE: usize = 2 << 10;
+
+/// Takes a response's body, piece by piece.
+pub(super) type BodySink<'a> = dyn FnMut(&[u8]) -> Result<(), Error> + Send + 'a;
 
 /// How one attempt at a request failed.
 struct AttemptError {
@@ -110,9 +118,9 @@ impl ApiClient {
         decode(&self.request(Method::GET, path, None, JSON).await?)
     }
 
-    /// Returns the body undecoded, because the reflector may decode it twice: for its journal and for its caller.
-    pub(super) async fn list(&self, path: &str) -> Result<Bytes, Error> {
-        self.request(Method::GET, path, None, JSON).await
+    /// Hands the body on as it arrives, because a list can be many times larger than what is kept of it.
+    pub(super) async fn list(&self, path: &str, accept: &str, sink: &mut BodySink<'_>) -> Result<(), Error> {
+        self.request_into(Method::GET, path, None, accept, sink).await
     }
 
     pub async fn create<T: FromResponse>(&self, path: &str, object: &Value) -> Result<T, Error> {
@@ -140,8 +148,8 @@ impl ApiClient {
 
     /// Opens a watch, which does not count against the rate limit. An error with `Retry-After` is returned only after
     /// that wait.
-    pub(super) async fn open_watch(&self, path: &str) -> Result<Response<Incoming>, Error> {
-        match self.with_timeout(self.send(Method::GET, path, Bytes::new(), JSON)).await {
+    pub(super) async fn open_watch(&self, path: &str, accept: &str) -> Result<Response<Incoming>, Error> {
+        match self.with_timeout(self.send(Method::GET, path, Bytes::new(), accept)).await {
             Ok(reply) => Ok(reply),
             Err(AttemptError { error, retry_after: None }) => Err(error),
             Err(AttemptError { error, retry_after: Some(wait) }) => {
@@ -151,13 +159,31 @@ impl ApiClient {
         }
     }
 
-    async fn request(&self, method: Method, path: &str, body: Option<&Value>, accept: &str) -> Result<Bytes, Error> {
+    async fn request(&self, method: Method, path: &str, body: Option<&Value>, accept: &str) -> Result<Vec<u8>, Error> {
+        let mut reply = Vec::new();
+        let mut sink = |bytes: &[u8]| {
+            reply.extend_from_slice(bytes);
+            Ok(())
+        };
+        self.request_into(method, path, body, accept, &mut sink).await?;
+        Ok(reply)
+    }
+
+    /// Only a refusal is retried, so `sink` never gets two bodies.
+    async fn request_into(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+        accept: &str,
+        sink: &mut BodySink<'_>,
+    ) -> Result<(), Error> {
         let body = Bytes::from(body.map(Value::to_string).unwrap_or_default());
         let mut retries = 0;
         loop {
             // The attempt is boxed, or every task that may make a request would reserve room for one.
-            let failure = match Box::pin(self.attempt(&method, path, body.clone(), accept)).await {
-                Ok(reply) => return Ok(reply),
+            let failure = match Box::pin(self.attempt(&method, path, body.clone(), accept, sink)).await {
+                Ok(()) => return Ok(()),
                 Err(failure) => failure,
             };
             let Some(wait) = failure.retry_after else { return Err(failure.error) };
@@ -170,18 +196,25 @@ impl ApiClient {
         }
     }
 
-    async fn attempt(&self, method: &Method, path: &str, body: Bytes, accept: &str) -> Result<Bytes, AttemptError> {
+    async fn attempt(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Bytes,
+        accept: &str,
+        sink: &mut BodySink<'_>,
+    ) -> Result<(), AttemptError> {
         let connection = self.connection()?;
         let started = Instant::now();
         self.rate_limiter.wait().await;
         let throttled = started.elapsed();
         let sent = body.len();
-        let request = async { Ok(read_body(self.send(method.clone(), path, body, accept).await?).await?) };
+        let request = async { Ok(read_body(self.send(method.clone(), path, body, accept).await?, sink).await?) };
         let reply = self.with_timeout(request).await;
-        let received = reply.as_ref().map_or(0, Bytes::len);
+        let received = *reply.as_ref().unwrap_or(&0);
         let observation = metrics::Observation { throttled, total: started.elapsed(), sent, received };
         metrics::observe_request(connection.host(), method, observation);
-        reply
+        reply.map(drop)
     }
 
     /// A timeout may mean that the connection is dead, so it makes later requests use a new one.
@@ -211,6 +244,8 @@ impl ApiClient {
             .header(USER_AGENT, format!("kubelet/{}", self.release.kubelet_version()));
         let format = if method == Method::PATCH { STRATEGIC_MERGE_PATCH } else { JSON };
         let request = request.uri(connection.url(path)).header(ACCEPT, accept).header(CONTENT_TYPE, format);
+        // The API server compresses only large bodies. It is not asked to for a watch, whose events must not wait.
+        let request = if path.contains("&watch=true") { request } else { request.header(ACCEPT_ENCODING, "gzip") };
         let request = request.body(Full::new(body)).map_err(|error| Error::unreachable(&error))?;
         let reply = connection.send(request).await;
         metrics::count_request(connection.host(), &method, reply.as_ref().ok().map(Response::status));
@@ -225,12 +260,37 @@ impl ApiClient {
             debug!(%method, path, %code, ?wait, "the API server asks to wait");
             metrics::count_retry(connection.host(), &method, code);
         }
-        Err(AttemptError { error: Error::from_status(code, &read_body(reply).await.unwrap_or_default()), retry_after })
+        let status = reply.collect().await.map(|body| Status::read(&body.to_bytes())).unwrap_or_default();
+        Err(AttemptError { error: status.into_error(code), retry_after })
     }
 }
 
-async fn read_body(reply: Response<Incoming>) -> Result<Bytes, Error> {
-    Ok(reply.collect().await.map_err(|error| Error::unreachable(&error))?.to_bytes())
+/// Returns the length of the body, uncompressed.
+async fn read_body(mut reply: Response<Incoming>, sink: &mut BodySink<'_>) -> Result<usize, Error> {
+    let is_compressed = reply.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
+    let mut gzip = is_compressed.then(|| Box::new(GzDecoder::new(Vec::new())));
+    let malformed = |error: std::io::Error| Error::Malformed(error.to_string());
+    let mut length = 0;
+    let mut deliver = |bytes: &[u8]| {
+        length += bytes.len();
+        sink(bytes)
+    };
+    while let Some(frame) = reply.frame().await {
+        let data = frame.map_err(|error| Error::unreachable(&error))?.into_data().unwrap_or_default();
+        let Some(gzip) = &mut gzip else {
+            deliver(&data)?;
+            continue;
+        };
+        for piece in data.chunks(COMPRESSED_PIECE) {
+            gzip.write_all(piece).map_err(malformed)?;
+            deliver(gzip.get_ref())?;
+            gzip.get_mut().clear();
+        }
+    }
+    if let Some(gzip) = gzip {
+        deliver(&gzip.finish().map_err(malformed)?)?;
+    }
+    Ok(length)
 }
 
 #[cfg(test)]

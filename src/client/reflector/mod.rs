@@ -5,24 +5,23 @@
 //! if its stream has ended on time. After an outage the reflector relists, and after a stream that merely ended early
 //! it first checks that etcd's revision has not gone back.
 
+mod decoding;
 mod stream;
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use keelet_host::blocking;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
+use self::decoding::{Encoding, Event, Versioned};
 use self::stream::{WatchStream, escape};
 use super::offline::{Journal, Lines};
-use super::response::decode;
+use super::protobuf::{FromProtobuf, ListMeta};
 use super::{ApiClient, Error, retry_after};
 use crate::flow_control::BackOff;
 
@@ -60,7 +59,7 @@ pub struct Reflector<T> {
     next_list: ListMode,
     journal: Option<Arc<Journal>>,
     has_tried_list: bool,
-    objects: PhantomData<fn() -> T>,
+    encoding: Encoding<T>,
 }
 
 /// How the next list is requested.
@@ -72,18 +71,6 @@ enum ListMode {
     Unpaged,
     /// One request with `resourceVersion=0`, whose result may be stale.
     FromWatchCache,
-}
-
-#[derive(Deserialize)]
-struct Versioned {
-    metadata: ListMeta,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ListMeta {
-    resource_version: String,
-    r#continue: String,
 }
 
 impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
@@ -103,7 +90,7 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
             next_list: ListMode::Paged,
             journal: None,
             has_tried_list: false,
-            objects: PhantomData,
+            encoding: Encoding::Json,
         }
     }
 
@@ -119,6 +106,15 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
     /// Under `--offline-start`, each change is on disk before it is returned, and the first list may come from there.
     pub fn with_offline_cache(self) -> Self {
         Self { journal: self.api.cache.as_ref().map(|cache| cache.journal(&self.query)), ..self }
+    }
+
+    /// Asks for protobuf, which costs the API server less. Call it after [`Self::with_offline_cache`]: that cache holds
+    /// JSON, so a reflector that has one stays with JSON.
+    pub fn in_protobuf(self) -> Self
+    where
+        T: FromProtobuf,
+    {
+        if self.journal.is_some() { self } else { Self { encoding: Encoding::Protobuf(T::from_protobuf), ..self } }
     }
 
     /// Whether the list that was just returned came from disk. The API server's own follows when it can.
@@ -223,14 +219,8 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
         Ok(current.metadata.resource_version.parse::<u64>().ok() < resource_version.parse().ok())
     }
 
-    /// Takes one step: a list, or one line of the watch. Returns `None` if that step gave no change.
+    /// Takes one step: a list, or one event of the watch. Returns `None` if that step gave no change.
     async fn advance(&mut self) -> Result<Option<Change<T>>, Error> {
-        #[derive(Deserialize)]
-        struct WatchEvent<'a> {
-            r#type: &'a str,
-            object: &'a RawValue,
-        }
-
         let Some(resource_version) = &self.resource_version else {
             return Ok(Some(Change::Listed(self.list_or_read_journal().await?)));
         };
@@ -247,16 +237,17 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
         }
         let stream = match &mut self.stream {
             Some(stream) => stream,
-            closed => closed.insert(WatchStream::open(&self.api, &self.query, resource_version).await?),
+            closed => closed
+                .insert(WatchStream::open(&self.api, &self.query, resource_version, self.encoding.media_type()).await?),
         };
-        let line = tokio::select! {
-            line = stream.next_line() => line?,
+        let frame = tokio::select! {
+            frame = stream.next_event() => frame?,
             Ok(()) = self.restores.changed() => {
                 self.relist();
                 return Ok(None);
             }
         };
-        let Some(line) = line else {
+        let Some(frame) = frame else {
             self.close();
             // A journal that has missed a write needs a new list.
             if self.journal.as_ref().is_some_and(|journal| !journal.is_current()) {
@@ -264,24 +255,24 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
             }
             return Ok(None);
         };
-        let event: WatchEvent = decode(&line)?;
-        let object = event.object.get().as_bytes();
-        let change = match event.r#type {
-            "ERROR" => {
-                self.pause(retry_after::from_status(object).unwrap_or_default());
-                return Err(Error::from_status(StatusCode::INTERNAL_SERVER_ERROR, object));
+        let mut lines = Lines::default();
+        match self.encoding.read_event(&frame, self.journal.is_some().then_some(&mut lines))? {
+            Event::Failed(status) => {
+                self.pause(retry_after::from_status(&status).unwrap_or_default());
+                Err(status.into_error(StatusCode::INTERNAL_SERVER_ERROR))
             }
-            "ADDED" | "MODIFIED" => Some(Change::Applied(decode(object)?)),
-            "DELETED" => Some(Change::Deleted(decode(object)?)),
-            _ => None,
-        };
-        if let Some(journal) = self.journal.clone().filter(|_| change.is_some()) {
-            let mut lines = Lines::default();
-            lines.push(event.object, event.r#type != "DELETED");
-            blocking(move || journal.append(&lines)).await;
+            Event::Bookmark { resource_version } => {
+                self.resource_version = Some(resource_version);
+                Ok(None)
+            }
+            Event::Changed { object, exists, resource_version } => {
+                if let Some(journal) = self.journal.clone() {
+                    blocking(move || journal.append(&lines)).await;
+                }
+                self.resource_version = Some(resource_version);
+                Ok(Some(if exists { Change::Applied(object) } else { Change::Deleted(object) }))
+            }
         }
-        self.resource_version = Some(decode::<Versioned>(object)?.metadata.resource_version);
-        Ok(change)
     }
 
     /// Only the first list may come from the journal, and only if the API server is unreachable.
@@ -302,12 +293,6 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
     /// Lists with a consistent read, unless the caller has waived that, because a stale list would stop pods that
     /// should run.
     async fn list(&mut self) -> Result<Vec<T>, Error> {
-        #[derive(Deserialize)]
-        struct Page<T> {
-            metadata: ListMeta,
-            items: Option<Vec<T>>,
-        }
-
         self.restores.mark_unchanged();
         self.ended_early = false;
         let mut all = Vec::new();
@@ -322,13 +307,8 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
                 ListMode::Unpaged => self.query.clone(),
                 ListMode::FromWatchCache => format!("{}&resourceVersion=0", self.query),
             };
-            let json = self.api.list(&path).await?;
-            if self.journal.is_some() {
-                decode::<Page<&RawValue>>(&json)?.items.iter().flatten().for_each(|object| lines.push(object, true));
-            }
-            let page: Page<T> = decode(&json)?;
-            all.extend(page.items.into_iter().flatten());
-            list_meta = page.metadata;
+            let lines = self.journal.is_some().then_some(&mut lines);
+            list_meta = self.encoding.read_page(&self.api, &path, &mut all, lines).await?;
             if list_meta.r#continue.is_empty() {
                 break;
             }

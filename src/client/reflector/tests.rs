@@ -6,8 +6,9 @@ use tokio::time::sleep;
 
 use super::stream::MIN_WATCH_TIMEOUT;
 use super::*;
-use crate::client::fake;
 use crate::client::fake::{Call, Server};
+use crate::client::protobuf::samples::{field, frame, list};
+use crate::client::{fake, protobuf};
 
 const COLLECTION: &str = "spec.nodeName=n";
 const ONE_OBJECT: &str = "metadata.name=n";
@@ -48,6 +49,49 @@ async fn list_and_open(server: &mut Server, version: u32) -> Call {
 
 async fn resume(server: &mut Server, version: u32) -> Call {
     expect(server, &format!("&resourceVersion={version}&timeoutSeconds")).await.begin(200, "").await
+}
+
+/// An object's name, which is all that the protobuf tests read.
+#[derive(Debug, PartialEq, serde::Deserialize)]
+struct Name(String);
+
+impl FromProtobuf for Name {
+    fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
+        Ok(Self(protobuf::decode::<protobuf::PartialObject>(object)?.metadata.name))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_protobuf_a_list_counts_only_when_whole_and_an_expired_watch_lists_again() {
+    let (api, mut server) = fake::start();
+    let (sender, mut changes) = mpsc::unbounded_channel();
+    let mut reflector = Reflector::<Name>::new(api, "/things", ONE_OBJECT).in_protobuf();
+    tokio::spawn(async move { while sender.send(reflector.next().await).is_ok() {} });
+    let object =
+        |name: &str, version: &str| field(1, &[field(1, name.as_bytes()), field(6, version.as_bytes())].concat());
+    let whole = list("100", &[object("a", "1"), object("b", "2")]);
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut gzip, &whole).unwrap();
+    let compressed = gzip.finish().unwrap();
+
+    let without_last_item = &whole[..whole.len() - 4 - field(2, &object("b", "2")).len()];
+    let in_gzip = "Content-Encoding: gzip\r\n";
+    for (headers, body) in
+        [("", without_last_item), (in_gzip, &compressed[..compressed.len() - 1]), (in_gzip, &compressed)]
+    {
+        assert!(changes.is_empty());
+        expect(&mut server, "&limit=500").await.begin(200, headers).await.write(body).await;
+        sleep(Duration::from_millis(1)).await;
+    }
+    assert!(matches!(changes.recv().await, Some(Change::Listed(all)) if all == [Name("a".into()), Name("b".into())]));
+
+    let mut stream = resume(&mut server, 100).await;
+    stream.write(&[frame("DELETED", &object("a", "101")), frame("BOOKMARK", &object("", "120"))].concat()).await;
+    assert!(matches!(changes.recv().await, Some(Change::Deleted(Name(name))) if name == "a"));
+    drop(stream);
+    // The status has only its code, 410.
+    resume(&mut server, 120).await.write(&frame("ERROR", b"\x30\x9a\x03")).await;
+    expect(&mut server, "&limit=500").await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -9,7 +9,6 @@ mod node_facts;
 mod objects;
 mod planner;
 mod port_plan;
-mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

@@ -10,10 +10,12 @@ use jiff::Timestamp;
 use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 use keelet_model::names::{ip_address, is_dns_label};
-use serde::Deserialize;
+use prost::Message;
+use serde::de::DeserializeOwned;
 
 use super::node_facts::is_restrictive;
-use super::wire;
+use crate::client::protobuf::PartialObject;
+use crate::client::service_objects as wire;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 3600;
 const MAX_AFFINITY_SECONDS: u32 = 24 * 3600;
@@ -46,6 +48,10 @@ impl fmt::Display for NamespacedName {
 pub enum MalformedObject {
     #[error(transparent)]
     Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Protobuf(#[from] prost::DecodeError),
+    #[error("{field} cannot be {value:?}")]
+    InvalidValue { field: &'static str, value: String },
     #[error("the name {0:?} is not a DNS label")]
     InvalidName(String),
     #[error("the port {0:?} has no number, or shares its name or number with another")]
@@ -58,20 +64,37 @@ pub enum MalformedObject {
     SourceRange(String),
 }
 
-/// An object that is parsed and validated from the API server's JSON.
+/// An object's name, which is known even if the object is malformed, and the object. That is `None` if it is
+/// well-formed but has nothing to route.
+pub type Read<T> = (NamespacedName, Result<Option<T>, MalformedObject>);
+
+/// An object that is parsed and validated from what the API server sends.
 pub trait ApiObject: Sized + Send + 'static {
     const KIND: &str;
+    type Wire: Message + Default + DeserializeOwned;
 
-    /// Returns the name even if the object is malformed. The object is `None` if it is well-formed but has nothing to
-    /// route.
-    fn read(json: &str) -> (NamespacedName, Result<Option<Self>, MalformedObject>);
+    fn from_wire(wire: Self::Wire) -> Read<Self>;
+
+    fn read(json: &str) -> Read<Self> {
+        serde_json::from_str(json).map(Self::from_wire).unwrap_or_else(|error| {
+            let object: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+            let part = |key| object["metadata"][key].as_str().unwrap_or_default();
+            (NamespacedName::new(part("namespace"), part("name")), Err(error.into()))
+        })
+    }
+
+    fn read_protobuf(bytes: &[u8]) -> Read<Self> {
+        Self::Wire::decode(bytes).map(Self::from_wire).unwrap_or_else(|error| {
+            let metadata = PartialObject::decode(bytes).unwrap_or_default().metadata;
+            (NamespacedName::new(&metadata.namespace, &metadata.name), Err(error.into()))
+        })
+    }
 }
 
 /// A value of `internalTrafficPolicy` or `externalTrafficPolicy`, and the set of endpoints that it allows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum TrafficPolicy {
     #[default]
-    #[serde(alias = "")]
     Cluster,
     Local,
 }
@@ -92,11 +115,11 @@ pub struct Service {
     pub affinity_seconds: Option<u32>,
     pub health_check_node_port: Option<u16>,
     pub publish_not_ready_addresses: bool,
+    pub is_labelled_headless: bool,
 }
 
 /// A port of a Service or of an EndpointSlice.
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Debug, Default, PartialEq)]
 pub struct ServicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -130,47 +153,33 @@ pub struct Endpoint {
 }
 
 /// The nodes and zones whose clients should prefer an endpoint.
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Debug, Default, PartialEq)]
 pub struct Hints {
     pub for_nodes: Box<[Hint]>,
     pub for_zones: Box<[Hint]>,
 }
 
 /// The name of a node or of a zone.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, PartialEq)]
 pub struct Hint {
     pub name: Box<str>,
 }
 
 impl ApiObject for Service {
     const KIND: &str = "Service";
+    type Wire = wire::Service;
 
-    fn read(json: &str) -> (NamespacedName, Result<Option<Self>, MalformedObject>) {
-        read_with(json, |one: &wire::Service| one.metadata.name(), Self::from_wire)
+    fn from_wire(wire: wire::Service) -> Read<Self> {
+        (NamespacedName::new(&wire.metadata.namespace, &wire.metadata.name), Self::validated(wire))
     }
 }
 
 impl ApiObject for EndpointSlice {
     const KIND: &str = "EndpointSlice";
+    type Wire = wire::EndpointSlice;
 
-    fn read(json: &str) -> (NamespacedName, Result<Option<Self>, MalformedObject>) {
-        read_with(json, |one: &wire::EndpointSlice| one.metadata.name(), Self::from_wire)
-    }
-}
-
-fn read_with<'a, W: Deserialize<'a>, T>(
-    json: &'a str,
-    name: fn(&W) -> NamespacedName,
-    convert: fn(W) -> Result<T, MalformedObject>,
-) -> (NamespacedName, Result<T, MalformedObject>) {
-    match serde_json::from_str(json) {
-        Ok(wire) => (name(&wire), convert(wire)),
-        Err(error) => {
-            let object: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
-            let part = |key| object["metadata"][key].as_str().unwrap_or_default();
-            (NamespacedName::new(part("namespace"), part("name")), Err(error.into()))
-        }
+    fn from_wire(wire: wire::EndpointSlice) -> Read<Self> {
+        (NamespacedName::new(&wire.metadata.namespace, &wire.metadata.name), Self::validated(wire))
     }
 }
 
@@ -182,20 +191,23 @@ impl Service {
         is_restrictive(if own.is_empty() { &other } else { &own }).then_some(own)
     }
 
-    fn from_wire(wire::Service { metadata, spec, status }: wire::Service) -> Result<Option<Self>, MalformedObject> {
+    fn validated(wire::Service { metadata, spec, status }: wire::Service) -> Result<Option<Self>, MalformedObject> {
         if spec.r#type == "ExternalName" || ["", "None"].contains(&spec.cluster_ip.as_str()) {
             return Ok(None);
         }
-        check_names_and_ports(&metadata, &spec.ports)?;
+        let ports = spec.ports.into_iter().map(parse_port).collect::<Result<Box<_>, _>>()?;
+        check_names_and_ports(&metadata, &ports)?;
+        let external_policy = parse_policy("externalTrafficPolicy", spec.external_traffic_policy)?;
+        let health_check_node_port = port_number("healthCheckNodePort", spec.health_check_node_port)?;
 
         let ingress = status.load_balancer.ingress.into_iter();
         let ingress_ips =
             ingress.filter(|entry| !entry.ip.is_empty() && entry.ip_mode != "Proxy").map(|entry| entry.ip);
         let cluster_ips = if spec.cluster_ips.is_empty() { vec![spec.cluster_ip] } else { spec.cluster_ips };
         let seconds = spec.session_affinity_config.client_ip.timeout_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
-        let has_health_check = spec.external_traffic_policy == TrafficPolicy::Local && spec.health_check_node_port > 0;
+        let has_health_check = external_policy == TrafficPolicy::Local && health_check_node_port > 0;
         Ok(Some(Self {
-            created: metadata.creation_timestamp.map_or(0, Timestamp::as_second),
+            created: metadata.creation_timestamp.map_or(0, |time| time.seconds),
             cluster_ips: unicast_ips(cluster_ips)?,
             external_ips: unicast_ips(spec.external_ips)?,
             load_balancer_ips: unicast_ips(ingress_ips)?,
@@ -204,27 +216,31 @@ impl Service {
                 .iter()
                 .map(|text| parse_range(text))
                 .collect::<Result<_, _>>()?,
-            ports: spec.ports,
-            internal_policy: spec.internal_traffic_policy,
-            external_policy: spec.external_traffic_policy,
+            ports,
+            internal_policy: parse_policy("internalTrafficPolicy", spec.internal_traffic_policy)?,
+            external_policy,
             affinity_seconds: (spec.session_affinity == "ClientIP").then(|| seconds.clamp(1, MAX_AFFINITY_SECONDS)),
-            health_check_node_port: has_health_check.then_some(spec.health_check_node_port),
+            health_check_node_port: has_health_check.then_some(health_check_node_port),
             publish_not_ready_addresses: spec.publish_not_ready_addresses,
+            is_labelled_headless: metadata.labels.contains_key("service.kubernetes.io/headless"),
         }))
     }
 }
 
 impl EndpointSlice {
-    fn from_wire(slice: wire::EndpointSlice) -> Result<Option<Self>, MalformedObject> {
-        let wire::Metadata { namespace, labels, annotations, .. } = slice.metadata;
+    fn validated(slice: wire::EndpointSlice) -> Result<Option<Self>, MalformedObject> {
+        let wire::ObjectMeta { namespace, labels, annotations, .. } = slice.metadata;
         let family = IpFamily::BOTH.into_iter().find(|family| family.name() == slice.address_type);
         let Some(family) = family else { return Ok(None) };
-        let Some(service) = labels.service else { return Ok(None) };
+        let Some(service) = labels.get("kubernetes.io/service-name") else { return Ok(None) };
         // In a slice that anyone else manages, the conditions are that manager's decision, and need not follow the pod.
-        let follows_pods = labels.managed_by == "endpointslice-controller.k8s.io";
+        let manager = labels.get("endpointslice.kubernetes.io/managed-by");
+        let follows_pods = manager.is_some_and(|manager| manager == "endpointslice-controller.k8s.io");
+        let trigger_time = annotations.get("endpoints.kubernetes.io/last-change-trigger-time");
+        let hints = |list: Vec<wire::Hint>| list.into_iter().map(|hint| Hint { name: hint.name.into() }).collect();
 
         let mut endpoints = Vec::new();
-        for one in slice.endpoints.into_iter().flatten() {
+        for one in slice.endpoints {
             let Some(address) = one.addresses.first() else { continue };
             let ip = Some(parse_ip(address)?).filter(|ip| family.has(*ip) && is_unicast(*ip));
             endpoints.push(Endpoint {
@@ -232,22 +248,45 @@ impl EndpointSlice {
                 ready: one.conditions.ready.unwrap_or(true),
                 serving: one.conditions.serving.unwrap_or(true),
                 terminating: one.conditions.terminating.unwrap_or(false),
-                node: one.node_name,
-                pod: one.target_ref.uid.filter(|_| follows_pods),
-                hints: one.hints,
+                node: one.node_name.map(Into::into),
+                pod: Some(one.target_ref.uid).filter(|uid| follows_pods && !uid.is_empty()).map(Into::into),
+                hints: one
+                    .hints
+                    .map(|all| Box::new(Hints { for_nodes: hints(all.for_nodes), for_zones: hints(all.for_zones) })),
             });
         }
         Ok(Some(Self {
-            service: NamespacedName::new(&namespace, &service),
+            service: NamespacedName::new(&namespace, service),
             family,
-            last_change_trigger_time: annotations.last_change_trigger_time.parse().ok(),
-            ports: slice.ports.into_iter().flatten().filter(|port| port.port > 0).collect(),
+            last_change_trigger_time: trigger_time.and_then(|text| str::from_utf8(text).ok()?.parse().ok()),
+            ports: slice.ports.into_iter().filter(|port| port.port != 0).map(parse_port).collect::<Result<_, _>>()?,
             endpoints: endpoints.into(),
         }))
     }
 }
 
-fn check_names_and_ports(metadata: &wire::Metadata, ports: &[ServicePort]) -> Result<(), MalformedObject> {
+fn parse_port(port: wire::Port) -> Result<ServicePort, MalformedObject> {
+    Ok(ServicePort {
+        protocol: port.protocol().ok_or(MalformedObject::InvalidValue { field: "protocol", value: port.protocol })?,
+        port: port_number("port", port.port)?,
+        node_port: port_number("nodePort", port.node_port)?,
+        name: port.name.into(),
+    })
+}
+
+fn port_number(field: &'static str, number: i32) -> Result<u16, MalformedObject> {
+    number.try_into().map_err(|_| MalformedObject::InvalidValue { field, value: number.to_string() })
+}
+
+fn parse_policy(field: &'static str, value: String) -> Result<TrafficPolicy, MalformedObject> {
+    match value.as_str() {
+        "" | "Cluster" => Ok(TrafficPolicy::Cluster),
+        "Local" => Ok(TrafficPolicy::Local),
+        _ => Err(MalformedObject::InvalidValue { field, value }),
+    }
+}
+
+fn check_names_and_ports(metadata: &wire::ObjectMeta, ports: &[ServicePort]) -> Result<(), MalformedObject> {
     let port_names = ports.iter().map(|port| &*port.name).filter(|name| !name.is_empty());
     let mut names = [&*metadata.namespace, &*metadata.name].into_iter().chain(port_names);
     if let Some(name) = names.find(|name| !is_dns_label(name)) {

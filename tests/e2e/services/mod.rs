@@ -1,5 +1,6 @@
 //! Services, judged by the packets that arrive. IPVS and SCTP need the guest's kernel.
 
+mod encodings;
 mod handover;
 mod ipvs;
 mod operation;

@@ -163,6 +163,20 @@ fn services_that_want_one_address_block_nobody() {
     assert_eq!(rig.metric("sync_proxy_rules_nftables_sync_failures_total"), 0.0);
 }
 
+#[test]
+fn a_label_takes_a_service_from_the_proxier() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    rig.serve_from(&["a"]);
+    for label in ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"] {
+        rig.expect("node", &target, "a");
+        rig.ns.patch("services", "s", &format!("metadata: {{labels: {{{label}: other}}}}"));
+        until("the removal of its rules", || !rig.rules().contains(&format!("{}/s", rig.ns.name)));
+        rig.ns.patch("services", "s", &format!("metadata: {{labels: {{{label}: null}}}}"));
+    }
+    rig.expect("node", &target, "a");
+}
+
 /// The API server admits a multicast address as an endpoint.
 #[test]
 fn a_malformed_slice_is_skipped_with_a_warning() {
