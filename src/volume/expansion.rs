@@ -22,6 +22,8 @@ pub struct Expansion {
     resource_version: Option<u64>,
     /// Whether the controller keeps `allocatedResourceStatuses`, which older ones do not.
     is_tracked: bool,
+    /// Whether the claim asks for another size by now. The controller takes that up only once this expansion has ended.
+    is_superseded: bool,
 }
 
 impl Expansion {
@@ -46,6 +48,7 @@ impl Expansion {
             ),
             resource_version: meta.resource_version,
             is_tracked: state.is_some(),
+            is_superseded: claim.spec.resources.requests.get(STORAGE).is_some_and(|size| size.value() != to.value()),
         };
         let volume_capacity = volume.capacity.get(STORAGE)?;
         match (state.map(String::as_str), allocated) {
@@ -80,8 +83,8 @@ impl Expansion {
             }
             Err(Error::CsiCall(failure)) if failure.is_uncertain() => return outcome,
             Err(error) => {
-                let is_infeasible =
-                    self.is_tracked && matches!(error, Error::CsiCall(failure) if failure.is_infeasible());
+                let can_never_succeed = matches!(error, Error::CsiCall(failure) if failure.is_infeasible());
+                let is_infeasible = self.is_tracked && (can_never_succeed || self.is_superseded);
                 let mut status = if is_infeasible { state("NodeResizeInfeasible".into()) } else { json!({}) };
                 status["conditions"] = json!([{
                     "type": "NodeResizeError",

@@ -7,6 +7,7 @@ use super::csi_driver::Driver;
 use super::*;
 
 const INVALID_ARGUMENT: u32 = 3;
+const PERMISSION_DENIED: u32 = 7;
 const UNAVAILABLE: u32 = 14;
 
 fn describe(driver: &Driver, spec: &str) {
@@ -129,6 +130,29 @@ fn a_volume_is_attached_staged_once_and_expanded() {
     }
     ns.remove("p");
     assert_nothing_is_left(&ns, &driver);
+}
+
+#[test]
+fn an_expansion_that_keeps_failing_is_given_up_once_the_claim_asks_for_another_size() {
+    let ns = Space::new();
+    let driver = Driver::start(&ns);
+    describe(&driver, "attachRequired: false");
+    driver.inject(|method| if method == "NodeExpandVolume" { PERMISSION_DENIED } else { 0 });
+    claim(&ns, &source(&driver, ""));
+    ns.run("p", &mounting(CLAIM, IDLE, ""));
+    // The claim requests 32Mi.
+    for (size, outcome) in [("32Mi", "NodeResizeInProgress"), ("64Mi", "NodeResizeInfeasible")] {
+        let pending = format!(
+            "status: {{capacity: {{storage: 16Mi}}, allocatedResources: {{storage: {size}}}, conditions: null, \
+             allocatedResourceStatuses: {{storage: NodeResizePending}}}}"
+        );
+        ns.patch("persistentvolumeclaims", "c/status", &pending);
+        ns.patch("pods", "p", &format!("metadata: {{annotations: {{sync: {size}}}}}"));
+        let failed = wait_for("the failure", || {
+            Some(ns.get("persistentvolumeclaims", "c")).filter(|claim| holds(claim, "NodeResizeError"))
+        });
+        assert_eq!(failed["status"]["allocatedResourceStatuses"]["storage"], outcome);
+    }
 }
 
 #[test]
