@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use keelet_config::{Config, Feature};
+use keelet_config::Config;
 use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace;
 use keelet_host::systemd::notify;
@@ -170,11 +170,8 @@ pub async fn run(
         config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::STARTUP_PRIORITY_PERIOD);
     let resource_managers =
         ResourceManagers::new(topology, vec![cpus.clone(), memory.clone(), devices.clone(), claims.clone()]);
-    let device_health = HealthWatch {
-        is_enabled: config.is_enabled(Feature::ResourceHealthStatus),
-        devices: devices.watch_state(),
-        claims: claims.watch_state(),
-    };
+    let device_health =
+        HealthWatch { config: config.clone(), devices: devices.watch_state(), claims: claims.watch_state() };
     let generator = Arc::new(pod::ConfigGenerator {
         config: config.clone(),
         machine: machine.clone(),

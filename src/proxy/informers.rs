@@ -2,11 +2,12 @@
 //! the sync loop. None of them returns.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
 use k8s_openapi::api::networking::v1 as networking;
-use keelet_config::Release;
+use keelet_config::{Config, Release};
 use keelet_model::{Node, ObjectMeta};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -49,12 +50,13 @@ impl<T: ApiObject> Lenient<T> {
 }
 
 /// Watches the Services that have a cluster IP and are not labelled for another proxier.
-pub async fn services(api: ApiClient, release: Release, inputs: Sender<Input>) {
+pub async fn services(api: ApiClient, config: Arc<Config>, inputs: Sender<Input>) {
     let watch = Reflector::new(api, &resource_path::collection::<core::Service>(), "spec.clusterIP!=None");
     let watch = watch.with_labels("!service.kubernetes.io/service-proxy-name");
     // This is not part of the selector, by which the offline cache finds its file under every release.
-    let skips_labelled = release.skips_services_labelled_headless();
-    let is_routed = |service: &Service| !(skips_labelled && service.is_labelled_headless);
+    // Services do not wait for the release to be known, and are routed meanwhile.
+    let skips_labelled = || config.emulation.known_release().is_some_and(Release::skips_services_labelled_headless);
+    let is_routed = |service: &Service| !(service.is_labelled_headless && skips_labelled());
     forward_changes(watch, is_routed, Input::Services, inputs).await;
 }
 

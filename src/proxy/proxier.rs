@@ -96,7 +96,7 @@ impl Proxier {
         let mut tasks = TaskGroup::default();
         let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
         self.query_handle.set_running(inputs.clone());
-        tasks.spawn("proxier services", informers::services(api.clone(), self.config.release(), inputs.clone()));
+        tasks.spawn("proxier services", informers::services(api.clone(), self.config.clone(), inputs.clone()));
         tasks.spawn("proxier endpoint slices", informers::endpoint_slices(api.clone(), inputs.clone()));
         tasks.spawn("proxier node", informers::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
         if settings.mode == Mode::Nftables {

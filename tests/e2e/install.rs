@@ -123,7 +123,12 @@ fn the_package_serves_a_node_from_install_to_removal() {
     check_the_switch_beside_upstream();
     guest::run("kubeadm reset --force");
     assert_eq!(
-        [service("ActiveState"), guest::run("ls /var/lib/kubelet; ctr -n k8s.io containers ls -q")],
+        [
+            service("ActiveState"),
+            guest::run(
+                "ls /var/lib/kubelet; CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=1 ctr -n k8s.io containers ls -q"
+            )
+        ],
         ["inactive", ""]
     );
 }

@@ -49,14 +49,15 @@ fn pods_are_placed_as_the_kubelet_places_them_and_stay_there_under_either_agent(
     api::await_empty(guest::NAME);
     guest::reboot_with_two_numa_nodes();
     let plugin = Plugin::listen(&guest::plugin_socket("gpu"), GPU, false);
-    plugin.sick.send_replace("a");
+    // Of several devices that would do, the kubelet takes any.
+    plugin.sick.send_replace("ab");
     let driver = Driver::start(&ns, "nic", "v1");
     driver.create_claim(&ns);
     let switch_to = |agent| {
         let watches = plugin.count("ListAndWatch");
         guest::restart_as(agent, POLICIES, "");
         until("the plugin's registration", || plugin.count("ListAndWatch") > watches);
-        until("its devices", || api::get(&api::node_path(guest::NAME))["status"]["allocatable"][GPU] == "2");
+        until("its devices", || api::get(&api::node_path(guest::NAME))["status"]["allocatable"][GPU] == "1");
     };
     let remove_pods = || {
         ["rest", "aligned"].iter().for_each(|pod| ns.remove(pod));

@@ -2,10 +2,10 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use keelet_host::{IoContext, files, if_present};
 use serde::{Deserialize, Serialize};
+use tokio::sync::SetOnce;
 
 use crate::{Error, Options, Release};
 
@@ -14,7 +14,7 @@ use crate::{Error, Options, Release};
 pub struct Emulation {
     /// What `--emulated-version`, a ConfigMap or else the stored choice asks for. It is `None` at a node's first start.
     pub wanted: Option<Release>,
-    settled: OnceLock<Release>,
+    settled: SetOnce<Release>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -38,17 +38,29 @@ impl Emulation {
                 None
             })
         };
-        Ok(Self { wanted: from_flag.or(from_config_map).or_else(stored), settled: OnceLock::new() })
+        Ok(Self { wanted: from_flag.or(from_config_map).or_else(stored), settled: SetOnce::new() })
     }
 
     /// Until the API server has answered, this is the wanted release, or else the oldest.
     pub fn release(&self) -> Release {
-        self.settled.get().copied().or(self.wanted).unwrap_or(Release::OLDEST)
+        self.known_release().unwrap_or(Release::OLDEST)
+    }
+
+    /// This is `None` at a node's first start, until the API server has answered.
+    pub fn known_release(&self) -> Option<Release> {
+        self.settled.get().copied().or(self.wanted)
+    }
+
+    /// Whatever asks only once for a gate that differs between releases has to wait for this first.
+    pub async fn wait_until_known(&self) {
+        if self.wanted.is_none() {
+            self.settled.wait().await;
+        }
     }
 
     /// Fixes the release for the rest of the process's life.
     pub fn settle(&self, release: Release) {
-        self.settled.get_or_init(|| release);
+        self.settled.set(release).ok();
     }
 
     /// Makes the release the one that later starts take. This blocks.

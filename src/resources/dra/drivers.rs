@@ -110,6 +110,7 @@ impl Drivers {
                 });
             }
         };
+        self.config.emulation.wait_until_known().await;
         if self.config.is_enabled(Feature::ResourceHealthStatus) {
             health::follow(&client.endpoint, self.config.is_enabled(Feature::ResourceHealthStatusMessage), publish)
                 .await;

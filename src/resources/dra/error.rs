@@ -26,8 +26,12 @@ pub enum Error {
     NotOwned(String),
     #[error("ResourceClaim {0} is not allocated, or not reserved for this pod")]
     NotReserved(String),
-    #[error("an earlier ResourceClaim {0} is still prepared, for a pod that may have been deleted by force")]
-    NameInUse(String),
+    // Upstream's tests look for the first words in the event.
+    #[error(
+        "old ResourceClaim with same name {name} and different UID {uid} still exists, \
+         for a pod that may have been deleted by force"
+    )]
+    NameInUse { name: String, uid: String },
     #[error("the record of the claims of pod {0} was lost, and has not been made anew yet")]
     Unrecorded(String),
     #[error("DRA driver {0} is not registered")]

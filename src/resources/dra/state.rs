@@ -49,7 +49,7 @@ impl DraState {
     pub(super) fn add_user(&mut self, claim: &ClaimInfo, uid: &str) -> Result<(), Error> {
         let known = self.claims.entry(claim.key()).or_insert_with(|| claim.clone());
         if known.uid != claim.uid {
-            return Err(Error::NameInUse(claim.name.clone()));
+            return Err(Error::NameInUse { name: claim.name.clone(), uid: known.uid.clone() });
         }
         known.pod_uids.insert(uid.into(), Empty {});
         Ok(())
@@ -140,7 +140,8 @@ mod tests {
         let mut state = DraState::default();
         let keys = [claim("old").key()];
         ["first", "second"].iter().for_each(|pod| state.add_user(&claim("old"), pod).unwrap());
-        assert!(matches!(state.add_user(&claim("new"), "third"), Err(Error::NameInUse(_))));
+        let refusal = state.add_user(&claim("new"), "third").unwrap_err().to_string();
+        assert!(refusal.contains("same name c and different UID old still exists"), "{refusal}");
         assert_eq!(["first", "first", "third", "second"].map(|pod| state.remove_user(&keys, pod).len()), [0, 0, 0, 1]);
         assert_eq!(state.claims_used_by("second").count(), 1, "it stays recorded until the driver has answered");
     }

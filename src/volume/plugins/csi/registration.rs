@@ -70,6 +70,7 @@ impl CsiRegistrationHandler {
             }
         }
         info!(driver, "registered a CSI driver");
+        self.config.emulation.wait_until_known().await;
         if self.config.is_enabled(Feature::MutableCSINodeAllocatableCount) {
             let follow =
                 attach_limit::follow(self.api.clone(), driver.clone(), self.drivers.clone(), self.node_info.clone());
