@@ -24,7 +24,7 @@ use super::offline::OfflineCache;
 use super::reachability::Reachability;
 use super::response::{FromResponse, JSON, PartialObjectMetadata, decode};
 use super::status::Status;
-use super::{Error, metrics, retry_after};
+use super::{Error, metrics, protobuf, retry_after};
 use crate::flow_control::RateLimiter;
 
 const STRATEGIC_MERGE_PATCH: &str = "application/strategic-merge-patch+json";
@@ -33,7 +33,7 @@ const TIMEOUT: Duration = Duration::from_secs(70);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a request is retried on `Retry-After` before its caller gets the error.
 const MAX_RETRIES: u32 = 10;
-/// A list shrinks to a twentieth, so it is uncompressed in small pieces.
+/// A list compresses very well, so it is uncompressed in small pieces.
 const COMPRESSED_PIECE: usize = 2 << 10;
 
 /// Takes a response's body, piece by piece.
@@ -118,9 +118,14 @@ impl ApiClient {
         decode(&self.request(Method::GET, path, None, JSON).await?)
     }
 
+    /// Returns the body undecoded, because the reflector may decode it twice: for its journal and for its caller.
+    pub(super) async fn list_json(&self, path: &str) -> Result<Vec<u8>, Error> {
+        self.request(Method::GET, path, None, JSON).await
+    }
+
     /// Hands the body on as it arrives, because a list can be many times larger than what is kept of it.
-    pub(super) async fn list(&self, path: &str, accept: &str, sink: &mut BodySink<'_>) -> Result<(), Error> {
-        self.request_into(Method::GET, path, None, accept, sink).await
+    pub(super) async fn list_protobuf(&self, path: &str, sink: &mut BodySink<'_>) -> Result<(), Error> {
+        self.request_into(Method::GET, path, None, protobuf::MEDIA_TYPE, sink).await
     }
 
     pub async fn create<T: FromResponse>(&self, path: &str, object: &Value) -> Result<T, Error> {

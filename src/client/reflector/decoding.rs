@@ -54,15 +54,10 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
         if let Self::Protobuf(read) = self {
             let mut list = ListDecoder::default();
             let mut on_bytes = |bytes: &[u8]| list.push(bytes, |item| read(item).map(|object| all.push(object)));
-            api.list(path, protobuf::MEDIA_TYPE, &mut on_bytes).await?;
+            api.list_protobuf(path, &mut on_bytes).await?;
             return list.finish();
         }
-        let mut json = Vec::new();
-        let mut on_bytes = |bytes: &[u8]| {
-            json.extend_from_slice(bytes);
-            Ok(())
-        };
-        api.list(path, JSON, &mut on_bytes).await?;
+        let json = api.list_json(path).await?;
         if let Some(lines) = lines {
             decode::<Page<&RawValue>>(&json)?.items.iter().flatten().for_each(|object| lines.push(object, true));
         }
