@@ -107,9 +107,12 @@ async fn disks_of(source: &FcVolumeSource) -> io::Result<Vec<String>> {
 /// Asks the kernel for the disks that have one of the volume's WWIDs. udev has one link for a WWID, which shows a single
 /// path until multipathd has taken the LUN, and none for a moment after it has let go.
 fn disks_with_wwid(source: &FcVolumeSource) -> io::Result<BTreeSet<String>> {
+    if source.lun_of_targets().is_some() {
+        return Ok(BTreeSet::new());
+    }
     let is_listed = |disk: &String| {
         let wwid = devices::attribute(&Path::new(BLOCK).join(disk), "device/wwid");
-        source.lun_of_targets().is_none() && wwid.is_ok_and(|wwid| has_wwid(source, &wwid))
+        wwid.is_ok_and(|wwid| has_wwid(source, &wwid))
     };
     Ok(names_in(BLOCK.as_ref())?.into_iter().filter(is_listed).collect())
 }
