@@ -1,11 +1,10 @@
-//! Compiles `proto/` without protoc, and gives the release build its layout.
+//! Compiles `proto/` without protoc, and gives the program its layout.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    if std::env::var("PROFILE")? == "release" {
-        println!("cargo::rerun-if-changed=packaging/code-layout.ld");
-        println!("cargo::rustc-link-arg-bins=-T{}/packaging/code-layout.ld", std::env::var("CARGO_MANIFEST_DIR")?);
-    }
+    // The tests get the layout too, so that those of panics show whether unwinding still works.
+    println!("cargo::rerun-if-changed=packaging/code-layout.ld");
+    println!("cargo::rustc-link-arg=-T{}/packaging/code-layout.ld", std::env::var("CARGO_MANIFEST_DIR")?);
     let files =
         std::fs::read_dir("proto")?.map(|entry| entry.map(|file| file.path())).collect::<Result<Vec<_>, _>>()?;
     let descriptors = protox::compile(files, ["proto"])?;

@@ -84,7 +84,10 @@ pub async fn run(
     }
     let (health, proxier_health) = watch::channel(proxy::Health::default());
     let query_handle = proxy::QueryHandle::default();
+    let services =
+        Services::watch(&api, proxy_source.as_ref().map_or(Duration::ZERO, |_| proxy::STARTUP_PRIORITY_PERIOD));
     if let Some(source) = proxy_source {
+        let services = services.clone();
         let config = config.clone();
         let machine = machine.clone();
         let api = api.clone();
@@ -93,7 +96,7 @@ pub async fn run(
         let query_handle = query_handle.clone();
         supervisor::spawn_vital(
             "proxier",
-            proxy::Proxier { source, config, machine, api, events, pods, health, query_handle }.run(),
+            proxy::Proxier { source, config, machine, api, events, pods, services, health, query_handle }.run(),
         );
     }
 
@@ -166,8 +169,6 @@ pub async fn run(
     .await;
 
     // 8. Assemble the pod manager. It starts no pod before stage 11.
-    let services_delay =
-        config.options.proxy_config.as_ref().map_or(Duration::ZERO, |_| proxy::STARTUP_PRIORITY_PERIOD);
     let resource_managers =
         ResourceManagers::new(topology, vec![cpus.clone(), memory.clone(), devices.clone(), claims.clone()]);
     let device_health =
@@ -177,7 +178,7 @@ pub async fn run(
         machine: machine.clone(),
         node: node.clone(),
         api: api.clone(),
-        services: Services::watch(&api, services_delay),
+        services,
         runtime_health: runtime_health.clone(),
         cgroups: cgroups.clone(),
         resource_managers: resource_managers.clone(),
@@ -208,6 +209,7 @@ pub async fn run(
     // 9. Serve the PodResources API and the ports.
     explainer.started_node.get_or_init(|| StartedNode { runtime_health: runtime_health.clone(), facts: node });
     let stats = StatsProvider::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
+    supervisor::spawn_vital("runtime statistics", stats.clone().prefetch_while_scraped());
     server::pod_resources::Lister { cpus, memory, devices, claims, pods: pods.clone() }.serve(&config.paths)?;
     listeners.serve(ServerState {
         config: config.clone(),

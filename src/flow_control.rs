@@ -68,6 +68,11 @@ impl TokenBucket {
         self.full_at.saturating_duration_since(now).saturating_sub(self.refill * (self.burst - 1))
     }
 
+    /// When a token is available, which is `now` if there is one.
+    pub fn next_token(&self, now: Instant) -> Instant {
+        now + self.time_until_token(now)
+    }
+
     /// Takes a token, on credit if need be, and returns how long until it is due.
     fn reserve(&mut self, now: Instant) -> Duration {
         let wait = self.time_until_token(now);

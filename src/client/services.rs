@@ -8,6 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1;
 use keelet_model::Protocol;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
@@ -16,9 +17,10 @@ use super::reflector::{Change, Reflector};
 use super::{ApiClient, Error, resource_path, service_objects};
 use crate::supervisor;
 
+/// What the variables need of a Service.
 #[derive(Deserialize)]
 #[serde(from = "service_objects::Service")]
-struct Service {
+pub struct ServiceLink {
     metadata: Name,
     spec: Spec,
 }
@@ -40,65 +42,114 @@ struct Port {
     protocol: Protocol,
 }
 
-impl From<service_objects::Service> for Service {
-    fn from(service_objects::Service { metadata, spec, .. }: service_objects::Service) -> Self {
-        let ports = spec.ports.into_iter().filter_map(|port| {
-            Some(Port { protocol: port.protocol()?, port: port.port.try_into().ok()?, name: port.name.into() })
+impl ServiceLink {
+    pub fn of(service_objects::Service { metadata, spec, .. }: &service_objects::Service) -> Self {
+        let ports = spec.ports.iter().filter_map(|port| {
+            Some(Port { protocol: port.protocol()?, port: port.port.try_into().ok()?, name: port.name.as_str().into() })
         });
         Self {
-            metadata: Name { namespace: metadata.namespace.into(), name: metadata.name.into() },
+            metadata: Name { namespace: metadata.namespace.as_str().into(), name: metadata.name.as_str().into() },
             spec: Spec { cluster_ip: spec.cluster_ip.parse().ok(), ports: ports.collect() },
         }
     }
 }
 
-impl FromProtobuf for Service {
+impl From<service_objects::Service> for ServiceLink {
+    fn from(service: service_objects::Service) -> Self {
+        Self::of(&service)
+    }
+}
+
+impl FromProtobuf for ServiceLink {
     fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
         protobuf::decode::<service_objects::Service>(object).map(Self::from)
     }
 }
 
-/// An informer of the Services that have a cluster IP.
-#[derive(Clone)]
+/// A reflector of all Services that have a cluster IP.
+pub fn reflector<T: DeserializeOwned + FromProtobuf + Send + 'static>(api: ApiClient) -> Reflector<T> {
+    Reflector::new(api, &resource_path::collection::<v1::Service>(), "spec.clusterIP!=None")
+        .with_offline_cache()
+        .in_protobuf()
+}
+
+/// An informer of the Services that have a cluster IP. While the proxier's watch works, that one serves both, because
+/// every node watches every Service.
+#[derive(Clone, Default)]
 pub struct Services {
     /// Holds `None` until the Services have been listed once.
-    services: watch::Receiver<Option<BTreeMap<Name, Spec>>>,
+    services: watch::Sender<Option<BTreeMap<Name, Spec>>>,
+    /// The number of [`SharedWatch`]es.
+    shared_watches: watch::Sender<usize>,
     needed: Arc<Notify>,
+}
+
+/// Another's watch of [`reflector`]. The informer makes no request of its own until this is dropped.
+pub struct SharedWatch(Services);
+
+impl SharedWatch {
+    /// The first change has to be a list.
+    pub fn apply(&self, change: Change<ServiceLink>) {
+        self.0.apply(change);
+    }
+}
+
+impl Drop for SharedWatch {
+    fn drop(&mut self) {
+        self.0.shared_watches.send_modify(|count| *count -= 1);
+    }
 }
 
 impl Services {
     /// Starts the informer. Its first list waits until a container needs it, or for `delay` at most, so that the
-    /// proxier's lists can go first.
+    /// proxier can begin to share its watch.
     pub fn watch(api: &ApiClient, delay: Duration) -> Self {
-        let (sender, services) = watch::channel(None);
-        let needed = Arc::new(Notify::new());
-        let collection = resource_path::collection::<v1::Service>();
-        let mut reflector = Reflector::<Service>::new(api.clone(), &collection, "spec.clusterIP!=None")
-            .with_offline_cache()
-            .in_protobuf();
+        let informer = Self::default();
         if !api.is_standalone() {
-            let needed = needed.clone();
-            supervisor::spawn_vital("Service informer", async move {
-                timeout(delay, needed.notified()).await.ok();
-                loop {
-                    let change = reflector.next().await;
-                    sender.send_modify(|services: &mut Option<BTreeMap<_, _>>| match change {
-                        Change::Listed(all) => {
-                            *services = Some(all.into_iter().map(|one| (one.metadata, one.spec)).collect())
-                        }
-                        Change::Applied(one) => drop(services.get_or_insert_default().insert(one.metadata, one.spec)),
-                        Change::Deleted(one) => drop(services.get_or_insert_default().remove(&one.metadata)),
-                    });
-                }
-            });
+            supervisor::spawn_vital("Service informer", informer.clone().run(api.clone(), delay));
         }
-        Self { services, needed }
+        informer
+    }
+
+    async fn run(self, api: ApiClient, delay: Duration) {
+        let mut shared_watches = self.shared_watches.subscribe();
+        // It exists from the start, so that its file in the offline cache counts as used.
+        let mut own_watch = reflector(api.clone());
+        timeout(delay, self.needed.notified()).await.ok();
+        loop {
+            drop(shared_watches.wait_for(|count| *count == 0).await);
+            loop {
+                tokio::select! {
+                    biased;
+                    _ = shared_watches.wait_for(|count| *count > 0) => break,
+                    change = own_watch.next() => self.apply(change),
+                }
+            }
+            own_watch = reflector(api.clone());
+        }
+    }
+
+    fn apply(&self, change: Change<ServiceLink>) {
+        self.services.send_modify(|services| match change {
+            Change::Listed(all) => {
+                // The old list goes first, so that the two are never in memory as maps together.
+                *services = None;
+                *services = Some(all.into_iter().map(|one| (one.metadata, one.spec)).collect());
+            }
+            Change::Applied(one) => drop(services.get_or_insert_default().insert(one.metadata, one.spec)),
+            Change::Deleted(one) => drop(services.get_or_insert_default().remove(&one.metadata)),
+        });
+    }
+
+    pub fn share_watch(&self) -> SharedWatch {
+        self.shared_watches.send_modify(|count| *count += 1);
+        SharedWatch(self.clone())
     }
 
     /// Asks for the first list now, and waits for it.
     pub async fn listed(&self) {
         self.needed.notify_one();
-        drop(self.services.clone().wait_for(Option::is_some).await);
+        drop(self.services.subscribe().wait_for(Option::is_some).await);
     }
 
     /// The variables for the `kubernetes` Service, and for every Service in `linked_namespace` if that is given.
@@ -146,7 +197,7 @@ mod tests {
     #[test]
     fn a_service_gives_dockers_link_variables() {
         let spec = json!({"clusterIP": "fd00::a", "ports": [{"name": "dns-udp", "port": 53, "protocol": "UDP"}]});
-        let read = |spec| serde_json::from_value::<Service>(json!({"spec": spec})).unwrap().spec;
+        let read = |spec| serde_json::from_value::<ServiceLink>(json!({"spec": spec})).unwrap().spec;
         let mut variables = BTreeMap::new();
         add_variables(&mut variables, "kube-dns", &read(spec));
         add_variables(&mut variables, "external", &read(json!({"clusterIP": ""})));

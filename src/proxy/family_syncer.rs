@@ -8,9 +8,10 @@ use keelet_host::network::ip_family::IpFamily;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::backend::{Backend, FullSyncOutcome};
+use super::backend::{Backend, FullSyncOutcome, KernelObjects};
 use super::conntrack::tcp::TcpCleaner;
 use super::conntrack::udp::UdpCleaner;
+use super::drift::{DriftDetector, Finding};
 use super::metrics::METRICS;
 use super::model::{Changes, Model, NodeFacts, PortPlan};
 use crate::flow_control::BackOff;
@@ -21,14 +22,20 @@ const MAX_PORTS_IN_PARTIAL_SYNC: usize = 2000;
 /// Opens the back end. It is called at each sync until it succeeds.
 type OpenBackend = Box<dyn Fn() -> io::Result<Box<dyn Backend>> + Send>;
 
+/// A check for drift, ready to run on any thread that may block. Its result goes to [`FamilySyncer::finish_check`].
+pub type PreparedCheck = Box<dyn FnOnce() -> io::Result<KernelObjects> + Send>;
+
 /// Chooses between a partial and a full sync for one family, and retries after a failure.
 pub struct FamilySyncer {
     pub family: IpFamily,
     open: OpenBackend,
     backend: Option<Box<dyn Backend>>,
-    /// The node facts with which the last sync succeeded. It is `None` at the start and after a failure, which forces a
-    /// full sync.
+    /// The node facts with which the last sync succeeded. It is `None` at the start, after a failure and after
+    /// damage, which forces a full sync.
     synced_facts: Option<NodeFacts>,
+    drift: DriftDetector,
+    /// Whether a check is due outside the regular ones.
+    has_suspicion: bool,
     udp_cleaner: UdpCleaner,
     tcp_cleaner: TcpCleaner,
     back_off: BackOff,
@@ -50,6 +57,8 @@ impl FamilySyncer {
             open,
             backend: None,
             synced_facts: None,
+            drift: DriftDetector::default(),
+            has_suspicion: false,
             udp_cleaner: UdpCleaner::default(),
             tcp_cleaner: TcpCleaner::default(),
             back_off,
@@ -57,17 +66,55 @@ impl FamilySyncer {
         }
     }
 
-    /// Writes the changes, unless it is backing off after a failure. With `is_check`, it also looks for drift.
-    pub fn sync(&mut self, facts: &NodeFacts, model: &Model, changes: &Changes, is_check: bool) {
+    /// Writes the changes, unless it is backing off after a failure.
+    pub fn sync(&mut self, facts: &NodeFacts, model: &Model, changes: &Changes) {
         let family = self.family;
         let old: Vec<_> = changes.old.iter().filter(|port| port.family == family).collect();
         let new: Vec<_> = changes.new.iter().filter(|port| port.family == family).collect();
         self.udp_cleaner.record_changes(&old, &new);
         self.tcp_cleaner.record_changes(&old, &new);
         if self.failure.as_ref().is_none_or(|failure| failure.retry_at <= Instant::now()) {
-            let outcome = self.write(facts, model, &old, &new, is_check);
+            let outcome = self.write(facts, model, &old, &new);
             self.record_outcome(outcome);
         }
+    }
+
+    /// Returns a check if one is due and can find something. Call it when `model`'s plans have been synced.
+    pub fn begin_check(&mut self, model: &Model, is_regular: bool) -> Option<PreparedCheck> {
+        let is_due = std::mem::take(&mut self.has_suspicion) || is_regular;
+        let facts = self.synced_facts.as_ref().filter(|_| is_due && !self.drift.is_checking())?.clone();
+        let backend = self.backend.as_mut()?;
+        if let Err(error) = backend.delete_drained() {
+            self.repair(&error.to_string());
+            return None;
+        }
+        if backend.is_known_in_sync() && !self.drift.has_suspects() {
+            return None;
+        }
+        let check = backend.drift_check();
+        let plans = model.snapshot();
+        self.drift.begin_check();
+        Some(Box::new(move || {
+            let started = std::time::Instant::now();
+            let ports = plans.iter().flat_map(|ports| ports.iter()).filter(|port| port.family == facts.family);
+            let differing = check(&facts, &ports.collect::<Vec<_>>());
+            METRICS.observe_sync(&METRICS.full_sync, facts.family.name(), started);
+            keelet_host::process::release_free_memory();
+            differing
+        }))
+    }
+
+    pub fn finish_check(&mut self, differing: io::Result<KernelObjects>) {
+        match self.drift.finish_check(differing) {
+            Finding::None => {}
+            Finding::Suspicion => self.has_suspicion = true,
+            Finding::Damage(found) => self.repair(&found),
+        }
+    }
+
+    fn repair(&mut self, found: &str) {
+        info!(family = self.family.name(), found, "the kernel's Service rules are not as they should be");
+        self.synced_facts = None;
     }
 
     /// Deletes the conntrack entries that recent changes have made stale.
@@ -78,19 +125,16 @@ impl FamilySyncer {
         }
     }
 
-    /// When a retry or a conntrack cleanup is due even if nothing changes.
+    /// When a retry, a repair, a second check or a conntrack cleanup is due even if nothing changes.
     pub fn due(&self) -> Option<Instant> {
-        self.failure.as_ref().map(|failure| failure.retry_at).or_else(|| self.tcp_cleaner.due())
+        match &self.failure {
+            Some(failure) => Some(failure.retry_at),
+            None if self.synced_facts.is_none() || self.has_suspicion => Some(Instant::now()),
+            None => self.tcp_cleaner.due(),
+        }
     }
 
-    fn write(
-        &mut self,
-        facts: &NodeFacts,
-        model: &Model,
-        old: &[&PortPlan],
-        new: &[&PortPlan],
-        is_check: bool,
-    ) -> io::Result<()> {
+    fn write(&mut self, facts: &NodeFacts, model: &Model, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
         let family = self.family.name();
         let started = std::time::Instant::now();
         let synced_facts = self.synced_facts.take();
@@ -100,20 +144,19 @@ impl FamilySyncer {
         };
         let is_partial = synced_facts.as_ref() == Some(facts) && old.len() + new.len() <= MAX_PORTS_IN_PARTIAL_SYNC;
         if is_partial && !(old.is_empty() && new.is_empty()) {
-            backend.partial_sync(facts, old, new)?;
+            self.drift.record_partial_sync(backend.partial_sync(facts, old, new)?);
             METRICS.observe_sync(&METRICS.partial_sync, family, started);
         }
-        if !is_partial || (is_check && !backend.is_known_in_sync()) {
+        if !is_partial {
+            self.drift.record_full_sync();
             let ports = model.ports(self.family);
             let FullSyncOutcome { has_written, udp_frontends } = backend.full_sync(facts, &ports)?;
             METRICS.observe_sync(&METRICS.full_sync, family, started);
-            if has_written || !is_partial {
-                // While rules were missing or wrong, flows may have been translated wrongly or not at all.
-                self.udp_cleaner.record_former_frontends(udp_frontends);
-                self.udp_cleaner.record_changes(&[], &ports);
-                self.tcp_cleaner.record_changes(&[], &ports);
-                info!(family, ports = ports.len(), has_written, took = ?started.elapsed(), "compared the Service rules with the kernel");
-            }
+            // While rules were missing or wrong, flows may have been translated wrongly or not at all.
+            self.udp_cleaner.record_former_frontends(udp_frontends);
+            self.udp_cleaner.record_changes(&[], &ports);
+            self.tcp_cleaner.record_changes(&[], &ports);
+            info!(family, ports = ports.len(), has_written, took = ?started.elapsed(), "compared the Service rules with the kernel");
             drop(ports);
             keelet_host::process::release_free_memory();
         }

@@ -17,10 +17,11 @@ use tracing::{info, warn};
 
 use super::error::ApiError;
 use super::input::{Input, Update};
-use super::model::{ApiObject, LocalPods, MalformedObject, NamespacedName, Service};
-use crate::client::protobuf::FromProtobuf;
+use super::model::{ApiObject, EndpointSlice, LocalPods, MalformedObject, NamespacedName, Service};
+use crate::client::protobuf::{self, FromProtobuf};
 use crate::client::reflector::{Change, Reflector};
-use crate::client::{self, ApiClient, resource_path};
+use crate::client::services::{ServiceLink, Services};
+use crate::client::{self, ApiClient, resource_path, service_objects};
 use crate::pod;
 
 /// An object that is parsed on its own, so that a malformed one does not fail the list that contains it.
@@ -49,45 +50,84 @@ impl<T: ApiObject> Lenient<T> {
     }
 }
 
-/// Watches the Services that have a cluster IP and are not labelled for another proxier.
-pub async fn services(api: ApiClient, config: Arc<Config>, inputs: Sender<Input>) {
-    let watch = Reflector::new(api, &resource_path::collection::<core::Service>(), "spec.clusterIP!=None");
-    let watch = watch.with_labels("!service.kubernetes.io/service-proxy-name");
-    // This is not part of the selector, by which the offline cache finds its file under every release.
+/// A Service as the proxier reads it, and as containers' variables need it.
+struct WatchedService(Lenient<Service>, Option<ServiceLink>);
+
+impl WatchedService {
+    fn of(wire: service_objects::Service) -> Self {
+        let link = ServiceLink::of(&wire);
+        let (name, read) = Service::from_wire(wire);
+        Self(Lenient(name, read), Some(link))
+    }
+}
+
+impl<'de> Deserialize<'de> for WatchedService {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Box::<RawValue>::deserialize(deserializer)?;
+        Ok(serde_json::from_str(json.get()).map(Self::of).unwrap_or_else(|_| {
+            let (name, read) = Service::read(json.get());
+            Self(Lenient(name, read), None)
+        }))
+    }
+}
+
+impl FromProtobuf for WatchedService {
+    fn from_protobuf(object: &[u8]) -> Result<Self, client::Error> {
+        protobuf::decode(object).map(Self::of).or_else(|_| Ok(Self(Lenient::from_protobuf(object)?, None)))
+    }
+}
+
+/// Watches the Services that have a cluster IP, and shares the watch with `informer` while it works.
+pub async fn services(api: ApiClient, config: Arc<Config>, informer: Services, inputs: Sender<Input>) {
+    let mut watch = client::services::reflector::<WatchedService>(api).starting_from_watch_cache();
+    let mut shared = Some(informer.share_watch());
     // Services do not wait for the release to be known, and are routed meanwhile.
     let skips_labelled = || config.emulation.known_release().is_some_and(Release::skips_services_labelled_headless);
     let is_routed = |service: &Service| !(service.is_labelled_headless && skips_labelled());
-    forward_changes(watch, is_routed, Input::Services, inputs).await;
+    loop {
+        let (change, links) = match next_change(&mut watch, Service::KIND, || shared = None).await {
+            Change::Listed(all) => {
+                shared.get_or_insert_with(|| informer.share_watch());
+                let mut links = Vec::new();
+                let routed = all.into_iter().map(|WatchedService(one, link)| (one, links.extend(link)).0).collect();
+                (Change::Listed(routed), Some(Change::Listed(links)))
+            }
+            Change::Applied(WatchedService(one, link)) => (Change::Applied(one), link.map(Change::Applied)),
+            Change::Deleted(WatchedService(one, link)) => (Change::Deleted(one), link.map(Change::Deleted)),
+        };
+        if let Some((shared, links)) = shared.as_ref().zip(links) {
+            shared.apply(links);
+        }
+        inputs.send(Input::Services(update_for(change, is_routed))).await.ok();
+    }
 }
 
 /// Watches the EndpointSlices of all Services but headless ones.
 pub async fn endpoint_slices(api: ApiClient, inputs: Sender<Input>) {
-    let watch = Reflector::new(api, &resource_path::collection::<discovery::EndpointSlice>(), "");
-    forward_changes(watch.with_labels("!service.kubernetes.io/headless"), |_| true, Input::Slices, inputs).await;
+    let mut watch = Reflector::new(api, &resource_path::collection::<discovery::EndpointSlice>(), "")
+        .with_labels("!service.kubernetes.io/headless")
+        .starting_from_watch_cache()
+        .with_offline_cache()
+        .in_protobuf();
+    loop {
+        let change = next_change(&mut watch, EndpointSlice::KIND, || {}).await;
+        inputs.send(Input::Slices(update_for(change, |_| true))).await.ok();
+    }
 }
 
-async fn forward_changes<T: ApiObject>(
-    watch: Reflector<Lenient<T>>,
-    is_wanted: impl Fn(&T) -> bool,
-    input: fn(Update<T>) -> Input,
-    inputs: Sender<Input>,
-) {
-    let mut watch = watch.starting_from_watch_cache().with_offline_cache().in_protobuf();
-    loop {
-        let update = match next_change(&mut watch, T::KIND).await {
-            Change::Listed(all) => Update::All(
-                all.into_iter()
-                    .map(Lenient::skip_if_malformed)
-                    .filter_map(|(name, one)| Some((name, one.filter(&is_wanted)?)))
-                    .collect(),
-            ),
-            Change::Applied(one) => {
-                let (name, one) = one.skip_if_malformed();
-                Update::One(name, one.filter(&is_wanted))
-            }
-            Change::Deleted(Lenient(name, _)) => Update::One(name, None),
-        };
-        inputs.send(input(update)).await.ok();
+fn update_for<T: ApiObject>(change: Change<Lenient<T>>, is_wanted: impl Fn(&T) -> bool) -> Update<T> {
+    match change {
+        Change::Listed(all) => Update::All(
+            all.into_iter()
+                .map(Lenient::skip_if_malformed)
+                .filter_map(|(name, one)| Some((name, one.filter(&is_wanted)?)))
+                .collect(),
+        ),
+        Change::Applied(one) => {
+            let (name, one) = one.skip_if_malformed();
+            Update::One(name, one.filter(&is_wanted))
+        }
+        Change::Deleted(Lenient(name, _)) => Update::One(name, None),
     }
 }
 
@@ -97,7 +137,7 @@ pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
             .starting_from_watch_cache()
             .with_offline_cache();
     loop {
-        let node = match next_change(&mut watch, "Node").await {
+        let node = match next_change(&mut watch, "Node", || {}).await {
             Change::Listed(mut all) => all.pop(),
             Change::Applied(node) => Some(node),
             Change::Deleted(_) => None,
@@ -134,7 +174,7 @@ pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
         }
         let ranges = known.values().flatten().filter_map(|text| text.parse().ok()).collect();
         inputs.send(Input::ServiceCidrs(ranges)).await.ok();
-        change = next_change(&mut watch, "ServiceCIDR").await;
+        change = next_change(&mut watch, "ServiceCIDR", || {}).await;
     }
 }
 
@@ -154,7 +194,11 @@ pub async fn local_pods(pods: pod::PodStore, inputs: Sender<Input>) {
 
 /// Retries until the watch delivers a change. A failure is logged when it begins, and when it turns from or into a
 /// missing permission.
-async fn next_change<T: DeserializeOwned + Send + 'static>(watch: &mut Reflector<T>, kind: &str) -> Change<T> {
+async fn next_change<T: DeserializeOwned + Send + 'static>(
+    watch: &mut Reflector<T>,
+    kind: &str,
+    mut on_error: impl FnMut(),
+) -> Change<T> {
     let mut was_forbidden = None;
     loop {
         match watch.try_next().await.map_err(ApiError) {
@@ -165,6 +209,7 @@ async fn next_change<T: DeserializeOwned + Send + 'static>(watch: &mut Reflector
                 return change;
             }
             Err(error) => {
+                on_error();
                 if was_forbidden != Some(error.is_forbidden()) {
                     warn!(problem = error.to_string(), "the proxier cannot watch {kind}s");
                 }

@@ -8,11 +8,14 @@
 //!    [`iptables`], [`ipvs`] and [`nftables`].
 //! 4. [`conntrack`] deletes the entries that the change has made stale.
 //!
+//! Beside that path, checks for [`drift`] compare the kernel with the plans, and damage leads to a full sync.
+//!
 //! [`proxier`] starts these tasks, and starts them again if one fails.
 
 mod backend;
 mod chain_hash;
 mod conntrack;
+mod drift;
 mod error;
 mod family_syncer;
 mod health;

@@ -23,11 +23,12 @@ use super::task_group::TaskGroup;
 use super::{health, informers, kubeadm, metrics_server};
 use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
+use crate::client::services::Services;
 use crate::flow_control::{BackOff, RateLimiter};
 use crate::pod;
 use crate::transport::http_server;
 
-/// How long other watchers of Services should wait when keelet starts, so that the proxier gets its lists first.
+/// How long other watchers of Services should wait when keelet starts, for the proxier to share its watch.
 pub const STARTUP_PRIORITY_PERIOD: Duration = Duration::from_secs(3);
 const LISTEN_RETRY_PERIOD: Duration = Duration::from_millis(500);
 
@@ -40,6 +41,8 @@ pub struct Proxier {
     pub api: ApiClient,
     pub events: EventRecorder,
     pub pods: pod::PodStore,
+    /// The informer with which the proxier shares its watch.
+    pub services: Services,
     pub health: watch::Sender<Health>,
     pub query_handle: QueryHandle,
 }
@@ -96,7 +99,10 @@ impl Proxier {
         let mut tasks = TaskGroup::default();
         let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
         self.query_handle.set_running(inputs.clone());
-        tasks.spawn("proxier services", informers::services(api.clone(), self.config.clone(), inputs.clone()));
+        // A standalone node gives its containers no variables, even if its proxier has a kubeconfig.
+        let services = if self.api.is_standalone() { Services::default() } else { self.services.clone() };
+        tasks
+            .spawn("proxier services", informers::services(api.clone(), self.config.clone(), services, inputs.clone()));
         tasks.spawn("proxier endpoint slices", informers::endpoint_slices(api.clone(), inputs.clone()));
         tasks.spawn("proxier node", informers::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
         if settings.mode == Mode::Nftables {

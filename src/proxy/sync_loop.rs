@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use keelet_config::Config;
 use keelet_config::proxy::{Mode, ProxyConfig};
 use keelet_host::blocking;
@@ -18,7 +20,7 @@ use tracing::{debug_span, warn};
 
 use super::conntrack::sysctls;
 use super::error::ExplainError;
-use super::family_syncer::FamilySyncer;
+use super::family_syncer::{FamilySyncer, PreparedCheck};
 use super::health::Health;
 use super::health_check_node_ports::HealthCheckNodePorts;
 use super::input::{Input, QUEUE_LENGTH, Update};
@@ -27,9 +29,15 @@ use super::model::{Changes, EndpointSlice, Explanation, Model, NamespacedName, N
 use super::sync_reporter::SyncReporter;
 use super::{ipvs, modes};
 use crate::client::events::EventRecorder;
+use crate::flow_control::TokenBucket;
 
-/// The time between two drift checks, as a share of `syncPeriod`. The rest of the period is left for the repair.
-const CHECK_INTERVAL: f64 = 0.8;
+/// Keeps a tiny `syncPeriod` from taking a whole CPU.
+const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Without a `minSyncPeriod`, this many writes may follow each other at once. A longer stream of changes is written at
+/// kube-proxy's default period, because each write costs a process, or a validation of the whole table in the kernel.
+const WRITE_BURST: u32 = 5;
+const STEADY_WRITE_PERIOD: Duration = Duration::from_secs(1);
 
 /// An informer whose first list the first sync waits for.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,8 +63,8 @@ pub struct SyncLoop {
     unlisted: Vec<Informer>,
     /// Whether the node facts have to be computed again at the next sync.
     facts_are_stale: bool,
-    /// The earliest time at which `minSyncPeriod` lets changes be written.
-    next_write: Instant,
+    /// Each write of changes takes a token.
+    writes: TokenBucket,
     /// When the kernel is next checked for drift, which means changes that other programs have made to the rules.
     next_check: Instant,
     /// Whether the work that follows the first successful sync has been done.
@@ -81,6 +89,10 @@ impl SyncLoop {
         let node_ips: Vec<IpAddr> = kubelet.options.node_ip.iter().copied().filter(|ip| !ip.is_unspecified()).collect();
         let first_family = node_ips.first().map_or(IpFamily::V4, |ip| IpFamily::of(*ip));
         let service_cidrs = (config.mode == Mode::Nftables).then_some(Informer::ServiceCidrs);
+        let writes = match config.mode_settings().min_sync_period {
+            Duration::ZERO => TokenBucket::new(STEADY_WRITE_PERIOD.min(period), WRITE_BURST, now),
+            min_sync_period => TokenBucket::new(min_sync_period, 1, now),
+        };
         Self {
             syncers: IpFamily::of_this_kernel().map(syncer).collect(),
             observed: ObservedNode { node_name: kubelet.node_name.clone(), node_ips, ..ObservedNode::default() },
@@ -89,8 +101,8 @@ impl SyncLoop {
             reporter: SyncReporter::new(health, first_family, period),
             unlisted: [Informer::Services, Informer::Slices, Informer::Node].into_iter().chain(service_cidrs).collect(),
             facts_are_stale: true,
-            next_write: now,
-            next_check: now,
+            writes,
+            next_check: now + check_interval(&config),
             has_synced_once: false,
             config,
             machine,
@@ -100,11 +112,15 @@ impl SyncLoop {
     /// Runs the loop. Inputs that arrive during a sync wait in the queue, and are written together by the next one.
     pub async fn run(mut self, mut inputs: mpsc::Receiver<Input>) {
         let mut batch = Vec::new();
+        let mut running_checks = FuturesUnordered::new();
         loop {
             let due = self.due();
             tokio::select! {
                 1.. = inputs.recv_many(&mut batch, QUEUE_LENGTH) => {
                     std::mem::take(&mut batch).into_iter().for_each(|input| self.apply(input));
+                }
+                Some((index, differing)) = running_checks.next() => {
+                    FamilySyncer::finish_check(&mut self.syncers[index], differing);
                 }
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
                 else => return,
@@ -115,7 +131,14 @@ impl SyncLoop {
             }
             if is_due {
                 let span = debug_span!("sync", mode = self.config.mode.name());
-                self = blocking(move || span.in_scope(|| self.sync())).await;
+                let checks;
+                (self, checks) = blocking(move || {
+                    let checks = span.in_scope(|| self.sync());
+                    (self, checks)
+                })
+                .await;
+                let run = |(index, check): (usize, PreparedCheck)| blocking(move || (index, check()));
+                running_checks.extend(checks.into_iter().map(run));
             }
         }
     }
@@ -127,7 +150,8 @@ impl SyncLoop {
     /// When the next sync should start. Returns `None` until all informers have listed.
     fn due(&self) -> Option<Instant> {
         let of_syncers = self.syncers.iter().filter_map(FamilySyncer::due);
-        let soonest = of_syncers.chain([self.next_check]).chain(self.has_changes().then_some(self.next_write)).min();
+        let next_write = self.has_changes().then(|| self.writes.next_token(Instant::now()));
+        let soonest = of_syncers.chain([self.next_check]).chain(next_write).min();
         soonest.filter(|_| self.unlisted.is_empty())
     }
 
@@ -200,24 +224,23 @@ impl SyncLoop {
         self.syncers.iter().map(|syncer| NodeFacts::new(syncer.family, &self.config, &self.observed)).collect()
     }
 
-    /// Writes what has changed, and checks for drift if that is due. It blocks.
-    fn sync(mut self) -> Self {
+    /// Writes what has changed. Returns the checks for drift that are due, each with its syncer's index. It blocks.
+    fn sync(&mut self) -> Vec<(usize, PreparedCheck)> {
         let now = Instant::now();
-        let settings = self.config.mode_settings();
         let is_check = self.next_check <= now;
         let refreshes_facts = self.facts_are_stale || is_check;
         self.facts_are_stale = false;
-        // A drift check or a retry does not write changes before `minSyncPeriod` has passed. New node facts do, because
+        // A drift check or a retry does not write changes before their turn. New node facts do, because
         // the plans must match them.
         let has_new_facts = refreshes_facts && self.refresh_node_facts();
-        let writes_changes = has_new_facts || self.next_write <= now;
+        let writes_changes = has_new_facts || self.writes.next_token(now) <= now;
         let changes = if writes_changes { self.model.replan() } else { Changes::default() };
         if !(changes.old.is_empty() && changes.new.is_empty()) {
-            self.next_write = now + settings.min_sync_period;
+            self.writes.try_take(now);
         }
 
         for (syncer, facts) in self.syncers.iter_mut().zip(self.model.node_facts()) {
-            syncer.sync(facts, &self.model, &changes, is_check);
+            syncer.sync(facts, &self.model, &changes);
             syncer.delete_stale_flows(facts);
         }
         if writes_changes {
@@ -234,11 +257,11 @@ impl SyncLoop {
             self.finish_first_sync();
         }
         if is_check {
-            // However long the check took, the loop gets as much time for changes before the next one, up to a second.
-            self.next_check = (now + settings.sync_period.mul_f64(CHECK_INTERVAL))
-                .max(Instant::now() + now.elapsed().min(Duration::from_secs(1)));
+            self.next_check = now + check_interval(&self.config);
         }
-        self
+        let begin_check =
+            |(index, syncer): (usize, &mut FamilySyncer)| Some((index, syncer.begin_check(&self.model, is_check)?));
+        self.syncers.iter_mut().enumerate().filter_map(begin_check).collect()
     }
 
     /// Reads the machine's addresses and conntrack setting again. Returns whether the facts of any family have changed.
@@ -265,4 +288,9 @@ impl SyncLoop {
             warn!(%error, "cannot remove what another proxy mode has left; `keelet cleanup` tries again");
         }
     }
+}
+
+/// The time between two drift checks. The rest of `syncPeriod` is left for the repair.
+fn check_interval(config: &ProxyConfig) -> Duration {
+    config.mode_settings().sync_period.mul_f64(0.8).max(MIN_CHECK_INTERVAL)
 }

@@ -187,7 +187,7 @@ impl CgroupManager {
 
     /// Returns a reader of a cgroup's statistics. The empty path is the root cgroup.
     pub fn stats<'a>(&'a self, cgroup: &'a Path) -> CgroupStats<'a> {
-        CgroupStats { fs: &self.fs, cgroup }
+        CgroupStats::new(&self.fs, cgroup)
     }
 
     /// Returns a notifier that fires when the node uses `bytes` more memory than now. It needs cgroup v1, and blocks.

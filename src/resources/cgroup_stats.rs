@@ -1,10 +1,12 @@
 //! Reads a cgroup's usage and limits, under cgroup v1 or v2. A cgroup can vanish at any moment, so every reading is
 //! optional.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
+use keelet_host::cgroups::reader::CgroupReader;
 use keelet_host::machine;
 
 /// Cgroup v1 reports "no limit" as a number above this.
@@ -13,10 +15,10 @@ const UNLIMITED: i64 = 1 << 62;
 const NANOS_PER_TICK: i64 = 10_000_000;
 
 /// Reads the statistics of one cgroup. Its methods read files, so they block.
-#[derive(Clone, Copy)]
 pub struct CgroupStats<'a> {
-    pub(super) fs: &'a Cgroupfs,
+    fs: &'a Cgroupfs,
     pub cgroup: &'a Path,
+    files: CgroupReader<'a>,
 }
 
 /// A cgroup's memory usage in bytes, and its counts of page faults.
@@ -72,18 +74,24 @@ impl FlatKeyed {
     }
 }
 
-impl CgroupStats<'_> {
+impl<'a> CgroupStats<'a> {
+    pub(super) fn new(fs: &'a Cgroupfs, cgroup: &'a Path) -> Self {
+        Self { fs, cgroup, files: CgroupReader::new(fs, cgroup) }
+    }
+
     fn by_version<T>(&self, v1: T, v2: T) -> T {
         if self.fs.is_v2() { v2 } else { v1 }
     }
 
-    fn text(&self, file: &str) -> Option<String> {
-        std::fs::read_to_string(self.fs.file(self.cgroup, file)?).ok()
-    }
-
     /// Reads the number at `index` among a file's words. Returns `None` if it means "no limit".
     fn number_at(&self, file: &str, index: usize) -> Option<i64> {
-        self.text(file)?.split_whitespace().nth(index)?.parse().ok().filter(|number| (0..UNLIMITED).contains(number))
+        self.files
+            .read(file)?
+            .split_whitespace()
+            .nth(index)?
+            .parse()
+            .ok()
+            .filter(|number| (0..UNLIMITED).contains(number))
     }
 
     fn number(&self, v1: &str, v2: &str) -> Option<i64> {
@@ -91,12 +99,12 @@ impl CgroupStats<'_> {
     }
 
     fn flat_keyed(&self, v1: &str, v2: &str) -> Option<FlatKeyed> {
-        self.text(self.by_version(v1, v2)).map(FlatKeyed)
+        self.files.read(self.by_version(v1, v2)).map(FlatKeyed)
     }
 
     pub fn cpu_nanos(&self) -> Option<i64> {
         if self.fs.is_v2() {
-            Some(FlatKeyed(self.text("cpu.stat")?).get("usage_usec")? * 1000)
+            Some(FlatKeyed(self.files.read("cpu.stat")?).get("usage_usec")? * 1000)
         } else {
             self.number_at("cpuacct.usage", 0)
         }
@@ -111,7 +119,7 @@ impl CgroupStats<'_> {
     }
 
     pub fn throttling(&self) -> Option<CpuThrottling> {
-        let stat = FlatKeyed(self.text("cpu.stat")?);
+        let stat = FlatKeyed(self.files.read("cpu.stat")?);
         let throttled_nanos = stat.get("throttled_time").or(stat.get("throttled_usec").map(|micros| micros * 1000))?;
         Some(CpuThrottling {
             periods: stat.get("nr_periods")?,
@@ -139,8 +147,11 @@ impl CgroupStats<'_> {
             return memory_of_machine();
         }
         let usage = self.number("memory.usage_in_bytes", "memory.current")?;
-        let stat = FlatKeyed(self.text("memory.stat")?);
-        let get = |v1, v2| stat.get(self.by_version(v1, v2)).unwrap_or(0);
+        let stat = self.files.read("memory.stat")?;
+        // The file is long, so it is split into lines only once.
+        let stat: Vec<_> = stat.lines().filter_map(|line| line.split_once(' ')).collect();
+        let find = |name: &str| stat.iter().find(|(key, _)| *key == name)?.1.parse().ok();
+        let get = |v1, v2| find(self.by_version(v1, v2)).unwrap_or(0);
         Some(MemoryStats {
             usage,
             working_set: (usage - get("total_inactive_file", "inactive_file")).max(0),
@@ -148,9 +159,9 @@ impl CgroupStats<'_> {
             cache: get("total_cache", "file"),
             active_file: get("total_active_file", "active_file"),
             inactive_file: get("total_inactive_file", "inactive_file"),
-            kernel: stat.get("kernel"),
+            kernel: find("kernel"),
             mapped_file: get("total_mapped_file", "file_mapped"),
-            swap: if self.fs.is_v2() { self.number_at("memory.swap.current", 0) } else { stat.get("total_swap") }
+            swap: if self.fs.is_v2() { self.number_at("memory.swap.current", 0) } else { find("total_swap") }
                 .unwrap_or(0),
             page_faults: get("total_pgfault", "pgfault"),
             major_page_faults: get("total_pgmajfault", "pgmajfault"),
@@ -182,7 +193,7 @@ impl CgroupStats<'_> {
     /// Returns how often the cgroup has hit its memory limit.
     pub fn memory_failures(&self) -> Option<i64> {
         if self.fs.is_v2() {
-            FlatKeyed(self.text("memory.events")?).get("max")
+            FlatKeyed(self.files.read("memory.events")?).get("max")
         } else {
             self.number_at("memory.failcnt", 0)
         }
@@ -202,14 +213,12 @@ impl CgroupStats<'_> {
 
     /// Returns the PIDs in this cgroup, without those in its children.
     pub fn processes(&self) -> Option<Vec<i32>> {
-        let list =
-            std::fs::read_to_string(self.fs.file(self.cgroup, "memory.stat")?.with_file_name("cgroup.procs")).ok()?;
-        Some(list.lines().filter_map(|pid| pid.parse().ok()).collect())
+        Some(self.files.read_processes()?.lines().filter_map(|pid| pid.parse().ok()).collect())
     }
 
     /// Returns the `some` and `full` lines for `cpu`, `memory` or `io`. Only cgroup v2 has them.
     pub fn psi(&self, resource: &str) -> Option<[PsiData; 2]> {
-        let text = self.fs.is_v2().then(|| self.text(&format!("{resource}.pressure")))??;
+        let text = self.fs.is_v2().then(|| self.files.read(&format!("{resource}.pressure")))??;
         Some(["some", "full"].map(|kind| {
             let line = text.lines().find(|line| line.starts_with(kind)).unwrap_or_default();
             let [total, avg10, avg60, avg300] =
@@ -223,7 +232,7 @@ impl CgroupStats<'_> {
         let mut devices: BTreeMap<String, IoStats> = BTreeMap::new();
         if self.fs.is_v2() {
             for (device, line) in
-                self.text("io.stat").unwrap_or_default().lines().filter_map(|line| line.split_once(' '))
+                self.files.read("io.stat").unwrap_or_default().lines().filter_map(|line| line.split_once(' '))
             {
                 let [reads, writes, read_bytes, written_bytes] =
                     ["rios", "wios", "rbytes", "wbytes"].map(|key| field(line, key).unwrap_or(0));
@@ -231,11 +240,13 @@ impl CgroupStats<'_> {
             }
             return devices;
         }
-        let [counts, bytes] = ["serviced", "service_bytes"]
-            .map(|file| FlatKeyed(self.text(&format!("blkio.throttle.io_{file}_recursive")).unwrap_or_default()));
+        let read =
+            |file| FlatKeyed(self.files.read(&format!("blkio.throttle.io_{file}_recursive")).unwrap_or_default());
+        let counts = read("serviced");
+        let bytes = LazyCell::new(|| read("service_bytes"));
         for (device, _) in counts.0.lines().filter_map(|line| line.split_once(" Read ")) {
             let [reads, writes, read_bytes, written_bytes] =
-                [(&counts, "Read"), (&counts, "Write"), (&bytes, "Read"), (&bytes, "Write")]
+                [(&counts, "Read"), (&counts, "Write"), (&*bytes, "Read"), (&*bytes, "Write")]
                     .map(|(stat, operation)| stat.get(&format!("{device} {operation}")).unwrap_or(0));
             devices.insert(device.into(), IoStats { reads, writes, read_bytes, written_bytes });
         }

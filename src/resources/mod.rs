@@ -25,7 +25,7 @@ pub use self::calculator::ResourceCalculator;
 pub use self::capacity::Capacity;
 pub use self::cgroup_limits::CgroupLimits;
 pub use self::cgroup_manager::{CgroupManager, QosRequests};
-pub use self::cgroup_stats::{CgroupStats, MemoryStats};
+pub use self::cgroup_stats::{CgroupStats, MemoryStats, PsiData};
 pub use self::cpus::CpuManager;
 pub use self::health::{DeviceHealth, HealthWatch};
 pub use self::manager::{AllocationError, ApplyError, ContainerContext, ResourceManager};

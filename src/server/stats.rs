@@ -1,8 +1,10 @@
 //! `/stats/summary` and `/metrics`, which both the HTTPS API and the read-only port serve.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{RawQuery, State};
 use axum::response::IntoResponse;
 use axum::routing::get;
@@ -43,7 +45,8 @@ async fn resource_metrics(State(server): State<ServerState>) -> impl IntoRespons
 }
 
 async fn cadvisor_metrics(State(server): State<ServerState>) -> impl IntoResponse {
-    metrics_response(stats_after_pod_sync(&server).await.cadvisor_metrics().await)
+    let parts = stats_after_pod_sync(&server).await.cadvisor_metrics().await;
+    metrics_response(Body::from_stream(futures::stream::iter(parts.map(Ok::<_, Infallible>))))
 }
 
 /// Serves the metrics that are collected for each scrape, and those in the default registry.
@@ -60,6 +63,6 @@ fn encode(families: &[MetricFamily]) -> String {
     prometheus::TextEncoder.encode_to_string(families).unwrap_or_default()
 }
 
-fn metrics_response(text: String) -> impl IntoResponse {
+fn metrics_response(text: impl IntoResponse) -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }

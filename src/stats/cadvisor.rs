@@ -17,8 +17,8 @@ use crate::pod::{PodSnapshot, RunningContainer};
 use crate::resources::CgroupStats;
 
 impl StatsProvider {
-    /// Returns the metrics as Prometheus text.
-    pub async fn cadvisor_metrics(self: Arc<Self>) -> String {
+    /// Returns the metrics as Prometheus text, in parts, because the whole takes megabytes.
+    pub async fn cadvisor_metrics(self: Arc<Self>) -> impl Iterator<Item = String> + Send {
         let freshness = self.storage.scrape_freshness();
         let mut paths = vec![PathBuf::from("/"), self.config.paths.root.clone()];
         paths.extend(self.storage.image_fs_info(freshness).await.map(|store| store.images));
@@ -26,15 +26,25 @@ impl StatsProvider {
         for path in paths {
             disks.extend(self.storage.filesystem(path, freshness).await);
         }
-        let pods = self.running_pods();
-        let from_runtime = self.usage_from_runtime(&pods).await;
-        blocking(move || self.scrape(&disks, pods, &from_runtime)).await
+        let mut pods = self.running_pods();
+        let from_runtime = Arc::new(self.usage_from_runtime(&pods).await);
+        // The kernel takes most of the time, for some sixty files of each pod, so two threads share the pods.
+        let other_half = {
+            let pods = pods.split_off(pods.len() / 2);
+            let provider = self.clone();
+            let from_runtime = from_runtime.clone();
+            blocking(move || provider.scrape_pods(Scrape::new(), pods, &from_runtime))
+        };
+        let node_and_half = blocking(move || self.scrape_pods(self.scrape_node(&disks), pods, &from_runtime));
+        let (mut text, rest) = tokio::join!(node_and_half, other_half);
+        text.append(rest);
+        text.into_parts()
     }
 
-    fn scrape(&self, disks: &[FilesystemStats], pods: Vec<PodSnapshot>, from_runtime: &UsageByContainer) -> String {
+    fn scrape_node(&self, disks: &[FilesystemStats]) -> Scrape {
         let cgroups = &self.cgroups;
         let machine = &self.machine;
-        let mut scrape = Scrape { text: Exposition::default(), devices: BTreeMap::new(), now: Timestamp::now() };
+        let mut scrape = Scrape::new();
         scrape.machine(machine);
 
         let root = labels(Path::new(""), None, None);
@@ -51,7 +61,11 @@ impl StatsProvider {
         for qos_cgroup in cgroups.qos_paths() {
             scrape.cgroup(cgroups.stats(&qos_cgroup), &labels(&qos_cgroup, None, None), machine.booted_at, None);
         }
+        scrape
+    }
 
+    fn scrape_pods(&self, mut scrape: Scrape, pods: Vec<PodSnapshot>, from_runtime: &UsageByContainer) -> Exposition {
+        let cgroups = &self.cgroups;
         for snapshot in pods {
             let Some(sandbox) = &snapshot.running.sandbox else { continue };
             let pod_cgroup = cgroups.pod_path(&snapshot.pod);
@@ -75,7 +89,7 @@ impl StatsProvider {
                 }
             }
         }
-        scrape.text.finish()
+        scrape.text
     }
 }
 
@@ -103,6 +117,10 @@ struct Scrape {
 }
 
 impl Scrape {
+    fn new() -> Self {
+        Self { text: Exposition::default(), devices: BTreeMap::new(), now: Timestamp::now() }
+    }
+
     fn device(&mut self, number: &str) -> String {
         self.devices.entry(number.into()).or_insert_with(|| machine::device_name(number)).clone()
     }
@@ -170,7 +188,7 @@ impl Scrape {
             ("container_spec_memory_reservation_limit_bytes", cgroup_stats.memory_reservation().or(Some(0))),
             (
                 "container_spec_memory_swap_limit_bytes",
-                limit.zip(cgroup_stats.swap_limit()).map(|(a, b)| a + b).or(Some(0)),
+                limit.and_then(|limit| Some(limit + cgroup_stats.swap_limit()?)).or(Some(0)),
             ),
         ];
         integer_metrics.into_iter().for_each(|(name, value)| self.text.add(name, labels, value));
@@ -188,7 +206,7 @@ impl Scrape {
             labels,
             throttling.map(|all| seconds(all.throttled_nanos)),
         );
-        self.psi(cgroup_stats, labels);
+        self.psi(&cgroup_stats, labels);
 
         for (number, io) in cgroup_stats.io() {
             let labels = labels.and("device", &self.device(&number));
@@ -202,7 +220,7 @@ impl Scrape {
         }
     }
 
-    fn psi(&mut self, cgroup_stats: CgroupStats, labels: &Labels) {
+    fn psi(&mut self, cgroup_stats: &CgroupStats, labels: &Labels) {
         let names = [
             ("cpu", ["container_pressure_cpu_waiting_seconds_total", "container_pressure_cpu_stalled_seconds_total"]),
             (

@@ -3,32 +3,50 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 /// A response in the Prometheus text format, while it is being built.
 #[derive(Default)]
 pub struct Exposition {
-    /// The lines of each metric, which the format requires to be adjacent.
-    samples: BTreeMap<&'static str, String>,
+    /// The format requires the samples of one metric to be adjacent.
+    families: BTreeMap<&'static str, Family>,
     /// The timestamp that follows each value, or an empty string.
     time: String,
 }
 
+/// The samples of one metric. Labels are most of the text, so they are shared until a line is written.
+#[derive(Default)]
+struct Family {
+    labels: Vec<Labels>,
+    /// One line for each of `labels`.
+    values: String,
+}
+
 /// A list of `name="value"` pairs that are already escaped.
 #[derive(Clone, Default)]
-pub struct Labels(String);
+pub struct Labels(Arc<str>);
 
 impl Labels {
     pub fn of<const N: usize>(pairs: [(&str, &str); N]) -> Self {
-        pairs.into_iter().fold(Self::default(), |labels, (name, value)| labels.and(name, value))
+        Self(pairs.into_iter().fold(String::new(), with_label).into())
     }
 
     /// Returns these labels and one more.
     pub fn and(&self, name: &str, value: &str) -> Self {
-        let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        Self(format!("{}{}{name}=\"{value}\"", self.0, if self.0.is_empty() { "" } else { "," }))
+        Self(with_label(self.0.to_string(), (name, value)).into())
     }
+}
+
+fn with_label(mut text: String, (name, value): (&str, &str)) -> String {
+    text.extend([if text.is_empty() { "" } else { "," }, name, "=\""]);
+    if value.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
+        text += &value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    } else {
+        text += value;
+    }
+    text + "\""
 }
 
 impl Exposition {
@@ -37,19 +55,38 @@ impl Exposition {
     }
 
     /// Adds a sample. A value that could not be measured is left out.
-    pub fn add(&mut self, name: &'static str, Labels(labels): &Labels, value: Option<impl Display>) {
+    pub fn add(&mut self, name: &'static str, labels: &Labels, value: Option<impl Display>) {
         let Some(value) = value else { return };
-        let [open, close] = if labels.is_empty() { ["", ""] } else { ["{", "}"] };
-        writeln!(self.samples.entry(name).or_default(), "{name}{open}{labels}{close} {value}{}", self.time).ok();
+        let family = self.families.entry(name).or_default();
+        family.labels.push(labels.clone());
+        writeln!(family.values, "{value}").ok();
     }
 
-    /// Returns the text. Each metric's type is inferred from its name.
-    pub fn finish(self) -> String {
-        let family = |(name, samples): (&str, String)| {
+    pub fn append(&mut self, other: Self) {
+        for (name, Family { labels, values }) in other.families {
+            let family = self.families.entry(name).or_default();
+            family.labels.extend(labels);
+            family.values += &values;
+        }
+    }
+
+    /// Returns the text, one metric at a time. Each metric's type is inferred from its name.
+    pub fn into_parts(self) -> impl Iterator<Item = String> + Send {
+        self.families.into_iter().map(move |(name, Family { labels, values })| {
             let is_counter = (name.ends_with("_total") && !name.ends_with("inodes_total")) || name.ends_with("failcnt");
-            format!("# TYPE {name} {}\n{samples}", if is_counter { "counter" } else { "gauge" })
-        };
-        self.samples.into_iter().map(family).collect()
+            let mut text = format!("# TYPE {name} {}\n", if is_counter { "counter" } else { "gauge" });
+            let fixed_length = name.len() + "{} ".len() + self.time.len();
+            text.reserve(values.len() + labels.iter().map(|labels| fixed_length + labels.0.len()).sum::<usize>());
+            for (Labels(labels), value) in labels.iter().zip(values.lines()) {
+                let [open, close] = if labels.is_empty() { ["", " "] } else { ["{", "} "] };
+                text.extend([name, open, labels, close, value, &self.time, "\n"]);
+            }
+            text
+        })
+    }
+
+    pub fn finish(self) -> String {
+        self.into_parts().collect()
     }
 }
 
@@ -66,7 +103,9 @@ mod tests {
         let mut text = Exposition::default();
         text.add("b_total", &Labels::of([("image", "x\"} 1\nevil{a=\\")]), Some(1));
         text.add("a", &Labels::default(), Some(0.5));
-        text.add("b_total", &Labels::of([("k", "v")]).and("l", "w"), Some(2));
+        let mut more = Exposition::default();
+        more.add("b_total", &Labels::of([("k", "v")]).and("l", "w"), Some(2));
+        text.append(more);
         text.add("c", &Labels::default(), None::<i64>);
         let counter = r#"b_total{image="x\"} 1\nevil{a=\\"} 1"#;
         assert_eq!(

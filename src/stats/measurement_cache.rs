@@ -27,7 +27,7 @@ pub struct MeasurementCache<K, V>(Mutex<HashMap<K, watch::Sender<Entry<V>>>>);
 
 struct Entry<V> {
     latest: Option<V>,
-    /// The time at which the latest measurement began.
+    /// The time at which the measurement of `latest` began.
     started_at: Option<Instant>,
     is_running: bool,
 }
@@ -39,8 +39,8 @@ impl<K, V> Default for MeasurementCache<K, V> {
 }
 
 impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> MeasurementCache<K, V> {
-    /// Starts `measure` if the cached value is too old and no measurement is running. Returns the latest value once the
-    /// measurement has ended or the deadline has passed.
+    /// Returns the cached value if it is young enough. Otherwise it starts `measure`, unless a measurement is running,
+    /// and returns the latest value once that has ended or the deadline has passed.
     pub async fn get(
         &self,
         key: K,
@@ -49,23 +49,13 @@ impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> MeasurementCache<K, V> {
     ) -> Option<V> {
         let entry = self.entry(key);
         let now = Instant::now();
-        let is_due = entry.send_if_modified(|entry| {
-            let is_due = !entry.is_running
-                && entry.started_at.is_none_or(|started_at| now.duration_since(started_at) >= freshness.max_age);
-            if is_due {
-                entry.is_running = true;
-                entry.started_at = Some(now);
-            }
-            is_due
-        });
+        if entry.borrow().started_at.is_some_and(|started_at| now.duration_since(started_at) < freshness.max_age) {
+            return entry.borrow().latest.clone();
+        }
         let mut result = entry.subscribe();
-        if is_due {
+        if entry.send_if_modified(|entry| !std::mem::replace(&mut entry.is_running, true)) {
             supervisor::spawn("measurement", async move {
-                let latest = measure.await;
-                entry.send_modify(|entry| {
-                    entry.latest = latest;
-                    entry.is_running = false;
-                });
+                entry.send_replace(Entry { latest: measure.await, started_at: Some(now), is_running: false });
             });
         }
         drop(timeout_at(freshness.deadline, result.wait_for(|entry| !entry.is_running)).await);
@@ -99,6 +89,8 @@ mod tests {
         assert_eq!(cache.get("a", within(60_000), async { Some(1) }).await, Some(1));
         assert_eq!(cache.get("a", within(1), std::future::pending()).await, Some(1));
         assert_eq!(cache.get("a", within(10), async { Some(2) }).await, Some(1));
+        let young_enough = Freshness { max_age: Duration::MAX, ..within(3_600_000) };
+        assert_eq!(cache.get("a", young_enough, async { Some(2) }).await, Some(1));
         assert_eq!(cache.get("b", within(60_000), async { Some(3) }).await, Some(3));
     }
 }

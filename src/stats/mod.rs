@@ -14,6 +14,7 @@ mod sandbox_files;
 mod storage;
 mod storage_usage;
 mod summary;
+mod summary_api;
 
 pub use self::measurement_cache::Freshness;
 pub use self::process_metrics::{process_metrics, process_start_metric};

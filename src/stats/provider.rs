@@ -9,9 +9,11 @@ use jiff::Timestamp;
 use keelet_config::Config;
 use keelet_host::lock;
 use keelet_host::machine::Machine;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
 use super::runtime_usage::{RuntimeUsage, UsageByContainer};
-use super::storage::StorageStats;
+use super::storage::{PREFETCH_PERIOD, StorageStats};
 use crate::pod::{PodSnapshot, PodStore};
 use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
@@ -20,6 +22,8 @@ use crate::volume::VolumeManager;
 /// A rate over a shorter interval would be mostly noise.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 const SAMPLE_LIFETIME: Duration = Duration::from_secs(600);
+/// A little more than a minute, which is the longest of the usual scrape intervals.
+const PREFETCH_LIFETIME: Duration = Duration::from_secs(70);
 
 /// Provides the statistics. Each endpoint's method is in the file that is named after the endpoint.
 pub struct StatsProvider {
@@ -29,6 +33,8 @@ pub struct StatsProvider {
     pub(crate) pods: PodStore,
     pub(crate) storage: StorageStats,
     runtime_usage: RuntimeUsage,
+    /// Signalled at each request for the full summary.
+    pub(super) summary_requests: watch::Sender<()>,
     /// The latest sample of each cgroup, keyed by its path, and of each container without one, keyed by its id.
     cpu_samples: Mutex<HashMap<PathBuf, CpuSample>>,
 }
@@ -52,12 +58,29 @@ impl StatsProvider {
         Arc::new(Self {
             runtime_usage: RuntimeUsage::new(runtime.clone()),
             storage: StorageStats::new(config.clone(), runtime, volumes),
+            summary_requests: watch::Sender::default(),
             cpu_samples: Mutex::default(),
             config,
             machine,
             cgroups,
             pods,
         })
+    }
+
+    /// Keeps the runtime's figures current while the summary is being scraped, because the runtime takes much longer
+    /// to give them than keelet takes for all the rest. It never returns.
+    pub async fn prefetch_while_scraped(self: Arc<Self>) {
+        let mut requests = self.summary_requests.subscribe();
+        while requests.changed().await.is_ok() {
+            let mut last_request = Instant::now();
+            while last_request.elapsed() < PREFETCH_LIFETIME {
+                sleep(PREFETCH_PERIOD).await;
+                self.storage.prefetch().await;
+                if requests.borrow_and_update().has_changed() {
+                    last_request = Instant::now();
+                }
+            }
+        }
     }
 
     /// Returns the pods that have a sandbox.

@@ -27,6 +27,8 @@ use crate::volume::stats::{UsageSource, VolumeStats};
 const MAX_CONCURRENT_WALKS: usize = 2;
 /// The runtime itself measures no more often than this.
 const RUNTIME_STATS_PERIOD: Duration = Duration::from_secs(10);
+/// Leaves the runtime a second to answer before its last figures are too old.
+pub(super) const PREFETCH_PERIOD: Duration = RUNTIME_STATS_PERIOD.saturating_sub(Duration::from_secs(1));
 /// With `volumeStatsAggPeriod` off, claims are not measured. Other storage still is, at this period, because it counts
 /// against limits.
 const FALLBACK_VOLUME_PERIOD: Duration = Duration::from_secs(60);
@@ -86,6 +88,12 @@ impl StorageStats {
         }
     }
 
+    /// Asks the runtime again for the writable layers and the image filesystem, without waiting for the answers.
+    pub(super) async fn prefetch(&self) {
+        let at_once = Freshness { max_age: Duration::ZERO, deadline: Instant::now() };
+        tokio::join!(self.layers(None, at_once), self.image_fs_info_within(at_once));
+    }
+
     /// Returns the writable layers of the pod with this UID, or of all pods.
     pub async fn layers(&self, uid: Option<&str>, freshness: Freshness) -> Arc<WritableLayers> {
         let runtime = self.runtime.clone();
@@ -102,8 +110,11 @@ impl StorageStats {
     }
 
     pub async fn image_fs_info(&self, freshness: Freshness) -> Option<ImageFsInfo> {
+        self.image_fs_info_within(Freshness { max_age: RUNTIME_STATS_PERIOD, ..freshness }).await
+    }
+
+    async fn image_fs_info_within(&self, freshness: Freshness) -> Option<ImageFsInfo> {
         let runtime = self.runtime.clone();
-        let freshness = Freshness { max_age: RUNTIME_STATS_PERIOD, ..freshness };
         self.image_fs_info.get((), freshness, async move { runtime.image_fs_info().await.ok() }).await
     }
 

@@ -8,13 +8,12 @@ use jiff::Timestamp;
 use keelet_host::machine::FilesystemStats;
 use keelet_host::network::interface_stats;
 use keelet_host::{blocking, machine, process};
-use keelet_model::document::{drop_nulls, merge};
 use procfs::net::DeviceStatus;
-use serde_json::{Value, json};
 
 use super::StatsProvider;
 use super::runtime_usage::{Usage, UsageByContainer};
 use super::storage_usage::{FsStats, PodStorageUsage};
+use super::summary_api as api;
 use crate::pod::PodSnapshot;
 use crate::runtime::ImageFsInfo;
 
@@ -36,21 +35,19 @@ impl StatsProvider {
             if is_full { self.measure_storage(&pods).await } else { Default::default() };
         let from_runtime = self.usage_from_runtime(&pods).await;
         blocking(move || {
-            let summary =
-                Summary { stats: &self, filesystems: node_filesystems, from_runtime, is_full, now: Timestamp::now() };
-            self.forget_old_samples(summary.now);
-            // Each pod becomes text at once, so that the whole tree is never in memory.
-            let text = |mut value: Value| {
-                drop_nulls(&mut value);
-                value.to_string()
-            };
+            let now = Timestamp::now();
+            let time = &format!("{now:.0}");
+            let summary = Summary { stats: &self, filesystems: node_filesystems, from_runtime, is_full, now, time };
+            self.forget_old_samples(now);
             let pods = pods.iter().enumerate().filter_map(|(index, pod)| summary.pod(pod, pod_usage.get(index)));
-            format!(r#"{{"node":{},"pods":[{}]}}"#, text(summary.node()), pods.map(text).collect::<Vec<_>>().join(","))
+            // Serialising fails only for a map whose keys are not strings, and the summary has no map.
+            serde_json::to_string(&api::Summary { node: summary.node(), pods: pods.collect() }).unwrap_or_default()
         })
         .await
     }
 
     async fn measure_storage(&self, pods: &[PodSnapshot]) -> (NodeFilesystems, Vec<PodStorageUsage>) {
+        self.summary_requests.send_replace(());
         let storage = &self.storage;
         let paths = &self.config.paths;
         let freshness = storage.scrape_freshness();
@@ -75,37 +72,47 @@ struct Summary<'a> {
     from_runtime: UsageByContainer,
     is_full: bool,
     now: Timestamp,
+    /// `now` as the API writes it.
+    time: &'a str,
 }
 
-impl Summary<'_> {
-    fn node(&self) -> Value {
+impl<'a> Summary<'a> {
+    fn node(&self) -> api::NodeStats<'a> {
         let StatsProvider { config, machine, cgroups, .. } = self.stats;
         let keelet =
             process::current_usage().ok().and_then(|keelet| Some(("kubelet", keelet.cgroup?, keelet.started_at)));
         let system = [("pods", cgroups.qos_paths().swap_remove(0), machine.booted_at)].into_iter().chain(keelet);
-        let system = system
-            .filter_map(|(name, cgroup, since)| Some(merged(self.cgroup(&cgroup, since)?, json!({"name": name}))));
-        let mut node = self.cgroup(Path::new(""), machine.booted_at).unwrap_or(json!({}));
-        merge(&mut node, json!({"nodeName": config.node_name, "systemContainers": system.collect::<Value>()}));
+        let system = system.filter_map(|(name, cgroup, since)| {
+            Some(api::ContainerStats { name, usage: self.cgroup(&cgroup, since)?, rootfs: None, logs: None })
+        });
+        let node = api::NodeStats {
+            node_name: &config.node_name,
+            system_containers: system.collect(),
+            usage: self.cgroup(Path::new(""), machine.booted_at),
+            ..Default::default()
+        };
         if !self.is_full {
             return node;
         }
         let NodeFilesystems { root, images, layers, store, .. } = &self.filesystems;
-        let of_store =
-            |disk: &Option<FilesystemStats>, used| self.fs_stats(FsStats::on(disk.clone(), store.as_ref().map(used)));
-        let rest = json!({
-            "network": self.network(None),
-            "fs": self.fs_stats(FsStats::on(root.clone(), None)),
-            "runtime": {
-                "imageFs": of_store(images, (|store| store.used_by_images) as fn(&ImageFsInfo) -> _),
-                "containerFs": of_store(layers, |store| store.used_by_layers),
-            },
-            "rlimit": {"time": self.time(), "maxpid": machine.max_pids, "curproc": machine::task_count().ok()},
-        });
-        merged(node, rest)
+        let runtime = api::RuntimeStats {
+            image_fs: self.fs_stats(FsStats::on(images.clone(), store.as_ref().map(|store| store.used_by_images))),
+            container_fs: self.fs_stats(FsStats::on(layers.clone(), store.as_ref().map(|store| store.used_by_layers))),
+        };
+        api::NodeStats {
+            network: self.network(None),
+            fs: Some(self.fs_stats(FsStats::on(root.clone(), None))),
+            runtime: Some(runtime),
+            rlimit: Some(api::RlimitStats {
+                time: self.time,
+                maxpid: machine.max_pids,
+                curproc: machine::task_count().ok(),
+            }),
+            ..node
+        }
     }
 
-    fn pod(&self, snapshot: &PodSnapshot, usage: Option<&PodStorageUsage>) -> Option<Value> {
+    fn pod(&self, snapshot: &'a PodSnapshot, storage: Option<&'a PodStorageUsage>) -> Option<api::PodStats<'a>> {
         let meta = &snapshot.pod.meta;
         let running = &snapshot.running;
         let cgroups = &self.stats.cgroups;
@@ -114,111 +121,115 @@ impl Summary<'_> {
             let on = |disk: &Option<FilesystemStats>, used: Option<&_>| {
                 Some(self.fs_stats(FsStats::on(disk.clone(), Some(*used?))))
             };
-            let rootfs = on(&self.filesystems.layers, usage.and_then(|usage| usage.layers.get(&container.name)));
-            let logs = on(&self.filesystems.logs, usage.and_then(|usage| usage.logs.get(&container.name)));
-            let usage = match &container.cgroup {
-                Some(cgroup) => self.cgroup(cgroup, container.started_at)?,
-                None => self.usage(container.id.as_ref(), self.from_runtime.get(&container.id)?, container.started_at),
-            };
-            Some(merged(usage, json!({"name": container.name, "rootfs": rootfs, "logs": logs})))
+            Some(api::ContainerStats {
+                name: &container.name,
+                usage: match &container.cgroup {
+                    Some(cgroup) => self.cgroup(cgroup, container.started_at)?,
+                    None => {
+                        self.usage(container.id.as_ref(), self.from_runtime.get(&container.id)?, container.started_at)
+                    }
+                },
+                rootfs: on(&self.filesystems.layers, storage.and_then(|storage| storage.layers.get(&container.name))),
+                logs: on(&self.filesystems.logs, storage.and_then(|storage| storage.logs.get(&container.name))),
+            })
         });
-        let mut pod = self.cgroup(&cgroups.pod_path(&snapshot.pod), sandbox.started_at).unwrap_or(json!({}));
-        pod["podRef"] = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
-        pod["containers"] = containers.collect();
-        let Some(usage) = usage else { return Some(pod) };
+        let pod = api::PodStats {
+            pod_ref: api::PodReference { name: &meta.name, namespace: &meta.namespace, uid: &meta.uid },
+            usage: self.cgroup(&cgroups.pod_path(&snapshot.pod), sandbox.started_at),
+            containers: containers.collect(),
+            ..Default::default()
+        };
+        let Some(storage) = storage else { return Some(pod) };
 
-        let volumes = usage.volumes.iter().map(|volume| {
-            let claim = volume.claim.as_ref().map(|(namespace, name)| json!({"name": name, "namespace": namespace}));
-            merged(self.fs_stats(volume.fs_stats), json!({"name": volume.name, "pvcRef": claim}))
+        let volumes = storage.volumes.iter().map(|volume| api::VolumeStats {
+            name: &volume.name,
+            pvc_ref: volume.claim.as_ref().map(|(namespace, name)| api::PvcReference { name, namespace }),
+            fs: self.fs_stats(volume.fs_stats),
         });
         let processes =
             running.containers.iter().filter_map(|container| cgroups.stats(container.cgroup.as_ref()?).processes());
-        let rest = json!({
-            "network": self.stats.network_pid(snapshot).and_then(|pid| self.network(Some(pid))),
-            "volume": volumes.collect::<Value>(),
-            "ephemeral-storage": self.fs_stats(FsStats::on(self.filesystems.root.clone(), Some(usage.ephemeral()))),
-            "process_stats": {"process_count": processes.flatten().count()},
-        });
-        Some(merged(pod, rest))
+        Some(api::PodStats {
+            network: self.stats.network_pid(snapshot).and_then(|pid| self.network(Some(pid))),
+            volume: Some(volumes.collect()),
+            ephemeral_storage: Some(
+                self.fs_stats(FsStats::on(self.filesystems.root.clone(), Some(storage.ephemeral()))),
+            ),
+            process_stats: Some(api::ProcessStats { process_count: processes.flatten().count() }),
+            ..pod
+        })
     }
 
-    fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<Value> {
-        let time = self.time();
+    fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<api::Usage<'a>> {
+        let time = self.time;
         let cgroup_stats = self.stats.cgroups.stats(cgroup);
         let machine = &self.stats.machine;
         let memory = cgroup_stats.memory()?;
-        let usage = self.usage(cgroup, &Usage { cpu_nanos: cgroup_stats.cpu_nanos()?, memory }, started_at);
+        let mut usage = self.usage(cgroup, &Usage { cpu_nanos: cgroup_stats.cpu_nanos()?, memory }, started_at);
         let (limit, swap_limit) = match cgroup.as_os_str().is_empty() {
             true => (Some(machine.memory_bytes), Some(machine.swap_bytes)),
             false => (cgroup_stats.memory_limit(), cgroup_stats.swap_limit()),
         };
-        let psi = |resource| cgroup_stats.psi(resource).map(|[some, full]| json!({"some": some, "full": full}));
+        let psi = |resource| cgroup_stats.psi(resource).map(|[some, full]| api::PsiStats { some, full });
         let available = |limit: Option<i64>, used: i64| limit.map(|limit| (limit - used).max(0));
-        let of_cgroup = json!({
-            "cpu": {"psi": psi("cpu")},
-            "memory": {"availableBytes": available(limit, memory.working_set), "psi": psi("memory")},
-            "swap": {
-                "time": time,
-                "swapAvailableBytes": available(swap_limit, memory.swap),
-                "swapUsageBytes": memory.swap,
-            },
-            "io": self.is_full.then(|| psi("io")).flatten().map(|psi| json!({"time": time, "psi": psi})),
+        usage.cpu.psi = psi("cpu");
+        usage.memory.psi = psi("memory");
+        usage.memory.available_bytes = available(limit, memory.working_set);
+        usage.swap = Some(api::SwapStats {
+            time,
+            swap_available_bytes: available(swap_limit, memory.swap),
+            swap_usage_bytes: memory.swap,
         });
-        Some(merged(usage, of_cgroup))
+        usage.io = self.is_full.then(|| psi("io")).flatten().map(|psi| api::IoStats { time, psi });
+        Some(usage)
     }
 
     /// The figures that a runtime can give too. `key` names what they are of, for the rate of CPU usage.
-    fn usage(&self, key: &Path, Usage { cpu_nanos, memory }: &Usage, started_at: Timestamp) -> Value {
-        let time = self.time();
-        let nano_cores = self.stats.nano_cores(key, *cpu_nanos, started_at, self.now);
-        json!({
-            "startTime": format!("{started_at:.0}"),
-            "cpu": {"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": cpu_nanos},
-            "memory": {
-                "time": time,
-                "usageBytes": memory.usage,
-                "workingSetBytes": memory.working_set,
-                "rssBytes": memory.rss,
-                "pageFaults": memory.page_faults,
-                "majorPageFaults": memory.major_page_faults,
+    fn usage(&self, key: &Path, Usage { cpu_nanos, memory }: &Usage, started_at: Timestamp) -> api::Usage<'a> {
+        api::Usage {
+            start_time: format!("{started_at:.0}"),
+            cpu: api::CpuStats {
+                time: self.time,
+                usage_nano_cores: self.stats.nano_cores(key, *cpu_nanos, started_at, self.now),
+                usage_core_nano_seconds: *cpu_nanos,
+                psi: None,
             },
-        })
+            memory: api::MemoryStats {
+                time: self.time,
+                usage_bytes: memory.usage,
+                working_set_bytes: memory.working_set,
+                rss_bytes: memory.rss,
+                page_faults: memory.page_faults,
+                major_page_faults: memory.major_page_faults,
+                available_bytes: None,
+                psi: None,
+            },
+            swap: None,
+            io: None,
+        }
     }
 
-    /// The figures of `eth0`, the default interface, are repeated at the top level.
-    fn network(&self, pid: Option<i32>) -> Option<Value> {
-        let entry = |interface: &DeviceStatus| {
-            json!({
-                "name": interface.name,
-                "rxBytes": interface.recv_bytes,
-                "rxErrors": interface.recv_errs,
-                "txBytes": interface.sent_bytes,
-                "txErrors": interface.sent_errs,
-            })
+    fn network(&self, pid: Option<i32>) -> Option<api::NetworkStats<'a>> {
+        let entry = |interface: DeviceStatus| api::InterfaceStats {
+            name: interface.name,
+            rx_bytes: Some(interface.recv_bytes),
+            rx_errors: Some(interface.recv_errs),
+            tx_bytes: Some(interface.sent_bytes),
+            tx_errors: Some(interface.sent_errs),
         };
-        let interfaces = Some(interface_stats::read(pid)).filter(|all| !all.is_empty())?;
-        let top = interfaces.iter().find(|interface| interface.name == "eth0").map_or(json!({"name": ""}), entry);
-        Some(merged(top, json!({"time": self.time(), "interfaces": interfaces.iter().map(entry).collect::<Value>()})))
+        let interfaces: Vec<_> = interface_stats::read(pid).into_iter().map(entry).collect();
+        let default = interfaces.iter().find(|interface| interface.name == "eth0").cloned().unwrap_or_default();
+        (!interfaces.is_empty()).then_some(api::NetworkStats { time: self.time, default, interfaces })
     }
 
-    fn fs_stats(&self, FsStats { bytes, inodes }: FsStats) -> Value {
-        json!({
-            "time": self.time(),
-            "availableBytes": bytes.map(|counts| counts.available),
-            "capacityBytes": bytes.map(|counts| counts.capacity),
-            "usedBytes": bytes.map(|counts| counts.used),
-            "inodesFree": inodes.map(|counts| counts.available),
-            "inodes": inodes.map(|counts| counts.capacity),
-            "inodesUsed": inodes.map(|counts| counts.used),
-        })
+    fn fs_stats(&self, FsStats { bytes, inodes }: FsStats) -> api::FsStats<'a> {
+        api::FsStats {
+            time: self.time,
+            available_bytes: bytes.map(|counts| counts.available),
+            capacity_bytes: bytes.map(|counts| counts.capacity),
+            used_bytes: bytes.map(|counts| counts.used),
+            inodes_free: inodes.map(|counts| counts.available),
+            inodes: inodes.map(|counts| counts.capacity),
+            inodes_used: inodes.map(|counts| counts.used),
+        }
     }
-
-    fn time(&self) -> String {
-        format!("{:.0}", self.now)
-    }
-}
-
-fn merged(mut object: Value, more: Value) -> Value {
-    merge(&mut object, more);
-    object
 }

@@ -1,12 +1,12 @@
 //! The task that runs one container's probes on their schedules, and publishes their results.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelet_model::Probe;
+use keelet_model::{Handler, Probe};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -74,10 +74,16 @@ impl Prober {
         let age = || initial_age + began.elapsed();
         let mut schedule = Schedule::new(kind, probe, age());
         loop {
-            sleep(schedule.next.saturating_sub(age())).await;
+            let due = |schedule: &Schedule| began + schedule.next.saturating_sub(initial_age);
+            // Nobody waits for a probe that is passing. Commands cost a process each, and stay spread out.
+            if schedule.is_passing() && schedule.next > age() && !matches!(probe.handler, Handler::Exec { .. }) {
+                schedule.postpone(time_to_next_tick(due(&schedule)));
+            }
+            sleep_until(due(&schedule)).await;
             let records_event = schedule.is_regular() && age() >= EVENT_DELAY;
             let attempted_at = Instant::now();
-            let passed = self.probe_with_retries(kind, probe, records_event).await;
+            // The attempt is boxed, so that a container which waits for its next one does not hold room for it.
+            let passed = Box::pin(self.probe_with_retries(kind, probe, records_event)).await;
             self.labels.record(kind, passed, attempted_at.elapsed());
             let Some(result) = schedule.record(passed, age()) else { continue };
             let is_new = self.results.send_if_modified(|results| {
@@ -119,5 +125,31 @@ impl Prober {
             self.events.warning(reason, format!("{kind:?} probe {}", self.target.objects.redact(message)));
         }
         passed
+    }
+}
+
+/// The time from `due` to the next of the seconds on which passing probes run together, because waking up costs more
+/// CPU than a probe does. Periods are whole seconds, so a probe has to be moved only once.
+fn time_to_next_tick(due: Instant) -> Duration {
+    static FIRST_TICK: LazyLock<Instant> = LazyLock::new(Instant::now);
+    match due.saturating_duration_since(*FIRST_TICK).subsec_nanos() {
+        0 => Duration::ZERO,
+        past_tick => Duration::from_secs(1) - Duration::from_nanos(past_tick.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probes_meet_on_one_tick_and_stay_on_it() {
+        time_to_next_tick(Instant::now());
+        let now = Instant::now();
+        for due in [0, 1, 333, 999].map(|millis| now + Duration::from_millis(millis)) {
+            let delay = time_to_next_tick(due);
+            assert!(delay < Duration::from_secs(1));
+            assert_eq!(time_to_next_tick(due + delay + Duration::from_secs(10)), Duration::ZERO);
+        }
     }
 }

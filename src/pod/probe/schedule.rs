@@ -38,6 +38,17 @@ impl<'a> Schedule<'a> {
         self.next == self.next_regular
     }
 
+    /// Whether the probe has reached its threshold of successes, and has not failed since.
+    pub fn is_passing(&self) -> bool {
+        self.streak.0 && self.streak.1 >= self.probe.threshold(true)
+    }
+
+    /// Delays the next probe, and so all later ones.
+    pub fn postpone(&mut self, delay: Duration) {
+        self.next += delay;
+        self.next_regular += delay;
+    }
+
     /// Takes the outcome of the probe that was due, and returns it as the result if it reaches its threshold.
     ///
     /// The first probe comes so early that few servers are up. So in a container's first period, a failure

@@ -14,18 +14,32 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::node_port_ips;
+use crate::flow_control::TokenBucket;
 use crate::proxy::metrics::METRICS;
 use crate::proxy::model::{NodeFacts, PortPlan};
 
-/// Handshakes that were in progress at a change get this long to finish. It also spaces out the dumps of the table.
+/// Handshakes that were in progress at a change get this long to finish.
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
+
+/// A dump walks the kernel's whole table, so a steady stream of changes gets one in each such period, after a burst.
+const STEADY_DUMP_PERIOD: Duration = Duration::from_secs(10);
+const DUMP_BURST: u32 = 3;
 
 /// A frontend, and the address to which a flow to it is sent. The two are equal if the flow is not translated.
 type Translation = (SocketAddr, SocketAddr);
 
-/// The translations that have become wrong, each with the time from which its unreplied entries are deleted.
-#[derive(Default)]
-pub struct TcpCleaner(BTreeMap<Translation, Instant>);
+/// The translations that have become wrong.
+pub struct TcpCleaner {
+    /// Each has the time from which its unreplied entries are deleted.
+    stale: BTreeMap<Translation, Instant>,
+    dumps: TokenBucket,
+}
+
+impl Default for TcpCleaner {
+    fn default() -> Self {
+        Self { stale: BTreeMap::new(), dumps: TokenBucket::new(STEADY_DUMP_PERIOD, DUMP_BURST, Instant::now()) }
+    }
+}
 
 impl TcpCleaner {
     /// Queues the translations that these changes make wrong, and drops those that they make right again.
@@ -36,15 +50,15 @@ impl TcpCleaner {
         for (&frontend, endpoints) in &old {
             let gone =
                 endpoints.iter().filter(|one| new.get(&frontend).is_none_or(|kept| kept.binary_search(one).is_err()));
-            self.0.extend(gone.map(|endpoint| ((frontend, *endpoint), due)));
+            self.stale.extend(gone.map(|endpoint| ((frontend, *endpoint), due)));
         }
-        self.0.extend(new.keys().filter(|frontend| !old.contains_key(frontend)).map(|one| ((*one, *one), due)));
-        self.0.retain(|(frontend, to), _| new.get(frontend).is_none_or(|kept| kept.binary_search(to).is_err()));
+        self.stale.extend(new.keys().filter(|frontend| !old.contains_key(frontend)).map(|one| ((*one, *one), due)));
+        self.stale.retain(|(frontend, to), _| new.get(frontend).is_none_or(|kept| kept.binary_search(to).is_err()));
     }
 
     /// When the next cleanup is due. It waits a second grace period, so that one dump serves many changes.
     pub fn due(&self) -> Option<Instant> {
-        self.0.values().min().map(|first| *first + GRACE_PERIOD)
+        self.stale.values().min().map(|first| self.dumps.next_token(*first + GRACE_PERIOD))
     }
 
     pub fn delete_stale(&mut self, facts: &NodeFacts) {
@@ -52,7 +66,8 @@ impl TcpCleaner {
         if self.due().is_none_or(|due| due > now) {
             return;
         }
-        let expired = Self(self.0.extract_if(.., |_, due| *due <= now).collect());
+        self.dumps.try_take(now);
+        let expired = Self { stale: self.stale.extract_if(.., |_, due| *due <= now).collect(), ..Self::default() };
         let delete_flows = |ips: Vec<IpAddr>| {
             conntrack::delete_flows(facts.family, FlowKind::UnrepliedTcp, None, |flow| {
                 expired.is_stale(flow, facts, &ips)
@@ -73,8 +88,8 @@ impl TcpCleaner {
         let node_port = SocketAddr::new(facts.family.unspecified(), original_destination.port());
         let through_node_port =
             (node_port, if reply_source == original_destination { node_port } else { reply_source });
-        self.0.contains_key(&(original_destination, reply_source))
-            || (node_port_ips.contains(&original_destination.ip()) && self.0.contains_key(&through_node_port))
+        self.stale.contains_key(&(original_destination, reply_source))
+            || (node_port_ips.contains(&original_destination.ip()) && self.stale.contains_key(&through_node_port))
     }
 }
 

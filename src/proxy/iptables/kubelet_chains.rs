@@ -50,9 +50,14 @@ pub fn ensure_firewall() -> io::Result<()> {
     let _guard = lock(&EXCLUSIVE);
     let iptables = Iptables::detect(IpFamily::V4);
     let mut script = RestoreScript::default();
+    let jump = format!("-j {FIREWALL}");
+    if iptables
+        .succeeds(&format!("*filter\n-C {FIREWALL} {BLOCK_LOCALNET}\n-C INPUT {jump}\n-C OUTPUT {jump}\nCOMMIT\n"))
+    {
+        return Ok(());
+    }
     let lacks =
         |chain, rule| !iptables.run(&["-S", chain]).is_ok_and(|rules| rules.contains(&format!("-A {chain} {rule}\n")));
-    let jump = format!("-j {FIREWALL}");
     if lacks(FIREWALL, BLOCK_LOCALNET) {
         script.write_chain(&(Table::Filter, FIREWALL.into()), [&BLOCK_LOCALNET.into()]);
     }
@@ -68,7 +73,12 @@ pub fn ensure_firewall() -> io::Result<()> {
 fn ensure_hint_chains(family: IpFamily) -> io::Result<()> {
     let iptables = Iptables::detect(family);
     let mut script = RestoreScript::default();
-    for (table, chain) in Table::ALL.map(|table| (table, CANARY)).into_iter().chain([(Table::Mangle, HINT_CHAIN)]) {
+    let chains = [Table::ALL.map(|table| (table, CANARY)).as_slice(), &[(Table::Mangle, HINT_CHAIN)]].concat();
+    let queries = chains.iter().map(|(table, chain)| format!("*{}\n-S {chain}\nCOMMIT\n", table.name()));
+    if iptables.succeeds(&queries.collect::<String>()) {
+        return Ok(());
+    }
+    for (table, chain) in chains {
         if iptables.run(&["-t", table.name(), "-S", chain]).is_err() {
             script.write_chain(&(table, chain.into()), []);
         }

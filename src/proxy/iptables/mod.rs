@@ -2,8 +2,8 @@
 
 pub mod base_rules;
 pub mod chain_names;
-mod incompatible_tables;
 pub mod kubelet_chains;
+mod listing;
 pub mod packet_counters;
 mod port_chains;
 mod restore;
@@ -25,7 +25,7 @@ use self::rules::Layout;
 pub use self::ruleset::Ruleset;
 pub use self::table::Table;
 pub use self::writer::RuleWriter;
-use super::backend::{Backend, FullSyncOutcome};
+use super::backend::{Backend, DriftCheck, FullSyncOutcome, KernelObjects};
 use super::model::{NodeFacts, PortPlan};
 
 /// Routes the Services of one family with iptables rules alone.
@@ -74,15 +74,11 @@ impl Backend for IptablesBackend {
         self.generation.mark();
         let outcome = self.write_all(facts, ports)?;
         self.has_synced = true;
-        if facts.localhost_node_ports {
-            // Without the firewall, `route_localnet` would let other machines reach whatever listens on loopback.
-            kubelet_chains::ensure_firewall()?;
-            sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
-        }
+        allow_localhost_node_ports(facts)?;
         Ok(outcome)
     }
 
-    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<KernelObjects> {
         self.port_count = (self.port_count + new.len()).saturating_sub(old.len());
         self.writer.partial_sync(&self.layout.of_ports(facts, old), &self.layout.of_ports(facts, new))
     }
@@ -92,6 +88,26 @@ impl Backend for IptablesBackend {
             && self.layout == Layout::for_port_count(self.port_count)
             && self.generation.has_only_own_commits_since_mark()
     }
+
+    fn drift_check(&mut self) -> DriftCheck {
+        self.generation.mark();
+        let writer = self.writer;
+        let counts_packets = self.counts_packets;
+        Box::new(move |facts, ports| {
+            allow_localhost_node_ports(facts)?;
+            let counts_packets = counts_packets && packet_counters::ensure_all();
+            writer.differences(&Layout::for_port_count(ports.len()).complete(facts, ports, counts_packets))
+        })
+    }
+}
+
+fn allow_localhost_node_ports(facts: &NodeFacts) -> io::Result<()> {
+    if facts.localhost_node_ports {
+        // Without the firewall, `route_localnet` would let other machines reach whatever listens on loopback.
+        kubelet_chains::ensure_firewall()?;
+        sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -102,6 +102,25 @@ fn removal_spares_others_rules_and_the_chains_that_they_need() {
 }
 
 #[test]
+fn a_check_finds_every_lost_doubled_or_foreign_rule() {
+    let wanted = Layout::default().complete(&facts(), &[&plan("{}", "endpoints: [{addresses: [10.244.0.1]}]")], true);
+    let mut tables = FakeTables::default();
+    tables.full_sync(&wanted);
+    let saved = tables.save();
+    let finds = |text: String| !wanted.differences(&SaveOutput::parse(&text)).is_empty();
+    for (start, _) in saved.match_indices("-A ") {
+        let (before, rest) = saved.split_at(start);
+        let (line, after) = rest.split_once('\n').unwrap();
+        let chain = line.split(' ').nth(1).unwrap();
+        assert!(finds(format!("{before}{after}")), "without {line}");
+        for added in [line, &format!("-A {chain} -j RETURN")] {
+            assert_eq!(finds(format!("{before}{added}\n{rest}")), chain.starts_with("KUBE-"), "with {added}");
+        }
+    }
+    assert!(finds(format!("{saved}*nat\n-A KUBE-SEP-STALE -j RETURN\n")));
+}
+
+#[test]
 fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
     for seed in 0..8 {
         let mut cluster = RandomCluster::new(seed, facts());
@@ -109,16 +128,17 @@ fn after_any_updates_a_full_comparison_finds_nothing_to_do() {
         let layout = Layout::for_port_count(seed as usize % 2 * 10_000);
         tables.full_sync(&layout.complete(&facts(), &[], false));
         for _ in 0..25 {
+            let before = layout.complete(&facts(), &cluster.model.ports(IpFamily::V4), false);
             let changes = cluster.step();
             let (old, new) = changes.borrowed();
-            tables.restore(
-                &layout.of_ports(&facts(), &new).partial_sync_script(&layout.of_ports(&facts(), &old)).text(false),
-            );
-            assert_eq!(
-                tables.full_sync(&layout.complete(&facts(), &cluster.model.ports(IpFamily::V4), false)),
-                "",
-                "seed {seed}"
-            );
+            let [old, new] = [old, new].map(|ports| layout.of_ports(&facts(), &ports));
+            tables.restore(&new.partial_sync_script(&old).text(false));
+            let after = layout.complete(&facts(), &cluster.model.ports(IpFamily::V4), false);
+            let saved = tables.save();
+            let found = SaveOutput::parse(&saved);
+            assert_eq!(after.differences(&found), [].into(), "seed {seed}");
+            assert_eq!(&before.differences(&found) - &new.changes_from(&old), [].into(), "seed {seed}");
+            assert_eq!(tables.full_sync(&after), "", "seed {seed}");
         }
     }
 }

@@ -8,13 +8,14 @@ use tracing::debug;
 
 use super::restore::RestoreScript;
 use super::ruleset::Ruleset;
-use super::save::SaveOutput;
+use super::save::{SaveOutput, parse_incompatible_table};
 use super::table::Table;
-use super::{incompatible_tables, packet_counters};
-use crate::proxy::backend::FullSyncOutcome;
+use super::{listing, packet_counters};
+use crate::proxy::backend::{FullSyncOutcome, KernelObjects};
 use crate::proxy::metrics::METRICS;
 
 /// Writes the proxier's chains and jumps in the tables of one family, and keeps the iptables metrics.
+#[derive(Clone, Copy)]
 pub struct RuleWriter(pub Iptables);
 
 impl RuleWriter {
@@ -24,8 +25,7 @@ impl RuleWriter {
 
     /// Compares all of `wanted` with the kernel, and writes what differs.
     pub fn full_sync(&self, wanted: &Ruleset) -> io::Result<FullSyncOutcome> {
-        let mut text = self.0.save()?;
-        text += &incompatible_tables::read(self.0, &text, wanted)?;
+        let mut text = self.save(wanted)?;
         packet_counters::normalize(&mut text);
         let saved = SaveOutput::parse(&text);
         let script = wanted.full_sync_script(&saved);
@@ -42,16 +42,30 @@ impl RuleWriter {
         Ok(FullSyncOutcome { has_written: !script.is_empty(), udp_frontends })
     }
 
-    /// Replaces the rules of `old` by those of `new` without reading the kernel's.
-    pub fn partial_sync(&self, old: &Ruleset, new: &Ruleset) -> io::Result<()> {
+    /// Compares all of `wanted` with the kernel, and returns what differs. Rules may be written meanwhile.
+    pub fn differences(&self, wanted: &Ruleset) -> io::Result<KernelObjects> {
+        let is_large = self.0.is_nft && listing::chain_names(self.0, Table::Nat)?.len() > listing::CHAINS_PER_LISTING;
+        let mut text = if is_large { listing::read(self.0, Table::ALL, wanted)? } else { self.save(wanted)? };
+        packet_counters::normalize(&mut text);
+        Ok(wanted.differences(&SaveOutput::parse(&text)))
+    }
+
+    fn save(&self, wanted: &Ruleset) -> io::Result<String> {
+        let saved = self.0.save()?;
+        let incompatible = listing::read(self.0, saved.lines().filter_map(parse_incompatible_table), wanted)?;
+        Ok(saved + &incompatible)
+    }
+
+    /// Replaces the rules of `old` by those of `new` without reading the kernel's. Returns what it has written.
+    pub fn partial_sync(&self, old: &Ruleset, new: &Ruleset) -> io::Result<KernelObjects> {
         let family = self.0.family.name();
-        let written = self.write(&new.partial_sync_script(old));
-        written.inspect_err(|_| METRICS.iptables_partial_failures.with_label_values(&[family]).inc())?;
+        let script = new.partial_sync_script(old);
+        self.write(&script).inspect_err(|_| METRICS.iptables_partial_failures.with_label_values(&[family]).inc())?;
         for table in [Table::Nat, Table::Filter] {
             let growth = new.count(table) as f64 - old.count(table) as f64;
             METRICS.iptables_rules.with_label_values(&[table.name(), family]).add(growth);
         }
-        Ok(())
+        Ok(new.changes_from(old))
     }
 
     fn write(&self, script: &RestoreScript) -> io::Result<()> {

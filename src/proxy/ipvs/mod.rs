@@ -21,7 +21,7 @@ use self::desired_state::DesiredState;
 pub use self::kernel::DEVICE;
 use self::kernel::LinuxKernel;
 use self::reconciler::Reconciler;
-use super::backend::{Backend, FullSyncOutcome};
+use super::backend::{Backend, DriftCheck, FullSyncOutcome, KernelObjects};
 use super::iptables::RuleWriter;
 use super::model::{NodeFacts, PortPlan};
 
@@ -47,17 +47,37 @@ impl Backend for IpvsBackend {
         self.reconciler.full_sync(DesiredState::of(facts, &self.config.ipvs.scheduler, ports), write_rules)
     }
 
-    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<KernelObjects> {
         // The rules are written first. Otherwise, for a moment, traffic that should be dropped would be rejected, and
         // the node would bypass new source ranges.
-        self.writer.partial_sync(&rules::of_ports(facts, old), &rules::of_ports(facts, new))?;
+        let mut written = self.writer.partial_sync(&rules::of_ports(facts, old), &rules::of_ports(facts, new))?;
         let scheduler = &self.config.ipvs.scheduler;
-        self.reconciler.partial_sync(DesiredState::of(facts, scheduler, old), DesiredState::of(facts, scheduler, new))
+        let [old, new] = [old, new].map(|ports| DesiredState::of(facts, scheduler, ports));
+        written.extend(self.reconciler.partial_sync(old, new)?);
+        Ok(written)
     }
 
-    /// Always false, because IPVS reports neither changes nor that a destination has drained.
+    /// Always false, because IPVS does not report changes.
     fn is_known_in_sync(&mut self) -> bool {
         false
+    }
+
+    fn drift_check(&mut self) -> DriftCheck {
+        let config = self.config.clone();
+        let machine = self.machine.clone();
+        let writer = self.writer;
+        Box::new(move |facts, ports| {
+            let kernel = LinuxKernel::open(facts.family)?;
+            kernel.prepare(&config, &machine)?;
+            let wanted = DesiredState::of(facts, &config.ipvs.scheduler, ports);
+            let mut differing = reconciler::differences(kernel, config.ipvs.excluded(), wanted)?;
+            differing.extend(writer.differences(&rules::complete(facts, ports))?);
+            Ok(differing)
+        })
+    }
+
+    fn delete_drained(&mut self) -> io::Result<()> {
+        self.reconciler.delete_drained()
     }
 }
 

@@ -6,13 +6,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use keelet_host::netlink::ipvs::{Destination, Scheduling, VirtualServer};
+use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
 use tracing::warn;
 
 use super::desired_state::DesiredState;
 use super::ipsets::Entry;
 use super::ref_counts::{Delta, RefCounts};
-use crate::proxy::backend::FullSyncOutcome;
+use crate::proxy::backend::{FullSyncOutcome, KernelObjects};
 
 /// The kernel's state for one family. Tests implement it in memory.
 pub trait Kernel {
@@ -37,6 +38,54 @@ pub enum Write<'a> {
     DeleteEntries(&'a [Entry]),
 }
 
+impl Write<'_> {
+    fn objects(self) -> Vec<String> {
+        match self {
+            Self::PutService(key, _)
+            | Self::DeleteService(key)
+            | Self::SetWeight(key, ..)
+            | Self::DeleteDestination(key, _) => vec![format!("virtual server {} {}", key.protocol, key.address)],
+            Self::Bind(ip) | Self::Unbind(ip) => vec![format!("address {ip}")],
+            Self::AddEntries(all) | Self::DeleteEntries(all) => {
+                all.iter().map(|(set, member)| format!("ipset {} {member}", set.name(IpFamily::V4))).collect()
+            }
+        }
+    }
+}
+
+/// A kernel that takes no writes, with which a full sync only tells what it would write.
+struct ReadOnly<K>(K);
+
+impl<K: Kernel> Kernel for ReadOnly<K> {
+    fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
+        self.0.services()
+    }
+
+    /// The virtual server may be missing, and then it has none.
+    fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>> {
+        Ok(self.0.destinations(service).unwrap_or_default())
+    }
+
+    fn addresses(&self) -> io::Result<BTreeSet<IpAddr>> {
+        self.0.addresses()
+    }
+
+    fn entries(&self) -> io::Result<BTreeSet<Entry>> {
+        self.0.entries()
+    }
+
+    fn write(&mut self, _: Write) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The objects in which the kernel differs from `wanted`. It writes nothing.
+pub fn differences(kernel: impl Kernel, excluded: Vec<IpNet>, wanted: DesiredState) -> io::Result<KernelObjects> {
+    let mut dry_run = Reconciler::new(ReadOnly(kernel), excluded);
+    dry_run.sync_all(wanted, || Ok(FullSyncOutcome::default()))?;
+    Ok(dry_run.written)
+}
+
 /// Orders the writes so that no packet arrives before its filters, and drains destinations before it deletes them.
 pub struct Reconciler<K> {
     pub kernel: K,
@@ -44,12 +93,22 @@ pub struct Reconciler<K> {
     excluded: Vec<IpNet>,
     addresses: RefCounts<IpAddr>,
     entries: RefCounts<Entry>,
-    has_written: bool,
+    /// The virtual servers that have a removed destination with open connections.
+    draining: BTreeSet<VirtualServer>,
+    /// What the current sync has written.
+    written: KernelObjects,
 }
 
 impl<K: Kernel> Reconciler<K> {
     pub fn new(kernel: K, excluded: Vec<IpNet>) -> Self {
-        Self { kernel, excluded, addresses: RefCounts::new(), entries: RefCounts::new(), has_written: false }
+        Self {
+            kernel,
+            excluded,
+            addresses: RefCounts::new(),
+            entries: RefCounts::new(),
+            draining: BTreeSet::new(),
+            written: KernelObjects::new(),
+        }
     }
 
     /// Compares everything with the kernel, and writes what differs. It also deletes the destinations that have
@@ -58,6 +117,16 @@ impl<K: Kernel> Reconciler<K> {
     /// `write_rules` installs the filters, so it runs before the virtual servers with source ranges are created. It
     /// also removes the rules of the iptables mode, so the other virtual servers are created before it.
     pub fn full_sync(
+        &mut self,
+        wanted: DesiredState,
+        write_rules: impl FnOnce() -> io::Result<FullSyncOutcome>,
+    ) -> io::Result<FullSyncOutcome> {
+        let mut outcome = self.sync_all(wanted, write_rules)?;
+        outcome.has_written |= !std::mem::take(&mut self.written).is_empty();
+        Ok(outcome)
+    }
+
+    fn sync_all(
         &mut self,
         wanted: DesiredState,
         write_rules: impl FnOnce() -> io::Result<FullSyncOutcome>,
@@ -74,7 +143,7 @@ impl<K: Kernel> Reconciler<K> {
         let (firewalled, unrestricted): (Vec<_>, Vec<_>) =
             services.partition(|(key, ..)| wanted.firewalled.contains(key));
 
-        self.has_written = false;
+        self.draining.clear();
         self.add_entries(&entries)?;
         self.put_services(unrestricted)?;
         let mut outcome = write_rules()?;
@@ -82,12 +151,11 @@ impl<K: Kernel> Reconciler<K> {
         let stale_udp = stale.iter().filter(|key| key.protocol == Protocol::Udp.number());
         outcome.udp_frontends.extend(stale_udp.map(|key| key.address));
         self.bind_and_prune(stale, addresses, entries)?;
-        outcome.has_written |= self.has_written;
         Ok(outcome)
     }
 
-    /// Replaces `old` by `new`, and trusts the kernel to hold what was written before.
-    pub fn partial_sync(&mut self, old: DesiredState, new: DesiredState) -> io::Result<()> {
+    /// Replaces `old` by `new`, and trusts the kernel to hold what was written before. Returns what it has written.
+    pub fn partial_sync(&mut self, old: DesiredState, new: DesiredState) -> io::Result<KernelObjects> {
         let addresses = self.addresses.exchange(old.addresses, new.addresses);
         let entries = self.entries.exchange(old.entries, new.entries);
         let stale = old.services.keys().filter(|key| !new.services.contains_key(key)).copied().collect();
@@ -98,7 +166,23 @@ impl<K: Kernel> Reconciler<K> {
         });
         self.add_entries(&entries)?;
         self.put_services(services)?;
-        self.bind_and_prune(stale, addresses, entries)
+        self.bind_and_prune(stale, addresses, entries)?;
+        Ok(std::mem::take(&mut self.written))
+    }
+
+    /// Deletes the removed destinations whose last connection has ended.
+    pub fn delete_drained(&mut self) -> io::Result<()> {
+        std::mem::take(&mut self.draining).into_iter().try_for_each(|key| self.delete_drained_of(key))
+    }
+
+    fn delete_drained_of(&mut self, key: VirtualServer) -> io::Result<()> {
+        for one in self.kernel.destinations(key)?.iter().filter(|one| one.weight == 0) {
+            match one.connections {
+                0 => self.kernel.write(Write::DeleteDestination(key, one.address))?,
+                _ => _ = self.draining.insert(key),
+            }
+        }
+        Ok(())
     }
 
     /// The ipsets filter packets and mark a virtual server as the proxier's, so entries are added first and deleted
@@ -127,6 +211,7 @@ impl<K: Kernel> Reconciler<K> {
     ) -> io::Result<()> {
         addresses.added.into_iter().try_for_each(|ip| self.write(Write::Bind(ip)))?;
         addresses.removed.into_iter().try_for_each(|ip| self.write(Write::Unbind(ip)))?;
+        stale.iter().for_each(|key| _ = self.draining.remove(key));
         stale.into_iter().try_for_each(|key| self.write(Write::DeleteService(key)))?;
         if entries.removed.is_empty() { Ok(()) } else { self.write(Write::DeleteEntries(&entries.removed)) }
     }
@@ -153,16 +238,14 @@ impl<K: Kernel> Reconciler<K> {
         }
         // Connections are counted after the weight is 0, so that none can begin between the count and the deletion.
         if found.iter().any(|one| wanted.binary_search(&one.address).is_err()) {
-            for one in self.kernel.destinations(key)?.iter().filter(|one| one.weight == 0 && one.connections == 0) {
-                self.kernel.write(Write::DeleteDestination(key, one.address))?;
-            }
+            self.delete_drained_of(key)?;
         }
         Ok(())
     }
 
     fn write(&mut self, write: Write) -> io::Result<()> {
         self.kernel.write(write)?;
-        self.has_written = true;
+        self.written.extend(write.objects());
         Ok(())
     }
 }

@@ -50,7 +50,8 @@ impl Kernel for FakeKernel {
     }
 
     fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>> {
-        Ok(lock(&self.0).destinations(service).values().copied().collect())
+        let state = lock(&self.0);
+        Ok(state.services.get(&service).ok_or(io::ErrorKind::NotFound)?.1.values().copied().collect())
     }
 
     fn addresses(&self) -> io::Result<BTreeSet<IpAddr>> {
@@ -95,12 +96,21 @@ impl Backend for Reconciler<FakeKernel> {
         Reconciler::full_sync(self, DesiredState::of(facts, "rr", ports), || Ok(FullSyncOutcome::default()))
     }
 
-    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<KernelObjects> {
         Reconciler::partial_sync(self, DesiredState::of(facts, "rr", old), DesiredState::of(facts, "rr", new))
     }
 
     fn is_known_in_sync(&mut self) -> bool {
         false
+    }
+
+    fn drift_check(&mut self) -> DriftCheck {
+        let kernel = self.kernel.clone();
+        Box::new(|facts, ports| reconciler::differences(kernel, Vec::new(), DesiredState::of(facts, "rr", ports)))
+    }
+
+    fn delete_drained(&mut self) -> io::Result<()> {
+        Reconciler::delete_drained(self)
     }
 }
 
@@ -120,7 +130,7 @@ fn syncer_on(kernel: &FakeKernel) -> FamilySyncer {
 
 fn fresh_sync(model: &Model) -> State {
     let kernel = FakeKernel::default();
-    syncer_on(&kernel).sync(&facts(), model, &Changes::default(), false);
+    syncer_on(&kernel).sync(&facts(), model, &Changes::default());
     lock(&kernel.0).clone()
 }
 
@@ -139,7 +149,7 @@ fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
                 4..7 => lock(&kernel.0).each_destination().for_each(|one| one.connections = cluster.random.u32(..2)),
                 _ => {}
             }
-            syncer.sync(&facts(), &cluster.model, &changes, false);
+            syncer.sync(&facts(), &cluster.model, &changes);
             if syncer.failure.is_some() {
                 failures += 1;
                 continue;
@@ -152,10 +162,34 @@ fn after_any_changes_failures_and_restarts_the_state_equals_a_fresh_sync() {
 
         lock(&kernel.0).fails_after = None;
         lock(&kernel.0).each_destination().for_each(|one| one.connections = 0);
-        syncer.sync(&facts(), &cluster.model, &Changes::default(), true);
+        syncer.sync(&facts(), &cluster.model, &Changes::default());
+        assert_eq!(syncer.begin_check(&cluster.model, true).unwrap()().unwrap(), [].into(), "seed {seed}");
         assert_eq!(*lock(&kernel.0), fresh_sync(&cluster.fresh()), "seed {seed}, once drained");
     }
     assert!(failures > 50, "only {failures} writes failed");
+}
+
+#[test]
+fn a_check_among_changes_finds_damage_and_nothing_else() {
+    for seed in 0..20 {
+        let mut cluster = RandomCluster::new(seed, facts());
+        let kernel = FakeKernel::default();
+        let mut syncer = syncer_on(&kernel);
+        syncer.sync(&facts(), &cluster.model, &Changes::default());
+        for is_damaged in [[false; 20].as_slice(), &[true]].concat() {
+            let check = syncer.begin_check(&cluster.model, true).unwrap();
+            let changes = cluster.step();
+            syncer.sync(&facts(), &cluster.model, &changes);
+            lock(&kernel.0).addresses.extend(is_damaged.then(|| IpAddr::from([203, 0, 113, 99])));
+            syncer.finish_check(check());
+            assert_eq!(syncer.due().is_some_and(|due| due <= tokio::time::Instant::now()), is_damaged, "seed {seed}");
+        }
+        if let Some(second_check) = syncer.begin_check(&cluster.model, false) {
+            syncer.finish_check(second_check());
+        }
+        syncer.sync(&facts(), &cluster.model, &Changes::default());
+        assert_eq!(*lock(&kernel.0), fresh_sync(&cluster.fresh()), "seed {seed}");
+    }
 }
 
 #[test]

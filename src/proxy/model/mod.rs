@@ -12,6 +12,7 @@ mod port_plan;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use keelet_host::network::ip_family::IpFamily;
 use keelet_model::Protocol;
@@ -38,7 +39,7 @@ pub struct Model {
     requests: BTreeSet<AddressRequest>,
     /// The Services whose plans may be out of date.
     dirty: BTreeSet<NamespacedName>,
-    plans: BTreeMap<NamespacedName, Box<[PortPlan]>>,
+    plans: BTreeMap<NamespacedName, Arc<[PortPlan]>>,
 }
 
 /// A Service's request for an address. The API lets several Services ask for the same one, so the order of the fields
@@ -65,7 +66,12 @@ impl Model {
 
     /// The planned ports of one family, ordered by Service.
     pub fn ports(&self, family: IpFamily) -> Vec<&PortPlan> {
-        self.plans.values().flatten().filter(|port| port.family == family).collect()
+        self.plans.values().flat_map(|ports| ports.iter()).filter(|port| port.family == family).collect()
+    }
+
+    /// The plans of each Service, which later changes leave as they are.
+    pub fn snapshot(&self) -> Vec<Arc<[PortPlan]>> {
+        self.plans.values().cloned().collect()
     }
 
     pub fn set_node_facts(&mut self, node_facts: Vec<NodeFacts>) {
@@ -149,7 +155,7 @@ impl Model {
                 false => self.plans.insert(name, new.clone().into()),
             };
             if *old.as_deref().unwrap_or_default() != *new {
-                changes.old.extend(old.into_iter().flatten());
+                changes.old.extend_from_slice(old.as_deref().unwrap_or_default());
                 changes.new.extend(new);
             }
         }

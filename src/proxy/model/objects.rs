@@ -192,7 +192,8 @@ impl Service {
     }
 
     fn validated(wire::Service { metadata, spec, status }: wire::Service) -> Result<Option<Self>, MalformedObject> {
-        if spec.r#type == "ExternalName" || ["", "None"].contains(&spec.cluster_ip.as_str()) {
+        let is_for_another_proxier = metadata.labels.contains_key("service.kubernetes.io/service-proxy-name");
+        if is_for_another_proxier || spec.r#type == "ExternalName" || ["", "None"].contains(&spec.cluster_ip.as_str()) {
             return Ok(None);
         }
         let ports = spec.ports.into_iter().map(parse_port).collect::<Result<Box<_>, _>>()?;

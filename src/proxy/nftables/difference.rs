@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use keelet_host::netlink::nftables::{Elements, SetKind, Snapshot, Transaction, Verdict, digest};
 
 use super::desired_table::DesiredTable;
+use crate::proxy::backend::KernelObjects;
 
 /// What the kernel's table holds, or the part of it that belongs to some Services.
 #[derive(Debug, Default, PartialEq)]
@@ -60,6 +61,19 @@ impl<'a> Difference<'a> {
             .iter()
             .all(|list| list.is_empty())
             && (self.new_sets.is_empty() && self.new_elements.is_empty() && self.stale_elements.is_empty())
+    }
+
+    pub fn objects(&self) -> KernelObjects {
+        let chains = self.new_chains.iter().chain(&self.changed_chains).chain(&self.stale_chains);
+        let sets = self.new_sets.iter().map(|(name, _)| name).chain(&self.stale_sets);
+        let new = self.new_elements.iter().flat_map(|(set, all)| all.iter().map(move |(key, _)| (set, key)));
+        let stale = self.stale_elements.iter().flat_map(|(set, keys)| keys.iter().map(move |key| (set, key)));
+        let elements = new.chain(stale).map(|(set, key)| format!("element {set} {}", hex::encode(key)));
+        chains
+            .map(|name| format!("chain {name}"))
+            .chain(sets.map(|name| format!("set {name}")))
+            .chain(elements)
+            .collect()
     }
 
     /// Adds the changes to a transaction, in an order in which no object is referred to before it exists or after its

@@ -14,7 +14,7 @@ use tracing::debug;
 
 use self::desired_table::DesiredTable;
 use self::difference::{ActualTable, Difference};
-use super::backend::{Backend, FullSyncOutcome};
+use super::backend::{Backend, DriftCheck, FullSyncOutcome, KernelObjects};
 use super::metrics::METRICS;
 use super::model::{NodeFacts, PortPlan};
 
@@ -42,9 +42,8 @@ impl NftablesBackend {
         Ok(Some(ActualTable { objects, elements: elements.collect::<io::Result<_>>()? }))
     }
 
-    /// Writes what differs between the two tables, and returns whether anything did.
-    fn apply_difference(&mut self, actual: &ActualTable, desired: &DesiredTable) -> io::Result<bool> {
-        let difference = Difference::between(actual, desired);
+    /// Writes the difference, and returns whether there was any.
+    fn apply(&mut self, difference: &Difference, desired: &DesiredTable) -> io::Result<bool> {
         if difference.is_empty() {
             return Ok(false);
         }
@@ -89,7 +88,9 @@ impl Backend for NftablesBackend {
         let desired = DesiredTable::complete(facts, ports);
         let actual = self.read(&desired)?;
         let has_written = match &actual {
-            Some(actual) => self.apply_difference(actual, &desired).or_else(|_| self.replace(&desired))?,
+            Some(actual) => {
+                self.apply(&Difference::between(actual, &desired), &desired).or_else(|_| self.replace(&desired))?
+            }
             None => self.replace(&desired)?,
         };
         let udp_frontends =
@@ -97,12 +98,27 @@ impl Backend for NftablesBackend {
         Ok(FullSyncOutcome { has_written, udp_frontends })
     }
 
-    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<()> {
-        self.apply_difference(&DesiredTable::of_ports(facts, old).into(), &DesiredTable::of_ports(facts, new)).map(drop)
+    fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<KernelObjects> {
+        let actual = DesiredTable::of_ports(facts, old).into();
+        let desired = DesiredTable::of_ports(facts, new);
+        let difference = Difference::between(&actual, &desired);
+        self.apply(&difference, &desired)?;
+        Ok(difference.objects())
     }
 
     fn is_known_in_sync(&mut self) -> bool {
         self.generation.has_only_own_commits_since_mark()
+    }
+
+    fn drift_check(&mut self) -> DriftCheck {
+        self.generation.mark();
+        Box::new(|facts, ports| {
+            let desired = DesiredTable::complete(facts, ports);
+            Ok(match Self::new(facts.family)?.read(&desired)? {
+                Some(actual) => Difference::between(&actual, &desired).objects(),
+                None => [format!("table {TABLE}")].into(),
+            })
+        })
     }
 }
 

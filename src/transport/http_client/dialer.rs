@@ -51,6 +51,9 @@ impl Proxies {
 
     /// The proxy that applies to `target`, if any.
     pub fn for_target(&self, target: &Uri) -> Option<Intercept> {
+        if self.http.is_empty() && self.https.is_empty() {
+            return None;
+        }
         let host = bare_host(target);
         let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         // Go also takes `*.domain`, and an entry that holds for one port only.

@@ -26,9 +26,10 @@ use super::tls;
 use crate::supervisor;
 
 pub const MAX_REDIRECTS: usize = 10;
-/// Go limits only the size of a reply's headers. hyper needs a number as well.
+/// Go limits only the size of a reply's headers. hyper needs a number as well, and clears room for that many at
+/// each reply.
 const MAX_HEADER_BYTES: usize = 10 << 20;
-const MAX_HEADERS: usize = 10_000;
+const MAX_HEADERS: usize = 1000;
 
 /// The proxies and the TLS configuration for requests. It keeps no connections.
 pub struct Client {

@@ -44,12 +44,17 @@ impl Cgroupfs {
 
     /// Returns the path of a control file such as `memory.max`, if its controller exists.
     pub fn file(&self, cgroup: &Path, name: &str) -> Option<PathBuf> {
-        let has = |controllers: &[String]| controllers.iter().any(|known| name.split('.').next() == Some(known));
-        let root = match self {
-            Self::V1(hierarchies) => &hierarchies.iter().find(|(_, controllers)| has(controllers))?.0,
-            Self::V2(controllers) => (has(controllers) || name.ends_with(".pressure")).then_some(Path::new(ROOT))?,
-        };
-        Some(root.join(cgroup).join(name))
+        Some(self.hierarchy_of(name)?.join(cgroup).join(name))
+    }
+
+    /// Returns the mount point of the hierarchy that has a control file.
+    pub(super) fn hierarchy_of(&self, name: &str) -> Option<&Path> {
+        let controller = name.split('.').next()?;
+        let has = |controllers: &[String]| controllers.iter().any(|known| known == controller);
+        match self {
+            Self::V1(hierarchies) => Some(&hierarchies.iter().find(|(_, controllers)| has(controllers))?.0),
+            Self::V2(controllers) => (has(controllers) || name.ends_with(".pressure")).then_some(Path::new(ROOT)),
+        }
     }
 
     pub fn write(&self, cgroup: &Path, name: &str, value: &str) -> io::Result<()> {

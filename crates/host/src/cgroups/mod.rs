@@ -2,3 +2,4 @@
 
 pub mod cgroupfs;
 pub mod memory_notifier;
+pub mod reader;

@@ -69,6 +69,11 @@ impl Iptables {
         self.query(table, &format!("-C {chain} {rule}\n")).is_ok()
     }
 
+    /// Whether every command of a read-only script succeeds. It takes one process for all of them.
+    pub fn succeeds(self, script: &str) -> bool {
+        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script).is_ok()
+    }
+
     /// Runs read-only commands through `iptables-restore`, which takes many of them in one run.
     fn query(self, table: &str, commands: &str) -> io::Result<String> {
         run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], &format!("*{table}\n{commands}COMMIT\n"))

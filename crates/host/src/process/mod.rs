@@ -5,6 +5,7 @@ mod cgroup;
 pub mod command;
 mod current;
 mod pidfd;
+mod program_pages;
 pub mod socket_holder;
 pub mod tool;
 
@@ -12,3 +13,4 @@ pub use self::allocator::{release_free_memory, use_one_malloc_arena};
 pub use self::cgroup::cgroup_of;
 pub use self::current::{ProcessUsage, current_usage, raise_open_files, set_oom_score_adj};
 pub use self::pidfd::Pidfd;
+pub use self::program_pages::release_startup_code;

@@ -106,6 +106,12 @@ impl Table {
         Ok(found)
     }
 
+    pub fn chain_names(&self) -> io::Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        self.list(Object::Chain, None, |chain| _ = names.insert(chain.get(CHAIN_NAME).text().into()))?;
+        Ok(names)
+    }
+
     pub fn elements(&self, set: &str) -> io::Result<Elements> {
         let mut all = Elements::new();
         self.list(Object::Element, Some(set), |reply| all.extend(parse_elements(reply)))?;
