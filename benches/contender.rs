@@ -16,6 +16,17 @@ pub struct Traffic {
     pub bytes: f64,
 }
 
+impl Traffic {
+    /// In both directions. Only the node uses its own address to reach the API server, so a counter on that sees all.
+    pub fn bytes_so_far() -> f64 {
+        let count = |end: char| format!("ip {end}addr {NODE_IP} tcp {end}port 6443 counter;");
+        let chain = format!("type filter hook output priority 0; {} {}", count('d'), count('s'));
+        let listed =
+            sh(&format!("nft list table ip tally 2>/dev/null || nft 'table ip tally {{ chain out {{ {chain} }}; }}'"));
+        sum(listed.lines().filter_map(|line| Some(line.split_once("bytes ")?.1)))
+    }
+}
+
 impl Contender {
     pub fn start(&self) {
         self.launch();
@@ -61,13 +72,8 @@ impl Contender {
         sum(sh(&format!("ps -o rss= --pid {pids} --ppid {pids}")).split_whitespace()) / 1024.0
     }
 
-    /// Only the node uses its own address to reach the API server, so a counter on that sees all its bytes.
     pub fn traffic(&self) -> Traffic {
-        let count = |end: char| format!("ip {end}addr {NODE_IP} tcp {end}port 6443 counter;");
-        let chain = format!("type filter hook output priority 0; {} {}", count('d'), count('s'));
-        let listed =
-            sh(&format!("nft list table ip tally 2>/dev/null || nft 'table ip tally {{ chain out {{ {chain} }}; }}'"));
-        let bytes = sum(listed.lines().filter_map(|line| Some(line.split_once("bytes ")?.1)));
+        let bytes = Traffic::bytes_so_far();
         let mut metrics = text(&api::from_node("/metrics")).to_owned();
         if let Self::Upstream = self {
             metrics += &fetch("127.0.0.1:10249/metrics");

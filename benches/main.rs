@@ -1,12 +1,15 @@
 //! keelet beside upstream's kubelet and kube-proxy, on the same work. `./dev bench` runs it, and
 //! `docs/performance.md` gives the method.
 
+mod churn;
 mod contender;
 #[path = "../tests/e2e/harness/mod.rs"]
 #[allow(dead_code, unused_imports, clippy::disallowed_methods, reason = "the tests use the rest")]
 mod harness;
 mod pods;
+mod pulls;
 mod report;
+mod scrapes;
 mod services;
 mod topology;
 
@@ -16,15 +19,20 @@ use report::{Figures, Report};
 
 type Scenario = fn(&Space, &Contender) -> Figures;
 
-const SCENARIOS: [(&str, Scenario); 5] = [
+const SCENARIOS: [(&str, Scenario); 9] = [
     ("latency", pods::latency),
     ("density", pods::density),
+    ("pulls", pulls::measure),
+    ("busy", scrapes::measure),
+    ("churn", churn::measure),
     ("services", services::measure),
+    ("fleet", churn::fleet),
     ("growth", pods::growth),
     ("topology", topology::measure),
 ];
-/// These run only when they are named, and only on keelet.
-const EXTRA: [&str; 2] = ["growth", "topology"];
+/// These run only when they are named.
+const EXTRA: [&str; 3] = ["fleet", "growth", "topology"];
+const WITHOUT_UPSTREAM: [&str; 2] = ["growth", "topology"];
 
 /// Takes the binary, and then the names of scenarios. Without a name, all but the extra ones run.
 fn main() {
@@ -46,7 +54,7 @@ fn main() {
             contender.stop();
             figures
         };
-        let upstream = if EXTRA.contains(&name) { Vec::new() } else { measure(Contender::Upstream) };
+        let upstream = if WITHOUT_UPSTREAM.contains(&name) { Vec::new() } else { measure(Contender::Upstream) };
         report.add(&upstream, &measure(Contender::Keelet(binary.clone())));
     }
     std::fs::write(format!("{}/chart.svg", std::env::var("KEELET_LOGS").unwrap()), report.chart()).unwrap();

@@ -14,8 +14,8 @@ use crate::report::{Figures, median, milliseconds, milliseconds_until};
 use crate::services;
 
 const BOUND: &str = "spec: {nodeName: node-a, restartPolicy: Never}";
-const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
-const SCRAPES: u32 = 4;
+pub const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
+pub const SCRAPES: u32 = 4;
 
 fn watch_pods(ns: &Space, version: &Value) -> impl Iterator<Item = Value> + use<> {
     let url = format!("http://127.0.0.1:8001{}?watch=true&resourceVersion={}", ns.path("pods", ""), text(version));
@@ -43,10 +43,15 @@ fn until_seen(ns: &Space, action: impl FnOnce(), mut test: impl FnMut(&str, &Val
     })
 }
 
-/// From the first creation until all are Ready.
 fn start(ns: &Space, numbers: Range<u32>) -> f64 {
+    start_with(ns, numbers, json!({}))
+}
+
+/// From the first creation until all are Ready. `fields` are in the short form of [`Space::manifest`].
+pub fn start_with(ns: &Space, numbers: Range<u32>, fields: Value) -> f64 {
+    let pod = merged(yaml(BOUND), fields).to_string();
     let mut waiting: BTreeSet<_> = numbers.clone().map(|number| format!("p{number}")).collect();
-    let create = || numbers.for_each(|number| drop(ns.pod(&format!("p{number}"), BOUND)));
+    let create = || numbers.for_each(|number| drop(ns.pod(&format!("p{number}"), &pod)));
     until_seen(ns, create, |_, pod| {
         holds(pod, "Ready") && waiting.remove(text(&pod["metadata"]["name"])) && waiting.is_empty()
     })

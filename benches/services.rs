@@ -48,7 +48,7 @@ static SERVERS: LazyLock<[u16; 2]> = LazyLock::new(|| {
     })
 });
 
-fn slice(service: &str, ips: &[String], port: u16) -> Value {
+pub fn slice(service: &str, ips: &[String], port: u16) -> Value {
     json!({
         "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
         "addressType": "IPv4",

@@ -25,6 +25,7 @@ const RESTART_EXIT_CODE: u8 = 75;
 
 /// Runs the agent and the config controller side by side. Whichever way it ends, the pods keep running.
 pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
+    process::restart_without_thread_caches();
     let options = Options::of(&flags)?;
     let lock = options.lock_file.as_deref().map(LockFile::acquire).transpose()?;
     process::use_one_malloc_arena();

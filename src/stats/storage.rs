@@ -174,7 +174,11 @@ impl StorageStats {
                 self.sandbox_files.get(container.id.clone(), freshness, query).await.unwrap_or_default().to_vec(),
             );
         }
-        let measure = blocking(move || Some(paths.iter().map(|path| disk_usage::measure_tree(path)).sum()));
+        let walk_permits = self.walk_permits.clone();
+        let measure = async move {
+            let _permit = walk_permits.acquire().await;
+            Some(blocking(move || paths.iter().map(|path| disk_usage::measure_tree(path)).sum()).await)
+        };
         self.pod_files.get(uid.clone(), freshness, measure).await
     }
 

@@ -9,6 +9,7 @@ use keelet_host::machine::FilesystemStats;
 use keelet_host::network::interface_stats;
 use keelet_host::{blocking, machine, process};
 use procfs::net::DeviceStatus;
+use serde::Serialize;
 
 use super::StatsProvider;
 use super::runtime_usage::{Usage, UsageByContainer};
@@ -34,16 +35,23 @@ impl StatsProvider {
         let (node_filesystems, pod_usage) =
             if is_full { self.measure_storage(&pods).await } else { Default::default() };
         let from_runtime = self.usage_from_runtime(&pods).await;
-        blocking(move || {
-            let now = Timestamp::now();
-            let time = &format!("{now:.0}");
-            let summary = Summary { stats: &self, filesystems: node_filesystems, from_runtime, is_full, now, time };
-            self.forget_old_samples(now);
-            let pods = pods.iter().enumerate().filter_map(|(index, pod)| summary.pod(pod, pod_usage.get(index)));
-            // Serialising fails only for a map whose keys are not strings, and the summary has no map.
-            serde_json::to_string(&api::Summary { node: summary.node(), pods: pods.collect() }).unwrap_or_default()
-        })
-        .await
+        let now = Timestamp::now();
+        self.forget_old_samples(now);
+        let time = format!("{now:.0}");
+        let summary =
+            Arc::new(Summary { stats: self, filesystems: node_filesystems, from_runtime, is_full, now, time });
+        let mut pod_usage = pod_usage.into_iter();
+        let mut pods: Vec<_> = pods.into_iter().map(|pod| (pod, pod_usage.next())).collect();
+        // The kernel takes most of the time, so two threads share the pods.
+        let second_half = pods.split_off(pods.len() / 2);
+        let halves = [pods, second_half].map(|pods| {
+            let summary = summary.clone();
+            blocking(move || -> Vec<String> {
+                pods.iter().filter_map(|(pod, usage)| summary.pod(pod, usage.as_ref())).map(to_json).collect()
+            })
+        });
+        let (halves, node) = tokio::join!(join_all(halves), blocking(move || to_json(summary.node())));
+        format!(r#"{{"node":{node},"pods":[{}]}}"#, halves.concat().join(","))
     }
 
     async fn measure_storage(&self, pods: &[PodSnapshot]) -> (NodeFilesystems, Vec<PodStorageUsage>) {
@@ -66,19 +74,19 @@ impl StatsProvider {
 }
 
 /// Builds the parts of one summary. Its methods read cgroups, so they block.
-struct Summary<'a> {
-    stats: &'a StatsProvider,
+struct Summary {
+    stats: Arc<StatsProvider>,
     filesystems: NodeFilesystems,
     from_runtime: UsageByContainer,
     is_full: bool,
     now: Timestamp,
     /// `now` as the API writes it.
-    time: &'a str,
+    time: String,
 }
 
-impl<'a> Summary<'a> {
-    fn node(&self) -> api::NodeStats<'a> {
-        let StatsProvider { config, machine, cgroups, .. } = self.stats;
+impl Summary {
+    fn node(&self) -> api::NodeStats<'_> {
+        let StatsProvider { config, machine, cgroups, .. } = &*self.stats;
         let keelet =
             process::current_usage().ok().and_then(|keelet| Some(("kubelet", keelet.cgroup?, keelet.started_at)));
         let system = [("pods", cgroups.qos_paths().swap_remove(0), machine.booted_at)].into_iter().chain(keelet);
@@ -104,7 +112,7 @@ impl<'a> Summary<'a> {
             fs: Some(self.fs_stats(FsStats::on(root.clone(), None))),
             runtime: Some(runtime),
             rlimit: Some(api::RlimitStats {
-                time: self.time,
+                time: &self.time,
                 maxpid: machine.max_pids,
                 curproc: machine::task_count().ok(),
             }),
@@ -112,7 +120,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn pod(&self, snapshot: &'a PodSnapshot, storage: Option<&'a PodStorageUsage>) -> Option<api::PodStats<'a>> {
+    fn pod<'a>(&'a self, snapshot: &'a PodSnapshot, storage: Option<&'a PodStorageUsage>) -> Option<api::PodStats<'a>> {
         let meta = &snapshot.pod.meta;
         let running = &snapshot.running;
         let cgroups = &self.stats.cgroups;
@@ -159,8 +167,8 @@ impl<'a> Summary<'a> {
         })
     }
 
-    fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<api::Usage<'a>> {
-        let time = self.time;
+    fn cgroup(&self, cgroup: &Path, started_at: Timestamp) -> Option<api::Usage<'_>> {
+        let time = &self.time;
         let cgroup_stats = self.stats.cgroups.stats(cgroup);
         let machine = &self.stats.machine;
         let memory = cgroup_stats.memory()?;
@@ -184,17 +192,17 @@ impl<'a> Summary<'a> {
     }
 
     /// The figures that a runtime can give too. `key` names what they are of, for the rate of CPU usage.
-    fn usage(&self, key: &Path, Usage { cpu_nanos, memory }: &Usage, started_at: Timestamp) -> api::Usage<'a> {
+    fn usage(&self, key: &Path, Usage { cpu_nanos, memory }: &Usage, started_at: Timestamp) -> api::Usage<'_> {
         api::Usage {
             start_time: format!("{started_at:.0}"),
             cpu: api::CpuStats {
-                time: self.time,
+                time: &self.time,
                 usage_nano_cores: self.stats.nano_cores(key, *cpu_nanos, started_at, self.now),
                 usage_core_nano_seconds: *cpu_nanos,
                 psi: None,
             },
             memory: api::MemoryStats {
-                time: self.time,
+                time: &self.time,
                 usage_bytes: memory.usage,
                 working_set_bytes: memory.working_set,
                 rss_bytes: memory.rss,
@@ -208,7 +216,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn network(&self, pid: Option<i32>) -> Option<api::NetworkStats<'a>> {
+    fn network(&self, pid: Option<i32>) -> Option<api::NetworkStats<'_>> {
         let entry = |interface: DeviceStatus| api::InterfaceStats {
             name: interface.name,
             rx_bytes: Some(interface.recv_bytes),
@@ -218,12 +226,12 @@ impl<'a> Summary<'a> {
         };
         let interfaces: Vec<_> = interface_stats::read(pid).into_iter().map(entry).collect();
         let default = interfaces.iter().find(|interface| interface.name == "eth0").cloned().unwrap_or_default();
-        (!interfaces.is_empty()).then_some(api::NetworkStats { time: self.time, default, interfaces })
+        (!interfaces.is_empty()).then_some(api::NetworkStats { time: &self.time, default, interfaces })
     }
 
-    fn fs_stats(&self, FsStats { bytes, inodes }: FsStats) -> api::FsStats<'a> {
+    fn fs_stats(&self, FsStats { bytes, inodes }: FsStats) -> api::FsStats<'_> {
         api::FsStats {
-            time: self.time,
+            time: &self.time,
             available_bytes: bytes.map(|counts| counts.available),
             capacity_bytes: bytes.map(|counts| counts.capacity),
             used_bytes: bytes.map(|counts| counts.used),
@@ -232,4 +240,9 @@ impl<'a> Summary<'a> {
             inodes_used: inodes.map(|counts| counts.used),
         }
     }
+}
+
+/// Serialising fails only for a map whose keys are not strings, and the summary has no map.
+fn to_json(stats: impl Serialize) -> String {
+    serde_json::to_string(&stats).unwrap_or_default()
 }

@@ -4,12 +4,6 @@ use serde::Serialize;
 
 use crate::resources::PsiData;
 
-#[derive(Serialize)]
-pub struct Summary<'a> {
-    pub node: NodeStats<'a>,
-    pub pods: Vec<PodStats<'a>>,
-}
-
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeStats<'a> {

@@ -114,6 +114,99 @@ fn changes_wait_for_min_sync_period() {
 }
 
 #[test]
+fn a_stream_of_changes_shares_writes_and_its_last_change_arrives() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    rig.restart("iptables: {syncPeriod: 30s, minSyncPeriod: 0s}");
+    let began = std::time::Instant::now();
+    for host in 1..=60 {
+        rig.slice("ipv4", json!({"ports": [{"name": "tcp", "port": 80}], "endpoints": [endpoint(host)]}));
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    rig.serve_from(&["b"]);
+    rig.expect("client", &target, "b");
+    let writes = rig.metric("sync_partial_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"");
+    assert!((5.0..=6.0 + began.elapsed().as_secs_f64()).contains(&writes), "{writes} in {:?}", began.elapsed());
+}
+
+fn endpoint(host: u32) -> Value {
+    json!({"addresses": [format!("10.244.{}.{}", 128 + host / 250, host % 250 + 1)]})
+}
+
+#[test]
+fn a_change_passes_a_check_that_hangs_and_the_check_still_finds_damage() {
+    let rig = Rig::on_host("iptables");
+    let target = at("TCP", text(&rig.service("")["clusterIP"]), 80);
+    rig.serve_from(&["a"]);
+    rig.expect("client", &target, "a");
+    let program = sh("realpath $(command -v iptables-save)");
+    let wrapper = "#!/bin/bash\nname=${0##*/}\n\
+        while [[ $name = ip*tables*-save && -e /run/hold ]]; do touch /run/held; sleep .1; done\nexec -a $name /run/xtables \"$@\"";
+    let _restored = Afterwards(format!("rm -f /run/hold /run/held; umount -l {program}"));
+    sh(&format!(
+        "touch /run/hold; cp {program} /run/xtables; echo {} >/run/wrapper; chmod +x /run/wrapper
+        mount --bind /run/wrapper {program}; iptables -F KUBE-FORWARD",
+        quoted(wrapper)
+    ));
+    until("a check", || std::fs::exists("/run/held").unwrap());
+    rig.serve_from(&["b"]);
+    rig.expect("client", &target, "b");
+    sh("rm /run/hold");
+    until("the repair", || sh("iptables -S KUBE-FORWARD").contains("-A"));
+}
+
+/// With this many endpoints, iptables' chains are listed by name, and nftables' rules take several messages.
+#[test]
+fn checks_of_a_large_table_take_no_change_for_damage_and_miss_none() {
+    for (mode, damage) in
+        [("iptables", "iptables -t nat -F KUBE-MARK-MASQ"), ("nftables", "nft flush chain ip kube-proxy masquerading")]
+    {
+        let rig = Rig::on_host(mode);
+        rig.service("");
+        let write = |name, hosts: std::ops::Range<u32>| {
+            let endpoints: Value = hosts.map(endpoint).collect();
+            rig.slice(name, json!({"ports": [{"name": "tcp", "port": 80}], "endpoints": endpoints}));
+        };
+        write("many", 0..700);
+        rig.restart("");
+        let checks = || rig.metric("sync_full_proxy_rules_duration_seconds_count{ip_family=\"IPv4\"");
+        let mark = rig.log().len();
+        let has_found_damage = || rig.log()[mark..].contains("not as they should be");
+        let mut turn = 1000;
+        let mut change = || {
+            turn += 1;
+            write("few", turn..turn + 3);
+            sh("nft add table ip other; nft delete table ip other");
+        };
+        let before = checks();
+        until("three checks", || (change(), checks() >= before + 3.0).1);
+        assert!(!has_found_damage(), "{}", &rig.log()[mark..]);
+        sh(damage);
+        until("the damage to be found", || (change(), has_found_damage()).1);
+    }
+}
+
+#[test]
+fn one_watch_of_services_serves_routing_and_variables() {
+    let rig = Rig::on_host("iptables");
+    let watches = || {
+        let all = api::get("/metrics");
+        let of_services = text(&all).lines().filter(|line| {
+            line.starts_with("apiserver_longrunning_requests{") && line.contains("resource=\"services\"")
+        });
+        of_services.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum::<u32>()
+    };
+    let labelled =
+        "{metadata: {labels: {service.kubernetes.io/service-proxy-name: other}}, spec: {ports: [{port: 80}]}}";
+    let ip = rig.ns.create("services", "other", labelled)["spec"]["clusterIP"].take();
+    assert_eq!(rig.ns.output("p", "run: echo $OTHER_SERVICE_HOST"), text(&ip));
+    let with_proxier = watches();
+    rig.restart_agent("--proxy-config=");
+    assert_eq!(rig.ns.output("q", "run: echo $OTHER_SERVICE_HOST"), text(&ip));
+    assert!(with_proxier <= watches());
+}
+
+#[test]
 fn the_kubelets_chains_guard_loopback_without_a_proxier() {
     let rig = Rig::on_host("iptables");
     agent::stop(agent::Signal::TERM);

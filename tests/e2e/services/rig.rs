@@ -49,7 +49,8 @@ impl Rig {
     /// Restarts the agent with this YAML laid over the proxier's usual configuration.
     pub fn launch(&self, changes: &str) {
         // Frequent checks would take much of the emulated machine's time.
-        let quick = json!({"mode": self.mode, self.mode: {"syncPeriod": if self.is_guest() { "40s" } else { "2s" }}});
+        let sync_period = if self.is_guest() { "40s" } else { "2s" };
+        let quick = json!({"mode": self.mode, self.mode: {"syncPeriod": sync_period, "minSyncPeriod": "1ms"}});
         let config = merged(merged(yaml(include_str!("../../../scripts/proxy.yaml")), quick), yaml(changes));
         self.run(&format!("echo {} >{CONFIG}", quoted(&config.to_string())));
         self.restart_agent(&format!("--proxy-config={CONFIG}"));
