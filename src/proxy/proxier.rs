@@ -99,8 +99,8 @@ impl Proxier {
         let mut tasks = TaskGroup::default();
         let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
         self.query_handle.set_running(inputs.clone());
-        // A standalone node gives its containers no variables, even if its proxier has a kubeconfig.
-        let services = if self.api.is_standalone() { Services::default() } else { self.services.clone() };
+        // Containers' variables come from the node's own API server, which the proxier's kubeconfig need not name.
+        let services = if api.has_server_of(&self.api) { self.services.clone() } else { Services::default() };
         tasks
             .spawn("proxier services", informers::services(api.clone(), self.config.clone(), services, inputs.clone()));
         tasks.spawn("proxier endpoint slices", informers::endpoint_slices(api.clone(), inputs.clone()));

@@ -105,6 +105,12 @@ impl ApiClient {
         Self { cache: other.cache.clone(), restores: other.restores.clone(), ..self }
     }
 
+    /// Whether both clients send their requests to the same address. A standalone client has none.
+    pub fn has_server_of(&self, other: &Self) -> bool {
+        let connections = self.connection.as_ref().zip(other.connection.as_ref());
+        connections.is_some_and(|(own, theirs)| own.url("") == theirs.url(""))
+    }
+
     pub fn with_cache(self, cache: Option<Arc<OfflineCache>>) -> Self {
         Self { cache, ..self }
     }
