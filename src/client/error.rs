@@ -13,6 +13,9 @@ pub enum Error {
     Unreachable(String),
     #[error("the API server's reply is malformed: {0}")]
     Malformed(String),
+    /// The reflector goes on in JSON after this.
+    #[error("{0}")]
+    NeedsJson(String),
     #[error("there is no API server to ask, because keelet runs without --kubeconfig")]
     Standalone,
 }

@@ -1,8 +1,11 @@
 //! The API server's protobuf encoding: the envelope around an object, watch events, and lists that are read as they arrive.
 
 use bytes::{Buf, BytesMut};
+use keelet_model::Node;
+use keelet_model::schema::{ProtobufError, json_from_protobuf};
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
+use serde_json::value::RawValue;
 
 use super::error::Error;
 
@@ -17,8 +20,33 @@ const ITEMS: u32 = 2;
 
 /// A type that a reflector can ask for in protobuf.
 pub trait FromProtobuf: Sized {
+    /// The kind, by which the schema knows it.
+    const KIND: &str;
+
     /// `object` has no envelope.
     fn from_protobuf(object: &[u8]) -> Result<Self, Error>;
+}
+
+impl FromProtobuf for Node {
+    const KIND: &str = "Node";
+
+    fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
+        serde_json::from_value(json_from_protobuf(Self::KIND, object)?).map_err(malformed)
+    }
+}
+
+/// Returns an object of this kind as the API server would have sent it in JSON.
+pub fn to_json(kind: &'static str, object: &[u8]) -> Result<Box<RawValue>, Error> {
+    serde_json::value::to_raw_value(&json_from_protobuf(kind, object)?).map_err(malformed)
+}
+
+impl From<ProtobufError> for Error {
+    fn from(error: ProtobufError) -> Self {
+        match error {
+            ProtobufError::Damaged(_) => malformed(error),
+            ProtobufError::UnknownInPodSpec { .. } => Self::NeedsJson(error.to_string()),
+        }
+    }
 }
 
 /// The `runtime.Unknown` that wraps an object, after the magic bytes.

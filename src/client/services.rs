@@ -61,6 +61,8 @@ impl From<service_objects::Service> for ServiceLink {
 }
 
 impl FromProtobuf for ServiceLink {
+    const KIND: &str = "Service";
+
     fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
         protobuf::decode::<service_objects::Service>(object).map(Self::from)
     }

@@ -37,7 +37,8 @@ async fn check(stats: &StatsProvider, snapshot: PodSnapshot) {
         true => storage.layers(Some(&snapshot.pod.meta.uid), freshness).await,
         false => Default::default(),
     };
-    let usage = storage.of_pod(&snapshot, &layers, freshness).await;
+    let logs = storage.logs(Some(&snapshot.pod.meta.uid), freshness).await;
+    let usage = storage.of_pod(&snapshot, &layers, &logs, freshness).await;
     if let Some((signal, message)) = exceeded_limit(&snapshot.pod, &usage) {
         evict(&snapshot, signal, eviction_failure(message));
     }

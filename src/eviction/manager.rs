@@ -157,11 +157,11 @@ impl EvictionManager {
     async fn candidates_on_disk(&self, pods: Vec<PodSnapshot>, signal: EvictionSignal) -> Vec<Candidate> {
         let contents = self.filesystem_contents(signal).await;
         let freshness = eviction_freshness();
-        let layers = self.stats.storage.layers(None, freshness).await;
+        let storage = &self.stats.storage;
+        let (layers, logs) = tokio::join!(storage.layers(None, freshness), storage.logs(None, freshness));
         let freshness = eviction_freshness();
         let usage =
-            join_all(pods.iter().map(|pod| self.stats.storage.of_pod(pod, &layers, freshness)).collect::<Vec<_>>())
-                .await;
+            join_all(pods.iter().map(|pod| storage.of_pod(pod, &layers, &logs, freshness)).collect::<Vec<_>>()).await;
         let measure = |(snapshot, usage): (PodSnapshot, PodStorageUsage)| {
             let parts =
                 [(contents.holds_layers, usage.in_layers()), (contents.holds_pod_files, usage.outside_layers())];

@@ -14,7 +14,7 @@ use crate::client::resource_path;
 pub async fn run(context: &NodeContext, node: &watch::Sender<Option<Node>>, lists: watch::Sender<()>) {
     let selector = format!("metadata.name={}", context.config.node_name);
     let mut reflector =
-        Reflector::<Node>::new(context.api.clone(), &resource_path::collection::<v1::Node>(), &selector);
+        Reflector::<Node>::new(context.api.clone(), &resource_path::collection::<v1::Node>(), &selector).in_protobuf();
     let mut is_unschedulable = false;
     loop {
         let change = reflector.next().await;

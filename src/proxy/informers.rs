@@ -35,6 +35,8 @@ impl<'de, T: ApiObject> Deserialize<'de> for Lenient<T> {
 }
 
 impl<T: ApiObject> FromProtobuf for Lenient<T> {
+    const KIND: &str = T::KIND;
+
     fn from_protobuf(object: &[u8]) -> Result<Self, client::Error> {
         let (name, read) = T::read_protobuf(object);
         Ok(Self(name, read))
@@ -72,6 +74,8 @@ impl<'de> Deserialize<'de> for WatchedService {
 }
 
 impl FromProtobuf for WatchedService {
+    const KIND: &str = Service::KIND;
+
     fn from_protobuf(object: &[u8]) -> Result<Self, client::Error> {
         protobuf::decode(object).map(Self::of).or_else(|_| Ok(Self(Lenient::from_protobuf(object)?, None)))
     }
@@ -133,16 +137,17 @@ fn update_for<T: ApiObject>(change: Change<Lenient<T>>, is_wanted: impl Fn(&T) -
 
 pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
     let mut watch =
-        Reflector::<Box<Node>>::new(api, &resource_path::collection::<core::Node>(), &format!("metadata.name={name}"))
+        Reflector::<Node>::new(api, &resource_path::collection::<core::Node>(), &format!("metadata.name={name}"))
             .starting_from_watch_cache()
-            .with_offline_cache();
+            .with_offline_cache()
+            .in_protobuf();
     loop {
         let node = match next_change(&mut watch, "Node", || {}).await {
             Change::Listed(mut all) => all.pop(),
             Change::Applied(node) => Some(node),
             Change::Deleted(_) => None,
         };
-        inputs.send(Input::Node(node)).await.ok();
+        inputs.send(Input::Node(node.map(Box::new))).await.ok();
     }
 }
 

@@ -32,6 +32,7 @@ mod modes;
 mod nftables;
 mod proxier;
 mod query_handle;
+mod ref_counts;
 mod source_ranges;
 mod sync_loop;
 mod sync_reporter;

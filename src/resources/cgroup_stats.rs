@@ -70,7 +70,11 @@ struct FlatKeyed(String);
 
 impl FlatKeyed {
     fn get(&self, name: &str) -> Option<i64> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        self.pairs().find(|(key, _)| *key == name)?.1.parse().ok()
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.lines().filter_map(|line| line.rsplit_once(' '))
     }
 }
 
@@ -147,9 +151,9 @@ impl<'a> CgroupStats<'a> {
             return memory_of_machine();
         }
         let usage = self.number("memory.usage_in_bytes", "memory.current")?;
-        let stat = self.files.read("memory.stat")?;
+        let stat = FlatKeyed(self.files.read("memory.stat")?);
         // The file is long, so it is split into lines only once.
-        let stat: Vec<_> = stat.lines().filter_map(|line| line.split_once(' ')).collect();
+        let stat: Vec<_> = stat.pairs().collect();
         let find = |name: &str| stat.iter().find(|(key, _)| *key == name)?.1.parse().ok();
         let get = |v1, v2| find(self.by_version(v1, v2)).unwrap_or(0);
         Some(MemoryStats {

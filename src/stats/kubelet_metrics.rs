@@ -22,14 +22,14 @@ impl StatsProvider {
 
         let running = self.running_pods();
         let freshness = self.storage.scrape_freshness();
-        let logs = join_all(running.iter().map(|snapshot| self.storage.logs(snapshot, freshness)).collect::<Vec<_>>());
-        for (snapshot, logs) in running.iter().zip(logs.await) {
+        let logs = self.storage.logs(None, freshness).await;
+        for snapshot in &running {
             let meta = &snapshot.pod.meta;
             let pod = Labels::of([("namespace", &meta.namespace), ("pod", &meta.name), ("uid", &meta.uid)]);
-            for (container, used) in logs {
+            for (container, used) in logs.get(&meta.uid).into_iter().flatten() {
                 text.add(
                     "kubelet_container_log_filesystem_used_bytes",
-                    &pod.and("container", &container),
+                    &pod.and("container", container),
                     Some(used.bytes),
                 );
             }

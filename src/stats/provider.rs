@@ -57,7 +57,7 @@ impl StatsProvider {
     ) -> Arc<Self> {
         Arc::new(Self {
             runtime_usage: RuntimeUsage::new(runtime.clone()),
-            storage: StorageStats::new(config.clone(), runtime, volumes),
+            storage: StorageStats::new(config.clone(), runtime, volumes, pods.clone()),
             summary_requests: watch::Sender::default(),
             cpu_samples: Mutex::default(),
             config,

@@ -16,10 +16,10 @@ use tokio::time::Instant;
 
 use super::measurement_cache::{Freshness, MeasurementCache};
 use super::sandbox_files;
-use super::storage_usage::{FsStats, PodStorageUsage, VolumeUsage, WritableLayers};
+use super::storage_usage::{ContainerLogs, FsStats, PodStorageUsage, VolumeUsage, WritableLayers};
 use crate::metrics::Histogram;
 use crate::pod;
-use crate::pod::PodSnapshot;
+use crate::pod::{PodSnapshot, PodStore};
 use crate::runtime::{ImageFsInfo, Runtime, cri};
 use crate::volume::VolumeManager;
 use crate::volume::stats::{UsageSource, VolumeStats};
@@ -48,6 +48,7 @@ pub struct StorageStats {
     config: Arc<Config>,
     runtime: Runtime,
     volumes: Arc<VolumeManager>,
+    pods: PodStore,
     walk_permits: Arc<Semaphore>,
     directories: MeasurementCache<PathBuf, UsedSpace>,
     filesystems: MeasurementCache<PathBuf, FilesystemStats>,
@@ -55,6 +56,8 @@ pub struct StorageStats {
     volume_lists: MeasurementCache<String, Arc<[VolumeStats]>>,
     /// Keyed by pod UID. The key `None` stands for all pods.
     layers: MeasurementCache<Option<String>, Arc<WritableLayers>>,
+    /// Keyed like `layers`.
+    logs: MeasurementCache<Option<String>, Arc<ContainerLogs>>,
     image_fs_info: MeasurementCache<(), ImageFsInfo>,
     /// Keyed by pod UID.
     pod_files: MeasurementCache<String, UsedSpace>,
@@ -63,17 +66,19 @@ pub struct StorageStats {
 }
 
 impl StorageStats {
-    pub(super) fn new(config: Arc<Config>, runtime: Runtime, volumes: Arc<VolumeManager>) -> Self {
+    pub(super) fn new(config: Arc<Config>, runtime: Runtime, volumes: Arc<VolumeManager>, pods: PodStore) -> Self {
         let walk_permits = Arc::new(Semaphore::new(MAX_CONCURRENT_WALKS));
         Self {
             config,
             runtime,
             volumes,
+            pods,
             walk_permits,
             directories: MeasurementCache::default(),
             filesystems: MeasurementCache::default(),
             volume_lists: MeasurementCache::default(),
             layers: MeasurementCache::default(),
+            logs: MeasurementCache::default(),
             image_fs_info: MeasurementCache::default(),
             pod_files: MeasurementCache::default(),
             sandbox_files: MeasurementCache::default(),
@@ -119,21 +124,26 @@ impl StorageStats {
     }
 
     pub async fn filesystem(&self, path: PathBuf, freshness: Freshness) -> Option<FilesystemStats> {
-        let freshness = Freshness { max_age: freshness.max_age.min(Duration::from_secs(1)), ..freshness };
+        self.filesystem_within(path, Freshness { max_age: freshness.max_age.min(Duration::from_secs(1)), ..freshness })
+            .await
+    }
+
+    async fn filesystem_within(&self, path: PathBuf, freshness: Freshness) -> Option<FilesystemStats> {
         self.filesystems.get(path.clone(), freshness, blocking(move || machine::filesystem_stats(&path).ok())).await
     }
 
-    /// Measures all of a pod's storage. `layers` comes from [`Self::layers`], so that one call can serve many pods.
+    /// Measures all of a pod's storage. `layers` and `logs` come from the methods of those names, so that one call can
+    /// serve many pods.
     pub async fn of_pod(
         &self,
         snapshot: &PodSnapshot,
         layers: &WritableLayers,
+        logs: &ContainerLogs,
         freshness: Freshness,
     ) -> PodStorageUsage {
         let running = &snapshot.running.containers;
         let measures_volumes = !self.config.kubelet.volume_stats_agg_period.0.is_zero();
-        let (logs, volumes, files) = tokio::join!(
-            self.logs(snapshot, freshness),
+        let (volumes, files) = tokio::join!(
             self.volumes(snapshot, freshness, |volume| measures_volumes || volume.claim.is_none()),
             self.files(snapshot, freshness)
         );
@@ -142,20 +152,34 @@ impl StorageStats {
                 .iter()
                 .filter_map(|container| Some((container.name.clone(), *layers.get(&container.id)?)))
                 .collect(),
-            logs: logs.into_iter().collect(),
+            logs: logs.get(&snapshot.pod.meta.uid).cloned().unwrap_or_default(),
             volumes,
             files: files.unwrap_or_default(),
         }
     }
 
-    /// Measures the logs of each container of a pod, and returns them with its name.
-    pub(super) async fn logs(&self, snapshot: &PodSnapshot, freshness: Freshness) -> Vec<(String, UsedSpace)> {
-        let log_dir = pod::log_dir(&self.config.paths, &snapshot.pod);
+    /// Returns the logs of the pod with this UID, or of all pods that have a sandbox.
+    pub async fn logs(&self, uid: Option<&str>, freshness: Freshness) -> Arc<ContainerLogs> {
         let freshness = Freshness { max_age: freshness.max_age.min(RUNTIME_STATS_PERIOD), ..freshness };
-        let logs = snapshot.pod.containers().map(async |(_, container)| {
-            Some((container.name.clone(), self.directory(log_dir.join(&container.name), freshness).await?))
+        let config = self.config.clone();
+        let pods = self.pods.clone();
+        let wanted = uid.map(str::to_owned);
+        // Log directories are flat and small, so this takes no permit, and never queues behind a large volume.
+        let measure = blocking(move || {
+            let _timer = COLLECTION_DURATION.with(&["du"]).start_timer();
+            let of_pod = |PodSnapshot { pod, .. }: PodSnapshot| {
+                let log_dir = pod::log_dir(&config.paths, &pod);
+                let names = pod.containers().map(|(_, container)| &container.name);
+                let by_name = names.map(|name| (name.clone(), disk_usage::measure_tree(&log_dir.join(name))));
+                (pod.meta.uid.clone(), by_name.collect())
+            };
+            let is_wanted = |snapshot: &PodSnapshot| match &wanted {
+                Some(uid) => snapshot.pod.meta.uid == *uid,
+                None => snapshot.running.sandbox.is_some(),
+            };
+            Some(Arc::new(pods.all().into_iter().filter(is_wanted).map(of_pod).collect()))
         });
-        join_all(logs.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+        self.logs.get(uid.map(str::to_owned), freshness, measure).await.unwrap_or_default()
     }
 
     /// Measures the files that are counted in [`PodStorageUsage::files`].
@@ -174,11 +198,8 @@ impl StorageStats {
                 self.sandbox_files.get(container.id.clone(), freshness, query).await.unwrap_or_default().to_vec(),
             );
         }
-        let walk_permits = self.walk_permits.clone();
-        let measure = async move {
-            let _permit = walk_permits.acquire().await;
-            Some(blocking(move || paths.iter().map(|path| disk_usage::measure_tree(path)).sum()).await)
-        };
+        // These are a few small files, which need not wait for a permit behind the walk of a volume.
+        let measure = blocking(move || Some(paths.iter().map(|path| disk_usage::measure_tree(path)).sum()));
         self.pod_files.get(uid.clone(), freshness, measure).await
     }
 
@@ -203,6 +224,9 @@ impl StorageStats {
             UsageSource::Reported { bytes, inodes } => (FsStats { bytes, inodes }, None),
             UsageSource::StatFs => {
                 (FsStats::on(Some(self.filesystem(volume.path.clone(), freshness).await?), None), None)
+            }
+            UsageSource::ProjectedStatFs => {
+                (FsStats::on(Some(self.filesystem_within(volume.path.clone(), freshness).await?), None), None)
             }
             UsageSource::DiskUsage => {
                 let used = self.directory(volume.path.clone(), freshness).await?;

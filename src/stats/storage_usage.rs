@@ -10,6 +10,9 @@ use crate::volume::stats::UsageCounts;
 /// The usage of containers' writable layers, keyed by container id.
 pub type WritableLayers = BTreeMap<String, UsedSpace>;
 
+/// The usage of containers' logs, keyed by pod UID and then by container name.
+pub type ContainerLogs = BTreeMap<String, BTreeMap<String, UsedSpace>>;
+
 /// The capacity, availability and usage of bytes and inodes. What could not be measured is `None`.
 #[derive(Clone, Copy, Default)]
 pub struct FsStats {

@@ -59,7 +59,11 @@ impl StatsProvider {
         let storage = &self.storage;
         let paths = &self.config.paths;
         let freshness = storage.scrape_freshness();
-        let (layers, store) = tokio::join!(storage.layers(None, freshness), storage.image_fs_info(freshness));
+        let (layers, pod_logs, store) = tokio::join!(
+            storage.layers(None, freshness),
+            storage.logs(None, freshness),
+            storage.image_fs_info(freshness)
+        );
         let freshness = storage.scrape_freshness();
         let root = storage.filesystem(paths.root.clone(), freshness).await;
         let logs = storage.filesystem(paths.pod_logs.clone(), freshness).await;
@@ -68,7 +72,7 @@ impl StatsProvider {
             node.images = storage.filesystem(store.images.clone(), freshness).await;
             node.layers = storage.filesystem(store.layers.clone(), freshness).await;
         }
-        let pods = pods.iter().map(|pod| storage.of_pod(pod, &layers, freshness));
+        let pods = pods.iter().map(|pod| storage.of_pod(pod, &layers, &pod_logs, freshness));
         (NodeFilesystems { store, ..node }, join_all(pods.collect::<Vec<_>>()).await)
     }
 }

@@ -28,6 +28,8 @@ pub enum UsageSource {
     DiskUsage,
     /// The volume has a filesystem of its own, for statvfs. That call can hang if the filesystem's server is away.
     StatFs,
+    /// Like `StatFs`, for the files that keelet projects. No pod writes there, so the figure seldom changes.
+    ProjectedStatFs,
     /// The usage is known already, from a CSI driver or as the size of a raw device.
     Reported { bytes: Option<UsageCounts>, inodes: Option<UsageCounts> },
 }
@@ -58,6 +60,7 @@ async fn measure(host: &VolumeHost, volume: &MountedVolume) -> Option<UsageSourc
     match &volume.metrics_provider {
         MetricsProvider::None => None,
         MetricsProvider::DiskUsage => Some(UsageSource::DiskUsage),
+        MetricsProvider::StatFs if volume.is_projected => Some(UsageSource::ProjectedStatFs),
         MetricsProvider::StatFs => Some(UsageSource::StatFs),
         MetricsProvider::BlockDevice => {
             let device = volume.path.clone();

@@ -12,6 +12,7 @@ mod credentials;
 mod devices;
 mod doctor;
 mod dra;
+mod encodings;
 mod explain;
 mod faults;
 mod harness;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::{document, pod_schema};
+use crate::{document, schema};
 
 const SELECTOR_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 const NODE_SELECTOR_TERMS: &str =
@@ -45,7 +45,7 @@ impl UnknownContent {
 
     /// Finds all unknown fields and values in a Pod object. Fails if a known field has the wrong type.
     pub fn find_all(pod: &Value) -> Result<Vec<Self>, document::Error> {
-        let fields = pod_schema::unknown_fields(pod)?;
+        let fields = schema::unknown_fields(pod)?;
         let mut found: Vec<Self> = fields.into_iter().map(|path| Self::Field { path }).collect();
         for (parent, field, known) in TEXT_ENUMS {
             for (path, value) in values_at(pod, &format!("{parent}.{field}")) {

@@ -13,7 +13,7 @@ use crate::client::{ApiClient, Error};
 /// How a reflector asks for its objects.
 pub enum Encoding<T> {
     Json,
-    Protobuf(fn(&[u8]) -> Result<T, Error>),
+    Protobuf { kind: &'static str, read: fn(&[u8]) -> Result<T, Error> },
 }
 
 /// What one event of a watch says.
@@ -33,17 +33,17 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
     pub fn media_type(&self) -> &'static str {
         match self {
             Self::Json => JSON,
-            Self::Protobuf(_) => protobuf::MEDIA_TYPE,
+            Self::Protobuf { .. } => protobuf::MEDIA_TYPE,
         }
     }
 
-    /// Adds a page's objects to `all`. A page in JSON is also added to `lines`, if those are given.
+    /// Adds a page's objects to `all`, and to `lines` if those are given.
     pub(super) async fn read_page(
         &self,
         api: &ApiClient,
         path: &str,
         all: &mut Vec<T>,
-        lines: Option<&mut Lines>,
+        mut lines: Option<&mut Lines>,
     ) -> Result<ListMeta, Error> {
         #[derive(Deserialize)]
         struct Page<T> {
@@ -51,9 +51,15 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
             items: Option<Vec<T>>,
         }
 
-        if let Self::Protobuf(read) = self {
+        if let Self::Protobuf { kind, read } = self {
             let mut list = ListDecoder::default();
-            let mut on_bytes = |bytes: &[u8]| list.push(bytes, |item| read(item).map(|object| all.push(object)));
+            let mut on_item = |item: &[u8]| {
+                if let Some(lines) = &mut lines {
+                    lines.push(&protobuf::to_json(kind, item)?, true);
+                }
+                read(item).map(|object| all.push(object))
+            };
+            let mut on_bytes = |bytes: &[u8]| list.push(bytes, &mut on_item);
             api.list_protobuf(path, &mut on_bytes).await?;
             return list.finish();
         }
@@ -66,7 +72,7 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
         Ok(page.metadata)
     }
 
-    /// A change in JSON is also added to `lines`, if those are given.
+    /// A change is also added to `lines`, if those are given.
     pub(super) fn read_event(&self, frame: &[u8], lines: Option<&mut Lines>) -> Result<Event<T>, Error> {
         #[derive(Deserialize)]
         struct WatchEvent<'a> {
@@ -74,11 +80,16 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
             object: &'a RawValue,
         }
 
-        if let Self::Protobuf(read) = self {
+        if let Self::Protobuf { kind, read } = self {
             let event: protobuf::WatchEvent = protobuf::decode(frame)?;
             let object = protobuf::unwrap(&event.object.raw)?;
             let version = || Ok(protobuf::decode::<PartialObject>(&object)?.metadata.resource_version);
-            return Event::new(&event.r#type, &event.object.raw, version, |_| read(&object));
+            return Event::new(&event.r#type, &event.object.raw, version, |exists| {
+                if let Some(lines) = lines {
+                    lines.push(&protobuf::to_json(kind, &object)?, exists);
+                }
+                read(&object)
+            });
         }
         let event: WatchEvent = decode(frame)?;
         let object = event.object.get().as_bytes();

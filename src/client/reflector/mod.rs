@@ -108,13 +108,12 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
         Self { journal: self.api.cache.as_ref().map(|cache| cache.journal(&self.query)), ..self }
     }
 
-    /// Asks for protobuf, which costs the API server less. Call it after [`Self::with_offline_cache`]: that cache holds
-    /// JSON, so a reflector that has one stays with JSON.
+    /// Asks for protobuf, which costs the API server less.
     pub fn in_protobuf(self) -> Self
     where
         T: FromProtobuf,
     {
-        if self.journal.is_some() { self } else { Self { encoding: Encoding::Protobuf(T::from_protobuf), ..self } }
+        Self { encoding: Encoding::Protobuf { kind: T::KIND, read: T::from_protobuf }, ..self }
     }
 
     /// Whether the list that was just returned came from disk. The API server's own follows when it can.
@@ -152,6 +151,12 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
             match self.advance().await {
                 Ok(Some(change)) => return Ok(change),
                 Ok(None) => {}
+                // The watch resumes at the last object that was read.
+                Err(Error::NeedsJson(cause)) => {
+                    info!(watch = self.query, cause, "the API server is newer than keelet; going on in JSON");
+                    self.encoding = Encoding::Json;
+                    self.stream = None;
+                }
                 Err(error) => {
                     self.recover_from(&error);
                     if !error.is(StatusCode::GONE) {

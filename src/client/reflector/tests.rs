@@ -56,9 +56,30 @@ async fn resume(server: &mut Server, version: u32) -> Call {
 struct Name(String);
 
 impl FromProtobuf for Name {
+    const KIND: &str = "Pod";
+
     fn from_protobuf(object: &[u8]) -> Result<Self, Error> {
+        protobuf::to_json(Self::KIND, object)?;
         Ok(Self(protobuf::decode::<protobuf::PartialObject>(object)?.metadata.name))
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_with_an_unknown_field_in_protobuf_is_read_again_in_json() {
+    let (api, mut server) = fake::start();
+    let (sender, mut changes) = mpsc::unbounded_channel();
+    let mut reflector = Reflector::<Name>::new(api, "/things", ONE_OBJECT).in_protobuf();
+    tokio::spawn(async move { while sender.send(reflector.next().await).is_ok() {} });
+    expect(&mut server, "&limit=500").await.begin(200, "").await.write(&list("100", &[])).await;
+    changes.recv().await;
+
+    let later = [field(1, &field(6, b"101")), field(2, &field(99, b""))].concat();
+    let mut in_protobuf = resume(&mut server, 100).await;
+    in_protobuf.write(&frame("ADDED", &later)).await;
+    let bookmark = json!({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "120"}}});
+    resume(&mut server, 100).await.line(bookmark).await;
+    resume(&mut server, 120).await;
+    assert!(changes.is_empty());
 }
 
 #[tokio::test(start_paused = true)]

@@ -16,16 +16,31 @@ use super::inputs::SourceInputs;
 use super::offline_cache;
 use super::update::Update;
 use crate::client::events::EventRecorder;
+use crate::client::protobuf::{self, FromProtobuf};
 use crate::client::reflector::{Change, Reflector};
-use crate::client::resource_path;
+use crate::client::{self, resource_path};
 use crate::runtime::labels::is_usable_uid;
+use serde::Deserialize;
+
+/// A pod as text, which takes less memory during a list than a parsed one.
+#[derive(Deserialize)]
+struct PodJson(Box<RawValue>);
+
+impl FromProtobuf for PodJson {
+    const KIND: &str = "Pod";
+
+    fn from_protobuf(object: &[u8]) -> Result<Self, client::Error> {
+        protobuf::to_json(Self::KIND, object).map(Self)
+    }
+}
 
 /// Sends each change, until the receiver is dropped.
 pub async fn run(inputs: Arc<SourceInputs>, updates: mpsc::Sender<Update>) {
     let selector = format!("spec.nodeName={}", inputs.config.node_name);
     let mut watch =
-        Reflector::<Box<RawValue>>::new(inputs.api.clone(), &resource_path::collection::<core_v1::Pod>(), &selector)
-            .with_offline_cache();
+        Reflector::<PodJson>::new(inputs.api.clone(), &resource_path::collection::<core_v1::Pod>(), &selector)
+            .with_offline_cache()
+            .in_protobuf();
     let mut seen = HashMap::new();
     let mut wait = Some(inputs.events.waiting_for("the API server's list of pods"));
     loop {
@@ -77,7 +92,11 @@ struct Seen {
 }
 
 /// Returns the pod's UID, and the pod unless not even the part that is needed to stop it can be read.
-fn read(object: &RawValue, seen: &mut HashMap<String, Seen>, events: &EventRecorder) -> (String, Option<Arc<Pod>>) {
+fn read(
+    PodJson(object): &PodJson,
+    seen: &mut HashMap<String, Seen>,
+    events: &EventRecorder,
+) -> (String, Option<Arc<Pod>>) {
     let mut json: Value = object.get().parse().unwrap_or_default();
     let [uid, namespace, name] =
         ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());

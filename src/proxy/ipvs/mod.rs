@@ -6,7 +6,6 @@ mod desired_state;
 pub mod ipsets;
 mod kernel;
 mod reconciler;
-mod ref_counts;
 mod rules;
 
 use std::io;

@@ -12,8 +12,8 @@ use tracing::warn;
 
 use super::desired_state::DesiredState;
 use super::ipsets::Entry;
-use super::ref_counts::{Delta, RefCounts};
 use crate::proxy::backend::{FullSyncOutcome, KernelObjects};
+use crate::proxy::ref_counts::{Delta, RefCounts};
 
 /// The kernel's state for one family. Tests implement it in memory.
 pub trait Kernel {
@@ -121,6 +121,8 @@ impl<K: Kernel> Reconciler<K> {
         wanted: DesiredState,
         write_rules: impl FnOnce() -> io::Result<FullSyncOutcome>,
     ) -> io::Result<FullSyncOutcome> {
+        // A sync that failed has left its writes here.
+        self.written.clear();
         let mut outcome = self.sync_all(wanted, write_rules)?;
         outcome.has_written |= !std::mem::take(&mut self.written).is_empty();
         Ok(outcome)

@@ -2,6 +2,7 @@
 
 mod desired_table;
 mod difference;
+mod hairpin;
 mod names;
 mod port_chains;
 mod rules;
@@ -14,6 +15,7 @@ use tracing::debug;
 
 use self::desired_table::DesiredTable;
 use self::difference::{ActualTable, Difference};
+use self::hairpin::HairpinSet;
 use super::backend::{Backend, DriftCheck, FullSyncOutcome, KernelObjects};
 use super::metrics::METRICS;
 use super::model::{NodeFacts, PortPlan};
@@ -25,11 +27,17 @@ pub struct NftablesBackend {
     table: Table,
     family: IpFamily,
     generation: GenerationTracker,
+    hairpins: HairpinSet,
 }
 
 impl NftablesBackend {
     pub fn new(family: IpFamily) -> io::Result<Self> {
-        Ok(Self { table: Table::named(family, TABLE)?, family, generation: GenerationTracker::default() })
+        Ok(Self {
+            table: Table::named(family, TABLE)?,
+            family,
+            generation: GenerationTracker::default(),
+            hairpins: HairpinSet::of(&[]),
+        })
     }
 
     /// Returns `None` if the table is missing or its base chains are wrong, so that it has to be replaced.
@@ -85,6 +93,7 @@ impl NftablesBackend {
 impl Backend for NftablesBackend {
     fn full_sync(&mut self, facts: &NodeFacts, ports: &[&PortPlan]) -> io::Result<FullSyncOutcome> {
         self.generation.mark();
+        self.hairpins = HairpinSet::of(ports);
         let desired = DesiredTable::complete(facts, ports);
         let actual = self.read(&desired)?;
         let has_written = match &actual {
@@ -99,8 +108,9 @@ impl Backend for NftablesBackend {
     }
 
     fn partial_sync(&mut self, facts: &NodeFacts, old: &[&PortPlan], new: &[&PortPlan]) -> io::Result<KernelObjects> {
-        let actual = DesiredTable::of_ports(facts, old).into();
-        let desired = DesiredTable::of_ports(facts, new);
+        let mut actual = DesiredTable::of_ports(facts, old).into();
+        let mut desired = DesiredTable::of_ports(facts, new);
+        self.hairpins.exchange(old, new, &mut actual, &mut desired);
         let difference = Difference::between(&actual, &desired);
         self.apply(&difference, &desired)?;
         Ok(difference.objects())

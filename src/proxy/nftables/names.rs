@@ -7,6 +7,7 @@ pub const NO_ENDPOINT_SERVICES: &str = "no-endpoint-services";
 pub const NO_ENDPOINT_NODE_PORTS: &str = "no-endpoint-nodeports";
 pub const CLUSTER_IPS: &str = "cluster-ips";
 pub const NODE_PORT_IPS: &str = "nodeport-ips";
+pub const HAIRPIN_CONNECTIONS: &str = "hairpin-connections";
 
 pub const MARK_FOR_MASQUERADE: &str = "mark-for-masquerade";
 pub const REJECT: &str = "reject-chain";

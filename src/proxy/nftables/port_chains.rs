@@ -95,9 +95,6 @@ impl<'a> PortChains<'a> {
     }
 
     pub fn add_policy_chain(&mut self, policy: TrafficPolicy) {
-        let endpoints = self.port.endpoints_in(policy).iter().map(|address| self.endpoint_names(*address));
-        let (targets, sets): (Vec<_>, Vec<_>) = endpoints.unzip();
-        let goto = |chain: &String| Immediate(Verdict::Goto(chain.clone()));
         let mut rules: Vec<Rule> = Vec::new();
         if let Some((client, to)) = self.port.cluster_ip_masquerade(policy, self.facts) {
             rules.push(
@@ -108,31 +105,33 @@ impl<'a> PortChains<'a> {
                     .collect(),
             );
         }
+        let endpoints = self.port.endpoints_in(policy);
+        // The kernel validates every chain at every commit, so endpoints get their own only where they need one.
         if self.port.affinity_seconds.is_some() {
+            let goto = |chain: &String| Immediate(Verdict::Goto(chain.clone()));
+            let (targets, sets): (Vec<_>, Vec<_>) =
+                endpoints.iter().map(|address| self.endpoint_names(*address)).unzip();
             rules.extend(sets.into_iter().zip(&targets).map(|(set, target)| vec![InSet(Source, set), goto(target)]));
-        }
-        if targets.len() > MAX_ENDPOINTS_WITHOUT_MAP {
-            rules.push(vec![GotoRandom(targets)]);
+            rules.extend(choose_at_random(&targets, goto, GotoRandom));
         } else {
-            let chance = |remaining: u32| (remaining > 1).then_some(RandomOneIn(remaining));
-            let with_remaining = targets.iter().zip((1..=targets.len() as u32).rev());
-            rules.extend(
-                with_remaining.map(|(target, remaining)| chance(remaining).into_iter().chain([goto(target)]).collect()),
-            );
+            let choices = choose_at_random(endpoints, |address| Dnat(*address), DnatRandom);
+            rules.extend(choices.into_iter().map(|choice| [vec![self.match_protocol()], choice].concat()));
         }
         self.table.chain(&self.policy_chain(policy), rules);
     }
 
-    pub fn add_endpoint(&mut self, address: SocketAddr) {
+    /// Adds the chain and the set of an endpoint whose clients stay with it for `seconds`.
+    pub fn add_endpoint(&mut self, address: SocketAddr, seconds: u32) {
         let (name, set) = self.endpoint_names(address);
-        let mut rules = vec![vec![InCidr(Source, address.ip().into()), jump(MARK_FOR_MASQUERADE)]];
-        if let Some(seconds) = self.port.affinity_seconds {
-            self.table.sets.insert(set.clone(), SetKind::Recent(seconds));
-            // This is a rule of its own, because it fails when the set is full and would then skip the DNAT.
-            rules.push(vec![UpdateSet(set, seconds)]);
-        }
-        rules.push(vec![IsProtocol(self.port.protocol.number()), Dnat(address)]);
+        self.table.sets.insert(set.clone(), SetKind::Recent(seconds));
+        // The update is a rule of its own, because it fails when the set is full and would then skip the DNAT.
+        let rules = [vec![UpdateSet(set, seconds)], vec![self.match_protocol(), Dnat(address)]];
         self.table.chain(&name, rules);
+    }
+
+    /// Without this match, `nft` cannot load again what it has listed.
+    fn match_protocol(&self) -> Statement {
+        IsProtocol(self.port.protocol.number())
     }
 
     /// The match for a class of clients, or `None` if the rule applies to all.
@@ -149,6 +148,20 @@ impl<'a> PortChains<'a> {
             }
         }
     }
+}
+
+/// The rules that take each of `targets` with the same chance: one for each with `to_one`, or one for all with `to_any`.
+fn choose_at_random<T: Clone>(
+    targets: &[T],
+    to_one: impl Fn(&T) -> Statement,
+    to_any: fn(Vec<T>) -> Statement,
+) -> Vec<Rule> {
+    if targets.len() > MAX_ENDPOINTS_WITHOUT_MAP {
+        return vec![vec![to_any(targets.to_vec())]];
+    }
+    let chance = |remaining: u32| (remaining > 1).then_some(RandomOneIn(remaining));
+    let with_remaining = targets.iter().zip((1..=targets.len() as u32).rev());
+    with_remaining.map(|(target, remaining)| chance(remaining).into_iter().chain([to_one(target)]).collect()).collect()
 }
 
 /// The part that a port's or an endpoint's names share. Its hash keeps it unique when it has to be cut to the kernel's

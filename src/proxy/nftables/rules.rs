@@ -4,18 +4,20 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use keelet_host::netlink::nftables::Field::{Destination, DestinationPort, Protocol};
+use keelet_host::netlink::nftables::Field::{Destination, DestinationPort, Protocol, Source};
 use keelet_host::netlink::nftables::Statement::*;
 use keelet_host::netlink::nftables::{Elements, Field, Hook, SetKind, Verdict, parse_service_key, set_key};
 use keelet_host::network::ip_family::IpFamily;
 
 use super::desired_table::DesiredTable;
+use super::hairpin;
 use super::names::*;
 use super::port_chains::{PortChains, jump};
 use crate::proxy::model::{NodeFacts, PortPlan};
 
 const BY_ADDRESS: &[Field] = &[Destination, Protocol, DestinationPort];
 const BY_PORT: &[Field] = &[Protocol, DestinationPort];
+const SOURCE_AND_DESTINATION: &[Field] = &[Source, Destination];
 
 impl DesiredTable {
     /// The whole table: the base chains and sets, and the rules of `ports`.
@@ -23,6 +25,7 @@ impl DesiredTable {
         let mut all = Self::of_ports(facts, ports);
         all.add_base_chains();
         all.add_sets(facts);
+        hairpin::keys(ports).for_each(|key| all.element(HAIRPIN_CONNECTIONS, key, None));
 
         let node_port = |map| match facts.node_port_ips {
             Some(_) => vec![InSet(Destination, NODE_PORT_IPS.into()), VerdictMap(BY_PORT, map)],
@@ -43,19 +46,25 @@ impl DesiredTable {
         );
         all.chain(
             "masquerading",
-            [vec![LacksMark(mark), Immediate(Verdict::Return)], vec![ClearMark(mark), Masquerade]],
+            [
+                vec![IsDnat, InConcatenatedSet(SOURCE_AND_DESTINATION, HAIRPIN_CONNECTIONS), SetMark(mark)],
+                vec![LacksMark(mark), Immediate(Verdict::Return)],
+                vec![ClearMark(mark), Masquerade],
+            ],
         );
         all.chain(MARK_FOR_MASQUERADE, [vec![SetMark(mark)]]);
         all.chain(REJECT, [vec![Reject]]);
         all
     }
 
-    /// Only the chains, sets and elements that belong to `ports`.
+    /// Only the chains, sets and elements that belong to `ports`. Hairpin elements belong to no one port.
     pub fn of_ports(facts: &NodeFacts, ports: &[&PortPlan]) -> Self {
         let mut all = Self::default();
         for port in ports {
             let mut chains = PortChains::new(&mut all, port, facts);
-            port.endpoints_in_use(facts).into_iter().for_each(|endpoint| chains.add_endpoint(endpoint));
+            if let Some(seconds) = port.affinity_seconds {
+                port.endpoints_in_use(facts).into_iter().for_each(|endpoint| chains.add_endpoint(endpoint, seconds));
+            }
             port.policies_in_use(facts).for_each(|policy| chains.add_policy_chain(policy));
             chains.add_external();
             port.frontends.iter().for_each(|frontend| chains.add_frontend(*frontend));
@@ -89,8 +98,9 @@ impl DesiredTable {
         let by_address =
             [SERVICE_IPS, FIREWALL_IPS, NO_ENDPOINT_SERVICES].map(|name| (name, SetKind::Verdicts(BY_ADDRESS)));
         let by_port = [SERVICE_NODE_PORTS, NO_ENDPOINT_NODE_PORTS].map(|name| (name, SetKind::Verdicts(BY_PORT)));
-        let plain = [CLUSTER_IPS, NODE_PORT_IPS].map(|name| (name, SetKind::Addresses));
-        for (name, kind) in by_address.into_iter().chain(by_port).chain(plain) {
+        let plain = [CLUSTER_IPS, NODE_PORT_IPS].map(|name| (name, SetKind::Keys(&[Destination])));
+        let hairpin = (HAIRPIN_CONNECTIONS, SetKind::Keys(SOURCE_AND_DESTINATION));
+        for (name, kind) in by_address.into_iter().chain(by_port).chain(plain).chain([hairpin]) {
             self.sets.insert(name.into(), kind);
             self.elements.entry(name).or_default();
         }

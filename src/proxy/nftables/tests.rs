@@ -39,17 +39,21 @@ fn assert_targets_exist(all: &DesiredTable) {
 
 #[test]
 fn an_endpoint_change_writes_only_its_own_chains() {
-    let with =
-        |host| plan("{}", &format!("endpoints: [{{addresses: [10.244.0.1]}}, {{addresses: [10.244.0.{host}]}}]"));
-    let [old, new] = [2, 3].map(|host| DesiredTable::of_ports(&facts(), &[&with(host)]));
-    let actual = old.into();
-    let difference = Difference::between(&actual, &new);
-    let ends = |names: &[&str]| Vec::from_iter(names.iter().map(|name| name.rsplit('-').next().unwrap())).join(" ");
-    assert_eq!(
-        [&difference.changed_chains, &difference.new_chains, &difference.stale_chains].map(|names| ends(names)),
-        ["n/s/tcp/", "n/s/tcp/__10.244.0.3/8080", "n/s/tcp/__10.244.0.2/8080"]
-    );
-    assert!(difference.new_elements.is_empty() && difference.stale_elements.is_empty());
+    let endpoint_chains = ["n/s/tcp/__10.244.0.3/8080", "n/s/tcp/__10.244.0.2/8080"];
+    for (service, [added, removed]) in [("{}", ["", ""]), ("spec: {sessionAffinity: ClientIP}", endpoint_chains)] {
+        let with = |host| {
+            plan(service, &format!("endpoints: [{{addresses: [10.244.0.1]}}, {{addresses: [10.244.0.{host}]}}]"))
+        };
+        let [old, new] = [2, 3].map(|host| DesiredTable::of_ports(&facts(), &[&with(host)]));
+        let actual = old.into();
+        let difference = Difference::between(&actual, &new);
+        let ends = |names: &[&str]| Vec::from_iter(names.iter().map(|name| name.rsplit('-').next().unwrap())).join(" ");
+        assert_eq!(
+            [&difference.changed_chains, &difference.new_chains, &difference.stale_chains].map(|names| ends(names)),
+            ["n/s/tcp/", added, removed]
+        );
+        assert!(difference.new_elements.is_empty() && difference.stale_elements.is_empty());
+    }
 }
 
 #[test]
@@ -57,11 +61,13 @@ fn after_any_updates_the_table_equals_a_fresh_one() {
     for seed in 0..8 {
         let mut cluster = RandomCluster::new(seed, facts());
         let mut table = ActualTable::from(DesiredTable::complete(&facts(), &[]));
+        let mut hairpins = HairpinSet::of(&[]);
         for _ in 0..25 {
             let changes = cluster.step();
             let (old, new) = changes.borrowed();
-            let actual = DesiredTable::of_ports(&facts(), &old).into();
-            let desired = DesiredTable::of_ports(&facts(), &new);
+            let mut actual = DesiredTable::of_ports(&facts(), &old).into();
+            let mut desired = DesiredTable::of_ports(&facts(), &new);
+            hairpins.exchange(&old, &new, &mut actual, &mut desired);
             apply(&mut table, &Difference::between(&actual, &desired), &desired);
             let fresh = DesiredTable::complete(&facts(), &cluster.model.ports(IpFamily::V4));
             assert_targets_exist(&fresh);

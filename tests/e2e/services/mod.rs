@@ -1,6 +1,5 @@
 //! Services, judged by the packets that arrive. IPVS and SCTP need the guest's kernel.
 
-mod encodings;
 mod handover;
 mod ipvs;
 mod operation;

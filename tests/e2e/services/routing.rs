@@ -188,7 +188,7 @@ fn many_ports_and_many_endpoints_route_like_a_few() {
 
         let [v4, v6] = [0, 1].map(|family| at("TCP", text(&spec["clusterIPs"][family]), 600));
         until("the layout for many", || {
-            rig.rules().contains(if mode == "iptables" { "BUCKET" } else { "random mod 21 vmap" })
+            rig.rules().contains(if mode == "iptables" { "BUCKET" } else { "random mod 21 map" })
         });
         until("both pods", || rig.answering(&v4, 40) == "ab");
         rig.expect("client", &v6, "b");
@@ -236,4 +236,38 @@ fn a_neighbours_nft_rule_in_an_iptables_table_freezes_nothing() {
         rig.serve_from(&[pod]);
         rig.expect("client", &target, pod);
     }
+}
+
+/// With this many endpoints, the nftables mode chooses through a map.
+#[test]
+fn many_endpoints_share_the_traffic_and_reach_themselves() {
+    let rig = Rig::on_host("nftables");
+    let spec = rig.service(DUAL_STACK);
+    let families =
+        [("IPv4", ["10.244.200.", "10.244.201."], "/24"), ("IPv6", ["fd44:0:0:a::", "fd44:0:0:b::"], "/64 nodad")];
+    let mut added = Vec::new();
+    for (family, prefixes, mask) in families {
+        let mut endpoints = Vec::new();
+        for (pod, prefix) in ["pod-a", "pod-b"].into_iter().zip(prefixes) {
+            for address in (40..49).map(|host| format!("{prefix}{host}")) {
+                sh(&format!("ip -n {pod} addr add {address}{mask} dev eth0"));
+                added.push(Afterwards(format!("ip -n {pod} addr del {address}{} dev eth0", &mask[..3])));
+                endpoints.push(json!({"addresses": [address], "nodeName": NODE}));
+            }
+        }
+        let ports = json!([{"name": "tcp", "port": 8080}]);
+        rig.slice(&family.to_lowercase(), json!({"addressType": family, "ports": ports, "endpoints": endpoints}));
+    }
+    let [v4, v6] = [0, 1].map(|family| at("TCP", text(&spec["clusterIPs"][family]), 80));
+    for target in [&v4, &v6] {
+        until("both pods", || rig.answering(target, 6) == "ab");
+    }
+    // An answer from pod a that names the node has come back to the very address that it left.
+    until("a connection to itself", || {
+        rig.probe("pod-a", &format!("{v4},bind=10.244.200.40")) == format!("a {MASQUERADED}")
+    });
+
+    let listed = sh("nft list table ip kube-proxy; nft list table ip6 kube-proxy");
+    assert!(listed.contains("10.244.200.40 . 8080") && listed.contains("fd44:0:0:b::48 . 8080"), "{listed}");
+    assert!(!listed.contains("chain endpoint-"), "{listed}");
 }

@@ -71,22 +71,26 @@ impl Iptables {
 
     /// Whether every command of a read-only script succeeds. It takes one process for all of them.
     pub fn succeeds(self, script: &str) -> bool {
-        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script).is_ok()
+        self.run_script(script).is_ok()
     }
 
     /// Runs read-only commands through `iptables-restore`, which takes many of them in one run.
     fn query(self, table: &str, commands: &str) -> io::Result<String> {
-        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], &format!("*{table}\n{commands}COMMIT\n"))
+        self.run_script(&format!("*{table}\n{commands}COMMIT\n"))
     }
 
     /// Applies a script, and leaves alone the chains that it does not name. Each table in the script must have a
     /// change, because each is counted as one nftables commit.
     pub fn restore(self, script: &str) -> io::Result<()> {
-        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script)?;
+        self.run_script(script)?;
         if self.is_nft {
             GenerationTracker::count_own_commits(script.matches("\nCOMMIT\n").count() as u32);
         }
         Ok(())
+    }
+
+    fn run_script(self, script: &str) -> io::Result<String> {
+        run_blocking(&self.program("-restore"), &["-w", "5", "--noflush"], script)
     }
 
     fn program(self, suffix: &str) -> String {

@@ -14,7 +14,10 @@ const REGISTER: u32 = 8;
 const META_MARK: u32 = 3;
 const META_INPUT_NAME: u32 = 6;
 const META_PROTOCOL: u32 = 16;
+const CONNTRACK_STATE: u32 = 0;
+const CONNTRACK_STATUS: u32 = 2;
 const STATE_NEW: u32 = 8;
+const STATUS_DNAT: u32 = 0x20;
 const ROUTE_LOCAL: u32 = 2;
 const FULLY_RANDOM: u32 = 0x10;
 
@@ -32,37 +35,35 @@ impl Statement {
                 writer.compare(matches!(self, Self::InCidr(..)), &octets(range.network()))
             }
             Self::IsLocal(field) => writer.route_type(*field).compare(true, &ROUTE_LOCAL.to_ne_bytes()),
-            Self::InSet(field, set) => {
-                writer.load(*field, REGISTER).add("lookup", |out| out.text(1, set).be32(2, REGISTER))
-            }
+            Self::InSet(field, set) => writer.load(*field, REGISTER).is_in(set),
             Self::InputInterface { name, is_prefix, is_equal } => {
                 let mut wanted = name.clone().into_bytes();
                 wanted.resize(if *is_prefix { name.len() } else { 16 }, 0);
                 writer.meta(META_INPUT_NAME, REGISTER).compare(*is_equal, &wanted)
             }
             Self::IsProtocol(protocol) => writer.load(Field::Protocol, REGISTER).compare(true, &[*protocol]),
-            Self::IsNewConnection => {
-                writer.conntrack_state().mask(&STATE_NEW.to_ne_bytes(), &[0; 4]).compare(false, &[0; 4])
-            }
+            Self::IsNewConnection => writer.has_conntrack_bit(CONNTRACK_STATE, STATE_NEW),
+            Self::IsDnat => writer.has_conntrack_bit(CONNTRACK_STATUS, STATUS_DNAT),
             Self::LacksMark(mark) => {
                 writer.meta(META_MARK, REGISTER).mask(&mark.to_ne_bytes(), &[0; 4]).compare(true, &[0; 4])
             }
             Self::RandomOneIn(count) => writer.random_below(*count).compare(true, &[0; 4]),
-            Self::VerdictMap(fields, map) => {
-                fields.iter().fold(REGISTER, |register, field| {
-                    writer.load(*field, register);
-                    register + field.length(family).div_ceil(4)
-                });
-                writer.lookup_verdict(map, None)
-            }
-            Self::GotoRandom(targets) => {
-                writer.random_below(targets.len() as u32).lookup_verdict(ANONYMOUS_NAME, Some(anonymous_set_id))
-            }
+            Self::InConcatenatedSet(fields, set) => writer.load_all(fields).is_in(set),
+            Self::VerdictMap(fields, map) => writer.load_all(fields).look_up(map, None, VERDICT_REGISTER),
+            Self::GotoRandom(targets) => writer.random_below(targets.len() as u32).look_up(
+                ANONYMOUS_NAME,
+                Some(anonymous_set_id),
+                VERDICT_REGISTER,
+            ),
+            Self::DnatRandom(targets) => writer
+                .random_below(targets.len() as u32)
+                .look_up(ANONYMOUS_NAME, Some(anonymous_set_id), REGISTER)
+                .dnat(),
             Self::UpdateSet(set, seconds) => writer.load(Field::Source, REGISTER).update_set(set, *seconds),
             Self::SetMark(mark) => writer.change_mark(*mark, *mark),
             Self::ClearMark(mark) => writer.change_mark(*mark, 0),
             Self::Masquerade => writer.add("masq", |out| out.be32(1, FULLY_RANDOM)),
-            Self::Dnat(target) => writer.dnat(*target),
+            Self::Dnat(target) => writer.load_target(*target).dnat(),
             Self::Reject => writer.reject(),
             Self::Immediate(verdict) => {
                 writer.add("immediate", |out| out.be32(1, VERDICT_REGISTER).nest(2, |data| verdict.write(data)))
@@ -102,8 +103,19 @@ impl ExpressionWriter<'_> {
         self.add("meta", |out| out.be32(1, register).be32(2, key))
     }
 
-    fn conntrack_state(&mut self) -> &mut Self {
-        self.add("ct", |out| out.be32(1, REGISTER).be32(2, 0))
+    /// Puts the fields side by side, as the key of a set has them.
+    fn load_all(&mut self, fields: &[Field]) -> &mut Self {
+        let mut register = REGISTER;
+        for field in fields {
+            self.load(*field, register);
+            register += field.length(self.family).div_ceil(4);
+        }
+        self
+    }
+
+    fn has_conntrack_bit(&mut self, key: u32, bit: u32) -> &mut Self {
+        self.add("ct", |out| out.be32(1, REGISTER).be32(2, key));
+        self.mask(&bit.to_ne_bytes(), &[0; 4]).compare(false, &[0; 4])
     }
 
     fn route_type(&mut self, field: Field) -> &mut Self {
@@ -130,9 +142,13 @@ impl ExpressionWriter<'_> {
         })
     }
 
-    fn lookup_verdict(&mut self, map: &str, id: Option<u32>) -> &mut Self {
+    fn is_in(&mut self, set: &str) -> &mut Self {
+        self.add("lookup", |out| out.text(1, set).be32(2, REGISTER))
+    }
+
+    fn look_up(&mut self, map: &str, id: Option<u32>, into_register: u32) -> &mut Self {
         self.add("lookup", |out| {
-            id.into_iter().fold(out.text(1, map).be32(2, REGISTER).be32(3, VERDICT_REGISTER), |out, id| out.be32(4, id))
+            id.into_iter().fold(out.text(1, map).be32(2, REGISTER).be32(3, into_register), |out, id| out.be32(4, id))
         })
     }
 
@@ -146,14 +162,24 @@ impl ExpressionWriter<'_> {
         self.add("meta", |out| out.be32(2, META_MARK).be32(3, REGISTER))
     }
 
-    fn dnat(&mut self, target: SocketAddr) -> &mut Self {
-        let of_destination = 1;
-        let family = address_family(self.family).into();
-        let port_register = REGISTER + 4;
-        for (register, value) in [(REGISTER, octets(target.ip())), (port_register, target.port().to_be_bytes().into())]
-        {
+    /// The register that follows an address.
+    fn port_register(&self) -> u32 {
+        REGISTER + Field::Destination.length(self.family) / 4
+    }
+
+    fn load_target(&mut self, target: SocketAddr) -> &mut Self {
+        let port = target.port().to_be_bytes().into();
+        for (register, value) in [(REGISTER, octets(target.ip())), (self.port_register(), port)] {
             self.add("immediate", |out| out.be32(1, register).nest(2, |data| data.bytes(DATA_VALUE, &value)));
         }
+        self
+    }
+
+    /// Translates the destination to the address and the port in the registers.
+    fn dnat(&mut self) -> &mut Self {
+        let of_destination = 1;
+        let family = address_family(self.family).into();
+        let port_register = self.port_register();
         self.add("nat", |out| out.be32(1, of_destination).be32(2, family).be32(3, REGISTER).be32(5, port_register))
     }
 

@@ -43,6 +43,7 @@ pub mod attribute {
     pub const SET_KEY_TYPE: u16 = 4;
     pub const SET_KEY_LENGTH: u16 = 5;
     pub const SET_DATA_TYPE: u16 = 6;
+    pub const SET_DATA_LENGTH: u16 = 7;
     pub const SET_ID: u16 = 10;
     pub const SET_TIMEOUT: u16 = 11;
     pub const SET_USER_DATA: u16 = 13;

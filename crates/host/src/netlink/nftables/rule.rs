@@ -49,6 +49,12 @@ pub enum Statement {
     Dnat(SocketAddr),
     Reject,
     Immediate(Verdict),
+    /// Matches a connection whose destination has been translated.
+    IsDnat,
+    /// Matches if the named set has the concatenation of these fields.
+    InConcatenatedSet(&'static [Field], &'static str),
+    /// Translates the destination to one of these, chosen at random through an anonymous map.
+    DnatRandom(Vec<SocketAddr>),
 }
 
 /// A part of a packet's headers.

@@ -28,6 +28,7 @@ fn statement() -> impl Strategy<Value = Statement> {
         verdict().prop_map(Statement::Immediate),
         (1..40usize).prop_map(|count| Statement::GotoRandom(vec!["target".into(); count])),
         fuzz::addresses().prop_map(|(_, [address, _])| Statement::Dnat(address)),
+        fuzz::addresses().prop_map(|(_, targets)| Statement::DnatRandom(targets.into())),
         fuzz::addresses().prop_map(|(_, [address, _])| Statement::InCidr(Field::Source, address.ip().into())),
     ]
 }

@@ -1,12 +1,14 @@
 //! Builds a batch of changes to one table, which the kernel applies atomically.
 
+use std::net::SocketAddr;
+
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::protocol::attribute::*;
 use super::protocol::{ANONYMOUS, ANONYMOUS_NAME, Object, SUBSYSTEM, Verb, message_type};
 use super::rule;
 use super::rule::{Field, Rule, Statement, Verdict};
-use crate::netlink::message::{Request, address_family};
+use crate::netlink::message::{Request, address_family, octets};
 use crate::network::ip_family::IpFamily;
 
 const BATCH_BEGIN: u16 = 0x10;
@@ -41,11 +43,19 @@ impl Hook {
 /// What a named set holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SetKind {
-    Addresses,
+    /// Concatenations of these fields.
+    Keys(&'static [Field]),
     /// Addresses that rules add, and that expire after this many seconds.
     Recent(u32),
     /// A map from the concatenation of these fields to a verdict.
     Verdicts(&'static [Field]),
+}
+
+/// What a map has for a key.
+#[derive(Clone, Copy)]
+enum Data<'a> {
+    Verdict(&'a Verdict),
+    Value(&'a [u8]),
 }
 
 /// Changes that have not been committed yet. They take effect in the order in which they were added.
@@ -98,8 +108,20 @@ impl Transaction {
 
     pub fn add_rule(&mut self, chain: &str, rule: &Rule) {
         for statement in rule {
-            if let Statement::GotoRandom(targets) = statement {
-                self.add_numbered_verdicts(targets);
+            match statement {
+                Statement::GotoRandom(targets) => {
+                    let verdicts: Vec<_> = targets.iter().cloned().map(Verdict::Goto).collect();
+                    self.add_numbered_map(None, verdicts.iter().map(Data::Verdict));
+                }
+                Statement::DnatRandom(targets) => {
+                    let padded = |target: &SocketAddr| {
+                        [&octets(target.ip())[..], &target.port().to_be_bytes(), &[0; 2]].concat()
+                    };
+                    let values: Vec<_> = targets.iter().map(padded).collect();
+                    let fields = [Field::Destination, Field::DestinationPort];
+                    self.add_numbered_map(Some(&fields), values.iter().map(|value| Data::Value(value)));
+                }
+                _ => {}
             }
         }
         let family = self.family;
@@ -114,15 +136,14 @@ impl Transaction {
 
     pub fn add_set(&mut self, name: &str, kind: SetKind) {
         let (flags, fields) = match kind {
-            SetKind::Addresses => (0, &[Field::Source][..]),
+            SetKind::Keys(fields) => (0, fields),
             SetKind::Recent(_) => (EXPIRING | DYNAMIC, &[Field::Source][..]),
             SetKind::Verdicts(fields) => (MAP, fields),
         };
-        let key_type = fields.iter().fold(0, |all, field| all << 6 | field.type_number(self.family));
-        let key_length = fields.iter().map(|field| field.length(self.family).next_multiple_of(4)).sum();
-        self.declare_set(name, flags, (key_type, key_length), |set| match kind {
+        self.declare_set(name, flags, self.type_and_length(fields), |set| match kind {
+            SetKind::Verdicts(_) => set.be32(SET_DATA_TYPE, VERDICT_TYPE),
             SetKind::Recent(seconds) => set.bytes(SET_TIMEOUT, &rule::milliseconds(seconds)),
-            _ => set,
+            SetKind::Keys(_) => set,
         });
     }
 
@@ -131,26 +152,35 @@ impl Transaction {
     }
 
     pub fn add_elements(&mut self, set: &str, elements: &[(&[u8], Option<&Verdict>)]) {
-        self.write_elements(Verb::New, set, elements);
+        let elements = elements.iter().map(|(key, verdict)| (*key, verdict.map(Data::Verdict)));
+        self.write_elements(Verb::New, set, &elements.collect::<Vec<_>>());
     }
 
     pub fn delete_elements(&mut self, set: &str, keys: &[&[u8]]) {
         self.write_elements(Verb::Delete, set, &keys.iter().map(|key| (*key, None)).collect::<Vec<_>>());
     }
 
-    /// Declares an anonymous map from the numbers 0, 1, 2 and so on to the target chains.
-    fn add_numbered_verdicts(&mut self, targets: &[String]) {
+    /// The number of the type, and the length in bytes, of a concatenation of fields.
+    fn type_and_length(&self, fields: &[Field]) -> (u32, u32) {
+        let number = fields.iter().fold(0, |all, field| all << 6 | field.type_number(self.family));
+        (number, fields.iter().map(|field| field.length(self.family).next_multiple_of(4)).sum())
+    }
+
+    /// Declares an anonymous map from the numbers 0, 1, 2 and so on to values with these `fields`, or else to verdicts.
+    fn add_numbered_map<'a>(&mut self, fields: Option<&[Field]>, data: impl Iterator<Item = Data<'a>>) {
         // This user data tells `nft list` that the keys are in the host's byte order.
         let user_data = [&[0, 4][..], &1u32.to_ne_bytes()].concat();
+        let values = fields.map(|fields| self.type_and_length(fields));
         self.declare_set(ANONYMOUS_NAME, ANONYMOUS | CONSTANT | MAP, (INTEGER_TYPE, 4), |set| {
-            set.bytes(SET_USER_DATA, &user_data)
+            set.bytes(SET_USER_DATA, &user_data);
+            match values {
+                Some((number, length)) => set.be32(SET_DATA_TYPE, number).be32(SET_DATA_LENGTH, length),
+                None => set.be32(SET_DATA_TYPE, VERDICT_TYPE),
+            }
         });
-        let pairs = (0u32..).zip(targets).map(|(number, target)| (number.to_ne_bytes(), Verdict::Goto(target.clone())));
-        let pairs: Vec<_> = pairs.collect();
-        self.add_elements(
-            ANONYMOUS_NAME,
-            &pairs.iter().map(|(key, verdict)| (&key[..], Some(verdict))).collect::<Vec<_>>(),
-        );
+        let pairs: Vec<_> = (0u32..).map(u32::to_ne_bytes).zip(data).collect();
+        let elements: Vec<_> = pairs.iter().map(|(key, data)| (&key[..], Some(*data))).collect();
+        self.write_elements(Verb::New, ANONYMOUS_NAME, &elements);
     }
 
     fn declare_set(
@@ -164,21 +194,16 @@ impl Transaction {
         let id = self.last_set_id;
         self.write(Verb::New, Object::Set, NLM_F_CREATE, |set| {
             set.text(SET_NAME, name).be32(SET_ID, id).be32(SET_FLAGS, flags);
-            if flags & MAP != 0 {
-                set.be32(SET_DATA_TYPE, VERDICT_TYPE);
-            }
             add_attributes(set.be32(SET_KEY_TYPE, key_type).be32(SET_KEY_LENGTH, key_length))
         });
     }
 
-    fn write_elements(&mut self, verb: Verb, set: &str, elements: &[(&[u8], Option<&Verdict>)]) {
+    fn write_elements(&mut self, verb: Verb, set: &str, elements: &[(&[u8], Option<Data>)]) {
         let id = (set == ANONYMOUS_NAME).then_some(self.last_set_id);
         for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
             self.write(verb, Object::Element, 0, |out| {
                 id.into_iter().fold(out.text(SET_NAME, set), |out, id| out.be32(ELEMENTS_SET_ID, id));
-                out.nest(ELEMENTS, |list| {
-                    chunk.iter().fold(list, |list, (key, verdict)| write_element(list, key, *verdict))
-                })
+                out.nest(ELEMENTS, |list| chunk.iter().fold(list, |list, (key, data)| write_element(list, key, *data)))
             });
         }
     }
@@ -194,9 +219,13 @@ impl Transaction {
     }
 }
 
-fn write_element<'a>(list: &'a mut Request, key: &[u8], verdict: Option<&Verdict>) -> &'a mut Request {
+fn write_element<'a>(list: &'a mut Request, key: &[u8], data: Option<Data>) -> &'a mut Request {
     list.nest(LIST_ITEM, |element| {
         element.nest(ELEMENT_KEY, |data| data.bytes(DATA_VALUE, key));
-        verdict.into_iter().fold(element, |element, verdict| element.nest(ELEMENT_DATA, |data| verdict.write(data)))
+        match data {
+            Some(Data::Verdict(verdict)) => element.nest(ELEMENT_DATA, |data| verdict.write(data)),
+            Some(Data::Value(value)) => element.nest(ELEMENT_DATA, |data| data.bytes(DATA_VALUE, value)),
+            None => element,
+        }
     })
 }

@@ -1,14 +1,11 @@
-//! Checks a pod against the API's schema, which has many more fields than the models.
-//!
-//! The schema is the table in `pod_schema.txt`. A typed parser for it would add a megabyte to keelet's memory.
+//! Checks a pod in JSON against the schema.
 
 use serde::Deserialize;
 use serde::de::{Error as _, IgnoredAny};
 use serde_json::Value;
 
+use super::{element_type, json_fields};
 use crate::{PortNumberOrName, Quantity, document};
-
-const TABLE: &str = include_str!("pod_schema.txt");
 
 /// A step from a value to one inside it.
 #[derive(Clone, Copy)]
@@ -36,19 +33,6 @@ pub(crate) fn unknown_fields(pod: &Value) -> Result<Vec<String>, document::Error
     }
 }
 
-/// Returns the name and the type of each field of an object type.
-fn fields_of(object: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
-    let mut lines = TABLE.lines();
-    let first = lines.find_map(|line| line.strip_prefix(object)?.strip_prefix(' '));
-    let entry = first.into_iter().chain(lines.take_while(|line| line.starts_with(' ')));
-    entry.flat_map(str::split_ascii_whitespace).map(|field| field.split_once(':').unwrap_or((field, "string")))
-}
-
-/// Returns `T` of `[T]` or of `{T}`.
-fn element_type(of: &str) -> &str {
-    of.trim_matches(['[', ']', '{', '}'])
-}
-
 impl<'a> Walk<'a> {
     /// After an error, `path` leads to the value that caused it.
     fn check(&mut self, value: &'a Value, wanted: &str) -> serde_json::Result<()> {
@@ -70,7 +54,7 @@ impl<'a> Walk<'a> {
                 entries.iter().try_for_each(|(key, item)| self.enter(Step::Key(key), item, Some(element_type(wanted))))
             }
             (_, Value::Object(given)) => {
-                let fields: Vec<_> = fields_of(wanted).collect();
+                let fields = json_fields(wanted);
                 let type_of = |key: &str| fields.iter().find(|(name, _)| *name == key).map(|(_, of)| *of);
                 given.iter().try_for_each(|(key, item)| self.enter(Step::Key(key), item, type_of(key)))
             }
@@ -139,23 +123,24 @@ mod tests {
             "any" => json!({}),
             _ if of.starts_with('[') => json!([complete(element_type(of))]),
             _ if of.starts_with('{') => json!({"key": complete(element_type(of))}),
-            _ => fields_of(of).map(|(name, of)| (name, complete(of))).collect(),
+            _ => json_fields(of).into_iter().map(|(name, of)| (name, complete(of))).collect(),
         }
     }
 
     #[test]
     fn the_table_has_exactly_the_fields_of_the_api() {
-        let pod = json!({"metadata": complete("ObjectMeta"), "spec": complete("PodSpec")});
+        let pod =
+            json!({"metadata": complete("ObjectMeta"), "spec": complete("PodSpec"), "status": complete("PodStatus")});
         let (typed, surplus) = document::deserialize_with_unknown::<k8s_openapi::api::core::v1::Pod>(&pod).unwrap();
         assert_eq!(surplus, [""; 0]);
-        let printed = format!("{:#?}", (typed.metadata, typed.spec));
+        let printed = format!("{:#?}", (typed.metadata, typed.spec, typed.status));
         assert_eq!(printed.lines().filter(|line| line.ends_with(": None,")).collect::<Vec<_>>(), [""; 0]);
         assert_eq!(unknown_fields(&pod).unwrap(), [""; 0]);
     }
 
     /// Lists the fields of `object` that are neither modelled nor listed. `in_pod` puts such an object into a pod.
     fn list_missed(object: &str, in_pod: &dyn Fn(Value) -> Value, missed: &mut Vec<String>) {
-        for (name, of) in fields_of(object) {
+        for (name, of) in json_fields(object) {
             let field = format!("{object}.{name}");
             if [NOT_FOR_NODES, REFUSED, TRANSLATED]
                 .iter()
@@ -173,7 +158,7 @@ mod tests {
                 fields[name] = value;
                 in_pod(fields)
             };
-            if fields_of(element_type(of)).next().is_some() {
+            if !json_fields(element_type(of)).is_empty() {
                 let nested = |value| with(if of.starts_with('[') { json!([value]) } else { value });
                 list_missed(element_type(of), &nested, missed);
                 continue;

@@ -1,4 +1,4 @@
-//! Counts the uses of bound addresses and ipset entries, which several Services can share.
+//! Counts the uses of bound addresses and of the elements of sets, which several Services can share.
 
 use std::collections::{BTreeMap, BTreeSet};
 
