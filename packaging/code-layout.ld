@@ -17,6 +17,10 @@ SECTIONS {
     /* Backtraces, messages about bad input, and the commands other than the daemon. */
     *(.text.*5gimli4read[0-9]* .text.*9addr2line[0-9]* .text.*backtrace_rs* .text.*14rustc_demangle*)
     *(.text.*annotate_snippets* .text.*clap_complete* .text.*keelet*cli*doctor* .text.*anyhow*)
+    *(.text.*keelet*cli*switch* .text.*keelet*cli*activate*)
+
+    /* Answers to an operator's questions. */
+    *(.text.*keelet*server*explain* .text.*server7own_log*)
 
     /* Each type has its own copy of the code for long lists and large maps, and most are small. */
     *(.text.*slice4sort6stable* .text.*slice4sort8unstable* .text.*sort6shared5pivot* .text.*bidirectional_merge*)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use keelet_config::Config;
+use keelet_config::flags::Flags;
 use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace;
 use keelet_host::systemd::notify;
@@ -14,6 +15,7 @@ use tracing::{info, warn};
 
 use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::client::objects::ObjectCache;
 use crate::client::offline::OfflineCache;
 use crate::client::services::Services;
@@ -21,6 +23,7 @@ use crate::dynamic_config::AgentHandles;
 use crate::eviction::pressure::PressureMonitor;
 use crate::flow_control::RateLimiter;
 use crate::images::ImageManager;
+use crate::problems::Problem;
 use crate::resources::devices::DeviceManager;
 use crate::resources::dra::DraManager;
 use crate::resources::memory::MemoryManager;
@@ -29,12 +32,12 @@ use crate::resources::{
     kernel_tunables,
 };
 use crate::runtime::Runtime;
-use crate::server::explain::{Explainer, StartedNode};
+use crate::server::explain::Explainer;
 use crate::server::{Listeners, ServerState};
 use crate::stats::StatsProvider;
 use crate::transport::traces;
 use crate::volume::VolumeManager;
-use crate::{eviction, gc, node, plugins, pod, proxy, runtime, server, shutdown, supervisor};
+use crate::{dynamic_config, eviction, gc, node, plugins, pod, proxy, runtime, server, shutdown, supervisor};
 
 /// Starts every part of the node agent, and returns only if the node cannot be run.
 ///
@@ -42,6 +45,7 @@ use crate::{eviction, gc, node, plugins, pod, proxy, runtime, server, shutdown, 
 /// itself. Whatever destroys something (eviction, garbage collection, the limits of cgroups that hold running pods)
 /// goes by `last_known_good`. `origin` names where `config` came from, and `started` fires once the agent runs.
 pub async fn run(
+    flags: Flags,
     config: Arc<Config>,
     origin: String,
     last_known_good: watch::Receiver<Arc<Config>>,
@@ -110,14 +114,17 @@ pub async fn run(
         pods: pods.clone(),
         proxier: query_handle,
         proxier_health: proxier_health.clone(),
-        started_node: OnceLock::new(),
+        runtime_health: OnceLock::new(),
     });
     server::explain::serve(explainer.clone())
         .unwrap_or_else(|error| warn!(%error, "`keelet explain` will get no answer"));
 
     // 5. Wait for the container runtime, and set up the cgroups with its driver.
     notify::report_waiting("the container runtime");
-    let runtime_health = events.during("the container runtime", runtime::Health::monitor(runtime.clone())).await;
+    let runtime_health = events
+        .during(WaitReason::ContainerRuntime, "the container runtime", runtime::Health::monitor(runtime.clone()))
+        .await;
+    explainer.runtime_health.get_or_init(|| runtime_health.clone());
     let capacity = Capacity::new(&config, &machine, machine::filesystem_stats(&config.paths.root)?.bytes.capacity);
     capacity.leaves_room_for_pods(&machine)?;
     events.normal("Starting", "Starting kubelet.");
@@ -130,8 +137,14 @@ pub async fn run(
     let devices = DeviceManager::start(&runtime).await?;
     let claims = DraManager::start(&config, api.clone())?;
     let objects = ObjectCache::new(api.clone());
-    let (volumes, volumes_in_use) =
-        VolumeManager::start(config.clone(), &machine, capacity.allocatable.clone(), api.clone(), objects.clone());
+    let (volumes, volumes_in_use) = VolumeManager::start(
+        config.clone(),
+        &machine,
+        capacity.allocatable.clone(),
+        api.clone(),
+        objects.clone(),
+        events.clone(),
+    );
     if !api.is_standalone() {
         let handlers = vec![volumes.start_csi_registration(), devices.clone(), claims.plugin_handler()];
         plugins::start_watcher(config.paths.plugin_registry(), handlers);
@@ -195,7 +208,7 @@ pub async fn run(
     let pod_manager = pod::ManagerTask {
         config: config.clone(),
         machine: machine.clone(),
-        node: node.clone(),
+        node,
         api: api.clone(),
         events: events.clone(),
         runtime: runtime.clone(),
@@ -207,16 +220,15 @@ pub async fn run(
     };
 
     // 9. Serve the PodResources API and the ports.
-    explainer.started_node.get_or_init(|| StartedNode { runtime_health: runtime_health.clone(), facts: node });
     let stats = StatsProvider::new(config.clone(), machine, cgroups.clone(), runtime.clone(), volumes, pods.clone());
     supervisor::spawn_vital("runtime statistics", stats.clone().prefetch_while_scraped());
     server::pod_resources::Lister { cpus, memory, devices, claims, pods: pods.clone() }.serve(&config.paths)?;
-    listeners.serve(ServerState {
-        config: config.clone(),
-        pods: pods.clone(),
-        runtime: runtime.clone(),
-        stats: stats.clone(),
-    });
+    let plugin_routes =
+        server::explain::routes(explainer).merge(dynamic_config::diff_route(flags, config.clone(), api.clone()));
+    listeners.serve(
+        ServerState { config: config.clone(), pods: pods.clone(), runtime: runtime.clone(), stats: stats.clone() },
+        plugin_routes,
+    );
 
     // 10. Arrange to tell systemd and the config controller of the start, at the pod manager's first heartbeat.
     let handles = AgentHandles {
@@ -348,7 +360,7 @@ async fn set_up_cgroups(
     supervisor::spawn("cgroup reservations", async move {
         while last_known_good.changed().await.is_ok() {
             let next = last_known_good.borrow_and_update().clone();
-            apply(next).await.unwrap_or_else(|error| warn!(%error, "cannot apply the new reservations to the cgroups"));
+            Problem::CgroupsNotUpdated.set("the reservations", apply(next).await.err());
         }
     });
     if kubelet.enforces("pods") {

@@ -14,6 +14,7 @@ mod metrics;
 mod node;
 mod plugins;
 mod pod;
+mod problems;
 mod proxy;
 mod resources;
 mod runtime;

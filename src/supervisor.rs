@@ -16,6 +16,7 @@ use tokio::task::JoinHandle;
 use tracing::{Instrument, Span, debug_span, error};
 
 use crate::metrics::Counter;
+use crate::problems::Problem;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
@@ -93,6 +94,7 @@ fn span_of(name: &'static str) -> Span {
 
 fn record(name: &'static str, failure: TaskFailure) -> TaskFailure {
     error!(task = name, %failure, "a task failed");
+    Problem::TaskFailed.report(name, &failure);
     FAILURES.with(&[name]).inc();
     failure
 }

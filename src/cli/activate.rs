@@ -11,7 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Command};
 use keelet_host::{IoContext, files, if_present};
 
-const SERVICE: &str = "kubelet.service";
+use super::systemctl::{property, systemctl};
+
+pub const SERVICE: &str = "kubelet.service";
 const LINK: &str = "/usr/local/bin/kubelet";
 const UNIT: &str = "/etc/systemd/system/kubelet.service";
 /// This drop-in sorts just after kubeadm's own. It is written first and removed last, so it also tells that keelet is
@@ -31,11 +33,15 @@ pub fn deactivate_command() -> Command {
     Command::new("deactivate").about("Undo keelet activate. Pods keep running")
 }
 
-/// Installs keelet's unit, drop-in and link, with a backup of what they replace. It can be run again after a failure.
 pub fn activate(_: ArgMatches) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "only root can replace {SERVICE}");
     let program = std::env::current_exe()?;
     ensure!(program.ends_with("keelet"), "{} must be named keelet for this", program.display());
+    activate_with(&program)
+}
+
+/// Installs keelet's unit, drop-in and link, with a backup of what they replace. It can be run again after a failure.
+pub fn activate_with(program: &Path) -> Result<()> {
     let is_new = !Path::new(DROP_IN).exists();
     if is_new && is_systemd_running() {
         ensure_no_flags_are_lost()?;
@@ -43,7 +49,7 @@ pub fn activate(_: ArgMatches) -> Result<()> {
     let is_only_unit = is_new && !service_exists();
     write(DROP_IN, DROP_IN_TEXT)?;
     back_up(LINK)?;
-    link(&program)?;
+    link(program)?;
     back_up(UNIT)?;
     write(UNIT, UNIT_TEXT)?;
     if is_only_unit {
@@ -63,14 +69,14 @@ pub fn activate(_: ArgMatches) -> Result<()> {
 }
 
 /// Restores the backups, and leaves the service as enabled and as running as it was.
-pub fn deactivate(_: ArgMatches) -> Result<()> {
+pub fn restore_kubelet() -> Result<()> {
     if !Path::new(DROP_IN).exists() {
         println!("keelet is not active as {SERVICE}.");
         return Ok(());
     }
     ensure!(rustix::process::geteuid().is_root(), "only root can restore {SERVICE}");
     let was_enabled = systemctl(&["is-enabled", SERVICE]).is_ok();
-    let was_running = is_systemd_running() && property("ActiveState")?.starts_with("activ");
+    let was_running = is_systemd_running() && property(SERVICE, "ActiveState")?.starts_with("activ");
     // It stops under keelet's unit, whose KillMode spares the helpers of mounts.
     if was_running {
         systemctl(&["stop", SERVICE])?;
@@ -95,6 +101,21 @@ pub fn deactivate(_: ArgMatches) -> Result<()> {
     Ok(())
 }
 
+/// Returns the keelet that is active. Fails if there is none, or no kubelet's service to go back to.
+pub fn replaced_kubelet_by() -> Result<PathBuf> {
+    ensure!(is_written_by_keelet(LINK), "keelet was not activated on this node, so switch it by hand");
+    let packaged = ["/usr/lib", "/lib"].map(|dir| Path::new(dir).join("systemd/system").join(SERVICE));
+    ensure!(
+        packaged.iter().chain([&backup_path(UNIT)]).any(|unit| unit.exists()),
+        "the node has no other {SERVICE} to go back to"
+    );
+    Ok(fs::read_link(LINK).on("read", LINK)?)
+}
+
+pub fn is_service_active() -> Result<bool> {
+    Ok(is_systemd_running() && property(SERVICE, "ActiveState")? == "active")
+}
+
 /// Fails if the service has flags outside kubeadm's variables, because keelet's unit passes only those variables.
 fn ensure_no_flags_are_lost() -> Result<()> {
     let passed: Vec<&str> = DROP_IN_TEXT.split_whitespace().collect();
@@ -106,7 +127,7 @@ fn ensure_no_flags_are_lost() -> Result<()> {
 
 /// Restarts only an active service. One that waits for kubeadm's configuration keeps failing, which is no error here.
 fn restart_if_running() -> Result<()> {
-    if property("ActiveState")? == "active" {
+    if is_service_active()? {
         let hint = "keelet did not start; journalctl -u kubelet says why, and keelet deactivate goes back";
         systemctl(&["restart", SERVICE]).context(hint)?;
     }
@@ -170,18 +191,7 @@ fn service_exists() -> bool {
 
 /// Returns the words of the service's `ExecStart`, with its variables unexpanded.
 fn exec_start() -> Result<Vec<String>> {
-    let shown = property("ExecStart")?;
+    let shown = property(SERVICE, "ExecStart")?;
     let words = shown.split(" ; ").find_map(|part| part.strip_prefix("argv[]=")).unwrap_or_default();
     Ok(words.split_whitespace().map(Into::into).collect())
-}
-
-fn property(name: &str) -> Result<String> {
-    systemctl(&["show", "--value", "--property", name, SERVICE])
-}
-
-fn systemctl(arguments: &[&str]) -> Result<String> {
-    let output = Process::new("systemctl").args(arguments).output().on("run", "systemctl")?;
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text.trim_ascii()));
-    ensure!(output.status.success(), "systemctl {} failed: {stderr}", arguments.join(" "));
-    Ok(stdout.into())
 }

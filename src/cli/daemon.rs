@@ -38,14 +38,19 @@ pub fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         let contention =
             lock.as_ref().filter(|_| options.exit_on_lock_contention).map(LockFile::contention).transpose()?;
 
-        let mut controller = Controller::bootstrap(flags, agent::preflight).await?;
+        let mut controller = Controller::bootstrap(flags.clone(), agent::preflight).await?;
         super::logging::start(&controller.config.kubelet.logging);
         info!(version = controller.config.release().kubelet_version(), node = controller.config.node_name, "starting");
         controller.log_selection();
 
         let (started, agent_handles) = oneshot::channel();
-        let agent =
-            agent::run(controller.config.clone(), controller.origin(), controller.last_known_good.subscribe(), started);
+        let agent = agent::run(
+            flags,
+            controller.config.clone(),
+            controller.origin(),
+            controller.last_known_good.subscribe(),
+            started,
+        );
         let outcome = tokio::select! {
             outcome = agent => outcome.map(|()| ("the agent has ended", 0)),
             failure = supervisor::fatal_failure() => Err(failure.into()),

@@ -10,6 +10,8 @@ mod explain;
 mod lock_file;
 mod logging;
 mod output;
+mod switch;
+mod systemctl;
 
 use std::io::Write;
 use std::path::Path;
@@ -18,6 +20,7 @@ use std::process::ExitCode;
 use clap::{ArgMatches, Command};
 use keelet_config::flags::Flags;
 use keelet_config::{Emulation, Options, flags};
+use keelet_host::network::resolver;
 use keelet_host::process::socket_holder;
 use keelet_host::with_causes;
 
@@ -30,7 +33,9 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (explain::command, explain::run),
     (cleanup::command, |matches| cleanup::run(matches).map(success)),
     (activate::activate_command, |matches| activate::activate(matches).map(success)),
-    (activate::deactivate_command, |matches| activate::deactivate(matches).map(success)),
+    (activate::deactivate_command, |_| activate::restore_kubelet().map(success)),
+    (switch::from_pod::command, switch::from_pod::run),
+    (switch::trial::command, switch::trial::run),
     (completions::command, |matches| completions::run(matches, command_line()).map(success)),
 ];
 
@@ -40,6 +45,7 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == socket_holder::COMMAND) {
         return socket_holder::hold().map_or(ExitCode::FAILURE, success);
     }
+    resolver::read_users_from_files_only();
     let matches = match command_line().try_get_matches() {
         Ok(matches) => matches,
         Err(usage) => {
@@ -48,7 +54,10 @@ pub fn main() -> ExitCode {
         }
     };
     dispatch(matches).unwrap_or_else(|error| {
-        logging::print_fatal_error(&with_causes(&*error));
+        match error.downcast_ref::<keelet_config::Error>().filter(|_| error.chain().count() == 1) {
+            Some(refusals) => refusals.each().for_each(|refusal| logging::print_fatal_error(&refusal)),
+            None => logging::print_fatal_error(&with_causes(&*error)),
+        }
         ExitCode::FAILURE
     })
 }

@@ -7,6 +7,7 @@
 mod agent_handles;
 mod checkpoint;
 mod controller;
+mod diff;
 mod metrics;
 mod preflight;
 mod selection;
@@ -19,7 +20,9 @@ mod trial;
 
 pub use self::agent_handles::AgentHandles;
 pub use self::controller::Controller;
+pub use self::diff::diff_route;
 pub use self::selection::preview;
+pub use self::status::removal_patch;
 
 #[cfg(test)]
 mod tests;

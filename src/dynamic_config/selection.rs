@@ -83,7 +83,9 @@ impl SelectedConfig {
 
 /// Returns the configuration that the daemon runs on or would, with its warnings. It changes nothing on disk.
 pub fn preview(flags: &Flags) -> Result<(Arc<Config>, Vec<String>), Error> {
-    let records = Options::of(flags)?.dynamic_config_dir.as_deref().map(Records::read).unwrap_or_default();
-    let selected = select(flags, &records)?;
+    let options = Options::of(flags)?;
+    let records = options.dynamic_config_dir.as_deref().map(Records::read).unwrap_or_default();
+    let selected =
+        select(flags, &records).map_err(|error| options.proxy_refusal().into_iter().fold(error, Error::and))?;
     Ok((selected.config.clone(), selected.warnings(&records)))
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use http::StatusCode;
 use k8s_openapi::api::core::v1 as core_v1;
-use keelet_config::{API_VERSION, KIND, Release};
+use keelet_config::{API_VERSION, KIND, Release, installed_file};
 use keelet_model::{Node, document};
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -16,7 +17,7 @@ use tokio::time::Instant;
 use super::checkpoint::{Checkpoint, ConfigMapReference, NAMESPACE};
 use super::status::ConfigError;
 use crate::client::reflector::{Change, Reflector};
-use crate::client::{ApiClient, resource_path};
+use crate::client::{self, ApiClient, resource_path};
 use crate::flow_control::BackOff;
 use crate::supervisor;
 use crate::watch_channel::send_if_different;
@@ -89,10 +90,6 @@ pub fn start(api: ApiClient, mut node: watch::Receiver<Option<Node>>) -> watch::
 }
 
 async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredConfig)) -> Infallible {
-    let reference = ConfigMapReference { name: name.into(), ..ConfigMapReference::default() };
-    let unusable = |reason, cause: String| {
-        DesiredConfig::Unusable(reference.clone(), ConfigError::new(reason, format!("{reference} {cause}")))
-    };
     let collection = resource_path::namespaced_collection::<core_v1::ConfigMap>(NAMESPACE);
     let selector = format!("metadata.name={name}");
     let mut back_off = BackOff::for_api();
@@ -110,7 +107,7 @@ async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredC
             Err(error) => {
                 let since = *refused_since.get_or_insert_with(Instant::now);
                 if since.elapsed() > REFUSAL_GRACE_PERIOD {
-                    publish(unusable("Unreadable", format!("cannot be read; apply keelet's RBAC manifest: {error}")));
+                    publish(unreadable(name, &error));
                 }
                 // Only a new list tells that the refusal has ended.
                 watch = Reflector::new(api.clone(), &collection, &selector);
@@ -119,9 +116,33 @@ async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredC
             }
         };
         refused_since = None;
-        let desired = found.map_or_else(|| unusable("NotFound", "does not exist".into()), ConfigMap::into_desired);
+        let desired = found.map_or_else(|| not_found(name), ConfigMap::into_desired);
         publish(refuse_newer_release(api, desired).await);
     }
+}
+
+/// Returns what the node would make of a ConfigMap if it were assigned now.
+pub async fn read_once(api: &ApiClient, name: &str) -> DesiredConfig {
+    match api.get::<ConfigMap>(&resource_path::namespaced_object::<core_v1::ConfigMap>(NAMESPACE, name)).await {
+        Ok(found) => refuse_newer_release(api, found.into_desired()).await,
+        Err(error) if error.is(StatusCode::NOT_FOUND) => not_found(name),
+        Err(error) => unreadable(name, &error),
+    }
+}
+
+fn not_found(name: &str) -> DesiredConfig {
+    unusable(name, "NotFound", "does not exist")
+}
+
+fn unreadable(name: &str, error: &client::Error) -> DesiredConfig {
+    let manifest = installed_file("dynamic-config-rbac.yaml");
+    unusable(name, "Unreadable", &format!("cannot be read; apply keelet's RBAC manifest, {manifest}: {error}"))
+}
+
+fn unusable(name: &str, reason: &'static str, cause: &str) -> DesiredConfig {
+    let reference = ConfigMapReference { name: name.into(), ..ConfigMapReference::default() };
+    let error = ConfigError::new(reason, format!("{reference} {cause}"));
+    DesiredConfig::Unusable(reference, error)
 }
 
 /// A node must not be newer than its API server. If that cannot be asked now, the next start holds the release back.

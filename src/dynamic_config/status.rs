@@ -58,6 +58,8 @@ pub struct Status {
     pub active: Option<ConfigMapReference>,
     pub last_known_good: Option<ConfigMapReference>,
     pub is_on_trial: bool,
+    /// What is questionable in the active ConfigMap, such as a field that has no effect.
+    pub warnings: Vec<String>,
     pub error: Option<ConfigError>,
 }
 
@@ -65,16 +67,22 @@ impl Status {
     fn annotation(&self) -> String {
         let error = self.error.as_ref().map_or("", |error| &error.message);
         let Self { assigned, active, last_known_good, .. } = self;
-        json!({"assigned": assigned, "active": active, "lastKnownGood": last_known_good, "error": error}).to_string()
+        let mut status =
+            json!({"assigned": assigned, "active": active, "lastKnownGood": last_known_good, "error": error});
+        if !self.warnings.is_empty() {
+            status["warnings"] = json!(self.warnings);
+        }
+        status.to_string()
     }
 
     /// Returns the condition's status, reason and message.
     fn condition(&self) -> [String; 3] {
+        let warnings: String = self.warnings.iter().map(|warning| format!(". {warning}")).collect();
         let (status, reason, message) = match (&self.error, &self.active) {
             (Some(error), _) => ("False", error.reason, error.message.clone()),
             (None, None) => ("True", "Local", "using the local configuration".into()),
-            (None, Some(active)) if self.is_on_trial => ("True", "OnTrial", format!("trying {active}")),
-            (None, Some(active)) => ("True", "LastKnownGood", format!("using {active}")),
+            (None, Some(active)) if self.is_on_trial => ("True", "OnTrial", format!("trying {active}{warnings}")),
+            (None, Some(active)) => ("True", "LastKnownGood", format!("using {active}{warnings}")),
         };
         [status.into(), reason.into(), message]
     }
@@ -123,9 +131,15 @@ pub async fn publish(
 
 /// Removes what was published before dynamic configuration was turned off.
 pub async fn remove(api: &ApiClient, node: &mut watch::Receiver<Option<Node>>) {
-    let removal = || patch(Value::Null, json!({"type": CONDITION, "$patch": "delete"}));
-    reconcile_node(api, node, |node| node.status.conditions.iter().any(|old| old.r#type == CONDITION).then(removal))
-        .await;
+    reconcile_node(api, node, |node| {
+        node.status.conditions.iter().any(|old| old.r#type == CONDITION).then(removal_patch)
+    })
+    .await;
+}
+
+/// The patch of the Node's status that takes the annotation and the condition away.
+pub fn removal_patch() -> Value {
+    patch(Value::Null, json!({"type": CONDITION, "$patch": "delete"}))
 }
 
 /// Patches the Node whenever `patch_for` returns a patch for it. It returns when the watch of the Node ends.

@@ -9,7 +9,7 @@ use futures::future::OptionFuture;
 use keelet_config::Config;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::agent_handles::AgentHandles;
 use super::metrics::Metrics;
@@ -21,6 +21,7 @@ use super::store::Records;
 use super::trial::{Observation, SandboxTest, Trial, TrialOutcome};
 use super::{source, status, trial};
 use crate::client::events::EventRecorder;
+use crate::problems::Problem;
 use crate::supervisor;
 
 const DEFAULT_TRIAL_DURATION: Duration = Duration::from_secs(600);
@@ -84,9 +85,11 @@ pub async fn run_until_restart(
         let status = status_of(state, desired.as_ref(), error);
         metrics.update(&status);
         if desired.is_some() && published.borrow().as_ref() != Some(&status) {
-            if let Some(error) = &status.error {
-                warn!("staying on {}: {}", state.active.display_name(), error.message);
-            }
+            let cause = status
+                .error
+                .as_ref()
+                .map(|error| format!("staying on {}: {}", state.active.display_name(), error.message));
+            Problem::ConfigNotUsed.set("", cause);
             published.send_replace(Some(status));
         }
         let is_on_trial = state.is_on_trial();
@@ -140,6 +143,7 @@ fn status_of(state: &ConfigState, desired: Option<&DesiredConfig>, error: Option
         active: state.active.checkpoint.as_ref().map(|active| active.source.clone()),
         last_known_good: last_known_good.as_ref().map(|checkpoint| checkpoint.source.clone()),
         is_on_trial: state.is_on_trial(),
+        warnings: state.active.config.overlay_warnings.clone(),
         error,
     }
 }

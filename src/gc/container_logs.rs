@@ -13,9 +13,10 @@ use keelet_host::{IoContext, blocking, files, if_present};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
-use tracing::{debug, warn};
+use tracing::debug;
 
 use crate::pod::PodStore;
+use crate::problems::Problem;
 use crate::runtime::rotated_logs::RotatedLog;
 use crate::runtime::{Runtime, rotated_logs};
 use crate::supervisor;
@@ -24,6 +25,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The interval while some log grows by more than a hundredth of its limit between two checks.
 const FAST_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
+/// A rotated file stays as it is for this long, so that a log shipper finds it. The kubelet rotates no more often.
+const SHIPPING_TIME: Duration = Duration::from_secs(10);
 const SWEEP_PERIOD: Duration = Duration::from_secs(300);
 
 /// The size of one container's log at the last check, and its rotation if one is running.
@@ -96,11 +99,13 @@ struct Rotation {
 impl Rotation {
     async fn run(self, max_files: usize) {
         if let Err(error) = self.rename_and_reopen(max_files).await {
-            warn!(log = %self.log.display(), %error, "cannot rotate a log");
+            let problem = Problem::LogNotRotated.about(self.log.display());
+            problem.report(error);
             return sleep(RETRY_DELAY).await;
         }
         // Compression has its own task, because the next rotation must not wait for it.
         supervisor::spawn("log compression", async move {
+            sleep(SHIPPING_TIME).await;
             let _permit = self.compression_permits.acquire().await;
             blocking(move || {
                 compress_older(&self.log).unwrap_or_else(|error| debug!(%error, "a log stays uncompressed"))
@@ -112,6 +117,8 @@ impl Rotation {
     /// Renames the log and has the runtime reopen it. A missing log, as after a crash between the two steps, is only
     /// reopened.
     async fn rename_and_reopen(&self, max_files: usize) -> io::Result<()> {
+        let log = self.log.clone();
+        sleep(blocking(move || time_until_room(&log, max_files)).await?).await;
         let log = self.log.clone();
         let renamed = blocking(move || rename_current(&log, max_files)).await?;
         let Err(error) = self.runtime.reopen_log(&self.id).await else { return Ok(()) };
@@ -125,22 +132,38 @@ impl Rotation {
     }
 }
 
+/// The files that the next rotation removes. Two more count against the limit: the one that is renamed, and the new log.
+fn surplus(older: &[RotatedLog], max_files: usize) -> &[RotatedLog] {
+    &older[..older.len().saturating_sub(max_files.saturating_sub(2))]
+}
+
+/// How long a rotation has to wait, so that it removes no file which a log shipper may not have found yet.
+fn time_until_room(log: &Path, max_files: usize) -> io::Result<Duration> {
+    let older = if log.exists() { rotated_logs::list(log)? } else { Vec::new() };
+    Ok(surplus(&older, max_files).iter().map(|file| time_until_shipped(&file.plain)).max().unwrap_or_default())
+}
+
+fn time_until_shipped(file: &Path) -> Duration {
+    let age = file.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+    age.map_or(Duration::ZERO, |age| SHIPPING_TIME.saturating_sub(age))
+}
+
 /// Removes the oldest rotated files and renames the log. Returns its new name, or `None` if it is missing.
 fn rename_current(log: &Path, max_files: usize) -> io::Result<Option<PathBuf>> {
     if !log.exists() {
         return Ok(None);
     }
     let older = rotated_logs::list(log)?;
-    // Two files count against the limit besides the older ones: the one that is renamed, and the new log.
-    older.iter().rev().skip(max_files.saturating_sub(2)).try_for_each(RotatedLog::remove)?;
+    surplus(&older, max_files).iter().try_for_each(RotatedLog::remove)?;
     let name = rotated_logs::next_name(log, &older, jiff::Timestamp::now());
     fs::rename(log, &name).on("rename", log)?;
     Ok(Some(name))
 }
 
-/// Compresses the rotated files except the newest, which log collectors may still be reading.
+/// Compresses the rotated files except the newest and the young, which log shippers may still be reading.
 fn compress_older(log: &Path) -> io::Result<()> {
-    for RotatedLog { plain } in rotated_logs::list(log)?.iter().rev().skip(1).filter(|file| file.plain.exists()) {
+    let is_due = |file: &&RotatedLog| file.plain.exists() && time_until_shipped(&file.plain).is_zero();
+    for RotatedLog { plain } in rotated_logs::list(log)?.iter().rev().skip(1).filter(is_due) {
         let temporary = plain.with_added_extension("tmp");
         // A pod that mounts the node's logs may have left a link or a FIFO by that name.
         files::remove_file(&temporary)?;
@@ -185,5 +208,30 @@ pub async fn sweep_links(dir: &Path) {
         })
         .await;
         sleep(SWEEP_PERIOD).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn a_young_rotated_file_is_neither_compressed_nor_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("0.log");
+        fs::write(&log, "").unwrap();
+        for (time, age) in [
+            ("20260101-000001", SHIPPING_TIME),
+            ("20260101-000002", Duration::ZERO),
+            ("20260101-000003", Duration::ZERO),
+        ] {
+            fs::File::create(log.with_added_extension(time)).unwrap().set_modified(SystemTime::now() - age).unwrap();
+        }
+        assert_eq!([4, 3].map(|max_files| time_until_room(&log, max_files).unwrap().is_zero()), [true, false]);
+        compress_older(&log).unwrap();
+        let names = ["0.log", "0.log.20260101-000001.gz", "0.log.20260101-000002", "0.log.20260101-000003"];
+        assert_eq!(files::names_in(dir.path()).unwrap(), names);
     }
 }

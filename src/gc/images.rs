@@ -16,6 +16,7 @@ use crate::client::events::EventRecorder;
 use crate::images::ImageManager;
 use crate::metrics::Counter;
 use crate::pod::{PodStore, Stage};
+use crate::problems::Problem;
 use crate::runtime;
 use crate::runtime::{Health, Runtime, cri};
 
@@ -78,7 +79,9 @@ impl ImageGarbageCollector {
         self.pods.wait_for_sources().await;
         loop {
             let config = self.last_known_good.borrow().clone();
-            if let Err(error) = self.enforce_thresholds(&config.kubelet).await {
+            let outcome = self.enforce_thresholds(&config.kubelet).await;
+            Problem::ImageGcFailed.set("", outcome.as_ref().err());
+            if let Err(error) = outcome {
                 self.events.warning("ImageGCFailed", error.to_string());
             }
             self.images.prune_records().await;

@@ -18,13 +18,13 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
-use tracing::warn;
 
 use super::credential_provider_config::{CacheType, ProviderConfig, TokenAttributes, config_files, read};
 use super::docker_config::{DockerConfigEntry, DockerConfigError};
 use super::keyring::{self, CredentialOwner, Keyring, TrackedCredentials};
 use super::pull_records::Coordinates;
 use crate::client::{self, ApiClient, resource_path, tokens};
+use crate::problems::Problem;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -121,11 +121,10 @@ impl CredentialProviders {
             provider.settings.match_images.iter().any(|pattern| keyring::matches(pattern, repository))
         };
         let lookups = self.providers.iter().filter(is_match).map(async |provider| {
-            provider.keyring(&self.api, pod, repository).await.unwrap_or_else(|error| {
-                let problem = error.to_string();
-                warn!(provider = provider.settings.name, %pod, repository, problem, "a credential provider failed");
-                Keyring::default()
-            })
+            let keyring = provider.keyring(&self.api, pod, repository).await;
+            let failure = keyring.as_ref().err().map(|error| format!("for {repository} of the pod {pod}: {error}"));
+            Problem::CredentialsUnusable.set(&format!("credential provider {}", provider.settings.name), failure);
+            keyring.unwrap_or_default()
         });
         let lookups: Vec<_> = lookups.collect();
         join_all(lookups).await.iter().flat_map(|keyring| keyring.lookup(repository)).collect()

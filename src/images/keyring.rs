@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use keelet_host::if_present;
 use keelet_model::{Pod, document};
-use tracing::warn;
 use wildmatch::WildMatch;
 
 use super::docker_config::{self, DockerConfigEntry, DockerConfigError, Format};
 use super::pull_records::{Coordinates, CredentialSource, PullSecret};
 use crate::client::objects::{self, Content, Kind, Reader};
+use crate::problems::Problem;
 use crate::runtime::cri::AuthConfig;
 
 /// Docker's own key for Docker Hub.
@@ -55,13 +55,17 @@ impl Keyring {
             [root_dir.into(), PathBuf::new(), home, "/".into()].map(|dir| (dir.join(".dockercfg"), Format::Legacy));
         for (path, format) in current.into_iter().chain(legacy) {
             let mut keyring = Self::default();
-            let Some(bytes) = if_present(document::read_bytes(&path)).transpose() else { continue };
+            let subject = path.display().to_string();
+            let Some(bytes) = if_present(document::read_bytes(&path)).transpose() else {
+                Problem::CredentialsUnusable.clear(&subject);
+                continue;
+            };
             let added = bytes
                 .map_err(DockerConfigError::from)
                 .and_then(|bytes| keyring.add_file(&bytes, format, &CredentialOwner::Node));
-            match added {
-                Ok(()) => return keyring,
-                Err(error) => warn!(path = %path.display(), problem = error.to_string(), "cannot use a Docker config"),
+            Problem::CredentialsUnusable.set(&subject, added.as_ref().err());
+            if added.is_ok() {
+                return keyring;
             }
         }
         Self::default()

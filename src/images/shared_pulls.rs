@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::request::ImageRequest;
+use crate::client::events::WaitReason;
 use crate::flow_control::RateLimiter;
 use crate::runtime::{Runtime, cri};
 
@@ -75,8 +76,8 @@ impl SharedPulls {
             let image = request.image;
             let show_waits = async {
                 let turn = started_at.wait_for(Option::is_some).map(drop);
-                request.events.during(format!("other pulls, before that of {image}"), turn).await;
-                request.events.during(format!("the pull of {image}"), std::future::pending()).await
+                request.events.during(WaitReason::Image, format!("other pulls, before that of {image}"), turn).await;
+                request.events.during(WaitReason::Image, format!("the pull of {image}"), std::future::pending()).await
             };
             let outcome = tokio::select! {
                 biased;

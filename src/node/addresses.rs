@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use keelet_config::Config;
 use keelet_host::blocking;
-use keelet_host::network::addresses;
+use keelet_host::network::{addresses, resolver};
 use keelet_model::{NodeAddress, one_of_each_family};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::info;
 
+use crate::problems::Problem;
 use crate::supervisor;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -44,10 +45,8 @@ pub async fn monitor(config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
             let known = sender.borrow().clone();
             let found = find(&config, &known).await;
             if last.as_ref() != Some(&found) {
-                match &found {
-                    Ok(ips) => info!(?ips, "the node's own addresses"),
-                    Err(error) => warn!(problem = error.to_string(), "cannot tell the node's address"),
-                }
+                Problem::NodeAddressUnknown.set("", found.as_ref().err());
+                found.iter().for_each(|ips| info!(?ips, "the node's own addresses"));
                 sender.send_replace(found.clone().unwrap_or(known));
             }
             last = Some(found);
@@ -75,7 +74,7 @@ async fn find(config: &Config, known: &[IpAddr]) -> Result<Vec<IpAddr>, Error> {
         return Ok(vec![ip]);
     }
 
-    let named = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((name, 0))).await.into_iter().flatten().flatten();
+    let named = timeout(LOOKUP_TIMEOUT, resolver::resolve(name, 0)).await.into_iter().flatten().flatten();
     let mut candidates: Vec<IpAddr> = named.map(|address| address.ip()).filter(|ip| local.contains(ip)).collect();
     if candidates.is_empty() {
         for ipv6 in [false, true] {

@@ -3,11 +3,11 @@
 use k8s_openapi::api::core::v1;
 use keelet_model::Node;
 use tokio::sync::watch;
-use tracing::warn;
 
 use super::context::NodeContext;
 use crate::client::reflector::{Change, Reflector};
 use crate::client::resource_path;
+use crate::problems::Problem;
 
 /// Publishes each version of the Node to `node`. `lists` changes after each version that came from a list, which may be
 /// older than the one before.
@@ -30,8 +30,10 @@ pub async fn run(context: &NodeContext, node: &watch::Sender<Option<Node>>, list
         }
         let is_gone = next.is_none();
         let existed = node.send_replace(next).is_some();
-        if existed && is_gone {
-            warn!("the Node was deleted; restart keelet to register it again");
+        if !is_gone {
+            Problem::NodeDeleted.clear("");
+        } else if existed {
+            Problem::NodeDeleted.report("", "keelet registers the Node only at its start");
         }
         if is_list {
             lists.send_replace(());

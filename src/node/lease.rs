@@ -12,10 +12,10 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tracing::warn;
 
 use crate::client::{ApiClient, Error, PartialObjectMetadata, resource_path};
 use crate::flow_control::{BackOff, jittered};
+use crate::problems::Problem;
 
 const NAMESPACE: &str = "kube-node-lease";
 
@@ -33,13 +33,14 @@ pub async fn renew(api: &ApiClient, name: &str, seconds: u32, mut node: watch::R
         last_duration = started.elapsed();
         let was_failing = is_failing;
         is_failing = outcome.is_err();
+        Problem::LeaseNotRenewed.set("", outcome.as_ref().err());
         match (&outcome, was_failing) {
             (Ok(()), _) => {
                 back_off.reset();
                 sleep(jittered(Duration::from_secs(seconds.into()) / 4, 0.04)).await;
             }
             // The first failure is retried at once.
-            (Err(error), false) => warn!(%error, "cannot renew the Node's lease"),
+            (Err(_), false) => {}
             (Err(_), true) => back_off.wait().await,
         }
     }

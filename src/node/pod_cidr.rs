@@ -3,9 +3,10 @@
 use keelet_config::Config;
 use keelet_model::Node;
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 use crate::runtime::Runtime;
 
 /// Tells the runtime each change of the pod CIDRs, from which some runtimes build their network configuration.
@@ -17,10 +18,11 @@ pub async fn sync(runtime: &Runtime, config: &Config, mut node: watch::Receiver<
         let cidrs = assigned.unwrap_or_else(|| config.kubelet.pod_cidr.clone());
         if !cidrs.is_empty() && cidrs != applied {
             if let Err(error) = runtime.set_pod_cidr(&cidrs).await {
-                warn!(cidrs, %error, "cannot give the runtime the pod CIDRs");
+                Problem::PodCidrNotSet.report("", error);
                 back_off.wait().await;
                 continue;
             }
+            Problem::PodCidrNotSet.clear("");
             info!(cidrs, "gave the runtime the pod CIDRs");
             applied = cidrs;
         }

@@ -7,11 +7,12 @@ use keelet_config::{Config, Release};
 use keelet_host::blocking;
 use keelet_model::Node;
 use tokio::sync::watch;
-use tracing::{debug, info, warn};
+use tracing::{debug, info};
 
 use super::context::NodeContext;
 use crate::client::Error;
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 
 /// Returns once the release is settled. The Node must not be written before, since it tells what the last agent was.
 pub async fn settle(context: &NodeContext) {
@@ -69,6 +70,6 @@ pub async fn store(config: Arc<Config>, mut last_known_good: watch::Receiver<Arc
     if last_known_good.wait_for(|good| Arc::ptr_eq(good, &config)).await.is_ok()
         && let Err(error) = blocking(move || config.emulation.store(&config.paths.root)).await
     {
-        warn!(%error, "cannot store the node's release");
+        Problem::StateNotSaved.report("the node's release", error);
     }
 }

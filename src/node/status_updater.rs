@@ -8,7 +8,7 @@ use keelet_model::{Node, NodeStatus};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::context::NodeContext;
 use super::registration;
@@ -16,6 +16,7 @@ use super::startup_metrics::NodeStartup;
 use super::status::Status;
 use crate::client::Error;
 use crate::flow_control::{BackOff, TokenBucket, jittered};
+use crate::problems::Problem;
 use crate::volume::VolumesInUse;
 
 /// This many changes by others to the node's fields are undone at once. After that, one is undone in each
@@ -53,17 +54,13 @@ pub async fn run(context: &NodeContext, inputs: Inputs, on_synced: impl Fn(Optio
         repairs: TokenBucket::new(period, REPAIR_BURST, Instant::now()),
     };
     let mut back_off = BackOff::for_api();
-    let mut logged_error = None;
     loop {
         let is_listed = lists.borrow_and_update().has_changed();
         updater.observe(node.borrow_and_update().as_ref(), is_listed);
         let ips = host_ips.borrow_and_update().clone();
         let image_list = images.borrow_and_update().clone();
         if let Err(error) = updater.sync(&ips, &image_list).await {
-            if logged_error.as_ref() != Some(&error) {
-                warn!(%error, "cannot report the Node");
-            }
-            logged_error = Some(error);
+            Problem::NodeNotReported.report("", error);
             back_off.wait().await;
             continue;
         }
@@ -71,7 +68,7 @@ pub async fn run(context: &NodeContext, inputs: Inputs, on_synced: impl Fn(Optio
             on_synced(sent.volumes_in_use.as_ref(), &stored.status);
         }
         back_off.reset();
-        logged_error = None;
+        Problem::NodeNotReported.clear("");
         tokio::select! {
             () = sleep(period) => {}
             Ok(()) = node.changed() => {}

@@ -6,7 +6,6 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::transport::Channel;
-use tracing::warn;
 
 use self::proto::registration_client::RegistrationClient;
 use self::proto::{InfoRequest, PluginInfo, RegistrationStatus};
@@ -14,6 +13,7 @@ use super::grpc;
 use super::handler::{HandlerError, Plugin, PluginHandler, PluginSocket};
 use crate::flow_control::BackOff;
 use crate::metrics::Gauge;
+use crate::problems::Problem;
 use crate::transport::grpc_client::MAX_RESPONSE_BYTES;
 
 mod proto {
@@ -61,13 +61,9 @@ pub async fn run(handlers: Handlers, socket: PluginSocket, removed: Cancellation
 
 async fn register_with_retries(handlers: &Handlers, socket: &PluginSocket) {
     let mut back_off = RETRY_DELAYS;
-    let mut last_problem = None;
+    let problem = Problem::PluginNotRegistered.about(socket.path.display());
     while let Err(error) = register(handlers, socket).await {
-        let problem = error.to_string();
-        if last_problem.as_ref() != Some(&problem) {
-            warn!(socket = %socket.path.display(), problem, "cannot register a plugin");
-        }
-        last_problem = Some(problem);
+        problem.report(error);
         back_off.wait().await;
     }
 }

@@ -8,9 +8,9 @@ use keelet_config::Paths;
 use keelet_model::{Container, PodStatusExt, ResourceRequirements};
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use tracing::warn;
 
 use super::{PodSnapshot, PodStore, Stage};
+use crate::problems::Problem;
 use crate::resources::checkpoint::Checkpoint;
 use crate::runtime::labels::fnv1a;
 
@@ -34,7 +34,7 @@ pub async fn write_on_change(paths: &Paths, pods: &PodStore) {
         changes.mark_unchanged();
         for (file, resources) in &files {
             let saved = file.save(|| checkpoint(entries(&pods.all(), *resources))).await;
-            saved.unwrap_or_else(|error| warn!(%error, "a kubelet that returns may restart containers"));
+            Problem::StateNotSaved.set("the sizes of containers, for a kubelet that returns", saved.err());
         }
         sleep(WRITE_INTERVAL).await;
         drop(changes.changed().await);

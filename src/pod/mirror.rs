@@ -10,10 +10,10 @@ use keelet_model::{CONFIG_MIRROR_ANNOTATION, NodeFacts, Pod};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tracing::warn;
 
 use crate::client::{ApiClient, Error, PartialObjectMetadata, resource_path};
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 
 /// A mirror pod that the watch has not shown within this time is created again. A restore of etcd may have undone it
 /// unseen.
@@ -38,7 +38,6 @@ impl PartialEq for MirrorPodChanges {
 /// Carries out the latest `changes`, and retries until the pod manager sees them done.
 pub async fn run(api: ApiClient, node: watch::Receiver<NodeFacts>, mut changes: watch::Receiver<MirrorPodChanges>) {
     let mut back_off = BackOff::for_api();
-    let mut logged_problems = Vec::new();
     loop {
         let MirrorPodChanges { missing, stale } = changes.borrow_and_update().clone();
         // The requests run concurrently, because a slow webhook holds up each of them.
@@ -46,13 +45,11 @@ pub async fn run(api: ApiClient, node: watch::Receiver<NodeFacts>, mut changes: 
         let mut outcomes = join_all(deletions.collect::<Vec<_>>()).await;
         outcomes.extend(join_all(missing.iter().map(|pod| create(&api, &node, pod)).collect::<Vec<_>>()).await);
         let outcomes = stale.iter().chain(&missing).zip(outcomes);
-        let problems: Vec<_> = outcomes.filter_map(|(pod, outcome)| Some((pod.to_string(), outcome.err()?))).collect();
-        for (pod, error) in problems.iter().filter(|problem| !logged_problems.contains(*problem)) {
-            warn!(pod, %error, "cannot bring a mirror pod up to date; the static pod is not affected");
-        }
-        logged_problems = problems;
+        let problems: Vec<_> =
+            outcomes.filter_map(|(pod, outcome)| Some(format!("{pod}: {}", outcome.err()?))).collect();
+        Problem::MirrorPodNotSynced.set("", (!problems.is_empty()).then(|| problems.join("; ")));
         // Only the watch tells that a mirror pod has gone. An API server that has just started may deny that it exists.
-        let is_done = logged_problems.is_empty() && stale.is_empty();
+        let is_done = problems.is_empty() && stale.is_empty();
         if is_done {
             back_off.reset();
         }

@@ -12,10 +12,10 @@ use keelet_host::{blocking, files, with_causes};
 use keelet_model::{CONFIG_SOURCE_ANNOTATION, Pod, PodSource};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
 
 use super::metrics;
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 use crate::runtime::cri::PodSandboxState;
 use crate::runtime::labels::{MANIFEST_ANNOTATION, POD_NAME, POD_NAMESPACE, POD_UID, TERMINATION_GRACE, is_usable_uid};
 use crate::runtime::{self, RELIST_THRESHOLD, Runtime};
@@ -98,11 +98,12 @@ pub async fn once(config: &Config, runtime: &Runtime) -> Relist {
         match outcome.unwrap_or(Err(RelistError::Timeout)) {
             Ok(relist) => {
                 runtime.pleg_health.record_success();
+                Problem::PodsNotListed.clear("");
                 return relist;
             }
             Err(error) => {
                 let error = error.to_string();
-                warn!(error, "cannot list the node's pods");
+                Problem::PodsNotListed.report("", &error);
                 runtime.pleg_health.record_failure(&error);
             }
         }

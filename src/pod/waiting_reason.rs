@@ -3,6 +3,7 @@
 use crate::images;
 
 pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
+pub const CRASH_LOOP_BACK_OFF: &str = "CrashLoopBackOff";
 
 /// For a container, this is the `waiting` state in its status.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +13,11 @@ pub struct WaitingReason {
 }
 
 impl WaitingReason {
+    /// Each of the kubelet's reasons for an image that cannot be had has that word in it.
+    pub fn is_about_image(&self) -> bool {
+        self.reason.contains("Image")
+    }
+
     pub fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
     }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::StatusCode;
+use keelet_config::installed_file;
 use keelet_model::document;
 
 use super::model::NamespacedName;
@@ -24,8 +25,12 @@ impl ApiError {
         self.0.is(StatusCode::FORBIDDEN)
     }
 
-    fn remedy(&self) -> &'static str {
-        if self.is_forbidden() { "; to let nodes do this, apply packaging/proxy-rbac.yaml" } else { "" }
+    fn remedy(&self) -> String {
+        if self.is_forbidden() {
+            format!("; to let nodes do this, apply {}", installed_file("proxy-rbac.yaml"))
+        } else {
+            String::new()
+        }
     }
 }
 
@@ -95,7 +100,7 @@ mod tests {
         assert_eq!(text(StatusCode::NOT_FOUND), "the ConfigMap kube-system/kube-proxy: no");
         assert_eq!(
             text(StatusCode::FORBIDDEN),
-            "the ConfigMap kube-system/kube-proxy: no; to let nodes do this, apply packaging/proxy-rbac.yaml"
+            "the ConfigMap kube-system/kube-proxy: no; to let nodes do this, apply /usr/share/keelet/proxy-rbac.yaml"
         );
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use keelet_host::network::ip_family::IpFamily;
 use tokio::time::Instant;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::backend::{Backend, FullSyncOutcome, KernelObjects};
 use super::conntrack::tcp::TcpCleaner;
@@ -15,6 +15,7 @@ use super::drift::{DriftDetector, Finding};
 use super::metrics::METRICS;
 use super::model::{Changes, Model, NodeFacts, PortPlan};
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 
 /// With more changed ports than this, a full sync is quicker than a partial one.
 const MAX_PORTS_IN_PARTIAL_SYNC: usize = 2000;
@@ -166,15 +167,12 @@ impl FamilySyncer {
 
     fn record_outcome(&mut self, outcome: io::Result<()>) {
         let family = self.family.name();
-        let before = self.failure.take();
-        match outcome.map_err(|error| error.to_string()) {
-            Ok(()) => self.back_off.reset(),
-            Err(problem) => {
-                if before.is_none_or(|before| before.problem != problem) {
-                    warn!(family, problem, "cannot write the Service rules; trying again");
-                }
-                self.failure = Some(Failure { problem, retry_at: Instant::now() + self.back_off.step() });
-            }
+        Problem::ServiceRulesNotWritten.set(family, outcome.as_ref().err());
+        if outcome.is_ok() {
+            self.back_off.reset();
         }
+        self.failure = outcome
+            .err()
+            .map(|error| Failure { problem: error.to_string(), retry_at: Instant::now() + self.back_off.step() });
     }
 }

@@ -12,11 +12,11 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::warn;
 
 use super::health::{Health, status_code};
 use super::model::{Changes, NamespacedName, NodeFacts};
 use crate::client::events::EventRecorder;
+use crate::problems::{Problem, ProblemGuard};
 use crate::supervisor;
 use crate::transport::http_server;
 
@@ -34,8 +34,8 @@ pub struct HealthCheckNodePorts {
     reported: watch::Sender<LocalEndpoints>,
     /// Whether `reported` differs from `planned`.
     is_behind: bool,
-    /// The value is `None` if the port could not be opened.
-    servers: BTreeMap<SocketAddr, Option<AbortOnDropHandle<()>>>,
+    /// A port that could not be opened has its problem in place of a server.
+    servers: BTreeMap<SocketAddr, Result<AbortOnDropHandle<()>, ProblemGuard>>,
 }
 
 impl HealthCheckNodePorts {
@@ -92,31 +92,31 @@ impl HealthCheckNodePorts {
         }
         self.servers.retain(|address, _| wanted.contains_key(address));
         for (address, service) in wanted {
-            let earlier_attempt = self.servers.get(&address);
-            if matches!(earlier_attempt, Some(Some(_))) {
+            if self.servers.get(&address).is_some_and(Result::is_ok) {
                 continue;
             }
-            let server = match bind(address) {
+            match bind(address) {
                 Ok(listener) => {
                     let server = http_server::serve(listener, None, self.routes(address));
-                    Some(AbortOnDropHandle::new(supervisor::spawn("health check node port", server)))
+                    let task = AbortOnDropHandle::new(supervisor::spawn("health check node port", server));
+                    self.servers.insert(address, Ok(task));
                 }
-                Err(error) => {
-                    if earlier_attempt.is_none() {
-                        self.report_failure(&service, address, &error);
-                    }
-                    None
+                Err(error) if !self.servers.contains_key(&address) => {
+                    let problem = self.report_failure(&service, address, &error);
+                    self.servers.insert(address, Err(problem));
                 }
-            };
-            self.servers.insert(address, server);
+                Err(_) => {}
+            }
         }
     }
 
-    fn report_failure(&self, service: &NamespacedName, address: SocketAddr, error: &io::Error) {
-        warn!(%service, %address, %error, "cannot open the healthCheckNodePort; trying again");
+    fn report_failure(&self, service: &NamespacedName, address: SocketAddr, error: &io::Error) -> ProblemGuard {
         let (namespace, name) = service.parts();
         let message = format!("cannot open the healthCheckNodePort on {address}: {error}");
         self.events.about_service(namespace, name).warning("FailedToStartServiceHealthcheck", message);
+        let problem = Problem::HealthCheckPortTaken.about(format!("{service} on {address}"));
+        problem.report(error);
+        problem
     }
 
     fn routes(&self, address: SocketAddr) -> Router {

@@ -23,6 +23,7 @@ use crate::client::reflector::{Change, Reflector};
 use crate::client::services::{ServiceLink, Services};
 use crate::client::{self, ApiClient, resource_path, service_objects};
 use crate::pod;
+use crate::problems::Problem;
 
 /// An object that is parsed on its own, so that a malformed one does not fail the list that contains it.
 pub struct Lenient<T>(pub NamespacedName, pub Result<Option<T>, MalformedObject>);
@@ -205,6 +206,7 @@ async fn next_change<T: DeserializeOwned + Send + 'static>(
     mut on_error: impl FnMut(),
 ) -> Change<T> {
     let mut was_forbidden = None;
+    let mut refusal = None;
     loop {
         match watch.try_next().await.map_err(ApiError) {
             Ok(change) => {
@@ -215,7 +217,10 @@ async fn next_change<T: DeserializeOwned + Send + 'static>(
             }
             Err(error) => {
                 on_error();
-                if was_forbidden != Some(error.is_forbidden()) {
+                if error.is_forbidden() {
+                    let problem = refusal.get_or_insert_with(|| Problem::WatchRefused.about(kind));
+                    problem.report(format!("the proxier cannot watch {kind}s: {error}"));
+                } else if was_forbidden != Some(false) {
                     warn!(problem = error.to_string(), "the proxier cannot watch {kind}s");
                 }
                 was_forbidden = Some(error.is_forbidden());

@@ -26,6 +26,7 @@ use crate::client::events::EventRecorder;
 use crate::client::services::Services;
 use crate::flow_control::{BackOff, RateLimiter};
 use crate::pod;
+use crate::problems::Problem;
 use crate::transport::http_server;
 
 /// How long other watchers of Services should wait when keelet starts, for the proxier to share its watch.
@@ -55,16 +56,11 @@ impl Proxier {
             warnings.iter().for_each(|warning| warn!("{warning}"));
         }
         let mut back_off = BackOff::for_api();
-        let mut last_problem = String::new();
         self.query_handle.set_not_running(NotRunning::ReadingConfig);
         loop {
             let Err(error) = self.run_until_failure().await;
-            let problem = error.to_string();
+            Problem::ProxierNotRunning.report("", &error);
             self.query_handle.set_not_running(NotRunning::Failed(Arc::new(error)));
-            if problem != last_problem {
-                warn!(problem, "the proxier cannot run; trying again");
-            }
-            last_problem = problem;
             back_off.wait().await;
         }
     }
@@ -81,9 +77,13 @@ impl Proxier {
         let health_listener = listen_with_retries(
             settings.health_address(),
             "another proxier holds it, so keelet writes no Service rule until that one is gone",
-            |error| self.events.warning("FailedToStartProxierHealthcheck", error),
+            |error| {
+                Problem::ProxierNotRunning.report("", error);
+                self.events.warning("FailedToStartProxierHealthcheck", error);
+            },
         )
         .await;
+        Problem::ProxierNotRunning.clear("");
         info!(mode = settings.mode.name(), "the proxier is starting");
         self.events.normal("Starting", "");
         if settings.mode == Mode::Ipvs && self.config.release().deprecates_ipvs() {

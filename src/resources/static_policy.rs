@@ -4,11 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use tracing::warn;
 
 use super::checkpoint::Checkpoint;
 use super::manager::AllocationError;
 use crate::metrics::Counter;
+use crate::problems::Problem;
 use crate::supervisor;
 
 /// The assignments of one resource.
@@ -47,7 +47,7 @@ impl<S: PolicyState> StaticPolicy<S> {
         supervisor::spawn_vital(S::TASK, async move {
             while changes.changed().await.is_ok() {
                 S::update_gauges(changes.borrow().as_ref());
-                saved.save().await.unwrap_or_else(|error| warn!(%error, "cannot record what containers are pinned to"));
+                Problem::StateNotSaved.set(S::TASK, saved.save().await.err());
             }
         });
         Ok(policy)

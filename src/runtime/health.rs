@@ -5,10 +5,12 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{Error, Runtime, cri};
+use crate::problems::Problem;
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 /// A runtime that is unreachable for less than this, as in a restart, leaves the node Ready.
 const OUTAGE_GRACE_PERIOD: Duration = Duration::from_secs(30);
@@ -65,6 +67,8 @@ impl Health {
             let mut was_unreachable = false;
             loop {
                 let mut health = sender.borrow().clone();
+                Problem::RuntimeNotReady.set("", health.runtime_problem.as_ref());
+                Problem::NetworkNotReady.set("", health.network_problem.as_ref());
                 let is_healthy =
                     !was_unreachable && health.runtime_problem.is_none() && health.network_problem.is_none();
                 sleep(if is_healthy { PERIOD } else { PERIOD_WHILE_UNHEALTHY }).await;
@@ -77,14 +81,7 @@ impl Health {
                     }
                     Err(_) => {}
                 }
-                if *sender.borrow() != health {
-                    info!(
-                        runtime = health.runtime_problem,
-                        network = health.network_problem,
-                        "the runtime's health changed"
-                    );
-                    sender.send_replace(health);
-                }
+                send_if_different(&sender, health);
             }
         });
         receiver

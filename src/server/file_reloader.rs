@@ -1,12 +1,13 @@
 //! A value that is loaded from files, such as a certificate, and loaded again when they change.
 
+use crate::problems::Problem;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
 use keelet_config::Error;
 use keelet_host::lock;
-use tracing::{info, warn};
+use tracing::info;
 
 /// Holds the value of `N` files. It looks for changes whenever the value is read, so it needs no task and no watch.
 #[derive(Debug)]
@@ -46,12 +47,14 @@ impl<T: Clone, const N: usize> FileReloader<T, N> {
         let mut loaded = lock(&self.loaded);
         if loaded.versions != versions {
             loaded.versions = versions;
+            let files = self.paths.each_ref().map(|path| path.display().to_string()).join(", ");
             match (self.load)(&self.paths) {
                 Ok(value) => {
-                    info!(files = ?self.paths, "reloaded");
+                    info!(files, "reloaded");
+                    Problem::FileNotReloaded.clear(&files);
                     loaded.value = value;
                 }
-                Err(error) => warn!(%error, "cannot reload; the earlier content stays in use"),
+                Err(error) => _ = Problem::FileNotReloaded.report(&files, error),
             }
         }
         loaded.value.clone()

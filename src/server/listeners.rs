@@ -7,9 +7,10 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::middleware;
+use axum::{Router, middleware};
 use keelet_config::{Config, KubeletConfig};
 use keelet_host::IoContext;
+use keelet_host::network::resolver;
 use keelet_model::Node;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -39,8 +40,8 @@ pub struct SecuredListeners {
 
 /// Resolves `healthzBindAddress`. As in Go, a name stands for its first IPv4 address, if it has one.
 async fn resolve(host: &str) -> io::Result<IpAddr> {
-    let found = tokio::net::lookup_host((host, 0)).await.on("resolve healthzBindAddress", host)?;
-    let first = found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6);
+    let found = resolver::resolve(host, 0).await.on("resolve healthzBindAddress", host)?;
+    let first = found.iter().map(|address| address.ip()).min_by_key(IpAddr::is_ipv6);
     first.ok_or_else(|| io::Error::other(format!("healthzBindAddress {host} has no address")))
 }
 
@@ -83,15 +84,16 @@ impl Listeners {
 }
 
 impl SecuredListeners {
-    /// Starts a task for each port.
-    pub fn serve(self, server: ServerState) {
+    /// Starts a task for each port. `plugin_routes` are those that other parts serve for `kubectl keelet`.
+    pub fn serve(self, server: ServerState, plugin_routes: Router) {
         let with_metrics = |server_type| middleware::from_fn_with_state(server_type, request_metrics::record);
         if let Some(listener) = self.read_only {
             let routes = routes::read_only().with_state(server.clone()).layer(with_metrics("readonly"));
             supervisor::spawn_vital("read-only port", http_server::serve(listener, None, routes));
         }
         if let Some((listener, tls, auth_filter)) = self.api {
-            let routes = routes::api(server).layer(middleware::from_fn_with_state(Arc::new(auth_filter), auth::filter));
+            let routes = routes::api(server, plugin_routes)
+                .layer(middleware::from_fn_with_state(Arc::new(auth_filter), auth::filter));
             supervisor::spawn_vital(
                 "HTTPS API",
                 http_server::serve(listener, Some(tls), routes.layer(with_metrics("readwrite"))),

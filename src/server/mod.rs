@@ -11,6 +11,7 @@ mod healthz;
 mod listeners;
 mod log_query;
 mod node_logs;
+mod own_log;
 pub mod pod_resources;
 mod pods;
 mod request_metrics;

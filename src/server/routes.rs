@@ -8,7 +8,7 @@ use keelet_config::Feature;
 use serde_json::{Value, json};
 
 use super::state::ServerState;
-use super::{checkpoint, container_logs, healthz, node_logs, pods, stats, streaming};
+use super::{checkpoint, container_logs, healthz, node_logs, own_log, pods, stats, streaming};
 
 /// The routes of the read-only port, which has no authentication.
 pub fn read_only() -> Router<ServerState> {
@@ -16,7 +16,7 @@ pub fn read_only() -> Router<ServerState> {
 }
 
 /// The routes of the HTTPS API. The caller has to put authentication in front of them.
-pub fn api(server: ServerState) -> Router {
+pub fn api(server: ServerState, plugin_routes: Router) -> Router {
     let exec = get(streaming::exec).post(streaming::exec);
     let attach = get(streaming::attach).post(streaming::attach);
     let port_forward = get(streaming::port_forward).post(streaming::port_forward);
@@ -37,6 +37,7 @@ pub fn api(server: ServerState) -> Router {
         ("/run/{namespace}/{pod}/{uid}/{container}", post(streaming::run)),
         ("/checkpoint/{namespace}/{pod}/{container}", checkpoint),
         ("/configz", get(configz)),
+        ("/keelet/log", get(own_log::get)),
         ("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::get)),
         ("/exec/{namespace}/{pod}/{container}", exec.clone()),
         ("/exec/{namespace}/{pod}/{uid}/{container}", exec),
@@ -54,7 +55,7 @@ pub fn api(server: ServerState) -> Router {
             }
         };
     }
-    routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(server)
+    routes.fallback(async || (StatusCode::NOT_FOUND, "404 page not found\n")).with_state(server).merge(plugin_routes)
 }
 
 async fn configz(State(server): State<ServerState>) -> Json<Value> {

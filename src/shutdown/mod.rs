@@ -14,11 +14,14 @@ use keelet_host::systemd::logind::Logind;
 use keelet_model::{SYSTEM_CRITICAL_PRIORITY, seconds};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::info;
 
 use self::times::ShutdownTimes;
 use crate::flow_control::BackOff;
 use crate::pod::{Failure, PodSnapshot, PodStore, Stage};
+use crate::problems::Problem;
+
+const LOGIND: &str = "systemd-logind";
 
 const SHUTDOWN_MESSAGE: &str = "Pod was terminated in response to imminent node shutdown.";
 
@@ -57,16 +60,12 @@ fn group_index(priority: i32, groups: &[PriorityGroup]) -> usize {
 pub async fn run(config: &keelet_config::Config, pods: &PodStore, is_shutting_down: watch::Sender<bool>) {
     ShutdownTimes::publish_stored(&config.paths.root);
     let groups = priority_groups(&config.kubelet);
-    let mut last_problem = None;
     let mut back_off = BackOff::new(Duration::from_secs(1), Duration::from_secs(60));
     while !groups.is_empty() {
         let problem = handle_shutdowns(&groups, &config.paths.root, pods, &is_shutting_down)
             .await
             .map_or_else(|error| error.to_string(), |()| "the bus has closed".into());
-        if last_problem.as_ref() != Some(&problem) {
-            warn!(problem, "cannot delay a shutdown through systemd-logind, so pods would not stop gracefully");
-        }
-        last_problem = Some(problem);
+        Problem::GracefulShutdownOff.report(LOGIND, problem);
         back_off.wait().await;
     }
 }
@@ -83,6 +82,7 @@ async fn handle_shutdowns(
     let mut shutdowns = std::pin::pin!(logind.watch_shutdowns().await?);
     loop {
         let inhibitor = logind.inhibit().await?;
+        Problem::GracefulShutdownOff.clear(LOGIND);
         info!("a shutdown will wait for the pods");
         // The signal is `true` when a shutdown begins, and `false` when one is cancelled.
         while !shutdowns.next().await.ok_or(zbus::Error::InvalidReply)? {}
@@ -111,7 +111,7 @@ async fn ensure_inhibit_delay(logind: &Logind, wanted: Duration) -> zbus::Result
             return Ok(());
         }
     }
-    warn!(?wanted, "another file in logind.conf.d keeps InhibitDelayMaxSec too low; a shutdown may cut pods off");
+    Problem::GracefulShutdownOff.report("InhibitDelayMaxSec", format!("another file keeps it below {wanted:?}"));
     Ok(())
 }
 

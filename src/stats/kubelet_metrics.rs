@@ -8,6 +8,7 @@ use futures::future::join_all;
 use super::exposition::{Exposition, Labels};
 use super::process_metrics::process_metrics;
 use super::{StatsProvider, pod_counts};
+use crate::problems;
 
 impl StatsProvider {
     /// Returns the build information, the counts of pods, and the usage of keelet and of claims, as Prometheus text.
@@ -19,6 +20,10 @@ impl StatsProvider {
         text.add("kubelet_cgroup_version", &no_labels, Some(if self.cgroups.is_v2() { 2 } else { 1 }));
 
         pod_counts::add(&mut text, &self.pods.all_including_removed());
+        for of_kind in problems::current().chunk_by(|one, other| one.reason == other.reason) {
+            let reason = format!("{:?}", of_kind[0].reason);
+            text.add("keelet_problems", &Labels::of([("reason", &reason)]), Some(of_kind.len()));
+        }
 
         let running = self.running_pods();
         let freshness = self.storage.scrape_freshness();

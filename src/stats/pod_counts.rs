@@ -3,6 +3,7 @@
 use keelet_model::{ContainerType, PodStatusExt};
 
 use super::exposition::{Exposition, Labels};
+use crate::client::events::WaitReason;
 use crate::pod::{PodSnapshot, Stage};
 
 /// `pods` includes those that are being cleaned up.
@@ -34,6 +35,12 @@ pub fn add(text: &mut Exposition, pods: &[PodSnapshot]) {
                 text.add("kubelet_working_pods", &labels.and("config", config).and("lifecycle", lifecycle), matching);
             }
         }
+    }
+
+    let stuck: Vec<_> = pods.iter().map(|pod| pod.events().stuck_waits()).collect();
+    for reason in WaitReason::ALL {
+        let count = stuck.iter().filter(|waits| waits.iter().any(|wait| wait.reason == reason)).count();
+        text.add("keelet_stuck_pods", &Labels::of([("reason", &reason.name())]), Some(count));
     }
 
     text.add(

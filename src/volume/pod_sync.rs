@@ -29,6 +29,7 @@ use super::resolve::{Resolved, ResolvedSource, Resolver};
 use super::spec::{PodVolume, VolumeSpec};
 use super::{atomic_writer, host_path, metrics, pod_dirs};
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::flow_control::{BackOff, jittered};
 use crate::supervisor;
 
@@ -96,7 +97,7 @@ impl PodVolumeSync {
 
     /// Syncs one volume. Until it is mounted, the pod is recorded as waiting for it.
     async fn sync_volume(&mut self, volume: &Volume) {
-        let wait = self.events.waiting_for(format!("volume {}", volume.name));
+        let wait = self.events.waiting_for(WaitReason::Volume, format!("volume {}", volume.name));
         let mut mounted = self.mounted.subscribe();
         self.events = self.events.attributed_to(&wait);
         let end_wait = async {

@@ -60,8 +60,9 @@ impl VolumeManager {
         allocatable: ResourceAmounts,
         api: ApiClient,
         objects: ObjectCache,
+        node_events: EventRecorder,
     ) -> (Arc<Self>, NodeStatusLink) {
-        let host = VolumeHost::new(config, machine, allocatable, api, objects);
+        let host = VolumeHost::new(config, machine, allocatable, api, objects, node_events);
         let (reconciler, link) = Reconciler::start(Arc::new(host));
         (Arc::new(Self { reconciler, mounted_by_pod: Mutex::default() }), link)
     }

@@ -119,6 +119,7 @@ fn containers_get_the_preferred_healthy_devices_and_give_them_back() {
     ns.remove("one");
     assert_eq!(ns.output("three", &format!("{{run: echo $DEVICES, {}}}", wanting(resource))), "c");
     drop(plugin);
+    until("the problem", || explain("").contains("Problem: lost a device plugin"));
     await_counts(resource, ["3", "0"]);
 }
 

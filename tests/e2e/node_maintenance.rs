@@ -165,8 +165,8 @@ fn logs_rotate_under_a_fast_writer_and_a_slow_follower_loses_no_line() {
     let mut seen = std::collections::BTreeSet::new();
     let dir = format!("/var/log/pods/*{}/main", text(&uid));
     until("many rotations", || {
-        seen.extend(sh(&format!("ls {dir}")).lines().filter(|name| name.ends_with(".gz")).map(String::from));
-        seen.len() > 4
+        seen.extend(sh(&format!("ls {dir}")).lines().filter(|name| name.len() > "0.log".len()).map(String::from));
+        seen.iter().filter(|name| !name.contains(".gz") && !name.contains(".tmp")).count() > 2
     });
     until("few files", || sh(&format!("ls {dir}")).lines().count() <= 3);
 }

@@ -258,3 +258,20 @@ fn of_many_deleted_pods_only_a_few_outlast_their_objects() {
     drop(mounts);
     until("the clean-up", || dirs.iter().all(|dir| !std::fs::exists(dir).unwrap()));
 }
+
+#[test]
+fn a_deleted_pods_last_lines_outlast_its_object_and_then_go() {
+    let ns = Space::new();
+    ns.run("p", "run: trap 'echo farewell; exit' TERM; while sleep .1; do :; done");
+    let link = format!("/var/log/containers/p_{}_main-*.log", ns.name);
+    // The reader waits for the pod's directory, which goes with the containers, and not for a time.
+    let dir = format!("/var/lib/kubelet/pods/{}", text(&ns.get("pods", "p")["metadata"]["uid"]));
+    let last = sh(&format!(
+        "kubectl -n {} delete pod p --wait=false; while [ -e {dir} ]; do sleep .05; done; cat {link}",
+        ns.name
+    ));
+    assert!(last.ends_with("farewell"), "{last}");
+    until("the logs to go", || {
+        sh(&format!("find /var/log/containers /var/log/pods -name '{0}_p_*' -o -name 'p_{0}_*'", ns.name)).is_empty()
+    });
+}

@@ -80,17 +80,17 @@ fn given_value(given: &Given, name: &str, state: Option<&str>) -> Option<bool> {
 /// Returns the gates that are changed to no effect. Fails with the first that keelet must not start with.
 ///
 /// No error depends on `release`. So a configuration that starts keelet once still does after its release has moved on.
-pub fn ignored(given: &Given, release: Release) -> Result<Vec<&'static str>, (String, FeatureGateError)> {
-    if let Some(unknown) = given.keys().find(|name| rows("gate").all(|row| row.name != *name)) {
-        return Err((unknown.clone(), FeatureGateError::Unknown));
-    }
+pub fn ignored(given: &Given, release: Release) -> Result<Vec<&'static str>, Vec<(String, FeatureGateError)>> {
+    let unknown = given.keys().filter(|name| rows("gate").all(|row| row.name != **name));
+    let mut refused: Vec<_> = unknown.map(|name| (name.clone(), FeatureGateError::Unknown)).collect();
     let mut ignored = Vec::new();
     for row in rows("gate") {
-        if is_ignored(&row, given, release).map_err(|error| (row.name.to_owned(), error))? {
-            ignored.push(row.name);
+        match is_ignored(&row, given, release) {
+            Ok(is_ignored) => ignored.extend(is_ignored.then_some(row.name)),
+            Err(error) => refused.push((row.name.to_owned(), error)),
         }
     }
-    Ok(ignored)
+    if refused.is_empty() { Ok(ignored) } else { Err(refused) }
 }
 
 fn is_ignored(gate: &Row, given: &Given, release: Release) -> Result<bool, FeatureGateError> {
@@ -143,7 +143,9 @@ mod tests {
     #[test]
     fn only_a_promise_of_isolation_or_a_mistake_stops_the_start() {
         for release in Release::all() {
-            let outcome = |gate: &str, value| ignored(&[(gate.into(), value)].into(), release).map_err(|error| error.1);
+            let outcome = |gate: &str, value| {
+                ignored(&[(gate.into(), value)].into(), release).map_err(|mut errors| errors.remove(0).1)
+            };
             assert_eq!(outcome("PodsAPI", false), Ok(vec![]));
             assert_eq!(outcome("PodsAPI", true), Ok(vec!["PodsAPI"]));
             assert_eq!(outcome("MemoryManager", true), Ok(vec![]));

@@ -11,6 +11,9 @@ use crate::{Error, GoDuration, KubeletConfig, LineNumbers};
 pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 pub const KIND: &str = "KubeletConfiguration";
 
+/// A layer is read once more for each field of the wrong type, so no more than this many are named.
+const MAX_ERRORS: usize = 20;
+
 /// In these fields, `0`, `0s` or `""` is a value of its own. In all others it asks for the default.
 const ZERO_IS_A_VALUE: &[&str] = &[
     "containerLogMaxFiles",
@@ -107,14 +110,41 @@ impl Layer {
         self.fields["clusterDNS"] = json!(servers);
     }
 
-    /// Returns a warning for each unknown field. Fails if a known field has the wrong type.
-    pub fn unknown_fields(&self) -> Result<Vec<Error>, Error> {
-        let mut given = self.fields.clone();
-        document::drop_nulls(&mut given);
-        let (_, unknown) = document::deserialize_with_unknown::<KubeletConfig>(&given)
-            .map_err(|error| self.lines.document_error(&self.origin, error))?;
-        Ok(unknown.iter().map(|field| self.field_error(field, "unknown field")).collect())
+    /// Takes out each known field that has the wrong type, so that the rest can be checked, and returns its error. Each
+    /// unknown field gets a warning.
+    pub fn remove_invalid_fields(&mut self) -> Vec<Error> {
+        let mut errors = Vec::new();
+        loop {
+            let mut given = self.fields.clone();
+            document::drop_nulls(&mut given);
+            let error = match document::deserialize_with_unknown::<KubeletConfig>(&given) {
+                Ok((_, unknown)) => {
+                    let warnings: Vec<_> =
+                        unknown.iter().map(|field| self.field_error(field, "unknown field")).collect();
+                    self.warnings.extend(warnings);
+                    return errors;
+                }
+                Err(error) => error,
+            };
+            let is_removed =
+                matches!(&error, document::Error::Field { field, .. } if remove_field(&mut self.fields, field));
+            errors.push(self.lines.document_error(&self.origin, error));
+            if !is_removed || errors.len() == MAX_ERRORS {
+                self.fields = json!({});
+            }
+        }
     }
+}
+
+/// Removes the field at a dotted path, or the list or the map that it is in. Returns whether there was one.
+fn remove_field(section: &mut Value, path: &str) -> bool {
+    let Some(fields) = section.as_object_mut() else { return false };
+    let leads_there =
+        |key: &&String| path.strip_prefix(*key).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']));
+    let Some(key) = fields.keys().find(leads_there).cloned() else { return false };
+    let is_removed_inside =
+        path[key.len()..].strip_prefix('.').is_some_and(|rest| remove_field(&mut fields[&key], rest));
+    is_removed_inside || fields.remove(&key).is_some()
 }
 
 /// Sets to null each known field whose zero value asks for the default. Maps with user-chosen keys stay as they are.

@@ -20,6 +20,8 @@ pub struct Layers {
     defaults: Value,
     has_main_file: bool,
     warnings: Vec<Error>,
+    /// They are gathered, so that one run names all that has to change.
+    pub refusals: Vec<Error>,
 }
 
 impl Layers {
@@ -36,13 +38,14 @@ impl Layers {
             defaults: json!(KubeletConfig::default()),
             has_main_file: main.is_some(),
             warnings: Vec::new(),
+            refusals: Vec::new(),
         };
         if let Some(file) = main {
-            layers.add(Layer::read(file)?)?;
+            layers.add(Layer::read(file)?);
         }
         layers.apply_main_file_defaults();
         for file in drop_ins(options.config_dir.as_deref())? {
-            layers.add(Layer::read(&file)?)?;
+            layers.add(Layer::read(&file)?);
         }
         Ok(layers)
     }
@@ -85,7 +88,7 @@ impl Layers {
         self.merged_fields = below;
     }
 
-    pub fn add_flag(&mut self, FlagValue { flag, path, value }: FlagValue) -> Result<(), Error> {
+    pub fn add_flag(&mut self, FlagValue { flag, path, value }: FlagValue) {
         // A flag replaces the file's map. Only feature gates merge with it.
         if path != "featureGates"
             && let Some(fields) = self.merged_fields.as_object_mut()
@@ -93,25 +96,24 @@ impl Layers {
             fields.remove(path);
         }
         let fields = path.rsplit('.').fold(value, |inner, key| json!({key: inner}));
-        self.add(Layer { origin: format!("--{flag}"), fields, lines: LineNumbers::default(), warnings: Vec::new() })
+        self.add(Layer { origin: format!("--{flag}"), fields, lines: LineNumbers::default(), warnings: Vec::new() });
     }
 
     /// Adds a layer, and treats its warnings, such as those about unknown fields, as errors.
-    pub fn add_strictly(&mut self, layer: Layer) -> Result<(), Error> {
+    pub fn add_strictly(&mut self, layer: Layer) {
         let earlier = self.warnings.len();
-        self.add(layer)?;
-        self.warnings.drain(earlier..).next().map_or(Ok(()), Err)
+        self.add(layer);
+        self.refusals.extend(self.warnings.drain(earlier..));
     }
 
-    fn add(&mut self, mut layer: Layer) -> Result<(), Error> {
+    fn add(&mut self, mut layer: Layer) {
         layer.drop_invalid_cluster_dns();
         zero_negative_durations(&mut layer.fields, &self.defaults);
-        self.warnings.extend(layer.unknown_fields()?);
+        self.refusals.extend(layer.remove_invalid_fields());
         self.warnings.append(&mut layer.warnings);
         document::merge(&mut self.merged_fields, layer.fields.clone());
         document::drop_nulls(&mut self.merged_fields);
         self.stack.push(layer);
-        Ok(())
     }
 
     /// Returns the merged configuration without validating it.
@@ -122,21 +124,25 @@ impl Layers {
     }
 
     /// Validates the merged configuration, and adds what is questionable in it to `warnings`.
-    pub fn finish(self, release: Release, warnings: &mut Vec<String>) -> Result<KubeletConfig, Error> {
+    pub fn finish(mut self, release: Release, warnings: &mut Vec<String>) -> Result<KubeletConfig, Error> {
+        let mut refusals = std::mem::take(&mut self.refusals);
         let kubelet = self.merged()?;
-        if let Some((field, problem)) = validate::kubelet(&kubelet) {
-            return Err(self.field_error(field, &problem));
-        }
+        refusals.extend(validate::kubelet(&kubelet).iter().map(|(field, problem)| self.field_error(field, problem)));
         let effective = json!(kubelet);
         let changed = |field: &&str| effective.pointer(&pointer(field)) != self.defaults.pointer(&pointer(field));
-        if let Some(field) = unsupported_fields::REFUSED.iter().copied().find(changed) {
-            return Err(self.field_error(field, "keelet does not support this setting; remove it"));
-        }
+        let unsupported = unsupported_fields::REFUSED.iter().copied().filter(changed);
+        refusals.extend(
+            unsupported.map(|field| self.field_error(field, "keelet does not support this setting; remove it")),
+        );
         let mut ignored: Vec<String> =
             unsupported_fields::IGNORED.iter().copied().filter(changed).map(Into::into).collect();
-        let ignored_gates = feature_gates::ignored(&kubelet.feature_gates, release)
-            .map_err(|(gate, error)| self.field_error(&format!("featureGates.{gate}"), &error.to_string()))?;
-        ignored.extend(ignored_gates.iter().map(|gate| format!("featureGates.{gate}")));
+        match feature_gates::ignored(&kubelet.feature_gates, release) {
+            Ok(gates) => ignored.extend(gates.iter().map(|gate| format!("featureGates.{gate}"))),
+            Err(gates) => refusals.extend(
+                gates.iter().map(|(gate, error)| self.field_error(&format!("featureGates.{gate}"), &error.to_string())),
+            ),
+        }
+        Error::any_of(refusals)?;
         let ignored = ignored.iter().map(|field| self.field_error(field, "has no effect on keelet"));
         let gaps = [self.missing_thresholds_warning(&kubelet), self.closed_api_warning()].into_iter().flatten();
         let own = ignored.chain(gaps).map(|warning| warning.to_string());

@@ -1,5 +1,6 @@
 //! Typed, defaulted, validated configuration: the kubelet's flags and files, and kube-proxy's.
 
+mod difference;
 mod duration;
 mod emulation;
 mod error;
@@ -25,6 +26,7 @@ mod section;
 mod unsupported_fields;
 mod validate;
 
+pub use self::difference::FieldChange;
 pub use self::duration::{GoDuration, ParseDurationError};
 pub use self::emulation::Emulation;
 pub use self::error::Error;
@@ -39,7 +41,7 @@ pub use self::line_numbers::LineNumbers;
 pub use self::load::Config;
 pub use self::options::Options;
 pub use self::overlay::Overlay;
-pub use self::paths::Paths;
+pub use self::paths::{Paths, installed_file};
 pub use self::release::Release;
 pub use self::resource_managers::CpuPolicyOption;
 

@@ -21,6 +21,8 @@ pub struct Config {
     pub proxy_overlay: Value,
     /// The caller logs these, because logging is not set up until the configuration is loaded.
     pub warnings: Vec<String>,
+    /// Those of `warnings` that a ConfigMap has brought.
+    pub overlay_warnings: Vec<String>,
 }
 
 impl Config {
@@ -38,17 +40,21 @@ impl Config {
         release: Option<Release>,
     ) -> Result<Self, Error> {
         layers.derive_defaults();
-        for setting in flags.fields()? {
-            layers.add_flag(setting)?;
+        for setting in flags.fields() {
+            match setting {
+                Ok(setting) => layers.add_flag(setting),
+                Err(error) => layers.refusals.push(error),
+            }
         }
         layers.default_to_parallel_pulls();
         let mut warnings = Vec::new();
-        let emulation = Emulation::load(&options, release, &mut warnings)?;
+        let node_name = options.hostname_override.clone().unwrap_or_else(machine::hostname).trim().to_lowercase();
+        layers.refusals.extend(validate::options(&options, &node_name));
+        let emulation = Emulation::load(&options, release, &mut warnings)
+            .map_err(|error| layers.refusals.drain(..).fold(error, Error::and))?;
         let kubelet = layers.finish(emulation.release(), &mut warnings)?;
         warnings.extend(flags.ignored().map(|flag| ignored_flag_warning(flag, emulation.release())));
 
-        let node_name = options.hostname_override.clone().unwrap_or_else(machine::hostname).trim().to_lowercase();
-        validate::options(&options, &node_name)?;
         let certificates = options.cert_dir.as_deref().unwrap_or(Path::new("/var/lib/kubelet/pki"));
         let paths = Paths {
             root: std::path::absolute(options.root_dir()).map_err(|error| Error::new("--root-dir", error))?,
@@ -56,7 +62,16 @@ impl Config {
             pod_logs: kubelet.pod_logs_dir.clone(),
             container_logs: "/var/log/containers".into(),
         };
-        Ok(Self { node_name, paths, options, kubelet, emulation, proxy_overlay: Value::Null, warnings })
+        Ok(Self {
+            node_name,
+            paths,
+            options,
+            kubelet,
+            emulation,
+            proxy_overlay: Value::Null,
+            warnings,
+            overlay_warnings: Vec::new(),
+        })
     }
 
     /// Whether the gate is on. One that the release does not have yet is off, unless it is given.

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use keelet_model::document::Document;
 use serde_json::{Value, json};
 
-use crate::flags::Flags;
+use crate::difference::differences;
+use crate::flags::{FlagValue, Flags};
 use crate::layer::Layer;
 use crate::layers::{Layers, pointer};
 use crate::proxy::ProxyConfig;
@@ -116,23 +117,37 @@ impl Config {
         let origin = format!("{name}, key kubelet");
         let field_error =
             |field: &str, problem: &str| LineNumbers::of(kubelet.as_bytes()).field_error(&origin, field, problem);
-        layers.add_strictly(Layer::parse(origin.clone(), kubelet.as_bytes())?)?;
+        let layer = Layer::parse(origin.clone(), kubelet.as_bytes())?;
+        let is_given =
+            |flag: &FlagValue| layer.fields.pointer(&pointer(flag.path)).is_some_and(|value| !value.is_null());
+        let overriding: Vec<FlagValue> = flags.fields().into_iter().flatten().filter(is_given).collect();
+        layers.add_strictly(layer);
 
         // The ConfigMap may repeat any value of the local configuration, either with or without the flags applied.
         let asked = json!(layers.merged()?);
         let against_flags = forbidden_changes(&json!(local.kubelet), &asked, KUBELET_OVERLAY_FIELDS);
-        if let Some(field) =
-            forbidden_changes(&by_files, &asked, KUBELET_OVERLAY_FIELDS).intersection(&against_flags).next()
-        {
-            return Err(field_error(field, LOCAL_ONLY_MESSAGE));
+        let against_files = forbidden_changes(&by_files, &asked, KUBELET_OVERLAY_FIELDS);
+        let forbidden = against_files.intersection(&against_flags);
+        layers.refusals.extend(forbidden.map(|field| field_error(field, LOCAL_ONLY_MESSAGE)));
+        let has_few_files = asked["maxOpenFiles"].as_u64() < Some(MIN_OPEN_FILES.min(local.kubelet.max_open_files));
+        if has_few_files && flags.fields().iter().flatten().all(|flag| flag.path != "maxOpenFiles") {
+            layers.refusals.push(field_error("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
         }
         let mut config = Self::assemble(local.options, layers, flags, release)?;
-        if config.kubelet.max_open_files < MIN_OPEN_FILES.min(local.kubelet.max_open_files) {
-            return Err(field_error("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
-        }
         if let Some(text) = proxy {
             config.apply_proxy_overlay(&format!("{name}, key proxy"), text)?;
         }
+
+        let effective = json!(config.kubelet);
+        for FlagValue { flag, path, .. } in overriding {
+            if path != "featureGates" && effective.pointer(&pointer(path)) != asked.pointer(&pointer(path)) {
+                config
+                    .warnings
+                    .push(field_error(path, &format!("has no effect, because --{flag} overrides it")).to_string());
+            }
+        }
+        config.overlay_warnings =
+            config.warnings.iter().filter(|warning| !local.warnings.contains(warning)).cloned().collect();
         Ok(config)
     }
 
@@ -163,27 +178,13 @@ impl Config {
         if self.options.proxy_config.is_none() {
             self.warnings.push(format!("{origin}: has no effect without --proxy-config"));
         }
-        forbidden.first().map_or(Ok(()), |field| Err(lines.field_error(origin, field, LOCAL_ONLY_MESSAGE)))
+        Error::any_of(forbidden.iter().map(|field| lines.field_error(origin, field, LOCAL_ONLY_MESSAGE)))
     }
 }
 
 /// Returns the dotted paths at which two configurations differ, apart from those in or below `allowed`.
 fn forbidden_changes(before: &Value, after: &Value, allowed: &[&str]) -> BTreeSet<String> {
-    let mut found = BTreeSet::new();
-    let mut pending = vec![(String::new(), before, after)];
-    while let Some((path, before, after)) = pending.pop() {
-        if before == after || allowed.contains(&path.as_str()) {
-            continue;
-        }
-        let keys = before.as_object().into_iter().chain(after.as_object()).flat_map(|fields| fields.keys());
-        let keys: BTreeSet<&String> = keys.collect();
-        let dot = if path.is_empty() { "" } else { "." };
-        pending.extend(keys.iter().map(|&key| (format!("{path}{dot}{key}"), &before[key], &after[key])));
-        if keys.is_empty() {
-            found.insert(path);
-        }
-    }
-    found
+    differences(before, after, allowed).into_keys().collect()
 }
 
 #[cfg(test)]
@@ -217,6 +218,36 @@ mod tests {
         let kubelet = overlaid("--pods-per-core=5 --port=1", text, None).unwrap().kubelet;
         assert_eq!((kubelet.max_pods, kubelet.pods_per_core), (9, 5));
         assert_eq!(json!(kubelet.kube_reserved), json!({"cpu": "1", "memory": "1Gi"}));
+    }
+
+    #[test]
+    fn a_field_that_has_no_effect_is_named() {
+        let text = "maxPods: 9\npodsPerCore: 5\ncpuManagerReconcilePeriod: 3s";
+        let wanted = [
+            "c, key kubelet, line 5: cpuManagerReconcilePeriod: has no effect on keelet",
+            "c, key kubelet, line 3: maxPods: has no effect, because --max-pods overrides it",
+        ];
+        assert_eq!(overlaid("--max-pods=8 --pods-per-core=5", text, None).unwrap().overlay_warnings, wanted);
+    }
+
+    #[test]
+    fn one_run_names_every_refusal() {
+        let text = "maxPods: many\nmaxpods: 1\nport: 1\nimageGCHighThresholdPercent: 200\nmaxOpenFiles: 20";
+        let error = overlaid("", text, None).unwrap_err();
+        let fields: Vec<_> = error.each().map(|line| line.split(": ").nth(1).unwrap().to_owned()).collect();
+        assert_eq!(fields, ["maxPods", "maxpods", "port", "maxOpenFiles", "imageGCHighThresholdPercent"]);
+    }
+
+    #[test]
+    fn changes_are_listed_by_field() {
+        let before = overlaid("", "", None).unwrap();
+        let after = overlaid("", "maxPods: 9\nkubeReserved: {memory: 1Gi}", Some("conntrack: {min: 9}")).unwrap();
+        let wanted = json!([
+            {"field": "kubeReserved.memory", "from": null, "to": "1Gi"},
+            {"field": "maxPods", "from": 7, "to": 9},
+            {"field": "proxy.conntrack.min", "from": null, "to": 9},
+        ]);
+        assert_eq!(json!(before.changes_to(&after)), wanted);
     }
 
     #[test]

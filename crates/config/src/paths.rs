@@ -41,3 +41,9 @@ impl Paths {
         self.root.join("seccomp")
     }
 }
+
+/// Returns the path of a file that comes with keelet, such as an RBAC manifest, for a remedy to name it.
+pub fn installed_file(name: &str) -> String {
+    let is_local = std::env::current_exe().is_ok_and(|program| program.starts_with("/usr/local"));
+    format!("{}/share/keelet/{name}", if is_local { "/usr/local" } else { "/usr" })
+}

@@ -52,13 +52,13 @@ fn enabled_cpu_options(config: &KubeletConfig) -> impl Iterator<Item = serde_jso
 }
 
 /// Returns the first field that is invalid, with the reason.
-pub(crate) fn first_invalid_field(config: &KubeletConfig) -> Option<(&'static str, String)> {
+pub(crate) fn invalid_fields(config: &KubeletConfig) -> impl Iterator<Item = (&'static str, String)> {
     let problems = [
         ("cpuManagerPolicyOptions", cpu_options_problem(config)),
         ("topologyManagerPolicyOptions", topology_options_problem(config)),
         ("reservedMemory", reserved_memory_problem(config)),
     ];
-    problems.into_iter().find_map(|(field, problem)| Some((field, problem?)))
+    problems.into_iter().filter_map(|(field, problem)| Some((field, problem?)))
 }
 
 fn cpu_options_problem(config: &KubeletConfig) -> Option<String> {

@@ -240,3 +240,16 @@ fn the_unsupported_field_tables_name_real_fields() {
         assert!(defaults.pointer(&format!("/{}", field.replace('.', "/"))).is_some(), "{field}");
     }
 }
+
+#[test]
+fn one_run_names_every_invalid_field_and_flag() {
+    let file = "cpuManagerPolicy: such\nauthentication: {anonymous: {enabled: 3}, webhook: {cacheTTL: soon}}\n\
+        imageGCHighThresholdPercent: 200\nrunOnce: true\nfeatureGates: {One: true, Two: true}";
+    let error = load(file, "--max-pods=many --node-labels=kubernetes.io/role=a").unwrap_err();
+    let wanted = "cpuManagerPolicy anonymous.enabled webhook.cacheTTL imageGCHighThresholdPercent runOnce \
+        featureGates.One featureGates.Two --max-pods --node-labels";
+    for name in wanted.split_whitespace() {
+        assert_eq!(error.each().filter(|line| line.contains(&format!("{name}: "))).count(), 1, "{name}: {error}");
+    }
+    assert_eq!(error.each().count(), 9, "{error}");
+}

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keelet_host::machine::cpus::CpuSet;
-use keelet_model::Quantity;
 use keelet_model::names::{dotted_sysctl, is_dns_subdomain, is_label_value, is_qualified_name, sysctl_namespace};
+use keelet_model::{Quantity, Taint};
 
 use crate::{
     CpuManagerPolicy, Error, KubeletConfig, MemoryReservationPolicy, Options, image_verification, resource_managers,
 };
 
-/// Returns the first field that is invalid, with the reason.
-pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
+/// Returns each field that is invalid, with the reason.
+pub fn kubelet(config: &KubeletConfig) -> Vec<(&'static str, String)> {
     let high = config.image_gc_high_threshold_percent;
     let low = config.image_gc_low_threshold_percent;
     let parallel_pulls = config.max_parallel_image_pulls;
@@ -95,43 +95,38 @@ pub fn kubelet(config: &KubeletConfig) -> Option<(&'static str, String)> {
         ("hairpinMode", ["promiscuous-bridge", "hairpin-veth", "none"].contains(&config.hairpin_mode.as_str()), "must be promiscuous-bridge, hairpin-veth or none"),
         ("configMapAndSecretChangeDetectionStrategy", ["Watch", "Cache", "Get"].contains(&config.change_detection_strategy.as_str()), "must be Watch, Cache or Get"),
     ];
-    if let Some((field, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
-        return Some((field, problem.to_owned()));
+    let broken = rules.into_iter().filter(|(_, holds, _)| !holds);
+    let mut invalid: Vec<_> = broken.map(|(field, _, problem)| (field, problem.to_owned())).collect();
+    invalid.extend(image_verification::first_invalid_field(config));
+    invalid.extend(resource_managers::invalid_fields(config));
+    for pattern in config.allowed_unsafe_sysctls.iter().filter(|pattern| !is_confined(pattern)) {
+        invalid
+            .push(("allowedUnsafeSysctls", format!("{pattern:?} is not known to be confined to a pod's namespaces")));
     }
-    if let Some(problem) =
-        image_verification::first_invalid_field(config).or_else(|| resource_managers::first_invalid_field(config))
-    {
-        return Some(problem);
+    for Taint { key, value, .. } in &config.register_with_taints {
+        if !is_qualified_name(key) || !is_label_value(value) {
+            invalid.push(("registerWithTaints", format!("{key}={value} is not a valid key and value")));
+        }
     }
-    if let Some(pattern) = config.allowed_unsafe_sysctls.iter().find(|pattern| !is_confined(pattern)) {
-        return Some((
-            "allowedUnsafeSysctls",
-            format!("{pattern:?} is not known to be confined to a pod's namespaces"),
-        ));
-    }
-    let taint = config
-        .register_with_taints
-        .iter()
-        .find(|taint| !is_qualified_name(&taint.key) || !is_label_value(&taint.value))?;
-    Some(("registerWithTaints", format!("{}={} is not a valid key and value", taint.key, taint.value)))
+    invalid
 }
 
-/// Validates the node's name and the settings that only flags can give.
-pub fn options(options: &Options, node_name: &str) -> Result<(), Error> {
+/// Returns what is wrong with the node's name, and with the settings that only flags can give.
+pub fn options(options: &Options, node_name: &str) -> Vec<Error> {
+    let mut errors = Vec::new();
     if !is_dns_subdomain(node_name) {
-        return Err(Error::new("--hostname-override", format!("{node_name:?} cannot name a Node; give a DNS name")));
+        errors.push(Error::new("--hostname-override", format!("{node_name:?} cannot name a Node; give a DNS name")));
     }
     match options.node_ip[..] {
         [] | [_] => {}
         [a, b] if a.is_ipv4() != b.is_ipv4() && !a.is_unspecified() && !b.is_unspecified() => {}
-        _ => return Err(Error::new("--node-ip", "must be one address, or one IPv4 and one IPv6 address")),
+        _ => errors.push(Error::new("--node-ip", "must be one address, or one IPv4 and one IPv6 address")),
     }
     for (key, value) in &options.node_labels {
         if !is_qualified_name(key) || !is_label_value(value) {
-            return Err(Error::new("--node-labels", format!("{key}={value} is not a valid label")));
-        }
-        if !node_may_set(key) {
-            return Err(Error::new("--node-labels", format!("a node may not give itself {key}; use kubectl label")));
+            errors.push(Error::new("--node-labels", format!("{key}={value} is not a valid label")));
+        } else if !node_may_set(key) {
+            errors.push(Error::new("--node-labels", format!("a node may not give itself {key}; use kubectl label")));
         }
     }
     let has_cluster = options.kubeconfig.is_some();
@@ -142,8 +137,9 @@ pub fn options(options: &Options, node_name: &str) -> Result<(), Error> {
         ("--exit-on-lock-contention", options.exit_on_lock_contention, "--lock-file", options.lock_file.is_some()),
         ("--bootstrap-kubeconfig", options.bootstrap_kubeconfig.is_some(), "--kubeconfig", has_cluster),
     ];
-    let unmet = needs.into_iter().find(|(_, is_given, _, is_met)| *is_given && !is_met);
-    unmet.map_or(Ok(()), |(flag, _, needed, _)| Err(Error::new(flag, format!("needs {needed}"))))
+    let unmet = needs.into_iter().filter(|(_, is_given, _, is_met)| *is_given && !is_met);
+    errors.extend(unmet.map(|(flag, _, needed, _)| Error::new(flag, format!("needs {needed}"))));
+    errors
 }
 
 /// Whether the NodeRestriction admission plugin lets a node set this label.

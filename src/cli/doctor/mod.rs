@@ -14,13 +14,14 @@ use std::sync::Arc;
 use clap::{ArgMatches, Command};
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use keelet_config::flags::Flags;
-use keelet_config::{Config, flags};
+use keelet_config::{Config, flags, installed_file};
 use keelet_host::kernel::modules;
 use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace::on_host;
 use serde_json::{Value, json};
 
-use self::findings::{Findings, Level};
+use self::findings::Findings;
+pub use self::findings::Level;
 use super::output::{output_flag, wants_json};
 use crate::client::{ApiClient, resource_path};
 use crate::dynamic_config;
@@ -33,33 +34,43 @@ pub fn command() -> Command {
 
 pub fn run(matches: ArgMatches) -> anyhow::Result<ExitCode> {
     let as_json = wants_json(&matches);
-    let mut findings = Findings::default();
-    if let Some(flags) = flags_to_check(matches, &mut findings) {
-        findings = check_node(&flags, findings)?;
-    }
+    // The defaults would not do for flags: they describe a node without a cluster or pods, so every check would pass.
+    let (findings, _) = match matches.ids().any(|id| id != "output") {
+        true => check_node(&Flags(matches), Findings::default())?,
+        false => check_running_agent(&[])?,
+    };
+    print(&findings, as_json)
+}
+
+/// Returns the exit code that the findings add up to.
+pub fn print(findings: &Findings, as_json: bool) -> anyhow::Result<ExitCode> {
     let report = if as_json { format!("{:#}\n", json!(findings)) } else { findings.to_string() };
     std::io::stdout().write_all(report.as_bytes())?;
     Ok(findings.exit_code())
 }
 
-/// Returns the given flags, or else those of the running agent. The defaults would not do: they describe a node without
-/// a cluster or pods, so every check would pass.
-fn flags_to_check(matches: ArgMatches, findings: &mut Findings) -> Option<Flags> {
-    if matches.ids().any(|id| id != "output") {
-        return Some(Flags(matches));
-    }
-    let found = running_agent::flags().map_err(|error| format!("{error:#}"));
-    let (flags, agent) =
-        findings.ok_or_blocker(found, "configuration", "run it as root, or give it the daemon's flags")?;
+/// Checks the node with the flags of its running agent, followed by `more_flags`. It also returns their configuration, if
+/// that is valid.
+pub fn check_running_agent(more_flags: &[String]) -> anyhow::Result<(Findings, Option<Arc<Config>>)> {
+    let mut findings = Findings::default();
+    let found = running_agent::flags(more_flags).map_err(|error| format!("{error:#}"));
+    let remedy = "run it as root, or give it the daemon's flags";
+    let Some((flags, agent)) = findings.ok_or_blocker(found, "configuration", remedy) else {
+        return Ok((findings, None));
+    };
     findings.add_ok("configuration", format!("using the flags of {agent}"));
-    Some(flags)
+    check_node(&flags, findings)
 }
 
-fn check_node(flags: &Flags, mut findings: Findings) -> anyhow::Result<Findings> {
-    let Some((config, warnings)) =
-        findings.ok_or_blocker(dynamic_config::preview(flags), "configuration", "correct or remove that setting")
-    else {
-        return Ok(findings);
+fn check_node(flags: &Flags, mut findings: Findings) -> anyhow::Result<(Findings, Option<Arc<Config>>)> {
+    let (config, warnings) = match dynamic_config::preview(flags) {
+        Ok(preview) => preview,
+        Err(refusals) => {
+            for refusal in refusals.each() {
+                findings.add(Level::Blocker, "configuration", refusal, "correct or remove that setting");
+            }
+            return Ok((findings, None));
+        }
     };
     findings.add_ok("configuration", "keelet accepts the flags and files");
     for warning in warnings {
@@ -67,7 +78,7 @@ fn check_node(flags: &Flags, mut findings: Findings) -> anyhow::Result<Findings>
     }
     let mut doctor = Doctor { config, machine: Machine::inspect()?, findings };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(doctor.run_checks());
-    Ok(doctor.findings)
+    Ok((doctor.findings, Some(doctor.config)))
 }
 
 /// What the checks share. Each file of this folder adds the checks of one topic.
@@ -120,7 +131,10 @@ impl Doctor {
             let resource = subject["resource"].as_str().unwrap_or_default();
             let (problem, remedy) = match response {
                 Ok(review) if review["status"]["allowed"] == true => continue,
-                Ok(_) => (format!("keelet may not {verb} {resource}"), format!("kubectl apply -f {manifest}")),
+                Ok(_) => (
+                    format!("keelet may not {verb} {resource}"),
+                    format!("kubectl apply -f {}", installed_file(manifest)),
+                ),
                 Err(error) => (format!("cannot ask about {resource}: {error}"), "check the kubeconfig".into()),
             };
             return self.findings.add(Level::Blocker, "permissions", problem, remedy);

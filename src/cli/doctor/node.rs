@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1 as core_v1;
 use keelet_config::CgroupDriver;
+use keelet_config::installed_file;
 use keelet_host::cgroups::cgroupfs::Cgroupfs;
 use keelet_host::machine;
 use keelet_host::mounts::namespace;
@@ -26,7 +27,7 @@ impl Doctor {
         }
         if config.options.containerized {
             let reached = namespace::use_host_namespace("/rootfs".as_ref(), &config.paths.root).await;
-            findings.ok_or_blocker(reached, "host", "run it as packaging/container/run does");
+            findings.ok_or_blocker(reached, "host", &format!("run it as {} does", installed_file("run-in-container")));
         }
         if kubelet.fail_swap_on && machine::swap_is_on().unwrap_or(false) {
             findings.add(Level::Blocker, "host", "swap is on", "turn it off, or set failSwapOn: false");
@@ -110,7 +111,7 @@ impl Doctor {
         }
         if config.options.dynamic_config_dir.is_some() {
             let config_maps = json!({"resource": "configmaps", "namespace": "keelet-system"});
-            self.require_watch(&api, config_maps, "packaging/dynamic-config-rbac.yaml").await;
+            self.require_watch(&api, config_maps, "dynamic-config-rbac.yaml").await;
         }
         Some(api)
     }

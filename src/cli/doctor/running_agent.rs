@@ -7,9 +7,9 @@ use keelet_config::flags;
 use keelet_config::flags::Flags;
 use procfs::process::{Process, all_processes};
 
-/// Returns the flags and a description of their process. It also changes to that process's working directory, where
+/// Returns its flags followed by `more`, and a description of their process. It also changes to that process's working directory, where
 /// relative paths in the flags start.
-pub fn flags() -> Result<(Flags, String)> {
+pub fn flags(more: &[String]) -> Result<(Flags, String)> {
     let own_network = std::fs::read_link("/proc/self/ns/net")?;
     let shares_network_namespace = |process: &Process| {
         std::fs::read_link(format!("/proc/{}/ns/net", process.pid)).is_ok_and(|network| network == own_network)
@@ -28,7 +28,7 @@ pub fn flags() -> Result<(Flags, String)> {
     };
     let description = format!("{} (process {})", command_line[0], agent.pid);
     std::env::set_current_dir(agent.cwd()?).ok();
-    let matches = flags::declare(clap::Command::new("keelet")).try_get_matches_from(command_line);
+    let matches = flags::declare(clap::Command::new("keelet")).try_get_matches_from(command_line.iter().chain(more));
     Ok((Flags(matches.with_context(|| format!("keelet does not accept the flags of {description}"))?), description))
 }
 

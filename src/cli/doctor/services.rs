@@ -1,5 +1,6 @@
 //! Checks the programs, kernel modules and permissions that the built-in proxier needs.
 
+use keelet_config::installed_file;
 use keelet_config::proxy::{Mode, ProxyConfig, ProxySource};
 use keelet_host::netlink::nftables;
 use serde_json::json;
@@ -38,7 +39,7 @@ impl Doctor {
         let Some(api) = proxier_api else { return };
         let ranges = (settings.mode == Mode::Nftables).then_some(("networking.k8s.io", "servicecidrs"));
         for (group, resource) in [("", "services"), ("discovery.k8s.io", "endpointslices")].into_iter().chain(ranges) {
-            self.require_watch(&api, json!({"group": group, "resource": resource}), "packaging/proxy-rbac.yaml").await;
+            self.require_watch(&api, json!({"group": group, "resource": resource}), "proxy-rbac.yaml").await;
         }
         for (service, family) in proxy::families_blocked_by_source_ranges(&api).await.unwrap_or_default() {
             let problem =
@@ -55,7 +56,7 @@ impl Doctor {
                 Some(*config)
             }
             ProxySource::Kubeadm => {
-                let remedy = "apply packaging/proxy-rbac.yaml, or give --proxy-config a file";
+                let remedy = &format!("apply {}, or give --proxy-config a file", installed_file("proxy-rbac.yaml"));
                 findings.ok_or_blocker(proxy::fetch_kubeadm_config(config, api?).await, "services", remedy)
             }
         }

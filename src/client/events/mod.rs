@@ -8,5 +8,7 @@ mod event;
 mod recorder;
 mod sink;
 pub mod timeline;
+mod wait_reason;
 
 pub use self::recorder::EventRecorder;
+pub use self::wait_reason::WaitReason;

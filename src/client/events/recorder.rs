@@ -13,7 +13,8 @@ use tracing::{info, warn};
 use super::correlator::Series;
 use super::event::{Event, ObjectReference};
 use super::sink;
-use super::timeline::{StartUp, Timeline, WaitGuard};
+use super::timeline::{StartUp, Timeline, Wait, WaitGuard};
+use super::wait_reason::WaitReason;
 use crate::client::ApiClient;
 use crate::supervisor;
 
@@ -104,8 +105,8 @@ impl EventRecorder {
     }
 
     /// Shows a wait in the timeline until the result is dropped. `what` completes the phrase "waiting for".
-    pub fn waiting_for(&self, what: impl Into<String>) -> WaitGuard {
-        WaitGuard::begin(self.timeline.clone(), what.into())
+    pub fn waiting_for(&self, reason: WaitReason, what: impl Into<String>) -> WaitGuard {
+        WaitGuard::begin(self.timeline.clone(), reason, what.into())
     }
 
     /// A recorder whose warnings also become the cause of `wait`.
@@ -113,9 +114,16 @@ impl EventRecorder {
         Self { attributed_wait: Some(wait.id), ..self.clone() }
     }
 
+    /// Sets or clears the cause of the wait that this recorder is attributed to, without an event.
+    pub fn set_wait_cause(&self, cause: Option<&str>) {
+        if let Some(wait) = self.attributed_wait {
+            lock(&self.timeline).set_cause(wait, cause);
+        }
+    }
+
     /// Shows a wait in the timeline while `work` runs.
-    pub async fn during<T>(&self, what: impl Into<String>, work: impl Future<Output = T>) -> T {
-        let _wait = self.waiting_for(what);
+    pub async fn during<T>(&self, reason: WaitReason, what: impl Into<String>, work: impl Future<Output = T>) -> T {
+        let _wait = self.waiting_for(reason, what);
         work.await
     }
 
@@ -133,6 +141,11 @@ impl EventRecorder {
 
     pub fn timeline(&self) -> Timeline {
         lock(&self.timeline).clone()
+    }
+
+    pub fn stuck_waits(&self) -> Vec<Wait> {
+        let now = Timestamp::now();
+        lock(&self.timeline).waits.values().filter(|wait| wait.is_stuck(now)).cloned().collect()
     }
 
     pub fn normal(&self, reason: &str, message: impl ToString) {
@@ -167,12 +180,14 @@ impl EventRecorder {
     /// Writes an event to the log and the timeline, and returns it for sending.
     fn log(&self, event_type: &'static str, reason: &str, mut message: String) -> Event {
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        let ObjectReference { namespace, name, field_path, .. } = &*self.involved_object;
+        let ObjectReference { kind, namespace, name, field_path, .. } = &*self.involved_object;
         let object = format_args!("{namespace}{}{name}", if namespace.is_empty() { "" } else { "/" });
         let part = Some(field_path).filter(|path| !path.is_empty());
-        match event_type {
-            "Normal" => info!(%object, part, reason, detail = message, "event"),
-            _ => warn!(%object, part, reason, detail = message, "event"),
+        // Warnings are the node's own troubles. Those of a tenant's pod would drown them.
+        if event_type == "Warning" && *kind == "Node" {
+            warn!(%object, reason, detail = message, "event");
+        } else {
+            info!(%object, part, r#type = event_type, reason, detail = message, "event");
         }
         let mut timeline = lock(&self.timeline);
         timeline.record_event(event_type, reason, &message);

@@ -4,10 +4,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use keelet_host::lock;
 use serde::Serialize;
 
+use super::wait_reason::WaitReason;
+
+const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(5);
 const MAX_HISTORY: usize = 16;
 const MAX_STEPS: usize = 32;
 const MAX_TEXT_BYTES: usize = 1 << 10;
@@ -26,9 +29,19 @@ pub struct Timeline {
 /// Something that the object is waiting for.
 #[derive(Clone, Serialize)]
 pub struct Wait {
+    pub reason: WaitReason,
     pub what: String,
     pub since: Timestamp,
     pub cause: Option<String>,
+    pub remedy: &'static str,
+}
+
+impl Wait {
+    /// Whether the wait has a known cause, or has lasted long. Most programs fail their first probes, so that cause alone
+    /// does not count.
+    pub fn is_stuck(&self, now: Timestamp) -> bool {
+        (self.cause.is_some() && self.reason != WaitReason::Probe) || now.duration_since(self.since) >= STUCK_AFTER
+    }
 }
 
 /// An event, with the number of its occurrences and the time of the last one.
@@ -62,6 +75,7 @@ pub struct Step {
 pub struct WaitGuard {
     timeline: Arc<Mutex<Timeline>>,
     pub(super) id: u64,
+    pub reason: WaitReason,
 }
 
 impl Timeline {
@@ -102,13 +116,13 @@ impl Timeline {
 }
 
 impl WaitGuard {
-    pub(super) fn begin(timeline: Arc<Mutex<Timeline>>, what: String) -> Self {
+    pub(super) fn begin(timeline: Arc<Mutex<Timeline>>, reason: WaitReason, what: String) -> Self {
         let mut open = lock(&timeline);
         open.last_wait_id += 1;
         let id = open.last_wait_id;
-        open.waits.insert(id, Wait { what, since: Timestamp::now(), cause: None });
+        open.waits.insert(id, Wait { reason, what, since: Timestamp::now(), cause: None, remedy: reason.remedy() });
         drop(open);
-        Self { timeline, id }
+        Self { timeline, id, reason }
     }
 
     /// Sets or clears the reason why the wait goes on.

@@ -3,6 +3,7 @@
 //! Each line is `NAMESPACE/NAME JSON`, and a line without JSON is a deletion. Every function of a [`Journal`] may
 //! block.
 
+use crate::problems::Problem;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
@@ -100,8 +101,8 @@ impl Journal {
     /// Removes the file if the write has failed, because a copy that has missed a change could bring a deleted pod
     /// back.
     fn or_discard(&self, outcome: io::Result<usize>) -> Option<usize> {
-        if let Err(error) = &outcome {
-            warn!(file = %self.path.display(), %error, "cannot keep a copy for an offline start");
+        Problem::StateNotSaved.set("a copy for an offline start", outcome.as_ref().err());
+        if outcome.is_err() {
             files::remove_file(&self.path).ok();
         }
         outcome.ok()

@@ -24,6 +24,7 @@ use super::offline::{Journal, Lines};
 use super::protobuf::{FromProtobuf, ListMeta};
 use super::{ApiClient, Error, retry_after};
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 
 const PAGE_SIZE: usize = 500;
 /// Lists are costly, and the resource versions of all nodes expire at once, so repeated lists back off.
@@ -124,6 +125,7 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
     /// Waits for the next change, however long the API server is unreachable. An outage is logged once.
     pub async fn next(&mut self) -> Change<T> {
         let mut warned = false;
+        let mut refusal = None;
         loop {
             match self.try_next().await {
                 Ok(change) => {
@@ -131,6 +133,9 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
                         info!(watch = self.query, "the watch works again");
                     }
                     return change;
+                }
+                Err(error @ Error::Refused { .. }) if self.watches_collection && !error.is_transient() => {
+                    refusal.get_or_insert_with(|| Problem::WatchRefused.about(&self.query)).report(error);
                 }
                 Err(error) if !warned => {
                     warned = true;

@@ -10,12 +10,13 @@ use keelet_host::cgroups::memory_notifier::MemoryNotifier;
 use keelet_host::machine::Machine;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::conditions::Pressure;
 use super::observer::Observer;
 use super::page_cache::CacheReclaimer;
 use super::thresholds::{self, Threshold, ThresholdTracker};
+use crate::problems::Problem;
 use crate::resources::CgroupManager;
 use crate::runtime::Runtime;
 use crate::supervisor;
@@ -82,7 +83,6 @@ async fn run(
         let observer = observer.clone();
         blocking(move || observer.observe())
     };
-    let mut reported_unknown = Vec::new();
     let mut requester = inbox.recv().await;
     let psi_notifier = observer.cgroups.is_v2().then(|| log_failure(MemoryNotifier::at_stall())).flatten();
     loop {
@@ -94,11 +94,9 @@ async fn run(
         let unknown: Vec<_> = [EvictionSignal::Memory, EvictionSignal::NodeFsBytes, EvictionSignal::Pids]
             .into_iter()
             .filter(|signal| !observations.contains_key(signal))
+            .map(EvictionSignal::name)
             .collect();
-        if !unknown.is_empty() && unknown != reported_unknown {
-            warn!(signals = ?unknown, "cannot measure all of the node's resources");
-        }
-        reported_unknown = unknown;
+        Problem::ResourcesNotMeasured.set("", (!unknown.is_empty()).then(|| unknown.join(", ")));
 
         let (conditions, due) = tracker.update(&last_known_good.kubelet, &observations, Instant::now());
         let active = thresholds::met(&observer.config.kubelet, &observations);
@@ -107,6 +105,11 @@ async fn run(
             is_active_threshold_met: !active.is_empty(),
             ..conditions
         };
+        for (name, is_true) in
+            [("MemoryPressure", conditions.memory), ("DiskPressure", conditions.disk), ("PIDPressure", conditions.pids)]
+        {
+            Problem::NodePressure.set(name, is_true.then_some(name));
+        }
         send_if_different(&pressure, conditions);
         due_thresholds.send_if_modified(|current| {
             let should_notify = !current.is_empty() || !due.is_empty();

@@ -11,7 +11,6 @@ use keelet_host::systemd::notify::Watchdog;
 use keelet_model::NodeFacts;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep_until};
-use tracing::warn;
 
 use super::event::{Effect, Event, Inputs};
 use super::machine::PodManager;
@@ -24,6 +23,7 @@ use crate::pod::sources::{self, SourceInputs};
 use crate::pod::store::{PodStore, WorkerChannels, WorkerNotice};
 use crate::pod::worker::{WorkerFactory, WorkerLink};
 use crate::pod::{admission, metrics, relist};
+use crate::problems::Problem;
 use crate::resources::{CgroupManager, QosRequests, ResourceManagers};
 use crate::runtime::{self, Runtime};
 use crate::supervisor;
@@ -200,8 +200,6 @@ fn count_new_worker(desired: &DesiredState, finished: Option<&str>) {
 async fn update_qos_cgroups(cgroups: Arc<CgroupManager>, mut requests: watch::Receiver<QosRequests>) {
     while requests.changed().await.is_ok() {
         let requested = *requests.borrow_and_update();
-        if let Err(error) = cgroups.set_qos_requests(requested).await {
-            warn!(%error, "cannot update the cgroups of the QoS classes");
-        }
+        Problem::CgroupsNotUpdated.set("the QoS classes", cgroups.set_qos_requests(requested).await.err());
     }
 }

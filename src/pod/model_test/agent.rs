@@ -15,7 +15,7 @@ use crate::pod::desired_state::DesiredState;
 use crate::pod::manager::event as manager;
 use crate::pod::manager::machine::PodManager;
 use crate::pod::store::WorkerNotice;
-use crate::pod::worker::cleanup::{CleanupEffect, CleanupEvent, PodCleanup};
+use crate::pod::worker::cleanup::{CleanupEffect, CleanupEvent, LOG_GRACE_PERIOD, PodCleanup};
 use crate::pod::worker::effect::{Effect, Operation};
 use crate::pod::worker::event::{Event, Inputs, Now};
 use crate::pod::worker::plan::ActionKey;
@@ -245,19 +245,26 @@ impl Worker {
             CleanupEvent::Released { .. } => {
                 runtime.pods.get_mut(uid).into_iter().for_each(|pod| pod.has_cgroup = false)
             }
-            CleanupEvent::Removed if runtime.is_down => {
+            CleanupEvent::Removed { .. } if runtime.is_down => {
                 self.cleanup_step = Some((now.instant + 5 * LATENCY, event));
                 event = CleanupEvent::InputsChanged;
             }
-            CleanupEvent::Removed => {
+            CleanupEvent::Removed { .. } => {
                 assert!(self.desired.is_end_reported(), "{uid} is removed before its final status is reported");
                 assert!(runtime.pods.remove(uid).is_none_or(|pod| !pod.has_cgroup), "{uid} leaves its cgroup");
             }
+            CleanupEvent::LogsRemoved => assert!(!runtime.pods.contains_key(uid), "{uid} loses its logs first"),
             CleanupEvent::InputsChanged => {}
         }
         for effect in machine.handle(event, &self.desired, now.instant) {
             match effect {
-                CleanupEffect::Remove => self.cleanup_step = Some((now.instant + LATENCY, CleanupEvent::Removed)),
+                CleanupEffect::Remove => {
+                    let removed = CleanupEvent::Removed { logs_needed_until: now.instant + LOG_GRACE_PERIOD };
+                    self.cleanup_step = Some((now.instant + LATENCY, removed));
+                }
+                CleanupEffect::RemoveLogs => {
+                    self.cleanup_step = Some((now.instant + LATENCY, CleanupEvent::LogsRemoved))
+                }
                 CleanupEffect::CancelRemoval => self.cleanup_step = None,
                 CleanupEffect::Publish(stage) => self.view.stage = stage,
             }

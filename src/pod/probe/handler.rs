@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use keelet_config::Release;
+use keelet_host::network::resolver;
 use keelet_host::with_causes;
 use keelet_model::{Container, Handler, HttpGetAction, PortNumberOrName, Probe, UriScheme, seconds};
 use tokio::net::TcpStream;
@@ -185,7 +186,12 @@ impl HandlerTarget {
 
     async fn probe_tcp(&self, host: &str, port: &PortNumberOrName) -> Result<ProbeOutcome, HandlerError> {
         let address = self.address(host, port)?;
-        Ok(match TcpStream::connect(&address).await {
+        let connect = async {
+            let (host, port) = address.rsplit_once(':').unwrap_or_default();
+            let found = resolver::resolve(host.trim_matches(['[', ']']), port.parse().unwrap_or_default()).await?;
+            TcpStream::connect(&found[..]).await
+        };
+        Ok(match connect.await {
             Ok(_) => ProbeOutcome::Success,
             Err(error) => ProbeOutcome::Failure(format!("dial tcp {address}: {error}")),
         })

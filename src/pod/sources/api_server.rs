@@ -9,16 +9,17 @@ use keelet_model::{Pod, PodSource, UnknownContent};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
-use tracing::error;
 
 use super::annotations::annotate_source;
 use super::inputs::SourceInputs;
 use super::offline_cache;
 use super::update::Update;
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::client::protobuf::{self, FromProtobuf};
 use crate::client::reflector::{Change, Reflector};
 use crate::client::{self, resource_path};
+use crate::problems::{Problem, ProblemGuard};
 use crate::runtime::labels::is_usable_uid;
 use serde::Deserialize;
 
@@ -42,7 +43,7 @@ pub async fn run(inputs: Arc<SourceInputs>, updates: mpsc::Sender<Update>) {
             .with_offline_cache()
             .in_protobuf();
     let mut seen = HashMap::new();
-    let mut wait = Some(inputs.events.waiting_for("the API server's list of pods"));
+    let mut wait = Some(inputs.events.waiting_for(WaitReason::ApiServer, "the API server's list of pods"));
     loop {
         let update = match watch.next().await {
             Change::Listed(all) => {
@@ -54,7 +55,7 @@ pub async fn run(inputs: Arc<SourceInputs>, updates: mpsc::Sender<Update>) {
                         (uid, None) => drop(unreadable.insert(uid)),
                     }
                 }
-                seen.retain(|uid, _| pods.iter().any(|pod| pod.meta.uid == *uid));
+                seen.retain(|uid, _| unreadable.contains(uid) || pods.iter().any(|pod| pod.meta.uid == *uid));
                 if watch.is_from_offline_cache() {
                     offline_cache::update(&inputs.api, pods).await
                 } else {
@@ -63,7 +64,12 @@ pub async fn run(inputs: Arc<SourceInputs>, updates: mpsc::Sender<Update>) {
                     if wait.is_some() {
                         wait = None;
                         let mut node = inputs.node.clone();
-                        drop(inputs.events.during("the Node", node.wait_for(|node| node.uid.is_some())).await);
+                        drop(
+                            inputs
+                                .events
+                                .during(WaitReason::ApiServer, "the Node", node.wait_for(|node| node.uid.is_some()))
+                                .await,
+                        );
                     }
                     Update::All { source: PodSource::Api, pods, unreadable }
                 }
@@ -89,6 +95,7 @@ struct Seen {
     first_at: Timestamp,
     /// The unknown fields that an event has named already.
     unknown: Vec<UnknownContent>,
+    unreadable: Option<ProblemGuard>,
 }
 
 /// Returns the pod's UID, and the pod unless not even the part that is needed to stop it can be read.
@@ -100,9 +107,13 @@ fn read(
     let mut json: Value = object.get().parse().unwrap_or_default();
     let [uid, namespace, name] =
         ["uid", "namespace", "name"].map(|key| json["metadata"][key].as_str().unwrap_or_default().to_owned());
-    let seen = seen.entry(uid.clone()).or_insert_with(|| Seen { first_at: Timestamp::now(), unknown: Vec::new() });
+    let seen = seen.entry(uid.clone()).or_insert_with(|| Seen {
+        first_at: Timestamp::now(),
+        unknown: Vec::new(),
+        unreadable: None,
+    });
     annotate_source(&mut json, PodSource::Api, seen.first_at);
-    match Pod::from_api(json) {
+    let problem = match Pod::from_api(json) {
         Ok(pod) if is_usable_uid(&uid) => {
             if pod.unknown != seen.unknown && !pod.unknown.is_empty() {
                 let named: Vec<String> = pod.unknown.iter().map(UnknownContent::to_string).collect();
@@ -110,10 +121,12 @@ fn read(
                 events.about_pod(&pod).warning("UnknownPodField", message);
                 seen.unknown = pod.unknown.clone();
             }
+            seen.unreadable = None;
             return (uid, Some(Arc::new(pod)));
         }
-        Ok(_) => error!(namespace, name, uid, "a pod's UID cannot name a directory; leaving the pod alone"),
-        Err(error) => error!(namespace, name, %error, "cannot understand a pod; leaving it alone"),
-    }
+        Ok(_) => format!("its UID {uid:?} cannot name a directory"),
+        Err(error) => error.to_string(),
+    };
+    seen.unreadable.get_or_insert_with(|| Problem::PodUnreadable.about(format!("{namespace}/{name}"))).report(problem);
     (uid, None)
 }

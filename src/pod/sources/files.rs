@@ -19,6 +19,7 @@ use tracing::warn;
 use super::manifest::StaticPodConfig;
 use super::manifest_files::{FileContent, ManifestFiles};
 use super::update::Update;
+use crate::problems::Problem;
 
 /// A scan waits for this much quiet. Editors save by moving the old file away first, and a scan in between would stop
 /// its pod.
@@ -30,6 +31,7 @@ pub async fn run(config: Arc<Config>, mut manifest_files: ManifestFiles, updates
     let path = &config.kubelet.static_pod_path;
     let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
     let mut watcher = DirectoryWatcher::new();
+    let subject = path.display().to_string();
     loop {
         let is_watched = watcher.watch(&path);
         let scanned = path.clone();
@@ -43,12 +45,14 @@ pub async fn run(config: Arc<Config>, mut manifest_files: ManifestFiles, updates
         .await;
         match outcome {
             Ok((update, warnings)) => {
-                warnings.iter().for_each(|warning| warn!("{warning}"));
+                let unusable = manifest_files.unusable();
+                warnings.iter().filter(|warning| !unusable.contains(warning)).for_each(|warning| warn!("{warning}"));
+                Problem::StaticPodUnusable.set(&subject, (!unusable.is_empty()).then(|| unusable.join("; ")));
                 if updates.send(update).await.is_err() {
                     return;
                 }
             }
-            Err(error) => warn!(%error, "cannot read the static pods; they stay as they are"),
+            Err(error) => _ = Problem::StaticPodUnusable.report(&subject, error),
         }
         watcher.wait(if is_watched { config.kubelet.file_check_frequency.0 } else { POLL_WHILE_UNWATCHED }).await;
     }

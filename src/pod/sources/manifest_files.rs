@@ -26,6 +26,7 @@ struct ManifestFile {
     /// The pod from the last content that was valid.
     pod: Option<Arc<Pod>>,
     problems: Vec<String>,
+    is_unusable: bool,
 }
 
 /// The files under `staticPodPath` as of the last scan.
@@ -72,6 +73,11 @@ impl ManifestFiles {
         (Update::All { source: PodSource::File, pods, unreadable }, new)
     }
 
+    /// Returns the problem of each file whose present content is no pod.
+    pub fn unusable(&self) -> Vec<String> {
+        self.files.values().filter(|file| file.is_unusable).flat_map(|file| file.problems.clone()).collect()
+    }
+
     fn read(&self, path: &str, bytes: io::Result<Vec<u8>>, file: &mut ManifestFile) {
         let hash = bytes.as_ref().ok().map(|bytes| self.hasher.hash_one(bytes));
         if hash.is_some() && hash == file.hash {
@@ -81,7 +87,9 @@ impl ManifestFiles {
         let origin = ManifestOrigin { source: PodSource::File, location: path, node: &self.node };
         let to_pod = |Document { fields, warnings }| Ok((manifest::to_pod(fields, &origin)?, warnings));
         file.hash = hash;
-        file.problems = match read.map_err(ManifestError::from).and_then(to_pod) {
+        let outcome = read.map_err(ManifestError::from).and_then(to_pod);
+        file.is_unusable = outcome.is_err();
+        file.problems = match outcome {
             Ok(((pod, unknown), warnings)) => {
                 file.pod = Some(Arc::new(pod));
                 unknown.iter().map(ToString::to_string).chain(warnings).map(|one| format!("{path}: {one}")).collect()

@@ -15,6 +15,7 @@ use url::Url;
 
 use super::manifest::{self, ManifestError, ManifestOrigin, StaticPodConfig};
 use super::update::Update;
+use crate::problems::Problem;
 use crate::transport::http_client::{Client, MAX_REDIRECTS, read_prefix, redirect};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,7 +51,9 @@ enum BodyError {
 /// Sends the URL's pods whenever its response changes.
 pub async fn run(config: Arc<Config>, updates: mpsc::Sender<Update>) {
     let client = Client::public();
-    let warn_of = |problem: &str| warn!(problem, "cannot use staticPodURL, so its pods stay as they are");
+    let warn_of = |problem: &str| {
+        _ = Problem::StaticPodUnusable.report("staticPodURL", format!("cannot use staticPodURL: {problem}"))
+    };
     let mut last = None;
     loop {
         let fetched = timeout(TIMEOUT, fetch(&client, &config)).await.unwrap_or(Err(FetchError::Timeout));
@@ -59,6 +62,7 @@ pub async fn run(config: Arc<Config>, updates: mpsc::Sender<Update>) {
         if last.as_ref() != Some(&response) {
             match response.as_ref().map(|body| pods_in(body, &config)) {
                 Ok(Ok(pods)) => {
+                    Problem::StaticPodUnusable.clear("staticPodURL");
                     drop(updates.send(Update::All { source: PodSource::Http, pods, unreadable: BTreeSet::new() }).await)
                 }
                 Ok(Err(error)) => warn_of(&error.to_string()),

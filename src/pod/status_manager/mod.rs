@@ -20,6 +20,7 @@ use super::desired_state::DesiredState;
 use super::metrics;
 use super::worker_view::{Stage, WorkerView};
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::client::{ApiClient, Error, PartialObjectMetadata};
 use crate::flow_control::BackOff;
 
@@ -64,7 +65,9 @@ pub async fn run(
                 wait = None;
             }
             Some(problem) if error != last_error => {
-                let wait = wait.get_or_insert_with(|| events.waiting_for("the API server to take its status"));
+                let wait = wait.get_or_insert_with(|| {
+                    events.waiting_for(WaitReason::ApiServer, "the API server to take its status")
+                });
                 wait.set_cause(Some(&problem.to_string()));
                 warn!(pod = object.as_ref().map(ToString::to_string), error = %problem, "cannot report a pod's status");
                 if matches!(problem, Error::Refused { .. }) {

@@ -11,6 +11,7 @@ use super::plan::{ActionKey, Start, StopReason};
 use super::resize::ResizeChange;
 use super::waits::NamedWait;
 use crate::pod::observed_state::{Instance, Sandbox};
+use crate::pod::probe::ProbeStatus;
 use crate::pod::worker_view::WorkerView;
 use crate::volume::MountedVolumes;
 
@@ -32,7 +33,7 @@ pub enum Effect {
         id: String,
         name: String,
         started_at: Timestamp,
-        has_started: bool,
+        initial: ProbeStatus,
     },
     StopProber {
         id: String,

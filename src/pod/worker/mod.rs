@@ -9,6 +9,7 @@ pub mod cleanup;
 mod cleanup_task;
 pub mod effect;
 pub mod event;
+mod exits;
 mod link;
 mod observe;
 mod operations;
@@ -90,9 +91,9 @@ impl WorkerFactory {
         let _reporter = AbortOnDropHandle::new(supervisor::spawn("pod status", report));
         // A future would keep two copies of an argument, so the task is passed in a box.
         let task = Box::new(SyncTask::new(self.runtime.clone(), &self.objects, self.devices.clone(), link.clone()));
-        let mut runner = Box::pin(task.run(&self.cpus)).await;
+        let (mut runner, logs_needed_until) = Box::pin(task.run(&self.cpus)).await;
         // A terminated pod follows no ConfigMap or Secret any more.
         runner.objects = Arc::new(self.objects.reader(""));
-        Box::pin(cleanup_task::run(&runner, &mut link, &self.late_removals)).await;
+        Box::pin(cleanup_task::run(&runner, &mut link, &self.late_removals, logs_needed_until)).await;
     }
 }

@@ -8,7 +8,6 @@ use keelet_host::process::cgroup_of;
 use keelet_host::{blocking, files};
 use keelet_model::{Container, Pod, seconds};
 
-use crate::pod::metrics;
 use crate::pod::observed_state::{
     ActuatedResources, Exit, Instance, InstanceState, Markers, Observation, ObservedState, Sandbox,
 };
@@ -63,20 +62,6 @@ pub fn find_cgroups(observation: &mut Observation, cgroups: &CgroupManager, pod:
     for instance in observation.instances.iter_mut().filter(|instance| instance.is_alive() && instance.cgroup.is_none())
     {
         instance.cgroup = cgroups.find_container(pod, &instance.id);
-    }
-}
-
-/// Counts the containers that have ended since `known` was observed. What had ended before keelet started is left out.
-pub fn count_exits(observation: &Observation, known: &ObservedState, pod: &Pod) {
-    let was_ended = |id: &str| known.all_instances().any(|instance| instance.id == id && instance.exit().is_some());
-    for instance in
-        observation.instances.iter().filter(|instance| !known.sandboxes.is_empty() && !was_ended(&instance.id))
-    {
-        if let Some((exit, (role, _))) = instance.exit().zip(pod.container(&instance.name)) {
-            metrics::TERMINATED_CONTAINERS
-                .with(&[metrics::container_type(role), &exit.code.to_string(), &exit.reason])
-                .inc();
-        }
     }
 }
 

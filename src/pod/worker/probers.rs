@@ -40,12 +40,12 @@ impl Probers {
                 if previous.remove(id) == Some(pod_ip) {
                     results = inputs.probe_results.get(id).copied().unwrap_or_default();
                 } else {
-                    let has_started = ProbeStatus::new(container, results, reported).started;
+                    let initial = ProbeStatus::new(container, results, reported);
                     effects.push(Effect::StartProber {
                         id: id.clone(),
                         name: container.name.clone(),
                         started_at,
-                        has_started,
+                        initial,
                     });
                 }
                 self.0.insert(id.clone(), pod_ip);

@@ -22,10 +22,12 @@ use super::probers::Probers;
 use super::resize::{ResizeNeeds, ResizeState};
 use super::startup::Startup;
 use super::waits::{self, NamedWait};
+use crate::client::events::WaitReason;
 use crate::pod::desired_state::DesiredState;
 use crate::pod::observed_state::{Marker, Observation, ObservedState};
 use crate::pod::probe::ProbeStatus;
 use crate::pod::restart_policy::{SyncPhase, is_restarted, is_restarting_all_containers};
+use crate::pod::waiting_reason::CRASH_LOOP_BACK_OFF;
 use crate::pod::worker_view::{Stage, WorkerView};
 use crate::pod::{Failure, WaitingReason, status};
 use crate::resources::ResourceCalculator;
@@ -440,7 +442,7 @@ impl PodSync {
         let meta = &self.pod.meta;
         let title = format!("{}_{}({})", meta.name, meta.namespace, meta.uid);
         let message = format!("back-off {} restarting failed container={name} pod={title}", GoDuration(delay));
-        let reason = WaitingReason::new("CrashLoopBackOff", message);
+        let reason = WaitingReason::new(CRASH_LOOP_BACK_OFF, message);
         self.operations.back_offs.record(ActionKey::Start(name.clone()), reason, Some(left), now.instant);
         let message = format!("Back-off restarting failed container {name} in pod {title}");
         Effect::Record { container: Some(name), is_warning: true, reason: "BackOff", message }
@@ -509,9 +511,13 @@ impl PodSync {
             waits = waits::of_active_pod(desired, &self.operations.back_offs, &self.status);
         }
         if self.runtime_problem.is_some() {
-            waits.push(("the container runtime".into(), self.runtime_problem.clone()));
+            waits.push(NamedWait::new(
+                WaitReason::ContainerRuntime,
+                "the container runtime",
+                self.runtime_problem.clone(),
+            ));
         } else if self.network_problem.is_some() && is_active {
-            waits.push(("the pod network".into(), self.network_problem.clone()));
+            waits.push(NamedWait::new(WaitReason::PodNetwork, "the pod network", self.network_problem.clone()));
         }
         if waits != self.waits {
             self.waits = waits.clone();

@@ -15,8 +15,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug_span};
 
 use super::actions::{ActionRunner, PodRuntime};
+use super::cleanup::LOG_GRACE_PERIOD;
 use super::effect::{Effect, Operation, Termination};
 use super::event::{Event, Inputs, Now, ObserveError};
+use super::exits;
 use super::link::WorkerLink;
 use super::observe::{self, observe};
 use super::plan::ActionKey;
@@ -24,6 +26,7 @@ use super::start_latency::{self, PullTime};
 use super::sync::PodSync;
 use super::waits::NamedWait;
 use super::watchers::Watchers;
+use crate::client::events::WaitReason;
 use crate::client::events::timeline::WaitGuard;
 use crate::client::objects::{ObjectCache, Reader};
 use crate::flow_control::RateLimiter;
@@ -89,8 +92,8 @@ impl SyncTask {
         }
     }
 
-    /// Returns once nothing of the pod runs, with what its cleanup needs.
-    pub async fn run(mut self: Box<Self>, cpus: &CpuManager) -> ActionRunner {
+    /// Returns once nothing of the pod runs, with what its cleanup needs, and the time until which its logs have to stay.
+    pub async fn run(mut self: Box<Self>, cpus: &CpuManager) -> (ActionRunner, Instant) {
         let rate_limiter = RateLimiter::new(SYNCS_PER_SECOND, SYNC_BURST);
         let mut event = Event::InputsChanged;
         loop {
@@ -108,7 +111,11 @@ impl SyncTask {
         if let Some(volumes) = self.volumes.take() {
             volumes.stop_syncing().await;
         }
-        self.runner()
+        let last_exit =
+            self.machine.observed().all_instances().filter_map(|instance| instance.exit()?.finished_at).max();
+        let age = last_exit
+            .map_or(LOG_GRACE_PERIOD, |time| Timestamp::now().duration_since(time).try_into().unwrap_or_default());
+        (self.runner(), Instant::now() + LOG_GRACE_PERIOD.saturating_sub(age))
     }
 
     /// Handles the event, and the observation that it may call for. Returns when the next sync is due at the latest.
@@ -210,10 +217,10 @@ impl SyncTask {
             let known = self.machine.observed();
             let mut observation = observe(self.runtime.cri(), &runner.pod.meta.uid, known, &starting, markers).await?;
             observe::find_cgroups(&mut observation, &self.runtime.generator.cgroups, &runner.pod);
-            observe::count_exits(&observation, known, &runner.pod);
+            exits::report(&observation, known, &runner.pod, &self.link.events);
             Ok(observation)
         };
-        self.link.events.during("the runtime's report", read).await
+        self.link.events.during(WaitReason::ContainerRuntime, "the runtime's report", read).await
     }
 
     fn perform(&mut self, effect: Effect) {
@@ -226,9 +233,9 @@ impl SyncTask {
             }
             Effect::Run { key, operation, delay } => self.spawn_operation(key, operation, delay),
             Effect::Cancel(key) => self.cancellations.get(&key).into_iter().for_each(CancellationToken::cancel),
-            Effect::StartProber { id, name, started_at, has_started } => {
+            Effect::StartProber { id, name, started_at, initial } => {
                 let runner = self.runner();
-                self.watchers.start_prober(&runner, id, &name, started_at, has_started);
+                self.watchers.start_prober(&runner, id, &name, started_at, initial);
             }
             Effect::StopProber { id } => self.watchers.stop_prober(&id),
             Effect::SetUpVolumes => {
@@ -285,8 +292,9 @@ impl SyncTask {
     /// A wait that goes on keeps its age.
     fn show_waits(&mut self, waits: Vec<NamedWait>) {
         let mut previous = std::mem::take(&mut self.waits);
-        for (what, cause) in waits {
-            let wait = previous.remove(&what).unwrap_or_else(|| self.link.events.waiting_for(&what));
+        for NamedWait { reason, what, cause } in waits {
+            let known = previous.remove(&what).filter(|wait| wait.reason == reason);
+            let wait = known.unwrap_or_else(|| self.link.events.waiting_for(reason, &what));
             wait.set_cause(cause.as_deref());
             self.waits.insert(what, wait);
         }

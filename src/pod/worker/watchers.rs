@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::actions::ActionRunner;
 use crate::pod::observed_state::{InstanceState, ObservedState};
 use crate::pod::probe::metrics::ProbeLabels;
-use crate::pod::probe::{ProbeResults, Prober, ProberHandle};
+use crate::pod::probe::{ProbeResults, ProbeStatus, Prober, ProberHandle};
 use crate::runtime::{Runtime, exits};
 use crate::supervisor;
 
@@ -58,7 +58,7 @@ impl Watchers {
         id: String,
         name: &str,
         started_at: Timestamp,
-        has_started: bool,
+        initial: ProbeStatus,
     ) {
         let Some((role, container)) = runner.pod.container(name) else { return };
         let prober = Prober {
@@ -70,7 +70,7 @@ impl Watchers {
             result_changed: self.probe_result_changed.clone(),
             results: watch::Sender::default(),
         };
-        self.probers.insert(id, prober.spawn(has_started));
+        self.probers.insert(id, prober.spawn(initial));
     }
 
     pub fn stop_prober(&mut self, id: &str) {

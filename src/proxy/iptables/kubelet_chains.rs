@@ -8,10 +8,11 @@ use keelet_host::network::ip_family::IpFamily;
 use keelet_host::network::iptables::{HINT_CHAIN, Iptables};
 use keelet_host::{blocking, lock};
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::restore::RestoreScript;
 use super::table::Table;
+use crate::problems::Problem;
 
 const CANARY: &str = "KUBE-KUBELET-CANARY";
 const FIREWALL: &str = "KUBE-FIREWALL";
@@ -32,11 +33,12 @@ pub async fn maintain() {
         let errors: Vec<_> = outcomes.await.into_iter().filter_map(Result::err).collect();
         let problems: Vec<_> = errors.iter().map(ToString::to_string).collect();
         match errors.first() {
-            Some(error) if problems != last_problems && error.kind() == io::ErrorKind::NotFound => {
-                info!(%error, "makeIPTablesUtilChains needs iptables");
+            Some(error) if error.kind() == io::ErrorKind::NotFound => {
+                if problems != last_problems {
+                    info!(%error, "makeIPTablesUtilChains needs iptables");
+                }
             }
-            Some(error) if problems != last_problems => warn!(%error, "cannot apply makeIPTablesUtilChains"),
-            _ => {}
+            error => Problem::KubeletChainsMissing.set("", error),
         }
         last_problems = problems;
         sleep(CHECK_PERIOD).await;

@@ -13,7 +13,7 @@ use keelet_model::{Container, Pod, is_extended_resource};
 use prost::Message;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::alignment::requested;
 use super::checkpoint::{DeviceAllocation, DeviceCheckpoint};
@@ -23,6 +23,7 @@ use super::plugin_client::PluginClient;
 use super::state::{DeviceState, choose_devices};
 use super::wire::ContainerAllocateResponse;
 use crate::metrics::{Counter, Histogram};
+use crate::problems::Problem;
 use crate::resources::checkpoint::Checkpoint;
 use crate::resources::manager::Scope;
 use crate::resources::topology::{Affinity, TopologyHints};
@@ -75,7 +76,7 @@ impl DeviceManager {
         let mut changes = manager.state.subscribe();
         supervisor::spawn_vital("device checkpoint", async move {
             while changes.changed().await.is_ok() {
-                saver.save().await.unwrap_or_else(|error| warn!(%error, "cannot record who has which devices"));
+                Problem::StateNotSaved.set("who has which devices", saver.save().await.err());
             }
         });
         Ok(manager)
@@ -114,6 +115,7 @@ impl DeviceManager {
         let mut plugins = lock(&self.plugins);
         // This aborts the earlier plugin's task before the new one starts.
         plugins.remove(&resource);
+        Problem::DevicePluginLost.clear(&resource);
         let watch_task = supervisor::spawn("device plugin", async move {
             if let Some(client) = watched_client {
                 let on_list = |devices| state.send_modify(|state| state.set_devices(&name, devices));
@@ -121,7 +123,7 @@ impl DeviceManager {
                     Ok(()) => "it ended its list".to_owned(),
                     Err(status) => status.message().to_owned(),
                 };
-                warn!(resource = name, cause, "lost a device plugin; its devices count as unhealthy");
+                Problem::DevicePluginLost.report(&name, cause);
                 state.send_modify(|state| state.mark_unhealthy(&name));
             }
             tokio::time::sleep(PLUGIN_GRACE_PERIOD).await;

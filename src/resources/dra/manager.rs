@@ -23,6 +23,7 @@ use super::state::{ClaimKey, DraState};
 use super::{metrics, resource_claim, resource_slices};
 use crate::client::ApiClient;
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::plugins::PluginHandler;
 use crate::resources::checkpoint::Checkpoint;
 use crate::resources::manager::{ApplyError, ContainerContext, ResourceManager};
@@ -90,7 +91,7 @@ impl DraManager {
         let needed = pod.needed_claims()?;
         let keys: BTreeSet<ClaimKey> =
             needed.iter().map(|claim| (pod.meta.namespace.clone(), claim.name.into())).collect();
-        let wait = events.map(|events| events.waiting_for("its ResourceClaims"));
+        let wait = events.map(|events| events.waiting_for(WaitReason::Devices, "its ResourceClaims"));
         let _guards = self.locks.lock_all(keys.clone()).await;
         let mut fetched = Vec::new();
         for claim in &needed {
@@ -110,7 +111,7 @@ impl DraManager {
         let is_due = |claim: &&ClaimInfo| keys.contains(&claim.key()) && !claim.is_prepared;
         let mut due: Vec<ClaimInfo> = self.state.borrow().claims.values().filter(is_due).cloned().collect();
         for driver in drivers_of(&due) {
-            let _wait = events.map(|events| events.waiting_for(format!("DRA driver {driver}")));
+            let _wait = events.map(|events| events.waiting_for(WaitReason::Devices, format!("DRA driver {driver}")));
             let devices = self.drivers.client(&driver).await?.prepare(&claims_of(&due, &driver)).await?;
             for (state, devices) in due.iter_mut().filter_map(|claim| claim.drivers.get_mut(&driver)).zip(devices) {
                 *state = DriverState { devices };

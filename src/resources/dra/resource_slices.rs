@@ -10,11 +10,12 @@ use k8s_openapi::api::resource::v1::ResourceSlice;
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
-use tracing::{debug, info, warn};
+use tracing::{debug, info};
 
 use super::drivers::Plugins;
 use crate::client::{ApiClient, resource_path};
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 
 /// An update of a driver, or a restart of keelet, takes less than this.
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
@@ -43,6 +44,7 @@ pub async fn wipe_those_of_absent_drivers(api: ApiClient, node_name: String, mut
         let connected = plugins.borrow_and_update().connected_drivers();
         deadlines.extend(present.difference(&connected).map(|driver| (driver.clone(), Instant::now() + GRACE_PERIOD)));
         deadlines.retain(|driver, _| !connected.contains(driver));
+        connected.iter().for_each(|driver| Problem::DriverNotPublished.clear(driver));
         present = connected;
 
         let next = deadlines.iter().map(|(driver, deadline)| (*deadline, driver.clone())).min();
@@ -58,10 +60,11 @@ pub async fn wipe_those_of_absent_drivers(api: ApiClient, node_name: String, mut
         match api.delete_collection(&path(&format!("{of_node},spec.driver={driver}"))).await {
             Ok(()) => {
                 info!(driver, "deleted the ResourceSlices of a DRA driver that stays away");
+                Problem::DriverNotPublished.clear(&driver);
                 deadlines.remove(&driver);
             }
             Err(error) => {
-                warn!(driver, %error, "cannot delete the ResourceSlices of a DRA driver that stays away");
+                Problem::DriverNotPublished.report(&driver, format!("cannot delete its ResourceSlices: {error}"));
                 deadlines.insert(driver, Instant::now() + GRACE_PERIOD);
             }
         }

@@ -62,7 +62,14 @@ fn verb(method: &Method) -> &'static str {
 
 /// Returns the Node's subresources that cover `path`, in the order to ask. Access to any one of them is enough.
 fn subresources(path: &str) -> &'static [&'static str] {
-    match path.split('/').nth(1).unwrap_or_default() {
+    let mut segments = path.split('/').skip(1);
+    match segments.next().unwrap_or_default() {
+        "keelet" => match segments.next() {
+            Some("explain") => &["pods", "proxy"],
+            Some("config") => &["configz", "proxy"],
+            Some("log") => &["log"],
+            _ => &["proxy"],
+        },
         "pods" | "runningpods" => &["pods", "proxy"],
         "healthz" => &["healthz", "proxy"],
         "configz" => &["configz", "proxy"],
@@ -114,6 +121,9 @@ mod tests {
             ("POST", "/stats/summary?only_cpu_and_memory=true", "create", "stats"),
             ("GET", "/metrics/cadvisor", "get", "metrics"),
             ("GET", "/logs/syslog", "get", "log"),
+            ("GET", "/keelet/explain/pod/ns/p", "get", "pods proxy"),
+            ("GET", "/keelet/config/c", "get", "configz proxy"),
+            ("GET", "/keelet/log", "get", "log"),
             ("POST", "/checkpoint/ns/pod/c", "create", "checkpoint"),
             ("GET", "/containerLogs/ns/pod/c", "get", "proxy"),
             ("POST", "/exec/metrics/pod/c", "create", "proxy"),

@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 
 use keelet_config::Config;
-use keelet_model::NodeFacts;
 use tokio::sync::watch;
 
 use crate::client::ApiClient;
@@ -24,11 +23,5 @@ pub struct Explainer {
     pub proxier: proxy::QueryHandle,
     pub proxier_health: watch::Receiver<proxy::Health>,
     /// This is set once the runtime has answered.
-    pub started_node: OnceLock<StartedNode>,
-}
-
-/// The state that exists only after the container runtime has answered.
-pub struct StartedNode {
-    pub runtime_health: watch::Receiver<runtime::Health>,
-    pub facts: watch::Receiver<NodeFacts>,
+    pub runtime_health: OnceLock<watch::Receiver<runtime::Health>>,
 }

@@ -5,8 +5,12 @@ mod explainer;
 mod node;
 mod pod;
 pub mod protocol;
+mod report;
+mod routes;
 mod socket;
+mod start_up;
 mod text;
 
-pub use self::explainer::{Explainer, StartedNode};
+pub use self::explainer::Explainer;
+pub use self::routes::routes;
 pub use self::socket::serve;

@@ -1,20 +1,17 @@
-//! The report on the node: its configuration, its health, and every pod that is stuck.
+//! The report on the node: its configuration, its problems, and every pod that is stuck.
 
 use std::fmt;
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::explainer::{Explainer, StartedNode};
+use super::explainer::Explainer;
 use super::text;
 use crate::client::events::timeline::{Entry, Wait};
 use crate::client::reachability::{Outage, Reachability};
 use crate::pod::PodSnapshot;
-
-/// A pod counts as stuck once a wait has a known cause, or has lasted this long.
-const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(5);
+use crate::problems::{self, Problem, ReportedProblem};
 
 /// The field names are the keys of `keelet explain -o json`, which scripts read.
 #[derive(Serialize)]
@@ -26,8 +23,9 @@ pub struct NodeReport {
     is_standalone: bool,
     api_outage: Option<Outage>,
     runtime: Option<String>,
-    /// What is wrong with the runtime, the pod network or the node's resources.
+    /// One line for each of `problem_details`.
     problems: Vec<String>,
+    problem_details: Vec<ReportedProblem>,
     proxier_problem: Option<String>,
     pods: usize,
     stuck: Vec<StuckPod>,
@@ -57,14 +55,11 @@ impl NodeReport {
         let config = &explainer.config;
         let timeline = explainer.events.timeline();
         let pods = explainer.pods.all_including_removed();
-        let mut runtime = None;
-        let mut problems = Vec::new();
-        if let Some(StartedNode { runtime_health, facts }) = explainer.started_node.get() {
-            let health = runtime_health.borrow().clone();
-            runtime = Some(format!("{} {}", health.name, health.version));
-            problems.extend(health.runtime_problem.into_iter().chain(health.network_problem));
-            problems.extend(facts.borrow().pressures.iter().map(ToString::to_string));
-        }
+        let runtime = explainer.runtime_health.get().map(|health| {
+            let health = health.borrow();
+            format!("{} {}", health.name, health.version)
+        });
+        let problem_details = problems::current();
         let is_behind = !explainer.proxier_health.borrow().is_ready_for_traffic(Instant::now());
         Self {
             node: config.node_name.clone(),
@@ -78,7 +73,8 @@ impl NodeReport {
             is_standalone: explainer.api.is_standalone(),
             api_outage: explainer.api.reachability().and_then(Reachability::outage),
             runtime,
-            problems,
+            problems: problem_details.iter().map(one_line).collect(),
+            problem_details,
             proxier_problem: explainer.proxier.problem().or(is_behind.then(|| "its rules are behind".into())),
             pods: pods.len(),
             stuck: pods.iter().filter_map(StuckPod::from_snapshot).collect(),
@@ -88,11 +84,18 @@ impl NodeReport {
     }
 }
 
+fn one_line(problem: &ReportedProblem) -> String {
+    match problem.reason {
+        // These causes say it all.
+        Problem::RuntimeNotReady | Problem::NetworkNotReady | Problem::NodePressure => problem.cause.clone(),
+        _ => format!("{}: {}", problem.summary, problem.cause),
+    }
+}
+
 impl StuckPod {
     /// Returns `None` for a pod that is not stuck.
     fn from_snapshot(snapshot: &PodSnapshot) -> Option<Self> {
-        let is_stuck = |wait: &Wait| wait.cause.is_some() || Timestamp::now().duration_since(wait.since) >= STUCK_AFTER;
-        let waiting_for: Vec<_> = snapshot.events().timeline().waits.into_values().filter(is_stuck).collect();
+        let waiting_for = snapshot.events().stuck_waits();
         let pod = snapshot.pod.to_string();
         let uid = snapshot.pod.meta.uid.clone();
         (!waiting_for.is_empty()).then_some(Self { pod, uid, waiting_for })
@@ -116,12 +119,21 @@ impl fmt::Display for NodeReport {
         row("Runtime", self.runtime.as_deref().unwrap_or("has not answered"))?;
         row("Proxier", self.proxier_problem.as_deref().unwrap_or("keeps up"))?;
         row("Pods", &format!("{}, of which stuck: {}", self.pods, self.stuck.len()))?;
-        self.problems.iter().try_for_each(|problem| row("Problem", problem))?;
+        row("Problems", &self.problem_details.len().to_string())?;
+        for ReportedProblem { subject, summary, cause, remedy, since, .. } in &self.problem_details {
+            writeln!(out, "\nProblem: {summary}, since {since:.0} ({})", text::age(*since))?;
+            let subject = if subject.is_empty() || subject == cause { String::new() } else { format!("{subject}: ") };
+            writeln!(out, "    {}\n    Remedy: {remedy}", text::sanitize(&format!("{subject}{cause}")))?;
+        }
         for StuckPod { pod, uid, waiting_for } in &self.stuck {
             // Of some orphans, only the UID is known.
             writeln!(out, "\nPod {} waits for", if pod == "/" { uid } else { pod })?;
             text::write_waits(out, waiting_for)?;
         }
-        text::write_waits_and_history(out, &self.waiting_for, &self.history)
+        if !self.waiting_for.is_empty() {
+            writeln!(out, "\nThe node waits for")?;
+            text::write_waits(out, &self.waiting_for)?;
+        }
+        text::write_history(out, &self.history)
     }
 }

@@ -2,16 +2,14 @@
 
 use std::fmt;
 
-use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus};
 use keelet_model::PodStatusExt;
 use serde::Serialize;
 
-use super::text;
-use crate::client::events::timeline::{Entry, StartUp, Step, Wait};
+use super::{start_up, text};
+use crate::client::events::timeline::{Entry, StartUp, Wait};
 use crate::pod::PodSnapshot;
-
-/// Start-up steps that are shorter than this are left out of the text.
-const MIN_STEP_SECONDS: f64 = 0.001;
 
 /// The field names are the keys of `keelet explain -o json`, which scripts read.
 #[derive(Serialize)]
@@ -31,10 +29,13 @@ pub struct PodReport {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct ContainerReport {
     name: String,
     state: String,
     restarts: i32,
+    /// How the instance before this one has ended.
+    last_state: Option<String>,
 }
 
 impl PodReport {
@@ -59,16 +60,18 @@ impl PodReport {
 impl ContainerReport {
     /// Leaves out the termination message, because that is the container's own text.
     fn new(status: &ContainerStatus) -> Self {
+        let describe = |end: ContainerStateTerminated| {
+            format!("exited with {} ({})", end.exit_code, end.reason.unwrap_or_default())
+        };
         let state = match status.state.clone().unwrap_or_default() {
             ContainerState { running: Some(_), .. } => "running".into(),
-            ContainerState { terminated: Some(end), .. } => {
-                format!("exited with {} ({})", end.exit_code, end.reason.unwrap_or_default())
-            }
+            ContainerState { terminated: Some(end), .. } => describe(end),
             ContainerState { waiting, .. } => {
                 format!("waiting ({})", waiting.and_then(|it| it.reason).unwrap_or_default())
             }
         };
-        Self { name: status.name.clone(), state, restarts: status.restart_count }
+        let last_state = status.last_state.clone().and_then(|state| state.terminated).map(describe);
+        Self { name: status.name.clone(), state, restarts: status.restart_count, last_state }
     }
 }
 
@@ -78,20 +81,13 @@ impl fmt::Display for PodReport {
         let readiness = if self.is_ready { "ready" } else { "not ready" };
         writeln!(out, "Pod {pod} is {phase} and {readiness} (UID {uid}, source {source})")?;
         self.failure.iter().try_for_each(|failure| writeln!(out, "  {}", text::sanitize(failure)))?;
-        for ContainerReport { name, state, restarts } in &self.containers {
-            writeln!(out, "  {name}: {state}, restarts: {restarts}")?;
+        for ContainerReport { name, state, restarts, last_state } in &self.containers {
+            let before = last_state.as_ref().map(|state| format!("; before, it {state}")).unwrap_or_default();
+            writeln!(out, "  {name}: {}", text::sanitize(&format!("{state}, restarts: {restarts}{before}")))?;
         }
-        text::write_waits_and_history(out, &self.waiting_for, &self.history)?;
-
-        let Some(StartUp { began, ready_at, steps }) = &self.start_up else { return Ok(()) };
-        let after = |time: &jiff::Timestamp| time.duration_since(*began).as_secs_f64();
-        match ready_at {
-            Some(end) => writeln!(out, "\nStart-up took {:.3} s", after(end))?,
-            None => writeln!(out, "\nStart-up so far")?,
-        }
-        for Step { what, began, seconds } in steps.iter().filter(|step| step.seconds >= MIN_STEP_SECONDS) {
-            writeln!(out, "  at {:8.3} s {seconds:8.3} s  {}", after(began), text::sanitize(what))?;
-        }
-        Ok(())
+        writeln!(out, "\nWaiting for{}", if self.waiting_for.is_empty() { " nothing" } else { "" })?;
+        text::write_waits(out, &self.waiting_for)?;
+        text::write_history(out, &self.history)?;
+        self.start_up.iter().try_for_each(|start| start_up::write(out, start, &self.waiting_for, Timestamp::now()))
     }
 }

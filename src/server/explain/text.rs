@@ -17,19 +17,19 @@ pub fn age(since: Timestamp) -> String {
     format!("{:#}", SignedDuration::from_secs(Timestamp::now().duration_since(since).as_secs().max(0)))
 }
 
-/// Writes a line for each wait, and below it the cause, if one is known.
+/// Writes a line for each wait, and below it the cause, if one is known. One that is stuck gets its remedy.
 pub fn write_waits(out: &mut Formatter, waits: &[Wait]) -> fmt::Result {
-    for Wait { what, since, cause } in waits {
+    for wait @ Wait { what, since, cause, remedy, .. } in waits {
         writeln!(out, "  {}, since {since:.0} ({})", sanitize(what), age(*since))?;
         cause.iter().try_for_each(|cause| writeln!(out, "    {}", sanitize(cause)))?;
+        if wait.is_stuck(Timestamp::now()) {
+            writeln!(out, "    Remedy: {remedy}")?;
+        }
     }
     Ok(())
 }
 
-/// Writes the sections "Waiting for" and "History".
-pub fn write_waits_and_history(out: &mut Formatter, waiting_for: &[Wait], history: &[Entry]) -> fmt::Result {
-    writeln!(out, "\nWaiting for{}", if waiting_for.is_empty() { " nothing" } else { "" })?;
-    write_waits(out, waiting_for)?;
+pub fn write_history(out: &mut Formatter, history: &[Entry]) -> fmt::Result {
     if !history.is_empty() {
         writeln!(out, "\nHistory")?;
     }

@@ -1,17 +1,21 @@
 //! Outgoing connections that honour `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` as Go programs do.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
+use std::vec::IntoIter;
 
 use http::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
+use keelet_host::network::resolver;
 use keelet_host::with_causes;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
 
 use crate::transport::http_server::{KEEPALIVE_PERIOD, KEEPALIVE_PROBES};
 
@@ -93,8 +97,9 @@ pub async fn dial_directly(target: Uri) -> io::Result<TokioIo<TcpStream>> {
         .map_err(|error| io::Error::other(format!("dial {address}: {}", with_causes(&error))))
 }
 
-fn connector() -> HttpConnector {
-    let mut connector = HttpConnector::new();
+fn connector() -> HttpConnector<BoxCloneSyncService<Name, IntoIter<SocketAddr>, io::Error>> {
+    let resolve = async |name: Name| Ok(resolver::resolve(name.as_str(), 0).await?.into_iter());
+    let mut connector = HttpConnector::new_with_resolver(BoxCloneSyncService::new(tower::service_fn(resolve)));
     connector.enforce_http(false);
     connector.set_nodelay(true);
     connector.set_keepalive(Some(KEEPALIVE_PERIOD));

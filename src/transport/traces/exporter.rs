@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tonic::transport::Channel;
-use tracing::warn;
 
 use self::wire::trace_service_client::TraceServiceClient;
+use crate::problems::Problem;
 use crate::transport::grpc_client::call_within;
 
 #[allow(clippy::enum_variant_names, reason = "the names are the protocol's")]
@@ -27,7 +27,6 @@ pub fn attribute(key: &str, value: &str) -> wire::KeyValue {
 
 pub async fn run(channel: Channel, node_name: String, mut queue: mpsc::Receiver<wire::Span>) {
     let mut client = TraceServiceClient::new(channel);
-    let mut was_failing = false;
     loop {
         let mut spans = Vec::new();
         if queue.recv_many(&mut spans, QUEUE_LENGTH).await == 0 {
@@ -43,10 +42,7 @@ pub async fn run(channel: Channel, node_name: String, mut queue: mpsc::Receiver<
             resource_spans: vec![wire::ResourceSpans { resource: Some(resource), scope_spans }],
         };
         let outcome = call_within(TIMEOUT, request, |request| client.export(request)).await;
-        if let Some(status) = outcome.as_ref().err().filter(|_| !was_failing) {
-            warn!(cause = status.message(), "cannot send spans to tracing.endpoint; they are dropped");
-        }
-        was_failing = outcome.is_err();
+        Problem::TracesNotSent.set("", outcome.as_ref().err().map(|status| status.message()));
         sleep(BATCH_PERIOD).await;
     }
 }

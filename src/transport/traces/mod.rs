@@ -15,6 +15,7 @@ use tonic::transport::Endpoint;
 use self::exporter::wire::span::SpanKind;
 use self::exporter::wire::status::StatusCode;
 use self::exporter::{attribute, wire};
+use super::http_client::dialer::dial_directly;
 use crate::supervisor;
 
 static TRACER: OnceLock<Tracer> = OnceLock::new();
@@ -38,7 +39,11 @@ struct SpanContext {
 /// Starts the exporter, if the configuration asks for traces.
 pub fn start(config: &Config) -> Result<(), tonic::transport::Error> {
     let Some(settings) = &config.kubelet.tracing else { return Ok(()) };
-    let channel = Endpoint::from_shared(settings.url())?.connect_lazy();
+    let endpoint = Endpoint::from_shared(settings.url())?;
+    let channel = match settings.url().starts_with("http") {
+        true => endpoint.connect_with_connector_lazy(tower::service_fn(dial_directly)),
+        false => endpoint.connect_lazy(),
+    };
     let (queue, spans) = mpsc::channel(exporter::QUEUE_LENGTH);
     TRACER.get_or_init(|| Tracer { samples_per_million: settings.sampling_rate_per_million, queue });
     supervisor::spawn_vital("trace exporter", exporter::run(channel, config.node_name.clone(), spans));

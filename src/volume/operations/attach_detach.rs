@@ -3,6 +3,12 @@
 //! Usually the attach/detach controller does both. The node then only lists the volume in `volumesInUse`, waits for it
 //! in `volumesAttached`, and allows the detach by taking it out of `volumesInUse` again.
 
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use crate::flow_control::BackOff;
 use crate::volume::error::Error;
 use crate::volume::mount_request::MountRequest;
 use crate::volume::plugins::context::VolumeContext;
@@ -43,12 +49,29 @@ pub async fn attach(
         return Ok(());
     }
     if is_controller_managed(&context.host, spec) {
-        context.device = in_use.wait_for_attach(&spec.unique_name()).await.into();
+        let name = spec.unique_name();
+        let device = tokio::select! {
+            device = in_use.wait_for_attach(&name) => device,
+            never = explain_wait_for_controller(&context.host, request) => match never {},
+        };
+        request.events.set_wait_cause(None);
+        context.device = device.into();
         return Ok(());
     }
     match request.spec.plugin().attacher() {
         Some(attacher) => attacher.attach(context, request).await,
         None => Ok(()),
+    }
+}
+
+/// Keeps the cause of the pod's wait up to date. Most attachments take a few seconds, so it begins only after those.
+async fn explain_wait_for_controller(host: &VolumeHost, request: &MountRequest) -> Infallible {
+    let mut back_off = BackOff::new(Duration::from_secs(4), Duration::from_secs(60));
+    loop {
+        sleep(back_off.step()).await;
+        let unlisted = || format!("the Node's volumesAttached lacks {}", request.spec.unique_name());
+        let state = request.spec.plugin().attachment_state(host).await.unwrap_or_else(unlisted);
+        request.events.set_wait_cause(Some(&format!("the attach/detach controller has not attached it: {state}")));
     }
 }
 

@@ -10,6 +10,7 @@ use super::csi::drivers::CsiDrivers;
 use super::flex::driver::FlexDrivers;
 use super::iscsi::locks::IscsiLocks;
 use crate::client::ApiClient;
+use crate::client::events::EventRecorder;
 use crate::client::objects::{Content, Kind, ObjectCache};
 use crate::volume::error::Error;
 use crate::volume::mount_request::MountRequest;
@@ -19,6 +20,7 @@ pub struct VolumeHost {
     pub config: Arc<Config>,
     pub api: ApiClient,
     pub objects: ObjectCache,
+    pub node_events: EventRecorder,
     pub allocatable: ResourceAmounts,
     pub has_selinux: bool,
     /// Whether tmpfs has to be told to keep Secrets out of swap.
@@ -35,6 +37,7 @@ impl VolumeHost {
         allocatable: ResourceAmounts,
         api: ApiClient,
         objects: ObjectCache,
+        node_events: EventRecorder,
     ) -> Self {
         Self {
             has_selinux: machine.selinux,
@@ -45,6 +48,7 @@ impl VolumeHost {
             config,
             api,
             objects,
+            node_events,
             allocatable,
         }
     }

@@ -120,6 +120,11 @@ pub trait VolumePlugin: Sync {
         std::future::pending().await
     }
 
+    /// Says how far the attach/detach controller has come with the volume, if the plugin can tell.
+    async fn attachment_state(&self, _host: &VolumeHost) -> Option<String> {
+        None
+    }
+
     /// Whether the volume is still not attached because the node has no room for another.
     async fn has_exhausted_attach_limit(&self, _host: &VolumeHost, _request: &MountRequest) -> bool {
         false

@@ -18,7 +18,7 @@ use keelet_host::mounts::namespace::on_host;
 use keelet_host::{lock, mounts};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tracing::{Instrument, debug_span, error, info, warn};
+use tracing::{Instrument, debug_span, info};
 
 use self::reconstruction::ScanResult;
 use self::state::{UnmountProgress, VolumeState};
@@ -32,6 +32,7 @@ use super::plugins::registry::VolumeSpecExt;
 use super::record::PluginData;
 use super::volumes_in_use::{InUseReporter, NodeStatusLink, NodeVolumeStatus};
 use crate::flow_control::BackOff;
+use crate::problems::Problem;
 use crate::supervisor;
 
 const UNIDENTIFIED_MOUNT_CHECK_PERIOD: Duration = Duration::from_secs(10);
@@ -130,7 +131,8 @@ impl Reconciler {
         self.is_reconstructed.send_replace(true);
 
         for unidentified in &scanned.unidentified_mounts {
-            warn!(mount = %unidentified.display(), kept_in_use = ?node.in_use, "cannot tell which volume this is; it stays until it is unmounted");
+            let cause = format!("it has no record, so the Node keeps these volumes in use: {:?}", node.in_use);
+            Problem::VolumeUnidentified.report(&unidentified.to_string_lossy(), cause);
         }
         for unidentified in scanned.unidentified_mounts {
             let find_mount = || {
@@ -140,6 +142,7 @@ impl Reconciler {
             while !matches!(find_mount().await, Ok(None)) {
                 sleep(UNIDENTIFIED_MOUNT_CHECK_PERIOD).await;
             }
+            Problem::VolumeUnidentified.clear(&unidentified.to_string_lossy());
         }
         node.in_use.iter().for_each(|name| self.in_use.remove(&placeholder_key(name)));
     }
@@ -147,6 +150,7 @@ impl Reconciler {
     /// Scans the node, and tries again until it can be read in full.
     async fn scan_with_retries(&self, node: &NodeVolumeStatus) -> ScanResult {
         let mut back_off = BackOff::new(Duration::from_millis(500), Duration::from_secs(30));
+        let problem = Problem::VolumesUnreadable.about("");
         loop {
             let config = self.host.config.clone();
             let node = node.clone();
@@ -157,7 +161,7 @@ impl Reconciler {
                     crate::volume::metrics::reconstruction(pod_volumes, scanned.unidentified_mounts.len());
                     return scanned;
                 }
-                Err(error) => error!(%error, "cannot read the node's volumes; none is set up or released meanwhile"),
+                Err(error) => problem.report(error),
             }
             back_off.wait().await;
         }

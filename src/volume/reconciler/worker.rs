@@ -16,6 +16,7 @@ use tracing::{Instrument, debug, debug_span, warn};
 use super::operation::{Layer, Operation};
 use super::state::NextAction;
 use super::table::{TrackedVolume, VolumeTable};
+use crate::problems::Problem;
 use crate::supervisor;
 use crate::volume::error::Error;
 use crate::volume::metrics;
@@ -96,6 +97,7 @@ impl VolumeWorker {
         let volume = self.volume.clone();
         let spec = self.volume.state.borrow().spec.clone();
         let started = Instant::now();
+        let host = self.context.host.clone();
         let tool_lock = self.context.tool_lock.clone();
         let only_waits = self.only_waits(operation, &spec);
         debug!(volume = volume.key, step = operation_names(operation, &spec).0, "taking a step");
@@ -112,7 +114,7 @@ impl VolumeWorker {
                         _ if only_waits => "the Node's volumesAttached lacks it; see the attach/detach controller".into(),
                         _ => "it keeps the volume until it ends".into(),
                     };
-                    let problem = report_failure(operation, &spec, &format!("not done after {}s: {cause}", started.elapsed().as_secs()));
+                    let problem = report_failure(&host, operation, &spec, &format!("not done after {}s: {cause}", started.elapsed().as_secs()));
                     volume.state.send_modify(|state| state.report_slow(operation, &problem));
                 }
             }
@@ -120,9 +122,14 @@ impl VolumeWorker {
         if let Some(name) = operation_names(operation, &spec).1 {
             metrics::operation(&spec.plugin().metrics_name(), name, started, outcome.is_ok());
         }
+        if outcome.is_ok() {
+            Problem::VolumeNotReleased.clear(&spec.unique_name());
+        }
         volume.state.send_modify(|state| match outcome {
             Ok(mounted) => state.succeed(operation, mounted),
-            Err(error) => state.fail(operation, report_failure(operation, &spec, &error.to_string()), Instant::now()),
+            Err(error) => {
+                state.fail(operation, report_failure(&host, operation, &spec, &error.to_string()), Instant::now())
+            }
         });
     }
 
@@ -167,13 +174,20 @@ impl VolumeWorker {
     }
 }
 
-/// Reports a failure as an event of the operation's pod, or in the log if it has none. Returns the message.
-fn report_failure(operation: &Operation, spec: &VolumeSpec, problem: &str) -> String {
+/// Reports a failure as an event of the operation's pod, or of the Node if the pod may be gone. Returns the message.
+fn report_failure(host: &VolumeHost, operation: &Operation, spec: &VolumeSpec, problem: &str) -> String {
     let volume = operation.request().map_or(&spec.name, |request| &request.spec.name);
     let message = format!("{} failed for volume {volume:?} : {problem}", operation_names(operation, spec).0);
-    match operation.request() {
-        Some(request) => request.events.warning("FailedMount", &message),
-        None => warn!(volume = spec.unique_name(), "{message}"),
+    match (operation.request(), operation) {
+        (Some(request), _) => request.events.warning("FailedMount", &message),
+        // The pod waits for this, and reports it.
+        (None, Operation::Unmount(_)) => warn!(volume = spec.unique_name(), "{message}"),
+        (None, _) => {
+            let is_new = Problem::VolumeNotReleased.report(&spec.unique_name(), &message);
+            if is_new {
+                host.node_events.warning("FailedVolumeRelease", &message);
+            }
+        }
     }
     message
 }

@@ -94,7 +94,7 @@ pub fn log() -> String {
 }
 
 /// Undoes what a test has done to it.
-pub(super) fn restore() {
+pub fn restore() {
     if !IS_AS_USUAL.load(SeqCst) {
         restart("", "");
         IS_AS_USUAL.store(true, SeqCst);

@@ -18,6 +18,7 @@ use std::process::{Command, Output, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+pub use reservation::await_idle_cpu;
 pub use serde_json::{Value, json};
 pub use space::*;
 
@@ -141,11 +142,20 @@ pub fn explain(arguments: &str) -> String {
 
 /// For a test that makes a cluster of its own: starts that test again under `scripts/isolate`, where it runs `body`.
 pub fn in_namespaces_of_its_own(body: fn()) {
+    // A second cluster takes all the CPU that the guest leaves.
+    nested(body, || reservation::Reservation::take(reservation::WHOLE_HOST, || {}));
+}
+
+/// The same, for a test that can wait until `node-a` has nothing left to do.
+pub fn beside_the_last_tests(body: fn()) {
+    nested(body, await_idle_cpu);
+}
+
+fn nested<T>(body: fn(), await_turn: fn() -> T) {
     if std::env::var_os("KEELET_NESTED").is_some() {
         return body();
     }
-    // A second cluster takes all the CPU that the guest leaves.
-    let _reservation = reservation::Reservation::take(reservation::WHOLE_HOST);
+    let _turn = await_turn();
     let program = std::env::current_exe().unwrap();
     let thread = std::thread::current();
     let test = thread.name().unwrap();

@@ -43,8 +43,7 @@ impl Space {
 
     fn on(node: &'static str, seats: Slots) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        agent::ensure_cluster();
-        let turn = Reservation::take(seats);
+        let turn = Reservation::take(seats, agent::ensure_cluster);
         let is_alone = ![SHARE_OF_HOST, SHARE_OF_GUEST].contains(&seats);
         if node == guest::NAME {
             guest::ensure_booted();

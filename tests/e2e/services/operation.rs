@@ -52,7 +52,8 @@ fn kubeadms_configuration_is_read_and_kept_and_a_refusal_names_the_manifest() {
     let mark = agent::log().len();
     agent::restart("", "--proxy-config=kubeadm");
     until("the saved mode", || mode() == "nftables");
-    let is_explained = |line: &str| line.contains("cannot watch EndpointSlices") && line.contains(RBAC);
+    let is_explained =
+        |line: &str| line.contains("cannot watch EndpointSlices") && line.contains("/usr/share/keelet/proxy-rbac.yaml");
     until("the manifest's name", || agent::log()[mark..].lines().any(is_explained));
     assert_eq!(api::call("GET", "http://127.0.0.1:10256/healthz", &Value::Null).0, 503);
     assert_eq!(ns.output("p", "run: echo unharmed"), "unharmed");

@@ -318,3 +318,31 @@ fn a_volume_is_released_only_after_its_other_mounts_and_a_successful_unstage() {
     assert_nothing_is_left(&ns, &driver);
     assert_eq!(driver.calls("NodeUnstageVolume").len(), 2);
 }
+
+#[test]
+fn an_attachment_that_fails_and_a_volume_that_will_not_go_are_explained() {
+    let ns = Space::new();
+    let driver = Driver::start(&ns);
+    describe(&driver, "attachRequired: true");
+    claim(&ns, &source(&driver, ""));
+    ns.pod("p", &mounting(CLAIM, IDLE, ""));
+    answer_attachment(&driver, "status: {attached: false, attachError: {message: no such disk}}");
+    until("the attacher's error", || explain(&format!("{}/p", ns.name)).contains("has failed: no such disk"));
+    attach(&driver);
+    ns.ready("p");
+
+    driver.inject(|method| if method == "NodeUnstageVolume" { UNAVAILABLE } else { 0 });
+    ns.remove("p");
+    let is_reported = || {
+        let report: Value = explain("-o json").parse().unwrap();
+        let is_own = |problem: &Value| {
+            problem["reason"] == "VolumeNotReleased" && text(&problem["subject"]).contains(&driver.name)
+        };
+        items(&report["problemDetails"]).iter().any(is_own)
+    };
+    until("the problem", is_reported);
+    until("the Node's event", || find_event("default", "FailedVolumeRelease", "UnmountDevice failed").is_some());
+    driver.inject(|_| 0);
+    assert_nothing_is_left(&ns, &driver);
+    assert!(!is_reported());
+}

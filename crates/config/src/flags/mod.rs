@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use self::syntax::Syntax;
 pub(crate) use self::syntax::parse_bool;
-use self::table::{FIELDS, IGNORED, OPTIONS};
+use self::table::{FIELD_GROUPS, IGNORED, OPTION_GROUPS};
 use crate::Error;
 
 /// A flag that was given, with its parsed value.
@@ -29,13 +29,25 @@ impl Flags {
     }
 
     /// Returns the given flags that override a field of the KubeletConfiguration.
-    pub(super) fn fields(&self) -> Result<Vec<FlagValue>, Error> {
-        self.given(FIELDS.iter().copied())
+    pub(super) fn fields(&self) -> Vec<Result<FlagValue, Error>> {
+        self.given(
+            FIELD_GROUPS.iter().flat_map(|(_, flags)| *flags).map(|&(flag, syntax, path, _)| (flag, syntax, path)),
+        )
     }
 
     /// Returns the given flags that have no such field.
     pub(super) fn options(&self) -> Result<Vec<FlagValue>, Error> {
-        self.given(OPTIONS.iter().map(|&(flag, syntax, _)| (flag, syntax, flag)))
+        let mut values = Vec::new();
+        let mut errors = Vec::new();
+        for given in self
+            .given(OPTION_GROUPS.iter().flat_map(|(_, flags)| *flags).map(|&(flag, syntax, _)| (flag, syntax, flag)))
+        {
+            match given {
+                Ok(value) => values.push(value),
+                Err(error) => errors.push(error),
+            }
+        }
+        Error::any_of(errors).map(|()| values)
     }
 
     /// Returns the names of the given flags that have no effect.
@@ -46,7 +58,7 @@ impl Flags {
     fn given(
         &self,
         table: impl Iterator<Item = (&'static str, Syntax, &'static str)>,
-    ) -> Result<Vec<FlagValue>, Error> {
+    ) -> Vec<Result<FlagValue, Error>> {
         let flag_value = |(flag, syntax, path): (&'static str, Syntax, _)| {
             let texts: Vec<&str> = self.0.get_many::<String>(flag)?.map(String::as_str).collect();
             let value = syntax.parse(&texts).map_err(|problem| Error::new(format!("--{flag}"), problem));
@@ -58,10 +70,18 @@ impl Flags {
 
 /// Adds the daemon's flags to a command.
 pub fn declare(command: Command) -> Command {
-    let options = OPTIONS.iter().map(|&(flag, syntax, help)| syntax.argument(flag).help(help));
-    let fields = FIELDS.iter().map(|&(flag, syntax, path)| {
-        syntax.argument(flag).help(path).help_heading("Flags that override a field of the KubeletConfiguration")
+    let options = OPTION_GROUPS.iter().flat_map(|&(heading, flags)| {
+        flags.iter().map(move |&(flag, syntax, help)| syntax.argument(flag).help(help).help_heading(heading))
+    });
+    let fields = FIELD_GROUPS.iter().flat_map(|&(heading, flags)| {
+        flags.iter().map(move |&(flag, syntax, path, help)| {
+            syntax.argument(flag).help(format!("{help} [field: {path}]")).help_heading(heading)
+        })
     });
     let ignored = IGNORED.iter().map(|&(flag, syntax)| syntax.argument(flag).hide(true));
-    command.args(options.chain(fields).chain(ignored)).arg(Syntax::Bool.argument("version").help("Print the version"))
+    let note = "A flag with a [field] overrides that field of the KubeletConfiguration.";
+    command
+        .after_help(note)
+        .args(options.chain(fields).chain(ignored))
+        .arg(Syntax::Bool.argument("version").help("Print the version"))
 }

@@ -7,7 +7,7 @@ use keelet_model::document::Document;
 use serde_json::{Value, json};
 
 use super::{DetectLocalMode, NodePortAddress, ProxyConfig};
-use crate::{Config, Error, GoDuration};
+use crate::{Config, Error, GoDuration, Options};
 
 const HEADER: [(&str, &str); 2] =
     [("apiVersion", "kubeproxy.config.k8s.io/v1alpha1"), ("kind", "KubeProxyConfiguration")];
@@ -38,6 +38,14 @@ impl Config {
     }
 }
 
+impl Options {
+    /// Says what is wrong with the file of `--proxy-config`, which can be told even if the rest is invalid.
+    pub fn proxy_refusal(&self) -> Option<Error> {
+        let path = self.proxy_config.as_ref().filter(|path| path.as_os_str() != "kubeadm")?;
+        ProxyConfig::from_file(path, &Value::Null).err()
+    }
+}
+
 impl ProxyConfig {
     pub fn from_file(path: &Path, overlay: &Value) -> Result<(Self, Vec<String>), Error> {
         let read = Document::read(path).and_then(|file| Self::from_document(file, overlay));
@@ -65,8 +73,9 @@ impl ProxyConfig {
         }
         drop_unset(&mut file);
         let (config, unknown) = document::deserialize_with_unknown::<Self>(&file)?;
-        if let Some((field, problem)) = config.first_invalid_field() {
-            return Err(invalid(&field, problem.into()));
+        if let [(field, problem), others @ ..] = &config.invalid_fields()[..] {
+            let others: String = others.iter().map(|(field, problem)| format!(". Also, {field}: {problem}")).collect();
+            return Err(invalid(field, format!("{problem}{others}")));
         }
         let unknown = unknown.iter().map(|field| format!("unknown field {field}"));
         let warnings =
@@ -80,7 +89,7 @@ impl ProxyConfig {
         Ok(Self::new(defaults, overlay)?.1)
     }
 
-    fn first_invalid_field(&self) -> Option<(String, &'static str)> {
+    fn invalid_fields(&self) -> Vec<(String, &'static str)> {
         let mode_settings = self.mode_settings();
         let addresses = &self.node_port_addresses;
         let detect = &self.detect_local;
@@ -105,7 +114,7 @@ impl ProxyConfig {
             ("detectLocal.bridgeInterface", is_interface(DetectLocalMode::BridgeInterface, &detect.bridge_interface), name),
             ("detectLocal.interfaceNamePrefix", is_interface(DetectLocalMode::InterfaceNamePrefix, &detect.interface_name_prefix), name),
         ];
-        rules.into_iter().find(|(_, holds, _)| !holds).map(|(field, _, problem)| (field.into(), problem))
+        rules.into_iter().filter(|(_, holds, _)| !holds).map(|(field, _, problem)| (field.into(), problem)).collect()
     }
 
     fn ignored(&self) -> impl Iterator<Item = &'static str> {

@@ -34,6 +34,13 @@ pub async fn use_host_namespace(rootfs: &Path, state_dir: &Path) -> io::Result<(
     .await
 }
 
+/// Moves this whole process into the mount namespace of process 1. It must not have started a thread.
+pub fn enter_that_of_init() -> io::Result<()> {
+    let path = "/proc/1/ns/mnt";
+    let namespace = File::open(path).on("open", path)?;
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount)).on("enter", path)
+}
+
 /// Runs blocking work that sees the host's files and mounts.
 pub async fn on_host<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>
 where

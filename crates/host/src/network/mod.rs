@@ -4,3 +4,4 @@ pub mod addresses;
 pub mod interface_stats;
 pub mod ip_family;
 pub mod iptables;
+pub mod resolver;

@@ -19,6 +19,13 @@ pub async fn services() -> Vec<String> {
     String::from_utf8_lossy(&units).lines().filter_map(|unit| unit.strip_suffix(".service")).map(Into::into).collect()
 }
 
+/// Returns the name of the service that this process belongs to.
+pub fn own_service() -> Option<String> {
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let path = cgroups.lines().find(|line| line.starts_with("0::") || line.contains(":name=systemd:"))?;
+    path.rsplit('/').find(|name| name.ends_with(".service")).map(Into::into)
+}
+
 /// Starts to print the entries of these services, and returns the pipe with them or with journalctl's complaint.
 /// Dropping the child kills it.
 pub fn read(services: &[String], filters: &[String]) -> io::Result<(Child, pipe::Receiver)> {

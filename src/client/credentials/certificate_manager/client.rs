@@ -10,7 +10,6 @@ use keelet_config::Error;
 use keelet_host::blocking;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
 
 use super::client_files::{CertificateFiles, CsrSettings};
 use super::csr::Purpose;
@@ -19,6 +18,7 @@ use crate::client::ApiClient;
 use crate::client::connection::Connection;
 use crate::client::credentials::{CredentialProvider, Identity};
 use crate::flow_control::RateLimiter;
+use crate::problems::Problem;
 use crate::supervisor;
 use crate::watch_channel::send_if_different;
 
@@ -109,6 +109,7 @@ impl ClientCertificateManager {
                 _ => time_left.unwrap_or_default(),
             };
             if !is_inline_copy && !wait.is_zero() {
+                Problem::CertificateNotIssued.clear("the client certificate");
                 back_off.reset();
                 sleep(wait.min(RELOAD_PERIOD)).await;
                 continue;
@@ -120,7 +121,7 @@ impl ClientCertificateManager {
             match outcome {
                 Ok(()) => is_inline_copy = false,
                 Err(error) => {
-                    warn!(%error, "cannot get a client certificate");
+                    Problem::CertificateNotIssued.report("the client certificate", error);
                     failures.inc();
                 }
             }

@@ -9,13 +9,13 @@ use keelet_config::{Config, Feature};
 use keelet_model::Node;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tracing::warn;
 
 use super::csr::Purpose;
 use super::store::Store;
 use super::{csr, metrics};
 use crate::client::ApiClient;
 use crate::client::credentials::Identity;
+use crate::problems::Problem;
 use crate::supervisor;
 
 /// The deadline is computed again this often, because the wall clock may be changed during a sleep.
@@ -52,10 +52,11 @@ pub fn start(
                         if let Some(old) = current {
                             ages.observe(Timestamp::now().duration_since(old.not_before).as_secs_f64());
                         }
+                        Problem::CertificateNotIssued.clear("the serving certificate");
                         issued.send_replace(Some(new));
                     }
                     Err(error) => {
-                        warn!(%error, "cannot get a serving certificate");
+                        Problem::CertificateNotIssued.report("the serving certificate", error);
                         failures.inc();
                     }
                 }

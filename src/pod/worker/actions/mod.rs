@@ -25,6 +25,7 @@ use tracing::warn;
 use super::effect::{Operation, Termination};
 use super::start_latency::PullTime;
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::client::objects::Reader;
 use crate::flow_control::{BackOff, ConcurrencyLimiter};
 use crate::images::ImageManager;
@@ -92,13 +93,18 @@ impl ActionRunner {
             Operation::Reset { ids } => async move { self.mark_reset(&ids).await }.map(Ok).boxed(),
             Operation::RemoveContainer(instance) => async move { self.remove(&instance).await }.map(Ok).boxed(),
             Operation::StopSandbox { id } => {
-                let stop =
-                    async move { self.retry_until_done("StopPodSandbox", || self.runtime.cri.stop_sandbox(&id)).await };
+                let stop = async move {
+                    self.retry_until_done(WaitReason::Teardown, "StopPodSandbox", || self.runtime.cri.stop_sandbox(&id))
+                        .await
+                };
                 stop.map(Ok).boxed()
             }
             Operation::RemoveSandbox { id } => {
                 let remove = async move {
-                    self.retry_until_done("RemovePodSandbox", || self.runtime.cri.remove_sandbox(&id)).await
+                    self.retry_until_done(WaitReason::Teardown, "RemovePodSandbox", || {
+                        self.runtime.cri.remove_sandbox(&id)
+                    })
+                    .await
                 };
                 remove.map(Ok).boxed()
             }
@@ -120,17 +126,21 @@ impl ActionRunner {
     }
 
     /// Repeats a step of a teardown until it succeeds, since there is no way around it. `what` continues "waiting for".
-    async fn retry_until_done<E: ToString, F: Future<Output = Result<(), E>>>(&self, what: &str, step: impl Fn() -> F) {
+    async fn retry_until_done<E: ToString, F: Future<Output = Result<(), E>>>(
+        &self,
+        reason: WaitReason,
+        what: &str,
+        step: impl Fn() -> F,
+    ) {
         let mut back_off = BackOff::new(Duration::from_millis(100), Duration::from_secs(10));
         let mut last_problem = None;
-        let wait = self.events.waiting_for(what);
+        let wait = self.events.waiting_for(reason, what);
         while let Some(problem) = step().await.err().map(|error| error.to_string()) {
             wait.set_cause(Some(&problem));
             if last_problem.as_ref() != Some(&problem) {
+                warn!(pod = %self.pod, uid = self.pod.meta.uid, problem, "still waiting for {what}");
                 // An orphan that is known only by its UID has no object to record an event on.
-                if self.pod.meta.name.is_empty() {
-                    warn!(uid = self.pod.meta.uid, problem, "still waiting for {what}");
-                } else {
+                if !self.pod.meta.name.is_empty() {
                     self.events.warning("FailedKillPod", format!("Still waiting for {what}: {problem}"));
                 }
             }

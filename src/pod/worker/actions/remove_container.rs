@@ -7,6 +7,7 @@ use keelet_host::{blocking, files};
 use tracing::warn;
 
 use super::ActionRunner;
+use crate::client::events::WaitReason;
 use crate::pod::observed_state::Instance;
 use crate::pod::spec::sandbox;
 use crate::runtime::rotated_logs;
@@ -20,7 +21,7 @@ impl ActionRunner {
             instance.files.iter().filter(|file| own_dirs.iter().any(|dir| file.starts_with(dir))).cloned().collect();
         own.push(self.log_link(&instance.name, &instance.id));
         own.extend(self.marker_files(&instance.id));
-        self.retry_until_done(&format!("RemoveContainer for {}", instance.name), || {
+        self.retry_until_done(WaitReason::Teardown, &format!("RemoveContainer for {}", instance.name), || {
             self.runtime.cri.remove_container(&instance.id)
         })
         .await;

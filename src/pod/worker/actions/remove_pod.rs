@@ -8,23 +8,31 @@ use keelet_host::files::tree;
 use keelet_host::{blocking, files};
 
 use super::ActionRunner;
+use crate::client::events::WaitReason;
 use crate::runtime;
 
 impl ActionRunner {
     pub async fn unprepare_claims(&self) {
         let managers = &self.runtime.generator.resource_managers;
-        self.retry_until_done("the release of its ResourceClaims", || managers.unprepare(&self.pod.meta.uid)).await;
+        self.retry_until_done(WaitReason::Teardown, "the release of its ResourceClaims", || {
+            managers.unprepare(&self.pod.meta.uid)
+        })
+        .await;
     }
 
     /// Tears down the pod's volumes and its cgroup.
     pub async fn release_resources(&self) {
         let runtime = &self.runtime;
         let uid = &self.pod.meta.uid;
-        self.retry_until_done("the release of its volumes", || runtime.volumes.tear_down(uid)).await;
-        self.retry_until_done("the removal of its cgroup", || runtime.generator.cgroups.remove_pod(uid)).await;
+        self.retry_until_done(WaitReason::Teardown, "the release of its volumes", || runtime.volumes.tear_down(uid))
+            .await;
+        self.retry_until_done(WaitReason::Teardown, "the removal of its cgroup", || {
+            runtime.generator.cgroups.remove_pod(uid)
+        })
+        .await;
     }
 
-    /// Removes the pod's containers, sandboxes, logs and directory.
+    /// Removes the pod's containers, sandboxes and directory.
     pub async fn remove_pod(&self) {
         let runtime = &self.runtime.cri;
         let uid = &self.pod.meta.uid;
@@ -37,13 +45,22 @@ impl ActionRunner {
             }
             Ok::<_, runtime::Error>(())
         };
-        self.retry_until_done("RemoveContainer and RemovePodSandbox", empty_runtime).await;
+        self.retry_until_done(WaitReason::Teardown, "RemoveContainer and RemovePodSandbox", empty_runtime).await;
         let remove_files = || {
-            let paths = self.runtime.generator.config.paths.clone();
-            let uid = uid.clone();
-            blocking(move || remove_logs(&paths, &uid).and_then(|()| tree::remove(&paths.pod(&uid))))
+            let dir = self.runtime.generator.config.paths.pod(uid);
+            blocking(move || tree::remove(&dir))
         };
-        self.retry_until_done("the removal of its files", remove_files).await;
+        self.retry_until_done(WaitReason::Teardown, "the removal of its files", remove_files).await;
+    }
+
+    /// Logs that a crash leaves behind make their pod an orphan, which the next keelet removes.
+    pub async fn remove_logs(&self) {
+        let remove = || {
+            let paths = self.runtime.generator.config.paths.clone();
+            let uid = self.pod.meta.uid.clone();
+            blocking(move || remove_logs(&paths, &uid))
+        };
+        self.retry_until_done(WaitReason::Teardown, "the removal of its logs", remove).await;
     }
 }
 

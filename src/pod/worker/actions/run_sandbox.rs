@@ -3,6 +3,7 @@
 use keelet_host::{blocking, files};
 
 use super::ActionRunner;
+use crate::client::events::WaitReason;
 use crate::pod::spec::{self, sandbox};
 use crate::pod::{WaitingReason, metrics};
 
@@ -47,6 +48,7 @@ impl ActionRunner {
         runtime.generator.resource_managers.checkpoint().await?;
         events
             .during(
+                WaitReason::ContainerRuntime,
                 "its cgroup",
                 runtime.generator.cgroups.ensure_pod(pod, runtime.generator.resource_calculator.pod(pod)),
             )
@@ -56,6 +58,9 @@ impl ActionRunner {
             let outcome = runtime.cri.run_sandbox(sandbox.config, handler.clone()).await;
             outcome.inspect_err(|_| metrics::RUN_SANDBOX_ERRORS.with(&[&handler]).inc())
         });
-        events.during("RunPodSandbox", call).await.map_err(|error| spec::Error::RunPodSandbox(error.message))
+        events
+            .during(WaitReason::ContainerRuntime, "RunPodSandbox", call)
+            .await
+            .map_err(|error| spec::Error::RunPodSandbox(error.message))
     }
 }

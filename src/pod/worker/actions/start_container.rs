@@ -12,6 +12,7 @@ use tracing::warn;
 
 use super::ActionRunner;
 use crate::client::events::EventRecorder;
+use crate::client::events::WaitReason;
 use crate::flow_control::BackOff;
 use crate::pod::metrics;
 use crate::pod::observed_state::{Instance, InstanceState, Marker, Sandbox};
@@ -64,7 +65,8 @@ impl ActionRunner {
             let log = log_dir.join(format!("{}/{attempt}.log", container.name));
             let link = self.log_link(&container.name, &id);
             let call = self.start_container(&id, request.start.resume.is_some());
-            let call = events.during(format!("StartContainer for {}", container.name), call);
+            let call =
+                events.during(WaitReason::ContainerRuntime, format!("StartContainer for {}", container.name), call);
             let (started, linked) = tokio::join!(call, blocking(move || relink(&log, &link)));
             if let Err(error) = linked {
                 warn!(pod = %self.pod, %error, "log collectors may miss this container");
@@ -91,10 +93,16 @@ impl ActionRunner {
         let hook = async {
             if let Some(hook) = &container.lifecycle.post_start {
                 let target = self.target(&id, container);
-                events.during(format!("the postStart hook of {}", container.name), target.run_hook(hook)).await?;
+                events
+                    .during(
+                        WaitReason::Hook,
+                        format!("the postStart hook of {}", container.name),
+                        target.run_hook(hook),
+                    )
+                    .await?;
             }
             let what = format!("the record that the postStart hook of {} has run", container.name);
-            self.retry_until_done(&what, || self.unmark(&id, Marker::PostStart)).await;
+            self.retry_until_done(WaitReason::Hook, &what, || self.unmark(&id, Marker::PostStart)).await;
             Ok::<_, HandlerError>(())
         };
         let Some(Err(problem)) = cancel.run_until_cancelled(hook).await else { return Ok(()) };
@@ -130,9 +138,10 @@ impl ActionRunner {
     /// Records the event. Secrets' values are hidden first, since the runtime's message may quote a command.
     fn record_failure(&self, events: &EventRecorder, waiting_reason: WaitingReason) -> WaitingReason {
         let reason = waiting_reason.reason;
+        let is_about_image = waiting_reason.is_about_image();
         let message = self.objects.redact(waiting_reason.message);
         // The image's own events have given the details.
-        events.warning("Failed", format!("Error: {}", if reason.contains("Image") { reason } else { &message }));
+        events.warning("Failed", format!("Error: {}", if is_about_image { reason } else { &message }));
         WaitingReason { reason, message }
     }
 
@@ -149,7 +158,7 @@ impl ActionRunner {
             };
             let pull = images::ImageRequest { image: &volume.reference, pull_policy: volume.pull_policy, ..pull };
             let ensure = Box::pin(self.runtime.images.ensure_exists(pull));
-            let image = pull.events.during(format!("image {}", volume.reference), ensure).await?;
+            let image = pull.events.during(WaitReason::Image, format!("image {}", volume.reference), ensure).await?;
             let user_specified_image = volume.reference.clone();
             specs.insert(
                 mount.name.clone(),
@@ -187,7 +196,7 @@ impl ActionRunner {
         let backing_off_from = request.pull_backing_off_from.as_deref();
         let image = async {
             if !pod.is_static() {
-                events.during("the list of Services", runtime.generator.services.listed()).await;
+                events.during(WaitReason::ApiServer, "the list of Services", runtime.generator.services.listed()).await;
             }
             let image = &container.image;
             let pull_policy = container.image_pull_policy;
@@ -203,7 +212,8 @@ impl ActionRunner {
             };
             let _pulling = self.pull_time.measure();
             let volume_images = self.ensure_volume_images(container, pull).await?;
-            let image = events.during(format!("image {image}"), runtime.images.ensure_exists(pull)).await?;
+            let image =
+                events.during(WaitReason::Image, format!("image {image}"), runtime.images.ensure_exists(pull)).await?;
             Ok::<_, images::ImageError>((image, volume_images))
         };
         let Some((image, volume_images)) = cancel.run_until_cancelled(image).await.transpose()? else {
@@ -236,7 +246,13 @@ impl ActionRunner {
             target_id,
             cancel,
         };
-        let config = match events.during(format!("the environment and devices of {}", start.name), inputs.build()).await
+        let config = match events
+            .during(
+                WaitReason::ContainerConfig,
+                format!("the environment and devices of {}", start.name),
+                inputs.build(),
+            )
+            .await
         {
             _ if cancel.is_cancelled() => return Ok(None),
             built => built.map_err(config_error)?,
@@ -248,7 +264,13 @@ impl ActionRunner {
             config: Some(config),
             sandbox_config: Some(sandbox.clone()),
         };
-        match events.during(format!("CreateContainer for {}", start.name), runtime.cri.create_container(request)).await
+        match events
+            .during(
+                WaitReason::ContainerRuntime,
+                format!("CreateContainer for {}", start.name),
+                runtime.cri.create_container(request),
+            )
+            .await
         {
             Ok(id) => {
                 events.normal("Created", format!("Created container: {}", container.name));

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use keelet_model::{Container, seconds};
 use tokio::time::{Instant, sleep_until};
-use tracing::warn;
+use tracing::info;
 
 use super::ActionRunner;
+use crate::client::events::WaitReason;
 use crate::pod::observed_state::{Instance, InstanceState, Marker};
 use crate::pod::worker::effect::Termination;
 use crate::pod::worker::plan::{StopReason, is_replaced_after};
@@ -38,11 +39,12 @@ impl ActionRunner {
                 && matches!(instance.state, InstanceState::Running(_))
                 && reason != StopReason::RestartAllContainers
                 && let target = self.target(&instance.id, container)
-                && let Err(problem) =
-                    events.during(format!("the preStop hook of {}", instance.name), target.run_hook(hook)).await
+                && let Err(problem) = events
+                    .during(WaitReason::Hook, format!("the preStop hook of {}", instance.name), target.run_hook(hook))
+                    .await
             {
                 let problem = self.objects.redact(problem.to_string());
-                warn!(pod = %self.pod, container = instance.name, problem, "a preStop hook failed");
+                info!(pod = %self.pod, container = instance.name, problem, "a preStop hook failed");
                 events.warning("FailedPreStopHook", "PreStopHook failed");
             }
             drop(
@@ -76,7 +78,7 @@ impl ActionRunner {
             };
             let is_sooner = async { termination.wait_for(|termination| deadline(termination) < until).await.is_ok() };
             tokio::select! {
-                () = self.retry_until_done(&what, call) => return,
+                () = self.retry_until_done(WaitReason::Teardown, &what, call) => return,
                 true = is_sooner => {}
             }
         }

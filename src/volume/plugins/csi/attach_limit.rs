@@ -9,7 +9,6 @@ use keelet_model::{CsiDriverSpec, CsiVolumeSource, seconds};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
-use tracing::warn;
 
 use super::driver_object::CsiDriverWatch;
 use super::drivers::CsiDrivers;
@@ -17,6 +16,7 @@ use super::names::attachment_name;
 use super::node_info::NodeInfoManager;
 use super::proto;
 use crate::client::{ApiClient, resource_path};
+use crate::problems::Problem;
 use crate::volume::error::Error;
 use crate::volume::plugins::host::VolumeHost;
 
@@ -25,6 +25,7 @@ pub async fn follow(api: ApiClient, driver: String, drivers: Arc<CsiDrivers>, no
     let mut object = CsiDriverWatch::new(api, &driver);
     let mut exhausted = drivers.exhausted.subscribe();
     let mut period = 0;
+    let problem = Problem::DriverNotPublished.about(&driver);
     loop {
         tokio::select! {
             spec = object.next() => {
@@ -34,9 +35,8 @@ pub async fn follow(api: ApiClient, driver: String, drivers: Arc<CsiDrivers>, no
             Some(()) = OptionFuture::from((period > 0).then(|| sleep(seconds(period)))) => {}
             Ok(()) = exhausted.changed(), if period > 0 => {}
         }
-        if let Err(error) = publish(&driver, &drivers, &node_info).await {
-            warn!(driver, %error, "cannot update a CSI driver's limit of volumes");
-        }
+        let failure = publish(&driver, &drivers, &node_info).await.err();
+        problem.set(failure.map(|error| format!("cannot update its limit of volumes: {error}")));
     }
 }
 

@@ -19,7 +19,9 @@ pub mod vol_data_recovery;
 
 use std::path::{Path, PathBuf};
 
+use k8s_openapi::api::storage::v1::VolumeAttachment;
 use keelet_model::{CsiVolumeSource, PluginVolumeSource};
+use serde_json::Value;
 use tonic::async_trait;
 
 use self::client::NodeCapability;
@@ -30,6 +32,7 @@ use self::target_paths::{TargetPaths, staging_path};
 use super::context::VolumeContext;
 use super::host::VolumeHost;
 use super::interface::{Attacher, BlockMapper, DeviceMounter, Mounter, PluginProperties, VolumePlugin};
+use crate::client::resource_path;
 use crate::volume::error::Error;
 use crate::volume::expansion::Expansion;
 use crate::volume::mount_request::MountRequest;
@@ -93,6 +96,17 @@ impl VolumePlugin for CsiVolumeSource {
     async fn wait_until_not_attachable(&self, host: &VolumeHost) {
         let mut driver = CsiDriverWatch::new(host.api.clone(), &self.driver);
         while driver.next().await.is_none_or(|spec| spec.attach_required != Some(false)) {}
+    }
+
+    async fn attachment_state(&self, host: &VolumeHost) -> Option<String> {
+        let name = names::attachment_name(self, &host.config.node_name);
+        let attachment = host.api.get::<Value>(&resource_path::object::<VolumeAttachment>(&name)).await;
+        // A node is refused the VolumeAttachments that do not exist, so the error says little.
+        let Ok(attachment) = attachment else { return Some(format!("there is no VolumeAttachment {name} to be read")) };
+        Some(match attachment["status"]["attachError"]["message"].as_str() {
+            Some(error) => format!("the VolumeAttachment {name} has failed: {error}"),
+            None => format!("the VolumeAttachment {name} waits for the attacher of {}", self.driver),
+        })
     }
 
     async fn has_exhausted_attach_limit(&self, host: &VolumeHost, request: &MountRequest) -> bool {

@@ -8,7 +8,7 @@ use keelet_host::lock;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::async_trait;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::client::CsiClient;
 use super::drivers::CsiDrivers;
@@ -19,6 +19,7 @@ use super::{attach_limit, proto};
 use crate::client::ApiClient;
 use crate::flow_control::BackOff;
 use crate::plugins::{HandlerError, Plugin, PluginHandler, PluginSocket};
+use crate::problems::Problem;
 use crate::supervisor;
 use crate::volume::error::Error;
 
@@ -105,8 +106,9 @@ impl PluginHandler for CsiRegistrationHandler {
         let Some(driver) = self.drivers.remove(socket) else { return };
         info!(driver, "a CSI driver has gone");
         let mut back_off = BackOff::for_api();
+        let problem = Problem::DriverNotPublished.about(&driver);
         while let Err(error) = self.unpublish_driver(&driver).await {
-            warn!(driver, %error, "cannot take a CSI driver off the Node");
+            problem.report(format!("cannot take it off the Node: {error}"));
             back_off.wait().await;
         }
     }
