@@ -7,7 +7,7 @@ use crate::config::HEADER;
 use crate::credentials::allow_joining;
 use crate::harness::*;
 
-/// The .deb and the tarball.
+/// The .deb, the tarball, the .rpm, the image, the plugin, its krew manifest, the bill of materials and the checksums.
 static PACKAGES: LazyLock<Vec<String>> =
     LazyLock::new(|| sh(&format!("scripts/package {KEELET} $(mktemp -d)")).lines().map(Into::into).collect());
 
@@ -34,6 +34,36 @@ fn the_package_and_the_tarball_hold_all_their_parts() {
             "ls share/{zsh/*/_keelet,fish/*/keelet.fish,keelet/dynamic-config-{rbac,example}.yaml,doc/keelet/install.md}",
         );
     }
+}
+
+#[test]
+fn the_rest_of_a_release_is_whole() {
+    let [deb, _, rpm, image, plugin, krew, sbom, checksums] = &PACKAGES[..] else { panic!("{PACKAGES:?}") };
+    assert_eq!(sh(&format!("cd $(dirname {checksums}); sha256sum --check {checksums} | grep -c ': OK'")), "7");
+
+    let of_deb = sh(&format!(
+        "dpkg-deb --fsys-tarfile {deb} | tar -t | grep -v '/$' | sed 's/^.//; s/vendor-comp.*/site-functions\\/_keelet/'"
+    ));
+    let of_rpm = sh(&format!("rpm --dbpath $(mktemp -d) -qlp {rpm}"));
+    assert!(
+        of_deb.lines().count() > 20 && of_deb.lines().all(|file| of_rpm.lines().any(|known| known == file)),
+        "{of_rpm}"
+    );
+    assert!(sh(&format!("rpm --dbpath $(mktemp -d) -qp --scripts {rpm}")).contains("keelet deactivate"));
+
+    let layer = format!(
+        r#"blob() {{ tar -xOf {image} blobs/$(jq -r "$1.digest" | tr : /); }}
+        tar -xOf {image} index.json | blob '.manifests[0]' | blob '.layers[0]'"#
+    );
+    let version = sh(&format!("cd $(mktemp -d); {{ {layer}; }} | tar -xz; usr/local/bin/keelet --version"));
+    assert_eq!(version, VERSION.replace("Kubernetes", "keelet"));
+
+    let completed = format!("cd $(mktemp -d); tar -xf {plugin}; ./kubectl_complete-keelet sw");
+    assert!(sh(&completed).starts_with("switch"));
+    let checksum = sh(&format!("sha256sum <{plugin} | cut -d' ' -f1"));
+    assert!(sh(&format!("cat {krew}")).contains(&format!("sha256: {checksum}")));
+    let licence = format!("jq -r '.components[] | select(.name == \"tokio\").licenses[0].expression' {sbom}");
+    assert_eq!(sh(&licence), "MIT");
 }
 
 fn upload(source: &str, target: &str) {
@@ -178,7 +208,7 @@ fn install_upstream() {
         printf '%s\n' 'Package: kubelet' 'Version: 1.34' 'Architecture: all' 'Description: upstream' >root/DEBIAN/control
         printf '%s\n' [Service] ExecStart=/usr/bin/kubelet Restart=always [Install] WantedBy=multi-user.target >$units/kubelet.service
         { echo [Service]; echo ExecStart=; grep -E '^(Environment|ExecStart)' $OLDPWD/systemd/keelet.service; } |
-          sed 's|=keelet|=/usr/bin/kubelet|' >$units/kubelet.service.d/10-kubeadm.conf
+          sed 's|=keelet|=/usr/bin/kubelet|; s| .KEELET_ARGS||' >$units/kubelet.service.d/10-kubeadm.conf
         dpkg-deb -Znone --build root kubelet.deb >&2; realpath kubelet.deb"#);
     upload(&deb, "/root/kubelet.deb");
     guest::run(&format!("{DPKG} -i /root/kubelet.deb; systemctl daemon-reload; systemctl enable --now kubelet"));
