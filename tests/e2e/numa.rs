@@ -45,9 +45,12 @@ fn assert_places(ns: &Space) {
 
 #[test]
 fn pods_are_placed_as_the_kubelet_places_them_and_stay_there_under_either_agent() {
+    beside_the_last_tests(place_pods_and_change_the_agent);
+}
+
+fn place_pods_and_change_the_agent() {
+    guest::give_two_numa_nodes();
     let ns = Space::alone_in_guest();
-    api::await_empty(guest::NAME);
-    guest::reboot_with_two_numa_nodes();
     let plugin = Plugin::listen(&guest::plugin_socket("gpu"), GPU, false);
     // Of several devices that would do, the kubelet takes any.
     plugin.sick.send_replace("ab");

@@ -77,12 +77,10 @@ pub fn power_off() {
     }
 }
 
-/// Lasts until the end of the test. Needs [`super::Space::alone_in_guest`].
-pub fn reboot_with_two_numa_nodes() {
+/// Call this before the guest boots, so in a test that has a cluster of its own.
+pub fn give_two_numa_nodes() {
+    assert!(QEMU.lock().unwrap_or_else(PoisonError::into_inner).is_none());
     HAS_TWO_NUMA_NODES.store(true, SeqCst);
-    run("sync");
-    power_off();
-    power_on();
 }
 
 /// Returns the path of a socket beside the guest. Whoever listens there is a plugin in the guest's `plugins_registry`.
@@ -163,11 +161,9 @@ pub(super) fn save_journal() {
 
 /// Undoes what a test has done to it.
 pub(super) fn restore() {
-    if HAS_TWO_NUMA_NODES.swap(false, SeqCst) {
-        run("systemctl stop 'plugin-*'");
-        restart_agent("", "");
-        run("sync");
-        power_off();
+    // Such a guest ends with its test.
+    if HAS_TWO_NUMA_NODES.load(SeqCst) {
+        return;
     }
     if QEMU.lock().unwrap_or_else(PoisonError::into_inner).is_none() {
         power_on();

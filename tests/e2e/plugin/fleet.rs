@@ -102,5 +102,5 @@ fn a_fleet_is_switched_configured_questioned_and_switched_back() {
     assert_eq!(container(), before.0);
     assert!(condition(&api::get(&api::node_path(guest::NAME)), "KubeletConfigOk").is_null());
     assert_eq!(guest::run("find /etc /usr/local/bin -name 'keelet-switch*' -o -name '11-keelet*'"), "");
-    assert_eq!(api::get("/api/v1/namespaces/kube-system/pods")["items"], json!([]));
+    until("the end of the plugin's pods", || api::get("/api/v1/namespaces/kube-system/pods")["items"] == json!([]));
 }
