@@ -118,9 +118,10 @@ impl Config {
         let field_error =
             |field: &str, problem: &str| LineNumbers::of(kubelet.as_bytes()).field_error(&origin, field, problem);
         let layer = Layer::parse(origin.clone(), kubelet.as_bytes())?;
+        let field_flags: Vec<FlagValue> = flags.fields().into_iter().flatten().collect();
         let is_given =
-            |flag: &FlagValue| layer.fields.pointer(&pointer(flag.path)).is_some_and(|value| !value.is_null());
-        let overriding: Vec<FlagValue> = flags.fields().into_iter().flatten().filter(is_given).collect();
+            |flag: &&FlagValue| layer.fields.pointer(&pointer(flag.path)).is_some_and(|value| !value.is_null());
+        let overriding: Vec<&FlagValue> = field_flags.iter().filter(is_given).collect();
         layers.add_strictly(layer);
 
         // The ConfigMap may repeat any value of the local configuration, either with or without the flags applied.
@@ -130,7 +131,7 @@ impl Config {
         let forbidden = against_files.intersection(&against_flags);
         layers.refusals.extend(forbidden.map(|field| field_error(field, LOCAL_ONLY_MESSAGE)));
         let has_few_files = asked["maxOpenFiles"].as_u64() < Some(MIN_OPEN_FILES.min(local.kubelet.max_open_files));
-        if has_few_files && flags.fields().iter().flatten().all(|flag| flag.path != "maxOpenFiles") {
+        if has_few_files && field_flags.iter().all(|flag| flag.path != "maxOpenFiles") {
             layers.refusals.push(field_error("maxOpenFiles", &format!("must be {MIN_OPEN_FILES} or more")));
         }
         let mut config = Self::assemble(local.options, layers, flags, release)?;
@@ -139,7 +140,7 @@ impl Config {
         }
 
         let effective = json!(config.kubelet);
-        for FlagValue { flag, path, .. } in overriding {
+        for &FlagValue { flag, path, .. } in overriding {
             if path != "featureGates" && effective.pointer(&pointer(path)) != asked.pointer(&pointer(path)) {
                 config
                     .warnings

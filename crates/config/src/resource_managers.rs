@@ -51,7 +51,7 @@ fn enabled_cpu_options(config: &KubeletConfig) -> impl Iterator<Item = serde_jso
     names.map(|name| CpuPolicyOption::deserialize(&serde_json::Value::from(name.as_str())))
 }
 
-/// Returns the first field that is invalid, with the reason.
+/// Returns each field that is invalid, with the reason.
 pub(crate) fn invalid_fields(config: &KubeletConfig) -> impl Iterator<Item = (&'static str, String)> {
     let problems = [
         ("cpuManagerPolicyOptions", cpu_options_problem(config)),

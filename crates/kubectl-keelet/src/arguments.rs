@@ -105,30 +105,18 @@ pub struct Logs {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("which").required(true).multiple(true).args(["names", "selector", "all"])))]
 pub struct Doctor {
     #[command(flatten)]
-    pub nodes: Nodes,
-    /// Take every node
-    #[arg(long)]
-    pub all: bool,
-    #[command(flatten)]
-    pub pod: NodePod,
+    pub on: PodsOnNodes,
     /// wide also prints the checks that have passed
     #[arg(short, long, value_name = "FORMAT")]
     pub output: Option<Format>,
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("which").required(true).multiple(true).args(["names", "selector", "all"])))]
 pub struct Switch {
     #[command(flatten)]
-    pub nodes: Nodes,
-    /// Take every node
-    #[arg(long)]
-    pub all: bool,
-    #[command(flatten)]
-    pub pod: NodePod,
+    pub on: PodsOnNodes,
     /// Go back to the kubelet
     #[arg(long, conflicts_with = "flags")]
     pub back: bool,
@@ -186,6 +174,18 @@ pub struct Nodes {
     /// Take the nodes with these labels, as in pool=web
     #[arg(short = 'l', long, value_name = "SELECTOR")]
     pub selector: Option<String>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("which").required(true).multiple(true).args(["names", "selector", "all"])))]
+pub struct PodsOnNodes {
+    #[command(flatten)]
+    pub nodes: Nodes,
+    /// Take every node
+    #[arg(long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub pod: NodePod,
 }
 
 #[derive(Args)]

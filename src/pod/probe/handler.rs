@@ -185,12 +185,9 @@ impl HandlerTarget {
     }
 
     async fn probe_tcp(&self, host: &str, port: &PortNumberOrName) -> Result<ProbeOutcome, HandlerError> {
-        let address = self.address(host, port)?;
-        let connect = async {
-            let (host, port) = address.rsplit_once(':').unwrap_or_default();
-            let found = resolver::resolve(host.trim_matches(['[', ']']), port.parse().unwrap_or_default()).await?;
-            TcpStream::connect(&found[..]).await
-        };
+        let (host, port) = self.host_and_port(host, port)?;
+        let address = join_host_port(&host, port)?;
+        let connect = async { TcpStream::connect(&resolver::resolve(&host, port).await?[..]).await };
         Ok(match connect.await {
             Ok(_) => ProbeOutcome::Success,
             Err(error) => ProbeOutcome::Failure(format!("dial tcp {address}: {error}")),
@@ -226,16 +223,17 @@ impl HandlerTarget {
         })
     }
 
-    /// `host:port`, where the host defaults to the pod.
     fn address(&self, host: &str, port: &PortNumberOrName) -> Result<String, HandlerError> {
+        let (host, port) = self.host_and_port(host, port)?;
+        join_host_port(&host, port)
+    }
+
+    /// The host defaults to the pod.
+    fn host_and_port(&self, host: &str, port: &PortNumberOrName) -> Result<(String, u16), HandlerError> {
         let port = self.container.port_number(port).map_err(|error| HandlerError::UnknownPort(error.into()))?;
         let host =
             if host.is_empty() { self.pod_ip.ok_or(HandlerError::NoPodIp)?.to_string() } else { host.to_owned() };
-        match host {
-            host if host.contains(':') => Ok(format!("[{host}]:{port}")),
-            host if host.contains(['/', '@', '?', '#', '\\']) => Err(HandlerError::InvalidHost(host)),
-            host => Ok(format!("{host}:{port}")),
-        }
+        Ok((host, port))
     }
 
     fn request(&self, get: &HttpGetAction, agent: &'static str) -> Result<(Uri, HeaderMap), HandlerError> {
@@ -260,6 +258,15 @@ impl HandlerTarget {
             }
         }
         Ok((url, headers))
+    }
+}
+
+/// Refuses a host that would change the rest of a URL.
+fn join_host_port(host: &str, port: u16) -> Result<String, HandlerError> {
+    match host {
+        _ if host.contains(':') => Ok(format!("[{host}]:{port}")),
+        _ if host.contains(['/', '@', '?', '#', '\\']) => Err(HandlerError::InvalidHost(host.into())),
+        _ => Ok(format!("{host}:{port}")),
     }
 }
 

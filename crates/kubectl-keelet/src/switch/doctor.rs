@@ -43,9 +43,9 @@ struct Report {
 
 /// Its exit code is that of `keelet doctor` on the worst node.
 pub async fn run(cluster: &Cluster, arguments: Doctor) -> Result<ExitCode> {
-    let nodes = Node::select(cluster, &arguments.nodes).await?;
+    let nodes = Node::select(cluster, &arguments.on.nodes).await?;
     let reports = cluster::for_each(&nodes, async |node| {
-        let findings = check(cluster, node, &arguments.pod).await.unwrap_or_else(|error| {
+        let findings = check(cluster, node, &arguments.on.pod).await.unwrap_or_else(|error| {
             let text = format!("the node cannot be checked: {error:#}");
             vec![Finding { level: Level::Blocker, topic: "doctor".into(), text, remedy: None }]
         });

@@ -21,7 +21,7 @@ use crate::progress::Progress;
 
 pub async fn run(cluster: &Cluster, arguments: Switch) -> Result<ExitCode> {
     let agent = if arguments.back { "the kubelet" } else { "keelet" };
-    let mut nodes = Node::select(cluster, &arguments.nodes).await?;
+    let mut nodes = Node::select(cluster, &arguments.on.nodes).await?;
     let total = nodes.len();
     nodes.retain(|node| node.runs_keelet() == arguments.back);
     let mut done = total - nodes.len();
@@ -71,7 +71,7 @@ async fn switch_node(cluster: &Cluster, name: &str, arguments: &Switch) -> Resul
     let mut words = vec![if arguments.back { "switch-back" } else { "switch" }, &timeout];
     words.extend(arguments.force.then_some("--force"));
     // The time covers a way back too.
-    let outcome = node_pod::run(cluster, name, &arguments.pod, &words, 2 * arguments.timeout).await?;
+    let outcome = node_pod::run(cluster, name, &arguments.on.pod, &words, 2 * arguments.timeout).await?;
     let log: Vec<_> = outcome.log.lines().map(|line| format!("  {line}")).collect();
     ensure!(outcome.exit_code == 0, "its pod says:\n{}", log.join("\n"));
 
