@@ -19,7 +19,7 @@ use super::error::ApiError;
 use super::input::{Input, Update};
 use super::model::{ApiObject, EndpointSlice, LocalPods, MalformedObject, NamespacedName, Service};
 use crate::client::protobuf::{self, FromProtobuf};
-use crate::client::reflector::{Change, Reflector};
+use crate::client::reflector::{Change, Page, Reflector};
 use crate::client::services::{ServiceLink, Services};
 use crate::client::{self, ApiClient, resource_path, service_objects};
 use crate::pod;
@@ -89,13 +89,22 @@ pub async fn services(api: ApiClient, config: Arc<Config>, informer: Services, i
     // Services do not wait for the release to be known, and are routed meanwhile.
     let skips_labelled = || config.emulation.known_release().is_some_and(Release::skips_services_labelled_headless);
     let is_routed = |service: &Service| !(service.is_labelled_headless && skips_labelled());
+    let mut listed_links = Vec::new();
     loop {
         let (change, links) = match next_change(&mut watch, Service::KIND, || shared = None).await {
-            Change::Listed(all) => {
-                shared.get_or_insert_with(|| informer.share_watch());
-                let mut links = Vec::new();
-                let routed = all.into_iter().map(|WatchedService(one, link)| (one, links.extend(link)).0).collect();
-                (Change::Listed(routed), Some(Change::Listed(links)))
+            Change::Listed(page) => {
+                if page.is_first {
+                    listed_links.clear();
+                }
+                let page = page.filter_map(|WatchedService(one, link)| {
+                    listed_links.extend(link);
+                    Some(one)
+                });
+                let links = page.is_last.then(|| {
+                    shared.get_or_insert_with(|| informer.share_watch());
+                    Change::Listed(std::mem::take(&mut listed_links))
+                });
+                (Change::Listed(page), links)
             }
             Change::Applied(WatchedService(one, link)) => (Change::Applied(one), link.map(Change::Applied)),
             Change::Deleted(WatchedService(one, link)) => (Change::Deleted(one), link.map(Change::Deleted)),
@@ -120,14 +129,12 @@ pub async fn endpoint_slices(api: ApiClient, inputs: Sender<Input>) {
     }
 }
 
-fn update_for<T: ApiObject>(change: Change<Lenient<T>>, is_wanted: impl Fn(&T) -> bool) -> Update<T> {
+fn update_for<T: ApiObject>(change: Change<Lenient<T>, Page<Lenient<T>>>, is_wanted: impl Fn(&T) -> bool) -> Update<T> {
     match change {
-        Change::Listed(all) => Update::All(
-            all.into_iter()
-                .map(Lenient::skip_if_malformed)
-                .filter_map(|(name, one)| Some((name, one.filter(&is_wanted)?)))
-                .collect(),
-        ),
+        Change::Listed(page) => Update::Page(page.filter_map(|one| {
+            let (name, one) = one.skip_if_malformed();
+            Some((name, one.filter(&is_wanted)?))
+        })),
         Change::Applied(one) => {
             let (name, one) = one.skip_if_malformed();
             Update::One(name, one.filter(&is_wanted))
@@ -142,9 +149,13 @@ pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
             .starting_from_watch_cache()
             .with_offline_cache()
             .in_protobuf();
+    let mut listed = Vec::new();
     loop {
         let node = match next_change(&mut watch, "Node", || {}).await {
-            Change::Listed(mut all) => all.pop(),
+            Change::Listed(page) => match page.add_to(&mut listed) {
+                Some(mut all) => all.pop(),
+                None => continue,
+            },
             Change::Applied(node) => Some(node),
             Change::Deleted(_) => None,
         };
@@ -171,10 +182,15 @@ pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
         .with_offline_cache();
     let mut known = BTreeMap::new();
     // The first sync waits for this list. An error counts as an empty list, because Services work without the ranges.
-    let mut change = watch.try_next().await.unwrap_or(Change::Listed(Vec::new()));
+    let mut change = watch.try_next_in_pages().await.unwrap_or(Change::Listed(Page::whole(Vec::new())));
+    let mut listed = Vec::new();
     loop {
         match change {
-            Change::Listed(all) => known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect(),
+            Change::Listed(page) => {
+                if let Some(all) = page.add_to(&mut listed) {
+                    known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect();
+                }
+            }
             Change::Applied(one) => drop(known.insert(one.metadata.name, one.spec.cidrs)),
             Change::Deleted(one) => drop(known.remove(&one.metadata.name)),
         }
@@ -204,11 +220,11 @@ async fn next_change<T: DeserializeOwned + Send + 'static>(
     watch: &mut Reflector<T>,
     kind: &str,
     mut on_error: impl FnMut(),
-) -> Change<T> {
+) -> Change<T, Page<T>> {
     let mut was_forbidden = None;
     let mut refusal = None;
     loop {
-        match watch.try_next().await.map_err(ApiError) {
+        match watch.try_next_in_pages().await.map_err(ApiError) {
             Ok(change) => {
                 if was_forbidden.is_some() {
                     info!("the proxier's watch of {kind}s works again");

@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 
 use super::error::ExplainError;
 use super::model::{EndpointSlice, Explanation, LocalPods, NamespacedName, Service};
+use crate::client::reflector::Page;
 
 /// How many inputs may wait for the sync loop before their senders have to wait.
 pub const QUEUE_LENGTH: usize = 512;
@@ -24,8 +25,8 @@ pub enum Input {
 
 /// A change to the objects of one kind.
 pub enum Update<T> {
-    /// A list, which replaces all objects.
-    All(Vec<(NamespacedName, T)>),
+    /// A page of a list. With its last page, the list replaces all objects.
+    Page(Page<(NamespacedName, T)>),
     /// One object. It is `None` if it was deleted, is malformed, or has nothing to route.
     One(NamespacedName, Option<T>),
 }

@@ -157,19 +157,23 @@ impl SyncLoop {
 
     fn apply(&mut self, input: Input) {
         match input {
-            Input::Services(Update::All(all)) => {
-                METRICS.service_changes.add(all.len());
-                self.model.set_services(all);
-                self.mark_listed(Informer::Services);
+            Input::Services(Update::Page(page)) => {
+                METRICS.service_changes.add(page.objects.len());
+                if page.is_last {
+                    self.mark_listed(Informer::Services);
+                }
+                self.model.list_services(page);
             }
             Input::Services(Update::One(name, service)) => {
                 METRICS.service_changes.add(1);
                 self.model.set_service(name, service);
             }
-            Input::Slices(Update::All(all)) => {
-                METRICS.endpoint_changes.add(all.len());
-                self.model.set_slices(all);
-                self.mark_listed(Informer::Slices);
+            Input::Slices(Update::Page(page)) => {
+                METRICS.endpoint_changes.add(page.objects.len());
+                if page.is_last {
+                    self.mark_listed(Informer::Slices);
+                }
+                self.model.list_slices(page);
             }
             Input::Slices(Update::One(name, slice)) => {
                 METRICS.endpoint_changes.add(1);

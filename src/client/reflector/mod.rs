@@ -5,6 +5,7 @@
 //! if its stream has ended on time. After an outage the reflector relists, and after a stream that merely ended early
 //! it first checks that etcd's revision has not gone back.
 
+mod change;
 mod decoding;
 mod stream;
 
@@ -18,10 +19,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
+pub use self::change::{Change, Page};
 use self::decoding::{Encoding, Event, Versioned};
 use self::stream::{WatchStream, escape};
 use super::offline::{Journal, Lines};
-use super::protobuf::{FromProtobuf, ListMeta};
+use super::protobuf::FromProtobuf;
 use super::{ApiClient, Error, retry_after};
 use crate::flow_control::BackOff;
 use crate::problems::Problem;
@@ -32,13 +34,11 @@ const LIST_BACK_OFF: BackOff = BackOff::new(Duration::from_millis(800), Duration
 /// A watch that has lasted this long shows that the list before it was of use, and resets the lists' back-off.
 const STABLE_WATCH_AGE: Duration = Duration::from_secs(30);
 
-/// What a reflector has learned of its collection.
-pub enum Change<T> {
-    /// Everything that exists. What is not in it has been deleted.
-    Listed(Vec<T>),
-    /// An object was added or modified.
-    Applied(T),
-    Deleted(T),
+/// What a list keeps between two of its pages.
+#[derive(Default)]
+struct UnfinishedList {
+    continue_token: String,
+    lines: Lines,
 }
 
 /// Lists and watches one collection. It keeps no objects, and makes requests only while its caller waits for a change.
@@ -58,6 +58,7 @@ pub struct Reflector<T> {
     /// Whether the last stream ended early, and the revision has not been checked since.
     ended_early: bool,
     next_list: ListMode,
+    unfinished_list: Option<Box<UnfinishedList>>,
     journal: Option<Arc<Journal>>,
     has_tried_list: bool,
     encoding: Encoding<T>,
@@ -89,6 +90,7 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
             watches_collection: !field_selector.starts_with("metadata.name="),
             ended_early: false,
             next_list: ListMode::Paged,
+            unfinished_list: None,
             journal: None,
             has_tried_list: false,
             encoding: Encoding::Json,
@@ -148,6 +150,24 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
 
     /// Waits for the next change or error. The call after an error backs off first.
     pub async fn try_next(&mut self) -> Result<Change<T>, Error> {
+        // The earlier pages went with the call that was dropped.
+        self.unfinished_list = None;
+        let mut earlier = Vec::new();
+        loop {
+            match self.try_next_in_pages().await? {
+                Change::Listed(page) => {
+                    if let Some(all) = page.add_to(&mut earlier) {
+                        return Ok(Change::Listed(all));
+                    }
+                }
+                Change::Applied(object) => return Ok(Change::Applied(object)),
+                Change::Deleted(object) => return Ok(Change::Deleted(object)),
+            }
+        }
+    }
+
+    /// Like [`Self::try_next`], for a caller that has no room for a second copy of its collection.
+    pub async fn try_next_in_pages(&mut self) -> Result<Change<T, Page<T>>, Error> {
         loop {
             if let Some(time) = self.not_before {
                 sleep_until(time).await;
@@ -229,8 +249,8 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
         Ok(current.metadata.resource_version.parse::<u64>().ok() < resource_version.parse().ok())
     }
 
-    /// Takes one step: a list, or one event of the watch. Returns `None` if that step gave no change.
-    async fn advance(&mut self) -> Result<Option<Change<T>>, Error> {
+    /// Takes one step: a page of a list, or one event of the watch. Returns `None` if that step gave no change.
+    async fn advance(&mut self) -> Result<Option<Change<T, Page<T>>>, Error> {
         let Some(resource_version) = &self.resource_version else {
             return Ok(Some(Change::Listed(self.list_or_read_journal().await?)));
         };
@@ -286,48 +306,56 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
     }
 
     /// Only the first list may come from the journal, and only if the API server is unreachable.
-    async fn list_or_read_journal(&mut self) -> Result<Vec<T>, Error> {
+    async fn list_or_read_journal(&mut self) -> Result<Page<T>, Error> {
         let is_first = !self.has_tried_list;
         self.has_tried_list = true;
         if let Some(journal) = self.journal.clone().filter(|journal| is_first && journal.exists()) {
-            if let Some(answer) = self.api.clone().unless_unreachable(self.list()).await {
-                return answer;
+            if let Some(answer) = self.api.clone().unless_unreachable(self.list_all()).await {
+                return answer.map(Page::whole);
             }
             if let Some(all) = blocking(move || journal.read()).await {
+                return Ok(Page::whole(all));
+            }
+        }
+        self.list_page().await
+    }
+
+    async fn list_all(&mut self) -> Result<Vec<T>, Error> {
+        let mut earlier = Vec::new();
+        loop {
+            if let Some(all) = self.list_page().await?.add_to(&mut earlier) {
                 return Ok(all);
             }
         }
-        self.list().await
     }
 
     /// Lists with a consistent read, unless the caller has waived that, because a stale list would stop pods that
-    /// should run.
-    async fn list(&mut self) -> Result<Vec<T>, Error> {
-        self.restores.mark_unchanged();
-        self.ended_early = false;
-        let mut all = Vec::new();
-        let mut lines = Lines::default();
-        let mut list_meta = ListMeta::default();
-        loop {
-            let mode = std::mem::take(&mut self.next_list);
-            let path = match mode {
-                ListMode::Paged => {
-                    format!("{}&limit={PAGE_SIZE}&continue={}", self.query, escape(&list_meta.r#continue))
-                }
-                ListMode::Unpaged => self.query.clone(),
-                ListMode::FromWatchCache => format!("{}&resourceVersion=0", self.query),
-            };
-            let lines = self.journal.is_some().then_some(&mut lines);
-            list_meta = self.encoding.read_page(&self.api, &path, &mut all, lines).await?;
-            if list_meta.r#continue.is_empty() {
-                break;
+    /// should run. If the call fails or is dropped, the next one begins another list.
+    async fn list_page(&mut self) -> Result<Page<T>, Error> {
+        let is_first = self.unfinished_list.is_none();
+        let UnfinishedList { continue_token, mut lines } = *self.unfinished_list.take().unwrap_or_default();
+        if is_first {
+            self.restores.mark_unchanged();
+            self.ended_early = false;
+        }
+        let path = match std::mem::take(&mut self.next_list) {
+            ListMode::Paged => format!("{}&limit={PAGE_SIZE}&continue={}", self.query, escape(&continue_token)),
+            ListMode::Unpaged => self.query.clone(),
+            ListMode::FromWatchCache => format!("{}&resourceVersion=0", self.query),
+        };
+        let mut objects = Vec::new();
+        let for_journal = self.journal.is_some().then_some(&mut lines);
+        let list_meta = self.encoding.read_page(&self.api, &path, &mut objects, for_journal).await?;
+        let is_last = list_meta.r#continue.is_empty();
+        if is_last {
+            if let Some(journal) = self.journal.clone() {
+                blocking(move || journal.replace(&lines)).await;
             }
+            self.resource_version = Some(list_meta.resource_version);
+        } else {
+            self.unfinished_list = Some(Box::new(UnfinishedList { continue_token: list_meta.r#continue, lines }));
         }
-        if let Some(journal) = self.journal.clone() {
-            blocking(move || journal.replace(&lines)).await;
-        }
-        self.resource_version = Some(list_meta.resource_version);
-        Ok(all)
+        Ok(Page { objects, is_first, is_last })
     }
 }
 

@@ -289,6 +289,28 @@ async fn failed_lists_back_off_and_a_list_is_returned_only_with_all_its_pages() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn each_page_is_handed_over_before_the_next_is_read_and_a_failure_begins_another_list() {
+    let (api, mut server) = fake::start();
+    let mut reflector = Reflector::<Value>::new(api, "/things", COLLECTION);
+    let (sender, mut pages) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            if let Ok(Change::Listed(page)) = reflector.try_next_in_pages().await {
+                sender.send((page.objects[0]["at"].clone(), page.is_first, page.is_last)).unwrap();
+            }
+        }
+    });
+    let first_page = json!({"metadata": {"resourceVersion": "7", "continue": "more"}, "items": [{"at": 1}]});
+    for (code, second_page) in [(500, json!({})), (200, list_at(7))] {
+        expect(&mut server, "&continue=&").await.reply(200, first_page.clone()).await;
+        assert_eq!(pages.recv().await, Some((json!(1), true, false)));
+        expect(&mut server, "&continue=more&").await.reply(code, second_page).await;
+    }
+    assert_eq!(pages.recv().await, Some((json!(7), false, true)));
+    resume(&mut server, 7).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_watch_that_the_server_never_ends_is_given_up_and_checked() {
     let (api, mut server) = fake::start();
     let _lists = start_reflector(&api, COLLECTION);

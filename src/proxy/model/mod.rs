@@ -7,6 +7,7 @@
 mod explain;
 mod node_facts;
 mod objects;
+mod pending_list;
 mod planner;
 mod port_plan;
 
@@ -20,9 +21,11 @@ use keelet_model::Protocol;
 pub use self::explain::Explanation;
 pub use self::node_facts::{LocalDetector, NodeFacts, ObservedNode};
 pub use self::objects::{ApiObject, EndpointSlice, MalformedObject, NamespacedName, Service, TrafficPolicy};
+use self::pending_list::PendingList;
 pub use self::planner::LocalPods;
 use self::planner::Planner;
 pub use self::port_plan::{Action, Client, Endpoints, Frontend, FrontendKind, PortPlan};
+use crate::client::reflector::Page;
 
 /// The objects that the proxier knows, and the plans that were last made from them.
 #[derive(Default)]
@@ -32,6 +35,8 @@ pub struct Model {
     pods: LocalPods,
     services: BTreeMap<NamespacedName, Service>,
     slices: BTreeMap<NamespacedName, EndpointSlice>,
+    listed_services: PendingList<Service>,
+    listed_slices: PendingList<EndpointSlice>,
     /// Pairs of a Service and one of its slices.
     slices_by_service: BTreeSet<(NamespacedName, NamespacedName)>,
     /// The Services with an endpoint among this node's pods, which have to be planned again when those pods change.
@@ -85,16 +90,18 @@ impl Model {
         self.dirty.extend(self.with_local_pods.iter().cloned());
     }
 
-    /// Replaces all Services, after a list.
-    pub fn set_services(&mut self, all: Vec<(NamespacedName, Service)>) {
-        missing_from(&all, &self.services).into_iter().for_each(|name| self.set_service(name, None));
-        all.into_iter().for_each(|(name, service)| self.set_service(name, Some(service)));
+    /// Takes a page of a list of Services. The last one replaces them all.
+    pub fn list_services(&mut self, page: Page<(NamespacedName, Service)>) {
+        for (name, service) in self.listed_services.add(page, &self.services) {
+            self.set_service(name, service);
+        }
     }
 
-    /// Replaces all EndpointSlices, after a list.
-    pub fn set_slices(&mut self, all: Vec<(NamespacedName, EndpointSlice)>) {
-        missing_from(&all, &self.slices).into_iter().for_each(|name| self.set_slice(name, None));
-        all.into_iter().for_each(|(name, slice)| self.set_slice(name, Some(slice)));
+    /// Takes a page of a list of EndpointSlices. The last one replaces them all.
+    pub fn list_slices(&mut self, page: Page<(NamespacedName, EndpointSlice)>) {
+        for (name, slice) in self.listed_slices.add(page, &self.slices) {
+            self.set_slice(name, slice);
+        }
     }
 
     /// Adds or changes one Service, or removes it with `None`.
@@ -231,11 +238,6 @@ impl Model {
         let planner = Planner { name, service, slices: &slices, pods: &self.pods, facts };
         planner.serves(Frontend { address: *address, kind: *kind }, *protocol)
     }
-}
-
-fn missing_from<T>(listed: &[(NamespacedName, T)], known: &BTreeMap<NamespacedName, T>) -> Vec<NamespacedName> {
-    let listed: BTreeSet<&NamespacedName> = listed.iter().map(|(name, _)| name).collect();
-    known.keys().filter(|name| !listed.contains(name)).cloned().collect()
 }
 
 #[cfg(test)]

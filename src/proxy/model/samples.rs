@@ -39,10 +39,10 @@ pub fn model(services: &[&str], slices: &[&str]) -> Model {
         facts(),
         NodeFacts { family: IpFamily::V6, local_detector: None, node_ip: None, ..facts() },
     ]);
-    model.set_services(
-        services.iter().map(|yaml| service(yaml)).map(|(name, one)| (name, one.unwrap().unwrap())).collect(),
-    );
-    model.set_slices(slices.iter().map(|yaml| slice(yaml)).map(|(name, one)| (name, one.unwrap().unwrap())).collect());
+    let valid = services.iter().map(|yaml| service(yaml)).map(|(name, one)| (name, one.unwrap().unwrap()));
+    model.list_services(Page::whole(valid.collect()));
+    let valid = slices.iter().map(|yaml| slice(yaml)).map(|(name, one)| (name, one.unwrap().unwrap()));
+    model.list_slices(Page::whole(valid.collect()));
     model.replan();
     model
 }
@@ -99,8 +99,8 @@ impl RandomCluster {
             objects.values().map(|json| T::read(json)).map(|(name, one)| (name, one.unwrap().unwrap())).collect()
         }
         let mut model = Model::default();
-        model.set_services(all(&self.services));
-        model.set_slices(all(&self.slices));
+        model.list_services(Page::whole(all(&self.services)));
+        model.list_slices(Page::whole(all(&self.slices)));
         model.set_node_facts(vec![self.facts.clone()]);
         model.replan();
         model
