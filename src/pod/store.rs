@@ -102,6 +102,10 @@ impl PodStore {
         self.pods.borrow().values().map(snapshot).collect()
     }
 
+    pub fn get(&self, uid: &str) -> Option<PodSnapshot> {
+        self.pods.borrow().get(uid).map(snapshot)
+    }
+
     /// While one pod is being replaced by another of its name, this returns the newer one.
     pub fn find(&self, namespace: &str, name: &str) -> Option<PodSnapshot> {
         let all = self.pods.borrow();

@@ -1,7 +1,7 @@
 //! Reads a cgroup's usage and limits, under cgroup v1 or v2. A cgroup can vanish at any moment, so every reading is
 //! optional.
 
-use std::cell::LazyCell;
+use std::cell::{LazyCell, OnceCell};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -14,11 +14,15 @@ const UNLIMITED: i64 = 1 << 62;
 /// The unit of `cpuacct.stat`, in nanoseconds.
 const NANOS_PER_TICK: i64 = 10_000_000;
 
-/// Reads the statistics of one cgroup. Its methods read files, so they block.
+/// Reads the statistics of one cgroup. Its methods read files, so they block. It is meant for one look at the cgroup.
 pub struct CgroupStats<'a> {
     fs: &'a Cgroupfs,
     pub cgroup: &'a Path,
     files: CgroupReader<'a>,
+    /// Several figures come from each of these files, which are read only once.
+    cpu_stat: OnceCell<Option<FlatKeyed>>,
+    memory_events: OnceCell<Option<FlatKeyed>>,
+    memory_limit: OnceCell<Option<i64>>,
 }
 
 /// A cgroup's memory usage in bytes, and its counts of page faults.
@@ -69,18 +73,27 @@ pub struct IoStats {
 struct FlatKeyed(String);
 
 impl FlatKeyed {
+    /// Searching for the name is quicker than splitting a long file, such as `memory.stat`, into its lines.
     fn get(&self, name: &str) -> Option<i64> {
-        self.pairs().find(|(key, _)| *key == name)?.1.parse().ok()
-    }
-
-    fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.lines().filter_map(|line| line.rsplit_once(' '))
+        let text = &self.0;
+        text.match_indices(name).find_map(|(start, _)| {
+            let rest = text[start + name.len()..].strip_prefix(' ')?;
+            let starts_line = start == 0 || text[..start].ends_with('\n');
+            rest.lines().next().filter(|_| starts_line)?.parse().ok()
+        })
     }
 }
 
 impl<'a> CgroupStats<'a> {
     pub(super) fn new(fs: &'a Cgroupfs, cgroup: &'a Path) -> Self {
-        Self { fs, cgroup, files: CgroupReader::new(fs, cgroup) }
+        Self {
+            fs,
+            cgroup,
+            files: CgroupReader::new(fs, cgroup),
+            cpu_stat: OnceCell::new(),
+            memory_events: OnceCell::new(),
+            memory_limit: OnceCell::new(),
+        }
     }
 
     fn by_version<T>(&self, v1: T, v2: T) -> T {
@@ -102,13 +115,22 @@ impl<'a> CgroupStats<'a> {
         self.number_at(self.by_version(v1, v2), 0)
     }
 
-    fn flat_keyed(&self, v1: &str, v2: &str) -> Option<FlatKeyed> {
-        self.files.read(self.by_version(v1, v2)).map(FlatKeyed)
+    fn flat_keyed(&self, file: &str) -> Option<FlatKeyed> {
+        self.files.read(file).map(FlatKeyed)
+    }
+
+    fn cpu_stat(&self) -> Option<&FlatKeyed> {
+        self.cpu_stat.get_or_init(|| self.flat_keyed("cpu.stat")).as_ref()
+    }
+
+    fn memory_events(&self) -> Option<&FlatKeyed> {
+        let file = self.by_version("memory.oom_control", "memory.events");
+        self.memory_events.get_or_init(|| self.flat_keyed(file)).as_ref()
     }
 
     pub fn cpu_nanos(&self) -> Option<i64> {
         if self.fs.is_v2() {
-            Some(FlatKeyed(self.files.read("cpu.stat")?).get("usage_usec")? * 1000)
+            Some(self.cpu_stat()?.get("usage_usec")? * 1000)
         } else {
             self.number_at("cpuacct.usage", 0)
         }
@@ -116,14 +138,16 @@ impl<'a> CgroupStats<'a> {
 
     /// Returns the CPU time spent in user mode and in the kernel, in that order.
     pub fn cpu_nanos_by_mode(&self) -> Option<[i64; 2]> {
-        let stat = self.flat_keyed("cpuacct.stat", "cpu.stat")?;
-        let unit = self.by_version(NANOS_PER_TICK, 1000);
-        let [user, system] = self.by_version(["user", "system"], ["user_usec", "system_usec"]);
-        Some([stat.get(user)? * unit, stat.get(system)? * unit])
+        let read = |stat: &FlatKeyed, user, system, unit| Some([stat.get(user)? * unit, stat.get(system)? * unit]);
+        if self.fs.is_v2() {
+            read(self.cpu_stat()?, "user_usec", "system_usec", 1000)
+        } else {
+            read(&self.flat_keyed("cpuacct.stat")?, "user", "system", NANOS_PER_TICK)
+        }
     }
 
     pub fn throttling(&self) -> Option<CpuThrottling> {
-        let stat = FlatKeyed(self.files.read("cpu.stat")?);
+        let stat = self.cpu_stat()?;
         let throttled_nanos = stat.get("throttled_time").or(stat.get("throttled_usec").map(|micros| micros * 1000))?;
         Some(CpuThrottling {
             periods: stat.get("nr_periods")?,
@@ -151,10 +175,8 @@ impl<'a> CgroupStats<'a> {
             return memory_of_machine();
         }
         let usage = self.number("memory.usage_in_bytes", "memory.current")?;
-        let stat = FlatKeyed(self.files.read("memory.stat")?);
-        // The file is long, so it is split into lines only once.
-        let stat: Vec<_> = stat.pairs().collect();
-        let find = |name: &str| stat.iter().find(|(key, _)| *key == name)?.1.parse().ok();
+        let stat = self.flat_keyed("memory.stat")?;
+        let find = |name| stat.get(name);
         let get = |v1, v2| find(self.by_version(v1, v2)).unwrap_or(0);
         Some(MemoryStats {
             usage,
@@ -181,7 +203,7 @@ impl<'a> CgroupStats<'a> {
     }
 
     pub fn memory_limit(&self) -> Option<i64> {
-        self.number("memory.limit_in_bytes", "memory.max")
+        *self.memory_limit.get_or_init(|| self.number("memory.limit_in_bytes", "memory.max"))
     }
 
     pub fn memory_reservation(&self) -> Option<i64> {
@@ -190,21 +212,17 @@ impl<'a> CgroupStats<'a> {
 
     /// Returns the limit on swap alone. Cgroup v1 stores it as a sum with the memory limit.
     pub fn swap_limit(&self) -> Option<i64> {
-        let limit = self.number("memory.memsw.limit_in_bytes", "memory.swap.max")?;
-        Some(if self.fs.is_v2() { limit } else { limit - self.memory_limit()? })
+        let included = if self.fs.is_v2() { 0 } else { self.memory_limit()? };
+        Some(self.number("memory.memsw.limit_in_bytes", "memory.swap.max")? - included)
     }
 
     /// Returns how often the cgroup has hit its memory limit.
     pub fn memory_failures(&self) -> Option<i64> {
-        if self.fs.is_v2() {
-            FlatKeyed(self.files.read("memory.events")?).get("max")
-        } else {
-            self.number_at("memory.failcnt", 0)
-        }
+        if self.fs.is_v2() { self.memory_events()?.get("max") } else { self.number_at("memory.failcnt", 0) }
     }
 
     pub fn oom_kills(&self) -> Option<i64> {
-        self.flat_keyed("memory.oom_control", "memory.events")?.get("oom_kill")
+        self.memory_events()?.get("oom_kill")
     }
 
     pub fn threads(&self) -> Option<i64> {
@@ -282,4 +300,16 @@ fn memory_of_machine() -> Option<MemoryStats> {
         page_faults: vmstat.get("pgfault")?,
         major_page_faults: vmstat.get("pgmajfault")?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_not_mistaken_for_a_part_of_another() {
+        let stat = FlatKeyed("inactive_file 1\nfile_mapped 2\nfile 3\nactive_file 4\n18:0 Read 5\n8:0 Read 6".into());
+        let found = ["inactive_file", "file", "active_file", "8:0 Read", "mapped"].map(|key| stat.get(key));
+        assert_eq!(found, [Some(1), Some(3), Some(4), Some(6), None]);
+    }
 }

@@ -30,12 +30,18 @@ pub struct Labels(Arc<str>);
 
 impl Labels {
     pub fn of<const N: usize>(pairs: [(&str, &str); N]) -> Self {
-        Self(pairs.into_iter().fold(String::new(), with_label).into())
+        Self::default().extended(&pairs)
     }
 
     /// Returns these labels and one more.
     pub fn and(&self, name: &str, value: &str) -> Self {
-        Self(with_label(self.0.to_string(), (name, value)).into())
+        self.extended(&[(name, value)])
+    }
+
+    fn extended(&self, pairs: &[(&str, &str)]) -> Self {
+        let added: usize = pairs.iter().map(|(name, value)| name.len() + value.len() + r#",="""#.len()).sum();
+        let text = String::with_capacity(self.0.len() + added) + &self.0;
+        Self(pairs.iter().copied().fold(text, with_label).into())
     }
 }
 

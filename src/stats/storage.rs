@@ -173,11 +173,11 @@ impl StorageStats {
                 let by_name = names.map(|name| (name.clone(), disk_usage::measure_tree(&log_dir.join(name))));
                 (pod.meta.uid.clone(), by_name.collect())
             };
-            let is_wanted = |snapshot: &PodSnapshot| match &wanted {
-                Some(uid) => snapshot.pod.meta.uid == *uid,
-                None => snapshot.running.sandbox.is_some(),
+            let snapshots = match &wanted {
+                Some(uid) => Vec::from_iter(pods.get(uid)),
+                None => pods.all().into_iter().filter(|snapshot| snapshot.running.sandbox.is_some()).collect(),
             };
-            Some(Arc::new(pods.all().into_iter().filter(is_wanted).map(of_pod).collect()))
+            Some(Arc::new(snapshots.into_iter().map(of_pod).collect()))
         });
         self.logs.get(uid.map(str::to_owned), freshness, measure).await.unwrap_or_default()
     }

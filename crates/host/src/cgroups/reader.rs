@@ -2,8 +2,7 @@
 //! the reading.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::io::Read;
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -11,8 +10,9 @@ use rustix::fs::{Mode, OFlags, open, openat};
 
 use super::cgroupfs::Cgroupfs;
 
-/// Enough for every file but a long list of processes.
-const USUAL_FILE_BYTES: usize = 4096;
+/// The kernel fills a page at each read, as far as whole lines fit. So a read that leaves room for a line is the last.
+const READ_BYTES: usize = 4096;
+const MAX_LINE_BYTES: usize = 1024;
 
 /// One cgroup, with its directory in each hierarchy that has been read from.
 pub struct CgroupReader<'a> {
@@ -45,10 +45,37 @@ impl<'a> CgroupReader<'a> {
             let dir = open(hierarchy.join(self.cgroup), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
             dirs.push((hierarchy, dir));
         }
-        let file = File::from(openat(&dirs[index].1, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?);
-        let mut text = String::with_capacity(USUAL_FILE_BYTES);
-        // A plain `File` would first ask for the size and the position, which these files do not have.
-        file.take(u64::MAX).read_to_string(&mut text).ok()?;
-        Some(text)
+        let file = openat(&dirs[index].1, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        read_whole(&file)
+    }
+}
+
+/// Most files hold one number, so this spares them a second read and an allocation of a whole page.
+fn read_whole(file: &OwnedFd) -> Option<String> {
+    let mut page = [MaybeUninit::uninit(); READ_BYTES];
+    let mut text = Vec::new();
+    loop {
+        let (bytes, room) = rustix::io::read(file, &mut page).ok()?;
+        text.extend_from_slice(bytes);
+        if room.len() >= MAX_LINE_BYTES {
+            return String::from_utf8(text).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    /// `/proc` hands out its lists as cgroupfs does.
+    #[test]
+    fn a_list_of_many_pages_is_read_to_its_end() {
+        for path in ["/proc/sys/kernel/ostype", "/proc/filesystems", "/proc/kallsyms"] {
+            let lines = |text: String| text.lines().filter(|line| !line.ends_with(']')).count();
+            let read = read_whole(&File::open(path).unwrap().into()).unwrap();
+            assert_eq!(lines(read), lines(std::fs::read_to_string(path).unwrap()), "{path}");
+        }
     }
 }
