@@ -1,6 +1,6 @@
 //! Back-off, jitter, and limits on rate and concurrency.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use keelet_host::lock;
@@ -49,6 +49,16 @@ impl BackOff {
 /// Returns `period`, lengthened at random by up to `factor` times itself.
 pub fn jittered(period: Duration, factor: f64) -> Duration {
     period.mul_f64(1.0 + factor * fastrand::f64())
+}
+
+/// The time from `due` to the next tick. Ticks are a second apart, and periodic work that can wait runs together on
+/// them, because waking up costs more CPU than most of that work does.
+pub fn time_to_next_tick(due: Instant) -> Duration {
+    static FIRST_TICK: LazyLock<Instant> = LazyLock::new(Instant::now);
+    match due.saturating_duration_since(*FIRST_TICK).subsec_nanos() {
+        0 => Duration::ZERO,
+        past_tick => Duration::from_secs(1) - Duration::from_nanos(past_tick.into()),
+    }
 }
 
 /// A token bucket, kept as the time at which it will be full again.
@@ -136,6 +146,17 @@ impl ConcurrencyLimiter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn periodic_work_meets_on_one_tick_and_stays_on_it() {
+        time_to_next_tick(Instant::now());
+        let now = Instant::now();
+        for due in [0, 1, 333, 999].map(|millis| now + Duration::from_millis(millis)) {
+            let delay = time_to_next_tick(due);
+            assert!(delay < Duration::from_secs(1));
+            assert_eq!(time_to_next_tick(due + delay + Duration::from_secs(10)), Duration::ZERO);
+        }
+    }
 
     #[test]
     fn a_bucket_lets_the_burst_through_and_paces_the_rest() {

@@ -1,6 +1,6 @@
 //! Rotates the logs of running containers, and removes links to logs that are gone.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,17 +12,17 @@ use keelet_config::Config;
 use keelet_host::{IoContext, blocking, files, if_present};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::debug;
 
+use crate::flow_control::time_to_next_tick;
 use crate::pod::PodStore;
 use crate::problems::Problem;
 use crate::runtime::rotated_logs::RotatedLog;
 use crate::runtime::{Runtime, rotated_logs};
 use crate::supervisor;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// The interval while some log grows by more than a hundredth of its limit between two checks.
+/// Logs are checked on each tick, and at this interval while some log grows by more than a hundredth of its limit between two checks.
 const FAST_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 /// A rotated file stays as it is for this long, so that a log shipper finds it. The kubelet rotates no more often.
@@ -41,30 +41,32 @@ struct LogState {
 pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch::Receiver<Arc<Config>>) {
     let compression_permits =
         Arc::new(Semaphore::new(last_known_good.borrow().kubelet.container_log_max_workers as usize));
-    let mut states: HashMap<String, LogState> = HashMap::new();
+    let mut states: BTreeMap<String, LogState> = BTreeMap::new();
     loop {
         let config = last_known_good.borrow().clone();
         let max_size =
             config.kubelet.container_log_max_size.0.as_ref().map_or(u64::MAX, |size| size.value().unsigned_abs());
         let runtime_states: Vec<_> = pods.all().into_iter().map(|snapshot| snapshot.running).collect();
-        let logs = blocking(move || {
+        let (runtime_states, sizes) = blocking(move || {
             // Under cri-dockerd a log is a link, which never grows. Docker rotates the file behind it.
             let size =
                 |log: &Path| if_present(log.symlink_metadata()).map_or(Some(0), |found| found.map(|file| file.len()));
             let running = runtime_states.iter().flat_map(|running| &running.containers);
-            running
-                .map(|container| (container.id.clone(), container.log.clone(), size(&container.log)))
-                .collect::<Vec<_>>()
-        });
-        let logs = logs.await;
+            let sizes: Vec<_> = running.map(|container| size(&container.log)).collect();
+            (runtime_states, sizes)
+        })
+        .await;
         let mut previous_states = std::mem::take(&mut states);
-        let mut interval = CHECK_INTERVAL;
-        for (id, log, size) in logs {
-            let mut state = previous_states.remove(&id).unwrap_or_default();
+        let fast_check = Instant::now() + FAST_CHECK_INTERVAL;
+        let mut next_check = fast_check + time_to_next_tick(fast_check);
+        for (container, size) in runtime_states.iter().flat_map(|running| &running.containers).zip(sizes) {
+            let (id, mut state) = previous_states
+                .remove_entry(&container.id)
+                .unwrap_or_else(|| (container.id.clone(), LogState::default()));
             let previous_size = state.size;
             state.size = size.unwrap_or(0);
             if previous_size.abs_diff(state.size) > max_size / 100 {
-                interval = FAST_CHECK_INTERVAL;
+                next_check = fast_check;
             }
             // The size may have been read before the last rotation ended, so the next one starts only after another
             // check.
@@ -72,7 +74,7 @@ pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch:
                 let rotation = Rotation {
                     runtime: runtime.clone(),
                     id: id.clone(),
-                    log,
+                    log: container.log.clone(),
                     compression_permits: compression_permits.clone(),
                 };
                 state.rotation = Some(supervisor::spawn(
@@ -84,7 +86,8 @@ pub async fn rotate(pods: &PodStore, runtime: &Runtime, last_known_good: &watch:
             }
             states.insert(id, state);
         }
-        sleep(interval).await;
+        drop(runtime_states);
+        sleep_until(next_check).await;
     }
 }
 

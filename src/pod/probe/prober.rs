@@ -1,6 +1,6 @@
 //! The task that runs one container's probes on their schedules, and publishes their results.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -16,6 +16,7 @@ use super::schedule::Schedule;
 use crate::client::events::EventRecorder;
 use crate::client::events::WaitReason;
 use crate::client::events::timeline::WaitGuard;
+use crate::flow_control::time_to_next_tick;
 use crate::pod::probe::metrics::ProbeLabels;
 use crate::supervisor;
 
@@ -80,7 +81,8 @@ impl Prober {
         let mut wait = is_awaited.then(|| self.begin_wait(kind));
         loop {
             let due = |schedule: &Schedule| began + schedule.next.saturating_sub(initial_age);
-            // Nobody waits for a probe that is passing. Commands cost a process each, and stay spread out.
+            // Nobody waits for a probe that is passing. Periods are whole seconds, so it has to be moved only once.
+            // Commands cost a process each, and stay spread out.
             if schedule.is_passing() && schedule.next > age() && !matches!(probe.handler, Handler::Exec { .. }) {
                 schedule.postpone(time_to_next_tick(due(&schedule)));
             }
@@ -148,31 +150,5 @@ impl Prober {
             self.events.warning(reason, &message);
         }
         (passed, Some(message))
-    }
-}
-
-/// The time from `due` to the next of the seconds on which passing probes run together, because waking up costs more
-/// CPU than a probe does. Periods are whole seconds, so a probe has to be moved only once.
-fn time_to_next_tick(due: Instant) -> Duration {
-    static FIRST_TICK: LazyLock<Instant> = LazyLock::new(Instant::now);
-    match due.saturating_duration_since(*FIRST_TICK).subsec_nanos() {
-        0 => Duration::ZERO,
-        past_tick => Duration::from_secs(1) - Duration::from_nanos(past_tick.into()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn probes_meet_on_one_tick_and_stay_on_it() {
-        time_to_next_tick(Instant::now());
-        let now = Instant::now();
-        for due in [0, 1, 333, 999].map(|millis| now + Duration::from_millis(millis)) {
-            let delay = time_to_next_tick(due);
-            assert!(delay < Duration::from_secs(1));
-            assert_eq!(time_to_next_tick(due + delay + Duration::from_secs(10)), Duration::ZERO);
-        }
     }
 }

@@ -85,10 +85,11 @@ pub async fn run(
         }
         let deadline = manager.deadline(began);
         tokio::select! {
-        () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => {}
-        Ok(()) = desired.changed() => {}
-        Ok(()) = view.changed() => {}
-        else => return, }
+            () = sleep_until(deadline.unwrap_or(began)), if deadline.is_some() => {}
+            Ok(()) = desired.changed() => {}
+            Ok(()) = view.changed() => {}
+            else => return,
+        }
         manager.woken_at = Instant::now();
     }
 }
