@@ -22,7 +22,8 @@ use crate::runtime::rotated_logs::RotatedLog;
 use crate::runtime::{Runtime, rotated_logs};
 use crate::supervisor;
 
-/// Logs are checked on each tick, and at this interval while some log grows by more than a hundredth of its limit between two checks.
+/// Logs are checked each second. This is the interval while one grows by more than a hundredth of its limit between two
+/// checks.
 const FAST_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 /// A rotated file stays as it is for this long, so that a log shipper finds it. The kubelet rotates no more often.
