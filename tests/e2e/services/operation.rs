@@ -82,7 +82,8 @@ fn failed_writes_show_in_the_health_and_leave_no_stale_flow() {
     rig.expect("client", &flow, "a");
 
     let programs = "$(realpath $(command -v iptables-restore))";
-    let mended = Afterwards(format!("umount {}", sh(&format!("echo {programs}"))));
+    // keelet keeps running the program, and a mount that is busy just then would stay for all later tests.
+    let mended = Afterwards(format!("umount -l {}", sh(&format!("echo {programs}"))));
     sh(&format!("mount --bind /bin/false {programs}"));
     rig.serve_from(&["b"]);
     until("an unhealthy proxier", || rig.health("10256/livez").0 == 503);
