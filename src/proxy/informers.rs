@@ -2,6 +2,7 @@
 //! the sync loop. None of them returns.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
@@ -9,7 +10,6 @@ use k8s_openapi::api::discovery::v1 as discovery;
 use k8s_openapi::api::networking::v1 as networking;
 use keelet_config::{Config, Release};
 use keelet_model::{Node, ObjectMeta};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokio::sync::mpsc::Sender;
@@ -23,7 +23,7 @@ use crate::client::reflector::{Change, Page, Reflector};
 use crate::client::services::{ServiceLink, Services};
 use crate::client::{self, ApiClient, resource_path, service_objects};
 use crate::pod;
-use crate::problems::Problem;
+use crate::problems::{Problem, ProblemGuard};
 
 /// An object that is parsed on its own, so that a malformed one does not fail the list that contains it.
 pub struct Lenient<T>(pub NamespacedName, pub Result<Option<T>, MalformedObject>);
@@ -89,22 +89,21 @@ pub async fn services(api: ApiClient, config: Arc<Config>, informer: Services, i
     // Services do not wait for the release to be known, and are routed meanwhile.
     let skips_labelled = || config.emulation.known_release().is_some_and(Release::skips_services_labelled_headless);
     let is_routed = |service: &Service| !(service.is_labelled_headless && skips_labelled());
+    let mut failures = FailureLog::new(Service::KIND);
     let mut listed_links = Vec::new();
     loop {
-        let (change, links) = match next_change(&mut watch, Service::KIND, || shared = None).await {
+        let Some(change) = failures.unless_failed(watch.try_next_in_pages().await) else {
+            shared = None;
+            continue;
+        };
+        let (change, links) = match change {
             Change::Listed(page) => {
-                if page.is_first {
-                    listed_links.clear();
-                }
-                let page = page.filter_map(|WatchedService(one, link)| {
-                    listed_links.extend(link);
-                    Some(one)
-                });
-                let links = page.is_last.then(|| {
+                let (page, links) = page.unzip(|WatchedService(one, link)| (one, link));
+                let links = links.filter_map(identity).add_to(&mut listed_links);
+                if links.is_some() {
                     shared.get_or_insert_with(|| informer.share_watch());
-                    Change::Listed(std::mem::take(&mut listed_links))
-                });
-                (Change::Listed(page), links)
+                }
+                (Change::Listed(page), links.map(Change::Listed))
             }
             Change::Applied(WatchedService(one, link)) => (Change::Applied(one), link.map(Change::Applied)),
             Change::Deleted(WatchedService(one, link)) => (Change::Deleted(one), link.map(Change::Deleted)),
@@ -123,8 +122,9 @@ pub async fn endpoint_slices(api: ApiClient, inputs: Sender<Input>) {
         .starting_from_watch_cache()
         .with_offline_cache()
         .in_protobuf();
+    let mut failures = FailureLog::new(EndpointSlice::KIND);
     loop {
-        let change = next_change(&mut watch, EndpointSlice::KIND, || {}).await;
+        let Some(change) = failures.unless_failed(watch.try_next_in_pages().await) else { continue };
         inputs.send(Input::Slices(update_for(change, |_| true))).await.ok();
     }
 }
@@ -149,13 +149,11 @@ pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
             .starting_from_watch_cache()
             .with_offline_cache()
             .in_protobuf();
-    let mut listed = Vec::new();
+    let mut failures = FailureLog::new("Node");
     loop {
-        let node = match next_change(&mut watch, "Node", || {}).await {
-            Change::Listed(page) => match page.add_to(&mut listed) {
-                Some(mut all) => all.pop(),
-                None => continue,
-            },
+        let Some(change) = failures.unless_failed(watch.try_next().await) else { continue };
+        let node = match change {
+            Change::Listed(mut all) => all.pop(),
             Change::Applied(node) => Some(node),
             Change::Deleted(_) => None,
         };
@@ -180,23 +178,23 @@ pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
     let mut watch = Reflector::<ServiceCidr>::new(api, &resource_path::collection::<networking::ServiceCIDR>(), "")
         .starting_from_watch_cache()
         .with_offline_cache();
+    let mut failures = FailureLog::new("ServiceCIDR");
     let mut known = BTreeMap::new();
-    // The first sync waits for this list. An error counts as an empty list, because Services work without the ranges.
-    let mut change = watch.try_next_in_pages().await.unwrap_or(Change::Listed(Page::whole(Vec::new())));
-    let mut listed = Vec::new();
+    let mut has_sent = false;
     loop {
-        match change {
-            Change::Listed(page) => {
-                if let Some(all) = page.add_to(&mut listed) {
-                    known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect();
-                }
+        match failures.unless_failed(watch.try_next().await) {
+            Some(Change::Listed(all)) => {
+                known = all.into_iter().map(|one| (one.metadata.name, one.spec.cidrs)).collect();
             }
-            Change::Applied(one) => drop(known.insert(one.metadata.name, one.spec.cidrs)),
-            Change::Deleted(one) => drop(known.remove(&one.metadata.name)),
+            Some(Change::Applied(one)) => drop(known.insert(one.metadata.name, one.spec.cidrs)),
+            Some(Change::Deleted(one)) => drop(known.remove(&one.metadata.name)),
+            None if has_sent => continue,
+            // The first sync waits for the ranges. It gets none, because Services work without them.
+            None => {}
         }
         let ranges = known.values().flatten().filter_map(|text| text.parse().ok()).collect();
         inputs.send(Input::ServiceCidrs(ranges)).await.ok();
-        change = next_change(&mut watch, "ServiceCIDR", || {}).await;
+        has_sent = true;
     }
 }
 
@@ -214,32 +212,39 @@ pub async fn local_pods(pods: pod::PodStore, inputs: Sender<Input>) {
     }
 }
 
-/// Retries until the watch delivers a change. A failure is logged when it begins, and when it turns from or into a
-/// missing permission.
-async fn next_change<T: DeserializeOwned + Send + 'static>(
-    watch: &mut Reflector<T>,
-    kind: &str,
-    mut on_error: impl FnMut(),
-) -> Change<T, Page<T>> {
-    let mut was_forbidden = None;
-    let mut refusal = None;
-    loop {
-        match watch.try_next_in_pages().await.map_err(ApiError) {
+/// Logs the failure of a watch when it begins, when it turns from a missing permission into another, and when it ends.
+struct FailureLog {
+    kind: &'static str,
+    /// It is `None` while the watch works.
+    was_forbidden: Option<bool>,
+    refusal: Option<ProblemGuard>,
+}
+
+impl FailureLog {
+    fn new(kind: &'static str) -> Self {
+        Self { kind, was_forbidden: None, refusal: None }
+    }
+
+    /// Returns the change that the watch has delivered, or `None` after an error.
+    fn unless_failed<C>(&mut self, outcome: Result<C, client::Error>) -> Option<C> {
+        let kind = self.kind;
+        match outcome.map_err(ApiError) {
             Ok(change) => {
-                if was_forbidden.is_some() {
+                if self.was_forbidden.is_some() {
                     info!("the proxier's watch of {kind}s works again");
+                    *self = Self::new(kind);
                 }
-                return change;
+                Some(change)
             }
             Err(error) => {
-                on_error();
                 if error.is_forbidden() {
-                    let problem = refusal.get_or_insert_with(|| Problem::WatchRefused.about(kind));
+                    let problem = self.refusal.get_or_insert_with(|| Problem::WatchRefused.about(kind));
                     problem.report(format!("the proxier cannot watch {kind}s: {error}"));
-                } else if was_forbidden != Some(false) {
+                } else if self.was_forbidden != Some(false) {
                     warn!(problem = error.to_string(), "the proxier cannot watch {kind}s");
                 }
-                was_forbidden = Some(error.is_forbidden());
+                self.was_forbidden = Some(error.is_forbidden());
+                None
             }
         }
     }

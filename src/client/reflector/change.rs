@@ -26,6 +26,13 @@ impl<T> Page<T> {
         Page { objects: objects.into_iter().filter_map(convert).collect(), is_first, is_last }
     }
 
+    /// Makes two pages, each with one part of every object.
+    pub fn unzip<A, B>(self, split: impl FnMut(T) -> (A, B)) -> (Page<A>, Page<B>) {
+        let Self { objects, is_first, is_last } = self;
+        let (left, right) = objects.into_iter().map(split).unzip();
+        (Page { objects: left, is_first, is_last }, Page { objects: right, is_first, is_last })
+    }
+
     /// Adds this page to the earlier ones of its list. Returns the whole list if this page is its last.
     pub fn add_to(mut self, earlier: &mut Vec<T>) -> Option<Vec<T>> {
         if self.is_first {

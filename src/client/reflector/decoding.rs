@@ -37,14 +37,13 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
         }
     }
 
-    /// Adds a page's objects to `all`, and to `lines` if those are given.
+    /// The page's objects are also added to `lines`, if those are given.
     pub(super) async fn read_page(
         &self,
         api: &ApiClient,
         path: &str,
-        all: &mut Vec<T>,
         mut lines: Option<&mut Lines>,
-    ) -> Result<ListMeta, Error> {
+    ) -> Result<(Vec<T>, ListMeta), Error> {
         #[derive(Deserialize)]
         struct Page<T> {
             metadata: ListMeta,
@@ -53,23 +52,23 @@ impl<T: DeserializeOwned + Send> Encoding<T> {
 
         if let Self::Protobuf { kind, read } = self {
             let mut list = ListDecoder::default();
+            let mut objects = Vec::new();
             let mut on_item = |item: &[u8]| {
                 if let Some(lines) = &mut lines {
                     lines.push(&protobuf::to_json(kind, item)?, true);
                 }
-                read(item).map(|object| all.push(object))
+                read(item).map(|object| objects.push(object))
             };
             let mut on_bytes = |bytes: &[u8]| list.push(bytes, &mut on_item);
             api.list_protobuf(path, &mut on_bytes).await?;
-            return list.finish();
+            return Ok((objects, list.finish()?));
         }
         let json = api.list_json(path).await?;
         if let Some(lines) = lines {
             decode::<Page<&RawValue>>(&json)?.items.iter().flatten().for_each(|object| lines.push(object, true));
         }
         let page: Page<T> = decode(&json)?;
-        all.extend(page.items.into_iter().flatten());
-        Ok(page.metadata)
+        Ok((page.items.unwrap_or_default(), page.metadata))
     }
 
     /// A change is also added to `lines`, if those are given.

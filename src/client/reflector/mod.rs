@@ -343,9 +343,8 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
             ListMode::Unpaged => self.query.clone(),
             ListMode::FromWatchCache => format!("{}&resourceVersion=0", self.query),
         };
-        let mut objects = Vec::new();
         let for_journal = self.journal.is_some().then_some(&mut lines);
-        let list_meta = self.encoding.read_page(&self.api, &path, &mut objects, for_journal).await?;
+        let (objects, list_meta) = self.encoding.read_page(&self.api, &path, for_journal).await?;
         let is_last = list_meta.r#continue.is_empty();
         if is_last {
             if let Some(journal) = self.journal.clone() {
