@@ -170,7 +170,7 @@ impl HandlerTarget {
     async fn probe_http(&self, get: &HttpGetAction) -> Result<ProbeOutcome, HandlerError> {
         let (url, headers) = self.request(get, PROBE_USER_AGENT)?;
         let exchange = async {
-            let response = Client::for_probes().get(&url, &headers).await?;
+            let response = Client::local().get(&url, &headers).await?;
             Ok::<_, std::io::Error>((response.status().as_u16(), read_prefix(response.into_body(), MAX_OUTPUT).await?))
         };
         Ok(match exchange.await {

@@ -90,20 +90,11 @@ impl Proxies {
 }
 
 pub async fn dial_directly(target: Uri) -> io::Result<TokioIo<TcpStream>> {
-    connector().oneshot(target.clone()).await.map_err(|error| dial_error(&target, &error))
-}
-
-/// A connection for a caller that soon gives up by itself, so that it needs neither a timeout nor keepalives.
-pub async fn dial_briefly(target: Uri) -> io::Result<TokioIo<TcpStream>> {
-    // A name may have addresses of both families, which the connector tries side by side.
-    let Ok(ip) = bare_host(&target).parse::<IpAddr>() else { return Box::pin(dial_directly(target)).await };
-    let stream = TcpStream::connect((ip, port(&target))).await.map_err(|error| dial_error(&target, &error))?;
-    stream.set_nodelay(true)?;
-    Ok(TokioIo::new(stream))
-}
-
-fn dial_error(target: &Uri, cause: &(dyn std::error::Error + 'static)) -> io::Error {
-    io::Error::other(format!("dial {}:{}: {}", target.host().unwrap_or_default(), port(target), with_causes(cause)))
+    let address = format!("{}:{}", target.host().unwrap_or_default(), port(&target));
+    connector()
+        .oneshot(target)
+        .await
+        .map_err(|error| io::Error::other(format!("dial {address}: {}", with_causes(&error))))
 }
 
 fn connector() -> HttpConnector<BoxCloneSyncService<Name, IntoIter<SocketAddr>, io::Error>> {

@@ -17,11 +17,10 @@ use keelet_host::with_causes;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Url;
 
-use self::dialer::{Proxies, bare_host, dial_briefly, dial_directly};
+use self::dialer::{Proxies, bare_host, dial_directly};
 use self::lenient_stream::LenientStream;
 use super::tls;
 use crate::supervisor;
@@ -36,8 +35,6 @@ const MAX_HEADERS: usize = 1000;
 pub struct Client {
     proxies: Proxies,
     tls: Arc<ClientConfig>,
-    /// Whether the caller limits the time of each request, from its connection to the end of the reply.
-    is_brief: bool,
 }
 
 impl Client {
@@ -47,14 +44,8 @@ impl Client {
         static LOCAL: LazyLock<Client> = LazyLock::new(|| Client {
             proxies: Proxies::default(),
             tls: Arc::new(tls::client_for_pods().with_no_client_auth()),
-            is_brief: false,
         });
         &LOCAL
-    }
-
-    /// Like [`Self::local`], with connections that cost less. The caller has to limit the time of each request.
-    pub fn for_probes() -> Self {
-        Self { proxies: Proxies::default(), tls: Self::local().tls.clone(), is_brief: true }
     }
 
     /// A client for other hosts, with the environment's proxies and the system's certificate authorities.
@@ -62,7 +53,7 @@ impl Client {
         let tls = tls::client()
             .with_native_roots()
             .unwrap_or_else(|_| tls::client().with_root_certificates(rustls::RootCertStore::empty()));
-        Self { proxies: Proxies::from_environment(), tls: Arc::new(tls.with_no_client_auth()), is_brief: false }
+        Self { proxies: Proxies::from_environment(), tls: Arc::new(tls.with_no_client_auth()) }
     }
 
     /// Sends a request without a body. The reply may be upgraded.
@@ -78,22 +69,17 @@ impl Client {
 
         if uri.scheme_str() == Some("https") {
             let name = ServerName::try_from(bare_host(&uri).to_owned()).map_err(io::Error::other)?;
-            let tcp = self.dial(uri).await?;
+            let tcp = self.proxies.dial(uri).await?.into_inner();
             // A TLS session is large, and is boxed so that a plain request does not hold room for it.
             let send = async { send_on(TlsConnector::from(self.tls.clone()).connect(name, tcp).await?, request).await };
             return Box::pin(send).await;
         }
         let Some(proxy) = self.proxies.for_target(&uri) else {
-            return send_on(self.dial(uri).await?, request).await;
+            return send_on(dial_directly(uri).await?.into_inner(), request).await;
         };
         request.headers_mut().extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));
         *request.uri_mut() = uri;
         send_on(dial_directly(proxy.uri().clone()).await?.into_inner(), request).await
-    }
-
-    async fn dial(&self, target: Uri) -> io::Result<TcpStream> {
-        let stream = if self.is_brief { dial_briefly(target).await } else { Box::pin(self.proxies.dial(target)).await };
-        Ok(stream?.into_inner())
     }
 
     /// A GET that follows redirects on the same host. One to another host is returned as the reply.
