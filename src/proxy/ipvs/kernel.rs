@@ -72,6 +72,10 @@ impl LinuxKernel {
 }
 
 impl Kernel for LinuxKernel {
+    fn family(&self) -> IpFamily {
+        self.family
+    }
+
     fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         self.ipvs.services(self.family)
     }

@@ -17,6 +17,7 @@ use crate::proxy::ref_counts::{Delta, RefCounts};
 
 /// The kernel's state for one family. Tests implement it in memory.
 pub trait Kernel {
+    fn family(&self) -> IpFamily;
     fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>>;
     fn destinations(&self, service: VirtualServer) -> io::Result<Vec<Destination>>;
     fn addresses(&self) -> io::Result<BTreeSet<IpAddr>>;
@@ -39,7 +40,7 @@ pub enum Write<'a> {
 }
 
 impl Write<'_> {
-    fn objects(self) -> Vec<String> {
+    fn objects(self, family: IpFamily) -> Vec<String> {
         match self {
             Self::PutService(key, _)
             | Self::DeleteService(key)
@@ -47,7 +48,7 @@ impl Write<'_> {
             | Self::DeleteDestination(key, _) => vec![format!("virtual server {} {}", key.protocol, key.address)],
             Self::Bind(ip) | Self::Unbind(ip) => vec![format!("address {ip}")],
             Self::AddEntries(all) | Self::DeleteEntries(all) => {
-                all.iter().map(|(set, member)| format!("ipset {} {member}", set.name(IpFamily::V4))).collect()
+                all.iter().map(|(set, member)| format!("ipset {} {member}", set.name(family))).collect()
             }
         }
     }
@@ -57,6 +58,10 @@ impl Write<'_> {
 struct ReadOnly<K>(K);
 
 impl<K: Kernel> Kernel for ReadOnly<K> {
+    fn family(&self) -> IpFamily {
+        self.0.family()
+    }
+
     fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         self.0.services()
     }
@@ -247,7 +252,7 @@ impl<K: Kernel> Reconciler<K> {
 
     fn write(&mut self, write: Write) -> io::Result<()> {
         self.kernel.write(write)?;
-        self.written.extend(write.objects());
+        self.written.extend(write.objects(self.kernel.family()));
         Ok(())
     }
 }

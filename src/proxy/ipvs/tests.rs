@@ -17,6 +17,7 @@ use crate::proxy::model::{Changes, Model, samples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct State {
+    is_ipv6: bool,
     services: BTreeMap<VirtualServer, (Scheduling, BTreeMap<SocketAddr, Destination>)>,
     addresses: BTreeSet<IpAddr>,
     entries: BTreeSet<Entry>,
@@ -45,6 +46,10 @@ impl State {
 }
 
 impl Kernel for FakeKernel {
+    fn family(&self) -> IpFamily {
+        if lock(&self.0).is_ipv6 { IpFamily::V6 } else { IpFamily::V4 }
+    }
+
     fn services(&self) -> io::Result<Vec<(VirtualServer, Scheduling)>> {
         Ok(lock(&self.0).services.iter().map(|(key, (scheduling, _))| (*key, scheduling.clone())).collect())
     }
@@ -190,6 +195,14 @@ fn a_check_among_changes_finds_damage_and_nothing_else() {
         syncer.sync(&facts(), &cluster.model, &Changes::default());
         assert_eq!(*lock(&kernel.0), fresh_sync(&cluster.fresh()), "seed {seed}");
     }
+}
+
+#[test]
+fn a_stray_member_is_reported_under_the_name_of_its_familys_set() {
+    let entries = BTreeSet::from([(ipsets::NODE_PORT_TCP, "30001".to_owned())]);
+    let kernel = FakeKernel(Arc::new(Mutex::new(State { is_ipv6: true, entries, ..State::default() })));
+    let differing = reconciler::differences(kernel, Vec::new(), DesiredState::of(&facts(), "rr", &[])).unwrap();
+    assert!(differing.contains("ipset KUBE-6-NODE-PORT-TCP 30001"), "{differing:?}");
 }
 
 #[test]
