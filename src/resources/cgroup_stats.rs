@@ -73,7 +73,7 @@ pub struct IoStats {
 struct FlatKeyed(String);
 
 impl FlatKeyed {
-    /// Searching for the name is quicker than splitting a long file, such as `memory.stat`, into its lines.
+    /// The name has to be a whole word at the start of a line, because `total_cache` also contains `cache`.
     fn get(&self, name: &str) -> Option<i64> {
         let text = &self.0;
         text.match_indices(name).find_map(|(start, _)| {

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, open, openat};
+use rustix::io::Errno;
 
 use super::cgroupfs::Cgroupfs;
 
@@ -55,7 +56,10 @@ fn read_whole(file: &OwnedFd) -> Option<String> {
     let mut page = [MaybeUninit::uninit(); READ_BYTES];
     let mut text = Vec::new();
     loop {
-        let (bytes, room) = rustix::io::read(file, &mut page).ok()?;
+        let (bytes, room) = match rustix::io::read(file, &mut page) {
+            Err(Errno::INTR) => continue,
+            other => other.ok()?,
+        };
         text.extend_from_slice(bytes);
         if room.len() >= MAX_LINE_BYTES {
             return String::from_utf8(text).ok();
