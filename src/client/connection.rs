@@ -1,5 +1,6 @@
 //! Authenticated HTTP/2 connections to the API server, as a kubeconfig describes them.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use http::{HeaderMap, Request, Response, StatusCode, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder, MaybeHttpsStream};
-use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::capture_connection;
+use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use keelet_host::lock;
 use rustls::client::WantsClientCert;
@@ -33,10 +35,32 @@ const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// Covers the TCP and TLS handshakes together. A load balancer with no back end may accept a connection and stay
 /// silent.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// A request waits this long for the connection that another is making, and then dials by itself.
+const MAX_WAIT_FOR_DIAL: Duration = Duration::from_secs(2);
 
 type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+
 /// A client with one HTTP/2 connection. Each open stream holds a reference, so the reference count tells their number.
-type Http2Client = Arc<Client<Connector, Full<Bytes>>>;
+struct Http2Client {
+    client: Client<Connector, Full<Bytes>>,
+    /// A request holds this until it has a connection.
+    turn_to_dial: tokio::sync::Mutex<()>,
+}
+
+impl Http2Client {
+    /// Only the handshake shows that the server speaks HTTP/2, so until then hyper would dial for each request, and then
+    /// throw all connections but one away. Handshakes are much of what a restart of many nodes costs the API server.
+    async fn request(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>, legacy::Error> {
+        let turn = timeout(MAX_WAIT_FOR_DIAL, self.turn_to_dial.lock()).await;
+        let mut connection = capture_connection(&mut request);
+        let mut reply = pin!(self.client.request(request));
+        tokio::select! {
+            outcome = &mut reply => return outcome,
+            () = async { drop(connection.wait_for_connection_metadata().await) } => drop(turn),
+        }
+        reply.await
+    }
+}
 
 /// The transport to one API server. It authenticates each request, and opens as many HTTP/2 connections as it needs.
 pub struct Connection {
@@ -57,7 +81,7 @@ pub struct Connection {
 struct Pool {
     /// The client certificate that the open connections have presented.
     identity: Option<Identity>,
-    open: Vec<Http2Client>,
+    open: Vec<Arc<Http2Client>>,
 }
 
 impl Connection {
@@ -107,7 +131,7 @@ impl Connection {
         lock(&self.pool).open.clear();
     }
 
-    fn client_with_free_stream(&self, identity: Option<&Identity>) -> Http2Client {
+    fn client_with_free_stream(&self, identity: Option<&Identity>) -> Arc<Http2Client> {
         let mut pool = lock(&self.pool);
         // A new certificate needs new connections. The old ones close with their last stream, so no request is lost.
         if pool.identity.as_ref() != identity {
@@ -123,7 +147,7 @@ impl Connection {
             .http2_keep_alive_timeout(PING_TIMEOUT)
             .http2_keep_alive_while_idle(true)
             .build(self.connector(identity));
-        pool.open.push_mut(Arc::new(client)).clone()
+        pool.open.push_mut(Arc::new(Http2Client { client, turn_to_dial: Default::default() })).clone()
     }
 
     fn connector(&self, identity: Option<&Identity>) -> Connector {
