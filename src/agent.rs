@@ -71,8 +71,8 @@ pub async fn run(
         let remedy = "--containerized needs a privileged container with the host's root at /rootfs";
         namespace::use_host_namespace("/rootfs".as_ref(), &config.paths.root).await.context(remedy)?;
     }
-    let watched_node = watch::Sender::new(None);
-    let listeners = listeners.secure(&config, &api, watched_node.subscribe())?;
+    let node_informer = node::Informer::default();
+    let listeners = listeners.secure(&config, &api, node_informer.node())?;
 
     // 2. Prepare the host, and start to record events.
     prepare_host(&config)?;
@@ -81,7 +81,8 @@ pub async fn run(
     traces::start(&config).context("tracing.endpoint")?;
     let events = EventRecorder::start(api.with_rate_limiter(event_limiter), &config.node_name);
 
-    // 3. Start the proxier, because Services must not wait for the container runtime.
+    // 3. Watch the Node and start the proxier, because Services must not wait for the container runtime.
+    node_informer.start(&api, &config.node_name, &events);
     let pods = pod::PodStore::default();
     if kubelet.make_iptables_util_chains {
         supervisor::spawn("kubelet chains", proxy::maintain_kubelet_chains());
@@ -97,10 +98,11 @@ pub async fn run(
         let api = api.clone();
         let pods = pods.clone();
         let events = events.for_proxier();
+        let node = proxy::SharedNode { node: node_informer.node(), is_current: node_informer.is_current() };
         let query_handle = query_handle.clone();
         supervisor::spawn_vital(
             "proxier",
-            proxy::Proxier { source, config, machine, api, events, pods, services, health, query_handle }.run(),
+            proxy::Proxier { source, config, machine, api, events, pods, services, node, health, query_handle }.run(),
         );
     }
 
@@ -146,7 +148,8 @@ pub async fn run(
         events.clone(),
     );
     if !api.is_standalone() {
-        let handlers = vec![volumes.start_csi_registration(), devices.clone(), claims.plugin_handler()];
+        let handlers =
+            vec![volumes.start_csi_registration(node_informer.node()), devices.clone(), claims.plugin_handler()];
         plugins::start_watcher(config.paths.plugin_registry(), handlers);
     }
 
@@ -161,7 +164,6 @@ pub async fn run(
     .await;
     let allocatable_memory = capacity.allocatable.get(keelet_model::MEMORY);
     let is_shutting_down = watch::Sender::new(false);
-    let node_watch = watched_node.subscribe();
     let pressure = monitor.pressure.clone();
     let (node, node_status) = node::start(node::Dependencies {
         config: config.clone(),
@@ -176,7 +178,7 @@ pub async fn run(
         pressure: monitor.pressure.clone(),
         is_shutting_down: is_shutting_down.subscribe(),
         devices: devices.watch_state(),
-        node: watched_node,
+        informer: node_informer.clone(),
         volumes: volumes_in_use,
     })
     .await;
@@ -234,7 +236,7 @@ pub async fn run(
     let handles = AgentHandles {
         api: api.clone(),
         events: events.clone(),
-        node: node_watch,
+        node: node_informer.node(),
         pressure,
         runtime_health: runtime_health.clone(),
         proxier_health,

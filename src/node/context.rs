@@ -35,8 +35,8 @@ impl NodeContext {
     pub fn node_path(&self) -> String {
         resource_path::object::<v1::Node>(&self.config.node_name)
     }
+}
 
-    pub fn record_status_event(&self, reason: &str) {
-        self.events.normal(reason, format!("Node {} status is now: {reason}", self.config.node_name));
-    }
+pub fn record_status_event(events: &EventRecorder, node_name: &str, reason: &str) {
+    events.normal(reason, format!("Node {node_name} status is now: {reason}"));
 }

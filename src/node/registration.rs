@@ -55,7 +55,8 @@ pub async fn register(context: &NodeContext, status: &Value) -> Result<(Node, bo
     }
 }
 
-async fn reconcile_existing(context: &NodeContext, node: Node) -> Result<Node, Error> {
+/// Returns the Node with the labels and annotations that the node owns.
+pub async fn reconcile_existing(context: &NodeContext, node: Node) -> Result<Node, Error> {
     let mut labels = labels(&context.config);
     labels.retain(|key, _| RECONCILED_LABELS.contains(&key.as_str()) || key.ends_with("kubernetes.io/os"));
     labels.retain(|key, value| node.meta.labels.get(key) != Some(value));

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::context::NodeContext;
+use super::context::{NodeContext, record_status_event};
 use super::registration;
 use super::startup_metrics::NodeStartup;
 use super::status::Status;
@@ -25,6 +25,8 @@ const REPAIR_BURST: u32 = 5;
 
 /// The inputs of the status that other tasks of this folder publish.
 pub struct Inputs {
+    /// The Node, if it is known to exist now. The registration then need not read it.
+    pub found_at_start: Option<Node>,
     pub node: watch::Receiver<Option<Node>>,
     /// Changes whenever `node` has come from a list instead of a watch event.
     pub lists: watch::Receiver<()>,
@@ -35,7 +37,7 @@ pub struct Inputs {
 /// Never returns. After each sync, `on_synced` gets the `volumesInUse` that were last sent, and a stored status that
 /// is at least as new as that write.
 pub async fn run(context: &NodeContext, inputs: Inputs, on_synced: impl Fn(Option<&VolumesInUse>, &NodeStatus)) {
-    let Inputs { mut node, mut lists, mut host_ips, mut images } = inputs;
+    let Inputs { found_at_start, mut node, mut lists, mut host_ips, mut images } = inputs;
     let period = context.config.kubelet.node_status_update_frequency.0;
     let mut runtime_health = context.runtime_health.clone();
     let mut pressure = context.pressure.clone();
@@ -45,6 +47,7 @@ pub async fn run(context: &NodeContext, inputs: Inputs, on_synced: impl Fn(Optio
     let mut updater = StatusUpdater {
         context,
         stored: None,
+        found_at_start,
         last_watched: None,
         needs_read: false,
         sent: None,
@@ -89,6 +92,8 @@ struct StatusUpdater<'a> {
     context: &'a NodeContext,
     /// The newest Node that the watch or a response has shown, or `None` until the node is registered.
     stored: Option<Node>,
+    /// Only the first attempt to register uses it, because it grows old.
+    found_at_start: Option<Node>,
     /// The resource version that the watch last showed.
     last_watched: Option<u64>,
     /// Whether a list has contradicted `stored`, so that only a new read can tell which of them is the newer.
@@ -156,7 +161,10 @@ impl StatusUpdater<'_> {
     async fn register(&mut self, status: Status) -> Result<NodeStatus, Error> {
         let context = self.context;
         let blank = NodeStatus::default();
-        let (node, is_new) = registration::register(context, &status.to_json(&blank, Timestamp::now())).await?;
+        let (node, is_new) = match self.found_at_start.take() {
+            Some(found) => (registration::reconcile_existing(context, found).await?, false),
+            None => registration::register(context, &status.to_json(&blank, Timestamp::now())).await?,
+        };
         info!(is_new, "registered the Node");
         let name = &context.config.node_name;
         let boot = &context.machine.boot_id;
@@ -175,7 +183,7 @@ impl StatusUpdater<'_> {
     fn record_write(&mut self, status: Status, before: &NodeStatus) {
         let config = &self.context.config;
         for changed in status.conditions.iter().filter(|condition| condition.unchanged_in(before).is_none()) {
-            self.context.record_status_event(changed.event);
+            record_status_event(&self.context.events, &config.node_name, changed.event);
             if changed.event == "NodeReady" {
                 self.startup.record_ready();
             }

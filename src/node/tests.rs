@@ -40,6 +40,10 @@ struct Fixture {
 
 impl Fixture {
     fn start(flags: &str) -> Self {
+        Self::start_with(flags, None)
+    }
+
+    fn start_with(flags: &str, found_at_start: Option<Node>) -> Self {
         let (api, server) = fake::start();
         let config = Arc::new(Config::sample(flags));
         let events = EventRecorder::start(ApiClient::standalone(), "n");
@@ -48,6 +52,7 @@ impl Fixture {
         let is_shutting_down = watch::Sender::new(false);
         let context = NodeContext { is_shutting_down: is_shutting_down.subscribe(), ..context(&config, api, &events) };
         let inputs = status_updater::Inputs {
+            found_at_start,
             node: node.subscribe(),
             lists: lists.subscribe(),
             host_ips: constant(vec!["192.0.2.1".parse().unwrap()]),
@@ -177,6 +182,14 @@ async fn a_conflict_on_creation_leads_to_reconciling_the_existing_node() {
     let status = fixture.expect("PATCH", STATUS, AT_ONCE).await;
     assert_eq!(status.body["status"]["nodeInfo"]["bootID"], "this boot");
     assert!(fixture.has_event("Rebooted"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_the_informer_has_found_is_not_read_unless_it_has_gone_since() {
+    let mut fixture = Fixture::start_with("", Some(Node::default()));
+    fixture.expect("PATCH", STATUS, AT_ONCE).await.reply(404, json!({})).await;
+    fixture.expect("GET", NODE, UPDATE_PERIOD).await.reply(404, json!({})).await;
+    let _create = fixture.expect("POST", NODES, AT_ONCE).await;
 }
 
 #[tokio::test(start_paused = true)]

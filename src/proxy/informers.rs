@@ -1,15 +1,14 @@
-//! The tasks that watch Services, EndpointSlices, ServiceCIDRs, the Node and this node's pods, and send each change to
-//! the sync loop. None of them returns.
+//! The tasks that watch Services, EndpointSlices, ServiceCIDRs and this node's pods, and send each change to the sync
+//! loop. None of them returns.
 
 use std::collections::BTreeMap;
 use std::convert::identity;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
 use k8s_openapi::api::networking::v1 as networking;
 use keelet_config::{Config, Release};
-use keelet_model::{Node, ObjectMeta};
+use keelet_model::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokio::sync::mpsc::Sender;
@@ -143,24 +142,6 @@ fn update_for<T: ApiObject>(change: Change<Lenient<T>, Page<Lenient<T>>>, is_wan
     }
 }
 
-pub async fn node(api: ApiClient, name: String, inputs: Sender<Input>) {
-    let mut watch =
-        Reflector::<Node>::new(api, &resource_path::collection::<core::Node>(), &format!("metadata.name={name}"))
-            .starting_from_watch_cache()
-            .with_offline_cache()
-            .in_protobuf();
-    let mut failures = FailureLog::new("Node");
-    loop {
-        let Some(change) = failures.unless_failed(watch.try_next().await) else { continue };
-        let node = match change {
-            Change::Listed(mut all) => all.pop(),
-            Change::Applied(node) => Some(node),
-            Change::Deleted(_) => None,
-        };
-        inputs.send(Input::Node(node.map(Box::new))).await.ok();
-    }
-}
-
 /// Watches the ServiceCIDRs, in which the nftables mode drops traffic to unallocated addresses.
 pub async fn service_cidrs(api: ApiClient, inputs: Sender<Input>) {
     #[derive(Deserialize)]
@@ -213,7 +194,7 @@ pub async fn local_pods(pods: pod::PodStore, inputs: Sender<Input>) {
 }
 
 /// Logs the failure of a watch when it begins, when it turns from a missing permission into another, and when it ends.
-struct FailureLog {
+pub struct FailureLog {
     kind: &'static str,
     /// It is `None` while the watch works.
     was_forbidden: Option<bool>,
@@ -221,12 +202,12 @@ struct FailureLog {
 }
 
 impl FailureLog {
-    fn new(kind: &'static str) -> Self {
+    pub fn new(kind: &'static str) -> Self {
         Self { kind, was_forbidden: None, refusal: None }
     }
 
     /// Returns the change that the watch has delivered, or `None` after an error.
-    fn unless_failed<C>(&mut self, outcome: Result<C, client::Error>) -> Option<C> {
+    pub fn unless_failed<C>(&mut self, outcome: Result<C, client::Error>) -> Option<C> {
         let kind = self.kind;
         match outcome.map_err(ApiError) {
             Ok(change) => {
@@ -252,6 +233,8 @@ impl FailureLog {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::core::v1 as core;
+
     use super::*;
 
     /// The offline cache finds a watch's file by its path, so the paths must not change with the library.

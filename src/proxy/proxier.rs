@@ -17,6 +17,7 @@ use tracing::{info, warn};
 use super::error::{NotRunning, RunError};
 use super::health::Health;
 use super::input::QUEUE_LENGTH;
+use super::node_watch::{self, SharedNode};
 use super::query_handle::QueryHandle;
 use super::sync_loop::SyncLoop;
 use super::task_group::TaskGroup;
@@ -44,6 +45,7 @@ pub struct Proxier {
     pub pods: pod::PodStore,
     /// The informer with which the proxier shares its watch.
     pub services: Services,
+    pub node: SharedNode,
     pub health: watch::Sender<Health>,
     pub query_handle: QueryHandle,
 }
@@ -104,7 +106,9 @@ impl Proxier {
         tasks
             .spawn("proxier services", informers::services(api.clone(), self.config.clone(), services, inputs.clone()));
         tasks.spawn("proxier endpoint slices", informers::endpoint_slices(api.clone(), inputs.clone()));
-        tasks.spawn("proxier node", informers::node(api.clone(), self.config.node_name.clone(), inputs.clone()));
+        // Only the proxier's own watch keeps the Node in the offline cache.
+        let node = (api.has_server_of(&self.api) && api.cache.is_none()).then(|| self.node.clone());
+        tasks.spawn("proxier node", node_watch::run(api.clone(), self.config.node_name.clone(), node, inputs.clone()));
         if settings.mode == Mode::Nftables {
             tasks.spawn("proxier service cidrs", informers::service_cidrs(api, inputs.clone()));
         }

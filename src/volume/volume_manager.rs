@@ -8,7 +8,7 @@ use keelet_config::Config;
 use keelet_host::lock;
 use keelet_host::machine::Machine;
 use keelet_host::mounts::namespace::on_host;
-use keelet_model::{Pod, ResourceAmounts};
+use keelet_model::{Node, Pod, ResourceAmounts};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -68,9 +68,9 @@ impl VolumeManager {
     }
 
     /// Creates the node's CSINode, and returns the handler that registers CSI drivers. It needs an API server.
-    pub fn start_csi_registration(&self) -> Arc<dyn PluginHandler> {
+    pub fn start_csi_registration(&self, node: watch::Receiver<Option<Node>>) -> Arc<dyn PluginHandler> {
         let host = &self.reconciler.host;
-        Arc::new(CsiRegistrationHandler::start(host.config.clone(), host.api.clone(), host.csi_drivers.clone()))
+        Arc::new(CsiRegistrationHandler::start(host.config.clone(), host.api.clone(), host.csi_drivers.clone(), node))
     }
 
     /// Sets up every volume that a container of the pod uses, now or later, and keeps it current.

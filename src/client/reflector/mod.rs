@@ -126,10 +126,15 @@ impl<T: DeserializeOwned + Send + 'static> Reflector<T> {
 
     /// Waits for the next change, however long the API server is unreachable. An outage is logged once.
     pub async fn next(&mut self) -> Change<T> {
+        self.next_noting_errors(|| {}).await
+    }
+
+    /// Like [`Self::next`], for a caller that has to know when what it holds may be out of date.
+    pub async fn next_noting_errors(&mut self, on_error: impl Fn() + Send + Sync) -> Change<T> {
         let mut warned = false;
         let mut refusal = None;
         loop {
-            match self.try_next().await {
+            match self.try_next().await.inspect_err(|_| on_error()) {
                 Ok(change) => {
                     if warned {
                         info!(watch = self.query, "the watch works again");

@@ -62,16 +62,32 @@ fn kubeadms_configuration_is_read_and_kept_and_a_refusal_names_the_manifest() {
     until("its recovery", || api::get("http://127.0.0.1:10256/healthz")["healthy"] == true);
 }
 
+fn use_kube_proxys_identity(rig: &Rig) {
+    sh(
+        "kubeadm kubeconfig user --client-name=system:kube-proxy --config=/etc/kubernetes/kubeadm.yaml >/run/proxy.conf",
+    );
+    rig.restart("clientConnection: {kubeconfig: /run/proxy.conf}");
+}
+
 #[test]
 fn the_files_kubeconfig_is_the_proxiers_identity() {
     let rig = Rig::on_host("iptables");
     let _restore = Afterwards(format!("kubectl apply -f {RBAC}"));
     sh(&format!("kubectl delete -f {RBAC}"));
-    sh(
-        "kubeadm kubeconfig user --client-name=system:kube-proxy --config=/etc/kubernetes/kubeadm.yaml >/run/proxy.conf",
-    );
-    rig.restart("clientConnection: {kubeconfig: /run/proxy.conf}");
+    use_kube_proxys_identity(&rig);
     rig.expect("client", &at("TCP", text(&rig.service("")["clusterIP"]), 80), "refused");
+}
+
+#[test]
+fn a_proxier_with_its_own_identity_follows_the_node_while_the_nodes_identity_is_refused() {
+    let rig = Rig::on_host("iptables");
+    use_kube_proxys_identity(&rig);
+    sh("kubeadm kubeconfig user --client-name=nobody --config=/etc/kubernetes/kubeadm.yaml >/run/nobody.conf");
+    rig.restart_agent(&format!("--proxy-config={CONFIG} --kubeconfig=/run/nobody.conf"));
+    rig.await_rules();
+    let _untaint = Afterwards(format!("kubectl taint node {NODE} ToBeDeletedByClusterAutoscaler-"));
+    sh(&format!("kubectl taint node {NODE} ToBeDeletedByClusterAutoscaler:NoSchedule"));
+    until("its withdrawal", || rig.health("10256/healthz").1["nodeEligible"] == false);
 }
 
 #[test]
@@ -188,16 +204,40 @@ fn checks_of_a_large_table_take_no_change_for_damage_and_miss_none() {
     }
 }
 
+/// Counts those of all the API server's clients.
+fn open_watches(resource: &str) -> u32 {
+    let all = api::get("/metrics");
+    let of_resource = text(&all).lines().filter(|line| {
+        line.starts_with("apiserver_longrunning_requests{") && line.contains(&format!("resource=\"{resource}\""))
+    });
+    of_resource.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum()
+}
+
+#[test]
+fn a_start_makes_one_connection_and_one_watch_of_the_node() {
+    let rig = Rig::on_host("iptables");
+    rig.restart_agent("--proxy-config=");
+    rig.ns.output("p", "run: echo");
+    let without_proxier = open_watches("nodes");
+
+    agent::stop(agent::Signal::TERM);
+    let rule = format!("ip daddr {NODE_IP} tcp dport 6443 ct state new counter name dials");
+    sh(&format!(
+        "nft 'table ip count {{ counter dials {{ }}; chain out {{ type filter hook output priority 0; {rule}; }}; }}'"
+    ));
+    let _counter = Afterwards("nft delete table ip count".into());
+    agent::start("", "");
+    rig.await_rules();
+    rig.ns.output("q", "run: echo");
+    let dials = sh("nft list counter ip count dials");
+    assert!(dials.contains("packets 1 "), "{dials}");
+    until("one watch", || open_watches("nodes") <= without_proxier);
+}
+
 #[test]
 fn one_watch_of_services_serves_routing_and_variables() {
     let rig = Rig::on_host("iptables");
-    let watches = || {
-        let all = api::get("/metrics");
-        let of_services = text(&all).lines().filter(|line| {
-            line.starts_with("apiserver_longrunning_requests{") && line.contains("resource=\"services\"")
-        });
-        of_services.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum::<u32>()
-    };
+    let watches = || open_watches("services");
     let labelled =
         "{metadata: {labels: {service.kubernetes.io/service-proxy-name: other}}, spec: {ports: [{port: 80}]}}";
     let ip = rig.ns.create("services", "other", labelled)["spec"]["clusterIP"].take();

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1 as core_v1;
 use k8s_openapi::api::storage::v1 as storage_v1;
 use keelet_model::{MIGRATED_PLUGINS, Node};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tracing::debug;
 
 use super::error::CsiError;
@@ -29,9 +30,10 @@ pub struct NodeInfoManager {
 
 impl NodeInfoManager {
     /// Returns once the CSINode exists. The scheduler and the attach/detach controller look for one on every node.
-    pub async fn create_csi_node(&self) {
+    pub async fn create_csi_node(&self, mut watched: watch::Receiver<Option<Node>>) {
         let mut back_off = BackOff::for_api();
-        while let Err(error) = async { self.csi_node(&self.node().await?).await }.await {
+        while let Ok(Some(node)) = watched.wait_for(Option::is_some).await.map(|node| node.clone()) {
+            let Err(error) = self.csi_node(&node).await else { return };
             debug!(%error, "cannot create the CSINode yet");
             back_off.wait().await;
         }

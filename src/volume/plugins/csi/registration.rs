@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use keelet_config::{Config, Feature};
 use keelet_host::lock;
-use tokio::sync::Mutex;
+use keelet_model::Node;
+use tokio::sync::{Mutex, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::async_trait;
 use tracing::info;
@@ -36,7 +37,12 @@ pub struct CsiRegistrationHandler {
 
 impl CsiRegistrationHandler {
     /// Also starts to create the node's CSINode.
-    pub fn start(config: Arc<Config>, api: ApiClient, drivers: Arc<CsiDrivers>) -> Self {
+    pub fn start(
+        config: Arc<Config>,
+        api: ApiClient,
+        drivers: Arc<CsiDrivers>,
+        node: watch::Receiver<Option<Node>>,
+    ) -> Self {
         let node_info = NodeInfoManager { api: api.clone(), name: config.node_name.clone() };
         let handler = Self {
             config,
@@ -45,7 +51,7 @@ impl CsiRegistrationHandler {
             limit_followers: Default::default(),
             node_info: Arc::new(Mutex::new(node_info.clone())),
         };
-        supervisor::spawn("CSINode creation", async move { node_info.create_csi_node().await });
+        supervisor::spawn("CSINode creation", async move { node_info.create_csi_node(node).await });
         handler
     }
 
