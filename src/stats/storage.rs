@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::measurement_cache::{Freshness, MeasurementCache};
 use super::sandbox_files;
 use super::storage_usage::{ContainerLogs, FsStats, PodStorageUsage, VolumeUsage, WritableLayers};
+use crate::flow_control::ConcurrencyLimiter;
 use crate::metrics::Histogram;
 use crate::pod;
 use crate::pod::{PodSnapshot, PodStore};
@@ -25,6 +26,10 @@ use crate::volume::VolumeManager;
 use crate::volume::stats::{UsageSource, VolumeStats};
 
 const MAX_CONCURRENT_WALKS: usize = 2;
+/// A scrape makes a few quick measurements for each pod at once, and each would get a thread of its own.
+const MAX_QUICK_MEASUREMENTS: usize = 4;
+/// A measurement that takes longer may hang on a server, and no longer holds the others up.
+const QUICK_MEASUREMENT_TIME: Duration = Duration::from_millis(5);
 /// The runtime itself measures no more often than this.
 const RUNTIME_STATS_PERIOD: Duration = Duration::from_secs(10);
 /// Leaves the runtime a second to answer before its last figures are too old.
@@ -50,6 +55,7 @@ pub struct StorageStats {
     volumes: Arc<VolumeManager>,
     pods: PodStore,
     walk_permits: Arc<Semaphore>,
+    quick_measurements: ConcurrencyLimiter,
     directories: MeasurementCache<PathBuf, UsedSpace>,
     filesystems: MeasurementCache<PathBuf, FilesystemStats>,
     /// Keyed by pod UID. The list includes the figures that CSI drivers report.
@@ -74,6 +80,7 @@ impl StorageStats {
             volumes,
             pods,
             walk_permits,
+            quick_measurements: ConcurrencyLimiter::new(MAX_QUICK_MEASUREMENTS, QUICK_MEASUREMENT_TIME),
             directories: MeasurementCache::default(),
             filesystems: MeasurementCache::default(),
             volume_lists: MeasurementCache::default(),
@@ -129,7 +136,9 @@ impl StorageStats {
     }
 
     async fn filesystem_within(&self, path: PathBuf, freshness: Freshness) -> Option<FilesystemStats> {
-        self.filesystems.get(path.clone(), freshness, blocking(move || machine::filesystem_stats(&path).ok())).await
+        let key = path.clone();
+        let measure = blocking(move || machine::filesystem_stats(&path).ok());
+        self.filesystems.get(key, freshness, self.quick_measurements.clone().run(measure)).await
     }
 
     /// Measures all of a pod's storage. `layers` and `logs` come from the methods of those names, so that one call can
@@ -200,7 +209,7 @@ impl StorageStats {
         }
         // These are a few small files, which need not wait for a permit behind the walk of a volume.
         let measure = blocking(move || Some(paths.iter().map(|path| disk_usage::measure_tree(path)).sum()));
-        self.pod_files.get(uid.clone(), freshness, measure).await
+        self.pod_files.get(uid.clone(), freshness, self.quick_measurements.clone().run(measure)).await
     }
 
     /// Measures those of a pod's volumes that `is_wanted` accepts. One that cannot be measured is left out.

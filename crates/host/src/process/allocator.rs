@@ -7,11 +7,11 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 const TUNABLES: &str = "GLIBC_TUNABLES";
-const NO_THREAD_CACHES: &str = "glibc.malloc.tcache_count=0";
+const NO_THREAD_CACHES: &str = "glibc.malloc.tcache_count=0:glibc.pthread.stack_cache_size=0";
 
-/// Starts the program again in this process, without malloc's per-thread caches. After a burst of work they hand out
-/// addresses from all over the heap, and what then lives long keeps three more megabytes resident on a node with 50
-/// pods. glibc reads the setting only from the environment.
+/// Starts the program again in this process, without malloc's per-thread caches and without the cache of ended threads'
+/// stacks. After a burst of work the first hand out addresses from all over the heap, and what then lives long keeps
+/// three more megabytes resident on a node with 50 pods. glibc reads these settings only from the environment.
 ///
 /// It returns in the new program, and also if the operator has set tunables or the restart is not possible. Call this
 /// before any thread starts.
