@@ -76,7 +76,7 @@ fn a_nodes_troubles_reach_the_plugin_the_alerts_and_the_dashboard() {
     sh(&format!("mv /etc/cni/net.d/*.conflist {dir}"));
     await_saying("status node-a", &["NotReady", "keelet", "local (typo: Refused)", "NetworkNotReady,ConfigNotUsed"]);
     assert_says(
-        &plugin("explain"),
+        &plugin(&format!("explain -l kubernetes.io/hostname={NODE}")),
         &["ConfigNotUsed: 1 node", "maxpods", "NetworkNotReady: 1 node", "Remedy: Install a CNI"],
     );
     assert_says(&plugin("logs node-a --warnings --tail=5"), &["the node is NotReady, because of the pod network"]);
