@@ -11,6 +11,7 @@ use crate::client::{ApiClient, resource_path};
 use crate::flow_control::RateLimiter;
 use crate::problems::Problem;
 use crate::supervisor;
+use crate::watch_channel::send_if_different;
 
 /// The informer of the Node. Clones share its one watch.
 #[derive(Clone, Default)]
@@ -53,8 +54,7 @@ impl Informer {
             Reflector::<Node>::new(api, &resource_path::collection::<v1::Node>(), &selector).in_protobuf();
         let mut is_unschedulable = false;
         loop {
-            let change =
-                reflector.next_noting_errors(|| self.is_current.send_modify(|is_current| *is_current = false)).await;
+            let change = reflector.next_noting_errors(|| send_if_different(&self.is_current, false)).await;
             let is_list = matches!(change, Change::Listed(_));
             let next = match change {
                 Change::Listed(mut all) => all.pop(),
@@ -76,7 +76,7 @@ impl Informer {
             if is_list {
                 self.lists.send_replace(());
             }
-            self.is_current.send_replace(true);
+            send_if_different(&self.is_current, true);
         }
     }
 }
