@@ -61,6 +61,7 @@ pub struct NodeCondition {
     pub status: String,
     pub reason: String,
     pub message: String,
+    pub last_heartbeat_time: Option<Timestamp>,
     pub last_transition_time: Option<Timestamp>,
 }
 

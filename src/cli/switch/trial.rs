@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, Command};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
 use keelet_host::machine;
-use keelet_model::Node;
+use keelet_model::{Node, NodeCondition};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::plan::{Agent, Plan, set_flags_file};
@@ -30,19 +31,43 @@ pub fn command() -> Command {
 pub fn run(_: ArgMatches) -> Result<ExitCode> {
     let plan = Plan::read()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = switch(&plan, plan.to).and_then(|()| runtime.block_on(await_node(&plan)));
-    match &outcome {
-        Ok(()) => println!("The node is Ready under {}.", plan.to.name()),
-        Err(error) => {
-            println!("The node did not come up under {}: {error:#}\n{}", plan.to.name(), last_lines());
-            // If this fails too, the plan stays, and the next boot tries again.
-            switch(&plan, plan.to.other())?;
-            systemctl(&["start", SERVICE])?;
-            println!("The node has gone back to {}.", plan.to.other().name());
-        }
-    }
+    let before = BeforeSwitch::now()?;
+    let outcome = switch(&plan, plan.to).and_then(|()| runtime.block_on(await_node(&plan, plan.to, &before)));
+    let Err(error) = outcome else {
+        println!("The node is Ready under {}.", plan.to.name());
+        Plan::remove()?;
+        return Ok(ExitCode::SUCCESS);
+    };
+
+    println!("The node did not come up under {}: {error:#}\n{}", plan.to.name(), last_lines());
+    let previous = plan.to.other();
+    // If this fails too, the plan stays, and the next boot tries again.
+    switch(&plan, previous)?;
+    systemctl(&["start", SERVICE])?;
     Plan::remove()?;
-    Ok(if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    // An agent that has just started may be NotReady for a while, and the next switch would leave its node out.
+    match runtime.block_on(await_node(&plan, previous, &before)) {
+        Ok(()) => println!("The node has gone back to {}, and is Ready.", previous.name()),
+        Err(error) => println!("The node has gone back to {}, but has not come up: {error:#}", previous.name()),
+    }
+    Ok(ExitCode::FAILURE)
+}
+
+/// Tells a report of the running agent from one that an earlier process has left on the Node.
+struct BeforeSwitch {
+    pid: String,
+    time: Timestamp,
+}
+
+impl BeforeSwitch {
+    fn now() -> Result<Self> {
+        Ok(Self { pid: property(SERVICE, "MainPID")?, time: Timestamp::now() })
+    }
+
+    /// Both agents report at their start. A heartbeat's time is in whole seconds, by this machine's clock.
+    fn is_report_of(&self, pid: &str, ready: &NodeCondition) -> bool {
+        pid == self.pid || ready.last_heartbeat_time.is_some_and(|time| time.as_second() >= self.time.as_second())
+    }
 }
 
 fn switch(plan: &Plan, to: Agent) -> Result<()> {
@@ -55,14 +80,14 @@ fn switch(plan: &Plan, to: Agent) -> Result<()> {
     }
 }
 
-async fn await_node(plan: &Plan) -> Result<()> {
+async fn await_node(plan: &Plan, agent: Agent, before: &BeforeSwitch) -> Result<()> {
     let api = ApiClient::new(Some(&plan.kubeconfig), RateLimiter::new(0, 0)).await?;
     let path = resource_path::object::<v1::Node>(&plan.node_name);
     let began = Instant::now();
     // The agent's process, and since when the node has been up under it.
     let mut up: Option<(String, Instant)> = None;
     loop {
-        match check(&api, &path, plan.to).await {
+        match check(&api, &path, agent, before).await {
             Ok(pid) => {
                 up.take_if(|(known, _)| *known != pid);
                 if up.get_or_insert_with(|| (pid, Instant::now())).1.elapsed() >= SETTLING_TIME {
@@ -77,7 +102,7 @@ async fn await_node(plan: &Plan) -> Result<()> {
         sleep(POLL_PERIOD).await;
     }
     // The kubelet would leave keelet's last word on its configuration on the Node.
-    if plan.to == Agent::Kubelet {
+    if agent == Agent::Kubelet {
         let patched =
             api.patch::<PartialObjectMetadata>(&format!("{path}/status"), &dynamic_config::removal_patch()).await;
         patched.err().iter().for_each(|error| println!("The Node keeps the condition KubeletConfigOk: {error}"));
@@ -86,17 +111,19 @@ async fn await_node(plan: &Plan) -> Result<()> {
 }
 
 /// Returns the agent's process id, if the Node is Ready by that agent's word in this boot.
-async fn check(api: &ApiClient, path: &str, agent: Agent) -> Result<String> {
+async fn check(api: &ApiClient, path: &str, agent: Agent, before: &BeforeSwitch) -> Result<String> {
     ensure!(activate::is_service_active()?, "{SERVICE} is not active");
+    let pid = property(SERVICE, "MainPID")?;
     let node: Node = timeout(REQUEST_TIMEOUT, api.get(path)).await.context("the API server does not answer")??;
     let info = &node.status.node_info;
-    let is_own_word =
-        info.kubelet_version.contains("+keelet") == (agent == Agent::Keelet) && info.boot_id == machine::boot_id()?;
-    ensure!(is_own_word, "it has not reported the Node");
     let ready =
         node.status.conditions.iter().find(|condition| condition.r#type == "Ready").context("no condition Ready")?;
+    let is_own_word = info.kubelet_version.contains("+keelet") == (agent == Agent::Keelet)
+        && info.boot_id == machine::boot_id()?
+        && before.is_report_of(&pid, ready);
+    ensure!(is_own_word, "it has not reported the Node");
     ensure!(ready.status == "True", "the Node is not Ready: {}", ready.message);
-    property(SERVICE, "MainPID")
+    Ok(pid)
 }
 
 /// The end of the service's log, since nobody can log in to read it.
@@ -106,4 +133,19 @@ fn last_lines() -> String {
         .output();
     let text = journal.map(|journal| String::from_utf8_lossy(&journal.stdout).into_owned()).unwrap_or_default();
     text.lines().map(|line| format!("  | {line}")).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_from_before_the_switch_counts_only_for_the_process_that_ran_then() {
+        let before = BeforeSwitch { pid: "7".into(), time: "2030-01-01T00:00:10.9Z".parse().unwrap() };
+        let at = |time: &str| NodeCondition { last_heartbeat_time: time.parse().ok(), ..NodeCondition::default() };
+        assert!(before.is_report_of("7", &at("2030-01-01T00:00:09Z")));
+        assert!(!before.is_report_of("8", &at("2030-01-01T00:00:09Z")));
+        assert!(!before.is_report_of("8", &at("")));
+        assert!(before.is_report_of("8", &at("2030-01-01T00:00:10Z")));
+    }
 }

@@ -65,12 +65,13 @@ fn a_fleet_is_switched_configured_questioned_and_switched_back() {
     assert_says(&plugin(&format!("switch --all {image} --dry-run")), &["Batch 1 would switch to keelet: node-b\n"]);
     let doctor = failing_plugin(&format!("doctor node-b {image} -- --cpu-manager-policy=such --port=none"));
     assert_says(&doctor, &["BLOCKER", "cpuManagerPolicy", "--port", "Cannot be switched as they are: node-b"]);
+    let began = guest::run("date -u +%FT%TZ");
     // The doctor passes this one, but the guest's shell has that port.
     let failure = failing_plugin(&format!("switch node-b {image} -- --read-only-port=23"));
-    assert_says(
-        &failure,
-        &["did not come up under keelet", "Address already in use", "gone back to the kubelet", "halted at node-b"],
-    );
+    assert_says(&failure, &["did not come up under keelet", "Address already in use", "halted at node-b"]);
+    assert_says(&failure, &["gone back to the kubelet, and is Ready"]);
+    let ready = condition(&api::get(&api::node_path(guest::NAME)), "Ready").clone();
+    assert!(ready["status"] == "True" && text(&ready["lastHeartbeatTime"]) > began.as_str(), "{ready} since {began}");
     guest::run("test ! -e /etc/default/keelet");
     let switched = plugin(&format!("switch --all {image} -- {DYNAMIC_CONFIG}"));
     assert_says(&switched, &["node-b is Ready under keelet", "Nodes that run keelet: 2 of 2"]);
