@@ -189,7 +189,6 @@ fn allocations_outlast_restarts_of_both_sides_and_a_damaged_checkpoint() {
 fn a_guaranteed_container_gets_a_cpu_of_its_own() {
     let ns = Space::alone();
     let policy = "{cpuManagerPolicy: static, reservedSystemCPUs: '0'}";
-    api::await_empty(NODE);
     agent::restart(policy, "");
     let cpus = |name| ns.exec(name, "cd /sys/fs/cgroup; cat cpuset.cpus 2>/dev/null || cat cpuset/cpuset.cpus");
     ns.run("shared", "");
@@ -261,7 +260,6 @@ fn cpus_memory_and_devices_come_from_one_numa_node_under_either_agent() {
         let state: Value = std::fs::read_to_string("/var/lib/kubelet/memory_manager_state").unwrap().parse().unwrap();
         state["machineState"]["0"]["memoryMap"]["memory"]["reserved"].as_i64().unwrap() >> 20
     };
-    api::await_empty(NODE);
     agent::restart(policy, "");
     let plugin = Plugin::start(resource, false);
     plugin.sick.send_replace("bc");

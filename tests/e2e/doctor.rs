@@ -16,7 +16,6 @@ fn doctor(flags: &str, level: &str) -> (i32, String) {
 #[test]
 fn it_names_what_stands_in_the_way_and_changes_nothing() {
     let ns = Space::alone();
-    api::await_empty(NODE);
     let root = sh("mktemp -d");
     assert_eq!(doctor(&format!("--proxy-config=scripts/proxy.yaml --root-dir={root}"), "blocker"), (0, "[]".into()));
     assert_eq!(sh(&format!("ls -A {root}")), "");
@@ -56,7 +55,6 @@ fn it_names_what_stands_in_the_way_and_changes_nothing() {
 #[test]
 fn another_cgroup_driver_is_a_blocker_unless_the_runtime_tells_its_own() {
     let _ns = Space::alone();
-    api::await_empty(NODE);
     let (code, blockers) = doctor("--cgroup-driver=systemd", "blocker");
     if cri::containerd_version().starts_with("1.") {
         assert!(code == 1 && blockers.contains("different drivers"), "{code} {blockers}");

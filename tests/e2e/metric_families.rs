@@ -28,9 +28,15 @@ fn documented_as_absent() -> Vec<WildMatch> {
     first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).map(WildMatch::new).collect()
 }
 
+/// A pod that the node refuses.
+fn too_large() -> String {
+    format!("{{resources: {{limits: {{a.example/b: 1, cpu: '500'}}}}, spec: {{nodeName: {NODE}}}}}")
+}
+
 fn work(ns: &Space, name: &str) {
     ns.run(name, "{imagePullPolicy: Always, volumeMounts: [{name: v, mountPath: /v}], spec: {volumes: [{name: v}]}}");
     ns.exec(name, "true");
+    ns.finish(&format!("{name}-refused"), &too_large());
     api::from_node("/healthz");
 }
 
@@ -60,14 +66,10 @@ fn every_family_of_the_kubelet_is_served_or_documented_as_absent() {
 #[test]
 fn the_counts_follow_what_happens() {
     let ns = Space::alone();
-    api::await_empty(NODE);
     agent::restart("", "");
     ns.run("p", "spec: {initContainers: [{name: init, run: 'true'}]}");
     ns.finish("failed", "run: exit 3");
-    ns.finish(
-        "refused",
-        &format!("{{resources: {{limits: {{a.example/b: 1, cpu: '500'}}}}, spec: {{nodeName: {NODE}}}}}"),
-    );
+    ns.finish("refused", &too_large());
     let wanted = [
         ("desired_pods", "static=\"\"", 3),
         ("active_pods", "static=\"\"", 1),

@@ -86,7 +86,6 @@ fn assert_a_reader_stays(ns: &Space) {
 #[test]
 fn page_cache_evicts_no_pod() {
     let ns = Space::alone();
-    api::await_empty(NODE);
     agent::restart(&short_above_100_mebibytes(&sh(ALL_BUT_300_MEBIBYTES)), "");
     assert_a_reader_stays(&ns);
 }

@@ -51,7 +51,6 @@ fn orphans_go_but_never_through_a_mount() {
 #[test]
 fn a_deletion_that_was_cut_short_is_asked_for_again() {
     let ns = Space::alone();
-    api::await_empty(NODE);
     ns.run("p", "metadata: {finalizers: [test.example/keep]}");
     agent::stop(Signal::KILL);
     api::call("DELETE", &ns.path("pods", "p"), &json!({"gracePeriodSeconds": 0}));

@@ -76,7 +76,6 @@ fn without_process_ids_figures_come_from_the_pods_cgroup() {
 fn without_cgroups_figures_come_from_the_runtime() {
     let ns = Space::alone();
     let _runtime = start_terse_runtime();
-    api::await_empty(NODE);
     agent::restart(
         &format!("{{containerRuntimeEndpoint: 'unix://{SOCKET}', cgroupsPerQOS: false, enforceNodeAllocatable: []}}"),
         "",

@@ -30,7 +30,6 @@ fn pods_notice_neither_the_takeover_nor_the_way_back() {
     let path = |name: &str| format!("{MANIFESTS}/{}-{name}.yaml", ns.name);
     let write = |name: &str, short: &str| std::fs::write(path(name), ns.manifest(name, short).to_string()).unwrap();
     let _files = Afterwards(format!("rm -f {}", path("*")));
-    api::await_empty(NODE);
     switch_to_kubelet(EXCLUSIVE_CPUS);
     ns.create("secrets", "s", "stringData: {key: value}");
     ns.pod("old", TOUCHY);

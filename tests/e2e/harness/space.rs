@@ -25,7 +25,10 @@ impl Space {
 
     /// The test has `node-a` to itself, so that it may restart the agent. That is undone afterwards.
     pub fn alone() -> Self {
-        Self::on(NODE, WHOLE_HOST)
+        let space = Self::on(NODE, WHOLE_HOST);
+        // An agent that starts would admit and count the pods that earlier tests have only just deleted.
+        api::await_empty(NODE);
+        space
     }
 
     pub fn in_guest() -> Self {
