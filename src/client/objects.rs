@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::reflector::{Change, Reflector};
+use super::reflector::Reflector;
 use super::{ApiClient, authorizer_lag, resource_path};
 use crate::supervisor;
 
@@ -143,11 +143,8 @@ impl ObjectCache {
 async fn publish_changes(mut reflector: Reflector<RawObject>, kind: Kind, state: watch::Sender<State>) {
     let started = Instant::now();
     loop {
-        let known = |raw: Option<RawObject>| State::Known(raw.map(|raw| Arc::new(raw.into_content(kind))));
         let next = match reflector.try_next().await {
-            Ok(Change::Listed(mut all)) => known(all.pop()),
-            Ok(Change::Applied(raw)) => known(Some(raw)),
-            Ok(Change::Deleted(_)) => known(None),
+            Ok(change) => State::Known(change.into_only_object().map(|raw| Arc::new(raw.into_content(kind)))),
             Err(_) if matches!(*state.borrow(), State::Known(_)) => continue,
             Err(error) if error.is(StatusCode::FORBIDDEN) && started.elapsed() < authorizer_lag::MAX_LAG => continue,
             Err(error) => State::Unreadable(error),

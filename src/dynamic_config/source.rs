@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::checkpoint::{Checkpoint, ConfigMapReference, NAMESPACE};
 use super::status::ConfigError;
-use crate::client::reflector::{Change, Reflector};
+use crate::client::reflector::Reflector;
 use crate::client::{self, ApiClient, resource_path};
 use crate::flow_control::BackOff;
 use crate::supervisor;
@@ -97,9 +97,7 @@ async fn watch_config_map(api: &ApiClient, name: &str, publish: impl Fn(DesiredC
     let mut watch = Reflector::<ConfigMap>::new(api.clone(), &collection, &selector);
     loop {
         let found = match watch.try_next().await {
-            Ok(Change::Listed(mut all)) => all.pop(),
-            Ok(Change::Applied(found)) => Some(found),
-            Ok(Change::Deleted(_)) => None,
+            Ok(change) => change.into_only_object(),
             Err(error) if error.is_transient() => {
                 refused_since = None;
                 continue;

@@ -56,11 +56,7 @@ impl Informer {
         loop {
             let change = reflector.next_noting_errors(|| send_if_different(&self.is_current, false)).await;
             let is_list = matches!(change, Change::Listed(_));
-            let next = match change {
-                Change::Listed(mut all) => all.pop(),
-                Change::Applied(found) => Some(found),
-                Change::Deleted(_) => None,
-            };
+            let next = change.into_only_object();
             if next.as_ref().is_some_and(|node| node.spec.unschedulable != is_unschedulable) {
                 is_unschedulable = !is_unschedulable;
                 let reason = if is_unschedulable { "NodeNotSchedulable" } else { "NodeSchedulable" };

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::informers::FailureLog;
 use super::input::Input;
-use crate::client::reflector::{Change, Reflector};
+use crate::client::reflector::Reflector;
 use crate::client::{ApiClient, resource_path};
 
 /// The first sync waits for the Node, so the informer gets no longer than this for its first list.
@@ -69,12 +69,7 @@ async fn watch_node(api: &ApiClient, name: &str, inputs: &Sender<Input>) {
     let mut failures = FailureLog::new("Node");
     loop {
         let Some(change) = failures.unless_failed(watch.try_next().await) else { continue };
-        let node = match change {
-            Change::Listed(mut all) => all.pop(),
-            Change::Applied(node) => Some(node),
-            Change::Deleted(_) => None,
-        };
-        inputs.send(Input::Node(node.map(Box::new))).await.ok();
+        inputs.send(Input::Node(change.into_only_object().map(Box::new))).await.ok();
     }
 }
 

@@ -9,6 +9,17 @@ pub enum Change<T, List = Vec<T>> {
     Deleted(T),
 }
 
+impl<T> Change<T> {
+    /// For a reflector of one name. Returns the object as it is now, or `None` if it does not exist.
+    pub fn into_only_object(self) -> Option<T> {
+        match self {
+            Self::Listed(mut all) => all.pop(),
+            Self::Applied(object) => Some(object),
+            Self::Deleted(_) => None,
+        }
+    }
+}
+
 /// A part of a list. The list counts only once its last page has come, and another may begin before that.
 pub struct Page<T> {
     pub objects: Vec<T>,

@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::store::Store;
 use crate::client::credentials::identity::{Identity, PemError};
-use crate::client::reflector::{Change, Reflector};
+use crate::client::reflector::Reflector;
 use crate::client::{self, ApiClient, resource_path};
 use crate::flow_control::BackOff;
 
@@ -91,11 +91,7 @@ pub async fn issue(api: &ApiClient, node_name: &str, purpose: Purpose, store: &S
 async fn wait_for_certificate(api: &ApiClient, collection: &str, name: &str) -> Result<String, NotIssued> {
     let mut reflector = Reflector::<Value>::new(api.clone(), collection, &format!("metadata.name={name}"));
     loop {
-        let request = match reflector.next().await {
-            Change::Listed(mut all) => all.pop(),
-            Change::Applied(request) => Some(request),
-            Change::Deleted(_) => None,
-        };
+        let request = reflector.next().await.into_only_object();
         let status = &request.ok_or(NotIssued::Deleted)?["status"];
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
         if let Some(end) = conditions.find(|condition| condition["type"] == "Denied" || condition["type"] == "Failed") {

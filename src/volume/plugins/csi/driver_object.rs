@@ -6,7 +6,7 @@ use keelet_model::{CsiDriverSpec, Pod};
 use serde::Deserialize;
 
 use super::error::CsiError;
-use crate::client::reflector::{Change, Reflector};
+use crate::client::reflector::Reflector;
 use crate::client::{ApiClient, resource_path};
 use crate::volume::api_objects;
 use crate::volume::error::Error;
@@ -45,11 +45,6 @@ impl CsiDriverWatch {
 
     /// Returns the spec as it is, and then after each change. It is `None` while there is no such object.
     pub async fn next(&mut self) -> Option<CsiDriverSpec> {
-        let object = match self.0.next().await {
-            Change::Listed(mut all) => all.pop(),
-            Change::Applied(object) => Some(object),
-            Change::Deleted(_) => None,
-        };
-        object.map(|object| object.spec)
+        self.0.next().await.into_only_object().map(|object| object.spec)
     }
 }
