@@ -1,11 +1,12 @@
 //! `/stats/summary` and `/metrics`, which both the HTTPS API and the read-only port serve.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::{RawQuery, State};
+use axum::extract::{Query, State};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use http::header::CONTENT_TYPE;
@@ -35,8 +36,8 @@ async fn stats_after_pod_sync(server: &ServerState) -> Arc<StatsProvider> {
     server.stats.clone()
 }
 
-async fn summary(State(server): State<ServerState>, RawQuery(query): RawQuery) -> impl IntoResponse {
-    let only_cpu_and_memory = query.unwrap_or_default().split('&').any(|pair| pair == "only_cpu_and_memory=true");
+async fn summary(State(server): State<ServerState>, Query(query): Query<HashMap<String, String>>) -> impl IntoResponse {
+    let only_cpu_and_memory = query.get("only_cpu_and_memory").is_some_and(|value| value == "true");
     ([(CONTENT_TYPE, "application/json")], stats_after_pod_sync(&server).await.summary(!only_cpu_and_memory).await)
 }
 

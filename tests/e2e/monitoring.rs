@@ -58,6 +58,8 @@ fn check_the_known_pod(ns: &Space) -> Value {
     {
         assert!(mebibytes(figure) > 0, "{node}");
     }
+    let brief = route(ns, "/stats/summary?only_cpu_and_memory=true")["node"].take();
+    assert!(mebibytes(&brief["memory"]["availableBytes"]) > 0 && brief["fs"].is_null(), "{brief}");
 
     let namespace = format!("namespace=\"{}\"", ns.name);
     let of_main = [namespace.as_str(), "container=\"main\""];

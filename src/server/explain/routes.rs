@@ -1,9 +1,10 @@
 //! `/keelet/explain`, from which `kubectl keelet` gets the reports through the API server.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Path, RawQuery, State};
+use axum::extract::{Path, Query, State};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use http::StatusCode;
@@ -24,9 +25,9 @@ pub fn routes(explainer: Arc<Explainer>) -> Router {
 async fn explain(
     State(explainer): State<Arc<Explainer>>,
     subject: Option<Path<String>>,
-    RawQuery(query): RawQuery,
+    Query(query): Query<HashMap<String, String>>,
 ) -> Result<impl IntoResponse, HttpError> {
-    let as_json = !query.unwrap_or_default().split('&').any(|pair| pair == "output=text");
+    let as_json = query.get("output").is_none_or(|format| format != "text");
     let report = explainer.report(&subject.map(|path| path.0).unwrap_or_default(), as_json).await.map_err(|error| {
         let status = match error {
             ExplainError::MalformedSubject(_) => StatusCode::BAD_REQUEST,
