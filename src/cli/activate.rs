@@ -135,14 +135,14 @@ fn restart_if_running() -> Result<()> {
 }
 
 fn write(path: &str, text: &str) -> io::Result<()> {
-    files::make_dirs(&Path::new(path).with_file_name(""), 0o755)?;
+    files::make_parent_dirs(path.as_ref(), 0o755)?;
     files::write_durably(Path::new(path), format!("{HEADER}{text}").as_bytes(), 0o644)
 }
 
 fn link(program: &Path) -> io::Result<()> {
     let link = Path::new(LINK);
     let draft = Path::new(LINK).with_added_extension("draft");
-    files::make_dirs(&link.with_file_name(""), 0o755)?;
+    files::make_parent_dirs(link, 0o755)?;
     files::remove_file(&draft)?;
     std::os::unix::fs::symlink(program, &draft).on("create", &draft)?;
     files::rename_durably(&draft, link)

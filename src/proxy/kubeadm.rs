@@ -84,8 +84,8 @@ fn read_copy(path: &Path) -> Option<String> {
 
 fn save_copy(path: PathBuf, text: String) {
     let content = json!(SavedConfig { version: FORMAT_VERSION, text }).to_string();
-    let saved = files::make_dirs(&path.with_file_name(""), 0o700)
-        .and_then(|()| files::write_durably(&path, content.as_bytes(), 0o600));
+    let saved =
+        files::make_parent_dirs(&path, 0o700).and_then(|()| files::write_durably(&path, content.as_bytes(), 0o600));
     if let Err(error) = saved {
         warn!(%error, "cannot keep a copy of the proxier's configuration");
     }

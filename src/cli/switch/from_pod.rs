@@ -85,7 +85,7 @@ fn install(program: &[u8]) -> Result<PathBuf> {
         println!("The node has {PACKAGED_KEELET} from a package, and runs that.");
         return Ok(PACKAGED_KEELET.into());
     }
-    files::make_dirs(&Path::new(LOCAL_KEELET).with_file_name(""), 0o755)?;
+    files::make_parent_dirs(LOCAL_KEELET.as_ref(), 0o755)?;
     files::write_durably(LOCAL_KEELET.as_ref(), program, 0o755)?;
     Ok(LOCAL_KEELET.into())
 }

@@ -2,7 +2,7 @@
 //! the trial removes them at its end.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -71,7 +71,7 @@ impl Plan {
              [Install]\n\
              WantedBy=multi-user.target\n"
         );
-        files::make_dirs(&Path::new(TRIAL_PROGRAM).with_file_name(""), 0o755)?;
+        files::make_parent_dirs(TRIAL_PROGRAM.as_ref(), 0o755)?;
         files::remove_file(TRIAL_LOG.as_ref())?;
         files::write_durably(TRIAL_PROGRAM.as_ref(), program, 0o755)?;
         let runs = Command::new(TRIAL_PROGRAM).arg("--version").output().is_ok_and(|output| output.status.success());
@@ -98,6 +98,6 @@ impl Plan {
 /// `None` removes the file.
 pub fn set_flags_file(content: Option<&str>) -> io::Result<()> {
     let Some(content) = content else { return files::remove_file(FLAGS_FILE.as_ref()) };
-    files::make_dirs(&Path::new(FLAGS_FILE).with_file_name(""), 0o755)?;
+    files::make_parent_dirs(FLAGS_FILE.as_ref(), 0o755)?;
     files::write_durably(FLAGS_FILE.as_ref(), content.as_bytes(), 0o644)
 }

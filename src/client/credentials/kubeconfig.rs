@@ -141,7 +141,7 @@ impl Kubeconfig {
         });
         document::drop_nulls(&mut file);
         let path = std::path::absolute(&self.path)?;
-        files::make_dirs(&path.with_file_name(""), 0o755)?;
+        files::make_parent_dirs(&path, 0o755)?;
         files::write_durably(&path, format!("{file:#}\n").as_bytes(), 0o600)
     }
 

@@ -36,7 +36,7 @@ where
 }
 
 fn listen(socket: &Path, routes: Router) -> io::Result<()> {
-    files::make_dirs(&socket.with_file_name(""), 0o750)?;
+    files::make_parent_dirs(socket, 0o750)?;
     files::remove_file(socket)?;
     let listener = UnixListener::bind(socket).on("listen on", socket)?;
     supervisor::spawn_vital("gRPC listener", async move {

@@ -17,6 +17,11 @@ pub fn make_dirs(path: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).on("create", path)
 }
 
+/// Creates the directories that the file at `path` needs.
+pub fn make_parent_dirs(path: &Path, mode: u32) -> io::Result<()> {
+    make_dirs(&path.with_file_name(""), mode)
+}
+
 pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode)).on("set the mode of", path)
 }

@@ -1,6 +1,5 @@
 //! Delays a shutdown through systemd-logind.
 
-use std::path::Path;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
@@ -64,7 +63,7 @@ impl Logind {
         let text =
             format!("# Written by keelet for shutdownGracePeriod.\n[Login]\nInhibitDelayMaxSec={}\n", delay.as_secs());
         blocking(move || {
-            files::make_dirs(&Path::new(DROP_IN).with_file_name(""), 0o755)?;
+            files::make_parent_dirs(DROP_IN.as_ref(), 0o755)?;
             files::write_durably(DROP_IN.as_ref(), text.as_bytes(), 0o644)
         })
         .await?;
