@@ -89,14 +89,17 @@ impl Driver {
         driver
     }
 
-    /// A driver does this again whenever its slice has gone, as it does when a kubelet starts.
-    pub fn publish_slice(&self, ns: &Space) {
+    /// The kubelet deletes its node's slices soon after its start, and a driver then publishes its own again.
+    pub fn republish_slice_after_wipe(&self, ns: &Space) {
+        until("the kubelet to delete the slice", || !self.has_slice());
+        self.publish_slice(ns);
+    }
+
+    fn publish_slice(&self, ns: &Space) {
         let name = &self.name;
         let pool = "pool: {name: p, generation: 1, resourceSliceCount: 1}, devices: [{name: d0}, {name: d1}]";
         let slice = format!("{{metadata: {{name: {name}}}, spec: {{driver: {name}, nodeName: {}, {pool}}}}}", ns.node);
-        if !self.has_slice() {
-            api::create(&format!("{API}/resourceslices"), &yaml(&slice));
-        }
+        api::create(&format!("{API}/resourceslices"), &yaml(&slice));
     }
 
     pub fn prepared(&self) -> Vec<String> {
@@ -273,6 +276,7 @@ fn claims_pass_between_the_agents_and_their_health_is_in_the_status() {
     let driver = Driver::start(&ns, "gpu", "v1");
     driver.create_claim(&ns);
     crate::takeover::switch_to_kubelet("");
+    driver.republish_slice_after_wipe(&ns);
     ns.run("theirs", WITH_CLAIM);
     agent::restart("featureGates: {ResourceHealthStatus: true}", "");
     for (number, health) in [(1, "Healthy"), (2, "Unhealthy")] {

@@ -61,6 +61,9 @@ fn place_pods_and_change_the_agent() {
         guest::restart_as(agent, POLICIES, "");
         until("the plugin's registration", || plugin.count("ListAndWatch") > watches);
         until("its devices", || api::get(&api::node_path(guest::NAME))["status"]["allocatable"][GPU] == "1");
+        if agent == guest::KUBELET {
+            driver.republish_slice_after_wipe(&ns);
+        }
     };
     let remove_pods = || {
         ["rest", "aligned"].iter().for_each(|pod| ns.remove(pod));
@@ -69,7 +72,6 @@ fn place_pods_and_change_the_agent() {
 
     switch_to("keelet");
     for (round, successor) in [("there", guest::KUBELET), ("back", "keelet")] {
-        driver.publish_slice(&ns);
         start_pods(&ns);
         assert_places(&ns);
         switch_to(successor);
