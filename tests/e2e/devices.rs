@@ -180,7 +180,7 @@ fn allocations_outlast_restarts_of_both_sides_and_a_damaged_checkpoint() {
         await_counts(resource, ["3", "3"]);
         ns.run(name, &wanting(resource));
     }
-    ns.exec("c", "kill 1");
+    ns.end_container("c");
     ns.wait("c", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
     assert_eq!(["a", "b", "c"].map(|name| ns.exec(name, "echo $DEVICES")), ["a", "b", "c"]);
 }

@@ -263,7 +263,7 @@ fn no_crash_leaks_a_claim_or_takes_a_shared_one_away() {
         ns.remove(name);
         assert_eq!(driver.prepared(), ["c"]);
     }
-    ns.exec("c", "kill 1");
+    ns.end_container("c");
     ns.wait("c", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
     assert_eq!(ns.exec("c", "echo $DEVICE_d0$DEVICE_d1"), "gpu");
     ns.remove("c");

@@ -91,7 +91,7 @@ fn an_init_container_that_the_runtime_has_lost_does_not_run_again() {
         format!("{{volumes: [{{name: v}}], initContainers: [{{name: init, run: echo ran >>/v/runs, {SHARED}}}]}}");
     let pod = ns.run("p", &format!("{{{SHARED}, spec: {spec}}}"));
     cri::remove_container(&pod["status"]["initContainerStatuses"][0]);
-    ns.exec("p", "kill 1");
+    ns.end_container("p");
     let pod = ns.wait("p", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
     assert_eq!(pod["status"]["initContainerStatuses"][0]["state"]["terminated"]["exitCode"], 0);
     assert_eq!(ns.exec("p", "cat /v/runs"), "ran");

@@ -187,6 +187,11 @@ impl Space {
     pub fn exec(&self, name: &str, script: &str) -> String {
         self.kubectl(&format!("exec {name} -- sh -c {}", quoted(script)))
     }
+
+    /// Ends the first process of a pod's container. The command may die with the container, so its status tells nothing.
+    pub fn end_container(&self, name: &str) {
+        attempt(&format!("kubectl -n {} exec {name} -- sh -c 'kill 1'", self.name), b"");
+    }
 }
 
 /// A whole container from the short form of [`Space::manifest`].
@@ -210,7 +215,9 @@ impl Drop for Space {
                 guest::save_journal();
             }
         }
-        api::call("DELETE", &self.path("pods", ""), &json!({"gracePeriodSeconds": 1}));
+        // A failed test may leave a pod that awaits the test's driver, and later tests would wait for that pod in vain.
+        let grace = u8::from(!std::thread::panicking());
+        api::call("DELETE", &self.path("pods", ""), &json!({"gracePeriodSeconds": grace}));
         api::call("DELETE", &self.path("services", ""), &Value::Null);
         api::call("DELETE", &format!("/api/v1/namespaces/{}", self.name), &Value::Null);
         if self.is_alone {

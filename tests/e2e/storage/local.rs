@@ -198,7 +198,7 @@ fn a_label_admits_a_volume_and_its_loss_takes_none_from_a_running_pod() {
     agent::restart("", "");
     ns.pod("late", &pod);
     until("exec", || attempt(&format!("kubectl -n {} exec p -- true", ns.name), b"").status.success());
-    attempt(&format!("kubectl -n {} exec p -- kill 1", ns.name), b"");
+    ns.end_container("p");
     ns.wait("p", "a restart", |pod| main_status(pod)["restartCount"] == 1 && holds(pod, "Ready"));
     until("its second run", || ns.exec("p", "cat /v/f") == "run\nrun");
     until("the refusal", || explain(&format!("{}/late", ns.name)).contains("no matching NodeSelectorTerms"));
